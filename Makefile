@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+WORKLOAD ?= 4864x4096x4096
+# NVRTC must not be newer than the driver, whose CUDA version nvidia-smi prints.
+DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
+GPU_EXTRA := $(if $(DRIVER),$(if $(filter 12,$(DRIVER)),[cuda12],[cuda]))
+
+.PHONY: run test lint
+
+run: .venv/run-installed
+	$(BIN)/tilewright run $(WORKLOAD)
+
+test: .venv/dev-installed
+	$(BIN)/pytest -q
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/run-installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e ".$(GPU_EXTRA)" "ml_dtypes<0.7"
+	touch $@
+
+.venv/dev-installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	touch $@
