@@ -1,0 +1,1 @@
+"""Machines as data. Every hardware constant that a plan depends on lives here."""

@@ -1,0 +1,43 @@
+"""Describes the processor that we are running on."""
+
+import os
+from functools import cache
+
+from tilewright.errors import InputError
+from tilewright.hardware import system
+from tilewright.hardware.machine import Cache, Cpu
+
+
+def _thread_limit() -> int:
+    cores = system.usable_cores()
+    if ours := os.environ.get("TILEWRIGHT_NUM_THREADS", "").strip():
+        if not ours.isdecimal() or int(ours) == 0:
+            raise InputError(f"TILEWRIGHT_NUM_THREADS is {ours!r}; it must be a positive integer, such as {cores}")
+        return min(cores, int(ours))
+    # OpenMP allows a list, with one count for each level of nesting.
+    theirs = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(cores, int(theirs) or cores) if theirs.isdecimal() else cores
+
+
+@cache
+def host_cpu() -> Cpu:
+    facts = system.cpu_facts()
+    flags = facts.get("flags", "").split()  # empty on Arm
+    vector_bytes = 64 if "avx512f" in flags else 32 if "avx2" in flags else 16
+    # Zen 4 (family 25) runs a 512-bit vector through its 256-bit units twice.
+    half_width = vector_bytes == 64 and facts.get("cpu family") == "25"
+    return Cpu(
+        version=1,
+        name=facts.get("model name", "cpu"),
+        cores=_thread_limit(),
+        vector_bytes=vector_bytes,  # type: ignore[arg-type]
+        vector_registers=32 if vector_bytes == 64 or not flags else 16,
+        fma_bytes_per_cycle=vector_bytes if half_width else 2 * vector_bytes,
+        l1=system.data_cache(1) or Cache(64, 64, 8),
+        l2=system.data_cache(2) or Cache(64, 1024, 8),
+        # The system does not report these, so they are those of a typical server.
+        clock_hz=3.3e9,
+        memory_bandwidth=100e9,
+        core_bandwidth=20e9,
+        wake_seconds=5e-6,
+    )

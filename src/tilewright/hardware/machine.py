@@ -1,0 +1,56 @@
+"""What a machine file holds. Sizes are in bytes, and rates are per second unless their name says cycle."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(gt=0)]
+Rate = Annotated[float, Meta(gt=0)]
+
+
+class Record(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, cache_hash=True):
+    """A frozen value that is read from a file, where a misspelt key is an error."""
+
+
+class Cache(Record, frozen=True):
+    line_bytes: Count
+    sets: Count
+    ways: Count
+
+    @property
+    def nbytes(self) -> int:
+        return self.line_bytes * self.sets * self.ways
+
+
+class Machine(Record, frozen=True, kw_only=True, tag_field="kind"):
+    version: Literal[1]
+    name: str
+    clock_hz: Rate
+    memory_bandwidth: Rate
+
+    @property
+    def kind(self) -> str:
+        """Names the back end that plans for this machine."""
+        return str(self.__struct_config__.tag)
+
+
+class Cpu(Machine, frozen=True, kw_only=True, tag="cpu"):
+    cores: Count
+    vector_bytes: Literal[16, 32, 64]
+    vector_registers: Literal[16, 32]
+    fma_bytes_per_cycle: Count
+    core_bandwidth: Rate  # what one core can draw from memory
+    wake_seconds: Rate  # to hand work to another thread
+    l1: Cache
+    l2: Cache
+
+
+class Gpu(Machine, frozen=True, kw_only=True, tag="cuda"):
+    capability: Count  # 90 for compute capability 9.0
+    sms: Count
+    shared_bytes: Count  # the most that one block may take
+    l2_bytes: Count
+    l2_bandwidth: Rate
+    tensor_flops_per_cycle: Count  # of one SM, for dense 16-bit inputs
+    # How many clusters of 1, 2, 3... blocks run at once, at one block to an SM. A cluster cannot straddle GPCs.
+    resident_clusters: tuple[Count, ...] = ()

@@ -1,0 +1,55 @@
+"""Everything that we ask of the operating system. Another system needs only this file changed."""
+
+import ctypes
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from tilewright.hardware.machine import Cache
+
+_CPU = Path("/sys/devices/system/cpu/cpu0")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def memory_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def cpu_facts() -> dict[str, str]:
+    """The first processor's entries in /proc/cpuinfo."""
+    with Path("/proc/cpuinfo").open() as lines:
+        entries = (line.partition(":") for line in iter(lines.readline, "\n"))
+        return {key.strip(): value.strip() for key, _, value in entries}
+
+
+def data_cache(level: int) -> Cache | None:
+    """The geometry of a data cache, or None where the kernel does not tell."""
+    for folder in _CPU.glob("cache/index*"):
+        try:
+            kind, found, *geometry = (
+                (folder / name).read_text().strip()
+                for name in (
+                    "type",
+                    "level",
+                    "coherency_line_size",
+                    "number_of_sets",
+                    "ways_of_associativity",
+                )
+            )
+        except OSError:
+            continue
+        if kind != "Instruction" and int(found) == level and all(map(int, geometry)):
+            return Cache(*map(int, geometry))
+    return None
+
+
+def yield_address() -> int:
+    """The address of a C function that gives up the processor."""
+    return ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
+
+
+def around_fork(*, before: Callable[[], object], parent: Callable[[], object], child: Callable[[], object]) -> None:
+    os.register_at_fork(before=before, after_in_parent=parent, after_in_child=child)

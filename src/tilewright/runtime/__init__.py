@@ -1,0 +1,1 @@
+"""What every running back end needs: other libraries' arrays, the kernel cache, timing and the log."""

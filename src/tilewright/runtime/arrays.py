@@ -1,0 +1,227 @@
+"""NumPy, PyTorch and CuPy arrays, read in place.
+
+Addresses and strides are read directly: DLPack refuses NumPy's bf16, and costs more than a launch.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cache, partial
+from math import gcd
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.dtypes import parse_dtype
+from tilewright.errors import DeviceError, InputError
+from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor
+
+# An array's library, shape, strides, dtype, device and misalignment, as that library spells them.
+# It is hashable and quick to read; `Library.describe` turns it into our terms.
+Signature = tuple[Any, ...]
+
+
+class Device(NamedTuple):
+    kind: str
+    number: int = 0
+
+    def __str__(self) -> str:
+        return "cpu" if self.kind == "cpu" else f"{self.kind}:{self.number}"
+
+
+HOST = Device("cpu")
+
+
+class Library(ABC):
+    name: str
+    strides_count_bytes = True
+
+    @abstractmethod
+    def inspect(self, array: Any) -> tuple[Any, int, Signature]:
+        """The array, its address and its signature. One whose bytes are not its values is copied first."""
+
+    @abstractmethod
+    def address(self, array: Any) -> int: ...
+
+    @abstractmethod
+    def device(self, native: Any) -> Device: ...
+
+    @abstractmethod
+    def allocator(self, tensor: Tensor, device: Device) -> Callable[[], Any]:
+        """Makes uninitialised arrays, each in the order of the current stream."""
+
+    def stream_getter(self, device: Device) -> Callable[[], int]:
+        return lambda: 0
+
+    def copy(self, array: Any) -> Any:
+        return array.copy()
+
+    def claim(self, array: Any) -> None:
+        """Prepares for a write to `array`, or refuses it."""
+        return
+
+    def describe(self, signature: Signature, argument: str) -> tuple[Tensor, Device]:
+        _, shape, strides, native_dtype, device, misalignment = signature
+        dtype = parse_dtype(native_dtype, f"dtype of {argument}")
+        unit = dtype.itemsize if self.strides_count_bytes else 1
+        strides = tuple(stride // unit for stride in strides)
+        return Tensor(dtype, tuple(shape), strides, gcd(misalignment, MAX_ALIGNMENT)), self.device(device)
+
+
+class _NumPy(Library):
+    name = "NumPy"
+
+    def inspect(self, array: Any) -> tuple[Any, int, Signature]:
+        if not (array.flags.aligned and array.dtype.isnative):
+            array = array.astype(array.dtype.newbyteorder("="))
+        address = array.ctypes.data
+        return array, address, (self, array.shape, array.strides, array.dtype, None, address % MAX_ALIGNMENT)
+
+    def address(self, array: Any) -> int:
+        return int(array.ctypes.data)
+
+    def device(self, native: Any) -> Device:
+        return HOST
+
+    def allocator(self, tensor: Tensor, device: Device) -> Callable[[], Any]:
+        strides = tuple(stride * tensor.dtype.itemsize for stride in tensor.strides)
+        dtype = tensor.dtype.numpy
+        return lambda: np.ndarray(tensor.shape, dtype, strides=strides if tensor.size else None)
+
+    def claim(self, array: Any) -> None:
+        if not array.flags.writeable:
+            raise InputError("out is read-only; pass a writable array, such as out.copy(), or leave it out")
+
+
+class _Torch(Library):
+    name = "PyTorch"
+    strides_count_bytes = False
+
+    def __init__(self) -> None:
+        self.torch = sys.modules["torch"]
+
+    def inspect(self, array: Any) -> tuple[Any, int, Signature]:
+        if array.is_neg():
+            array = array.resolve_neg()
+        try:
+            address, strides = array.data_ptr(), array.stride()
+        except RuntimeError:
+            raise InputError(f"a {array.layout} tensor has no plain storage; pass a dense one") from None
+        return (
+            array,
+            address,
+            (self, array.shape, strides, array.dtype, array.device, address % MAX_ALIGNMENT),
+        )
+
+    def address(self, array: Any) -> int:
+        return int(array.data_ptr())
+
+    def device(self, native: Any) -> Device:
+        is_rocm = native.type == "cuda" and self.torch.version.hip
+        return Device("rocm" if is_rocm else native.type, native.index or 0)
+
+    def allocator(self, tensor: Tensor, device: Device) -> Callable[[], Any]:
+        torch, shape, strides = self.torch, tensor.shape, tensor.strides
+        dtype, where = (
+            getattr(torch, tensor.dtype.long_name),
+            torch.device(str(device).replace("rocm", "cuda")),
+        )
+
+        def allocate() -> Any:
+            try:
+                return torch.empty_strided(shape, strides, dtype=dtype, device=where)
+            except RuntimeError as error:
+                raise _out_of_memory(tensor, device) from error
+
+        return allocate
+
+    def stream_getter(self, device: Device) -> Callable[[], int]:
+        if device.kind != "cuda":
+            return super().stream_getter(device)
+        # The public current_stream() builds an object, which takes longer than our launch.
+        return partial(self.torch._C._cuda_getCurrentRawStream, device.number)
+
+    def copy(self, array: Any) -> Any:
+        return array.clone()
+
+    def claim(self, array: Any) -> None:
+        self.torch.autograd.graph.increment_version(array)
+
+
+class _CuPy(Library):
+    name = "CuPy"
+
+    def __init__(self) -> None:
+        self.cupy = sys.modules["cupy"]
+
+    def inspect(self, array: Any) -> tuple[Any, int, Signature]:
+        address, device = array.data.ptr, array.data.device_id
+        return (
+            array,
+            address,
+            (self, array.shape, array.strides, array.dtype, device, address % MAX_ALIGNMENT),
+        )
+
+    def address(self, array: Any) -> int:
+        return int(array.data.ptr)
+
+    def device(self, native: Any) -> Device:
+        return Device("cuda", native)
+
+    def allocator(self, tensor: Tensor, device: Device) -> Callable[[], Any]:
+        cupy, strides = self.cupy, tuple(stride * tensor.dtype.itemsize for stride in tensor.strides)
+
+        def allocate() -> Any:
+            try:
+                with cupy.cuda.Device(device.number):
+                    memory = cupy.cuda.alloc(len(tensor.span))
+                    return cupy.ndarray(tensor.shape, tensor.dtype.numpy, memory, strides)
+            except MemoryError as error:
+                raise _out_of_memory(tensor, device) from error
+
+        return allocate
+
+    def stream_getter(self, device: Device) -> Callable[[], int]:
+        return lambda: int(self.cupy.cuda.get_current_stream(device.number).ptr)
+
+
+def _out_of_memory(tensor: Tensor, device: Device) -> DeviceError:
+    return DeviceError(f"out of memory on {device}: {len(tensor.span):,} bytes for shape {tensor.shape}")
+
+
+_LIBRARIES: dict[str, Callable[[], Library]] = {
+    "numpy.ndarray": cache(_NumPy),
+    "torch.Tensor": cache(_Torch),
+    "cupy.ndarray": cache(_CuPy),
+}
+
+
+def _library_of(array_type: type) -> Library:
+    for base in array_type.__mro__:
+        if library := _LIBRARIES.get(f"{base.__module__}.{base.__name__}"):
+            return library()
+    raise InputError(f"expected a NumPy, PyTorch or CuPy array, not {array_type.__name__}; try numpy.asarray")
+
+
+library_of: Callable[[type], Library] = cache(_library_of)
+
+
+def aligned_bytes(count: int, alignment: int = 64) -> NDArray[np.uint8]:
+    memory = np.empty(count + alignment, np.uint8)
+    return memory[-memory.ctypes.data % alignment :][:count]
+
+
+def array_over(memory: NDArray[np.uint8], tensor: Tensor) -> NDArray[Any]:
+    """The tensor whose span is `memory`."""
+    strides = tuple(stride * tensor.dtype.itemsize for stride in tensor.strides)
+    return np.ndarray(tensor.shape, tensor.dtype.numpy, memory, -tensor.span.start, strides if tensor.size else None)
+
+
+def array_at(address: int, tensor: Tensor) -> NDArray[Any]:
+    """The tensor at an address in host memory, which the caller keeps alive."""
+    span = tensor.span
+    return array_over(np.ctypeslib.as_array((ctypes.c_uint8 * len(span)).from_address(address + span.start)), tensor)

@@ -1,0 +1,28 @@
+"""Random operands for timing and checking."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.dtypes import FLOATS, DType
+from tilewright.runtime.arrays import aligned_bytes
+from tilewright.tiling.tensor import Tensor
+
+_POOL = 1_000_003  # a prime, so that no two rows of a matrix repeat each other
+
+
+@cache
+def _pool(dtype: DType, seed: int) -> NDArray[Any]:
+    values = np.random.default_rng(seed).standard_normal(_POOL)
+    return (values if dtype in FLOATS else 8 * values).astype(dtype.numpy)
+
+
+def normal_memory(tensor: Tensor, seed: int) -> NDArray[np.uint8]:
+    """The bytes of the tensor's span, holding normal values. Power draw, and so speed, depends on the values."""
+    memory = aligned_bytes(len(tensor.span))
+    values, pool = memory.view(tensor.dtype.numpy), _pool(tensor.dtype, seed)
+    for start in range(0, values.size, _POOL):
+        values[start : start + _POOL] = pool[: values.size - start]
+    return memory

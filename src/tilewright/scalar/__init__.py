@@ -1,0 +1,1 @@
+"""Elementwise expressions: one type for epilogues, maps and reduces on every back end."""
