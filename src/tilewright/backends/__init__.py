@@ -1,0 +1,1 @@
+"""One package for each kind of machine. Each has a module `backend` that answers the Backend protocol."""

@@ -1,0 +1,1 @@
+"""CPUs: LLVM IR through llvmlite, on a pool of threads."""

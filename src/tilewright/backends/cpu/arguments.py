@@ -1,0 +1,69 @@
+"""The block of 64-bit words through which a task receives addresses, scalars and sizes."""
+
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilewright.backends.cpu.ir import F64, I64, POINTER, Number, Type, Value
+from tilewright.backends.cpu.memory import Pointer
+from tilewright.dtypes import DType
+from tilewright.tiling.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a kernel knows of a tensor when it is compiled: each stride is 0, 1, or None if it may vary."""
+
+    dtype: DType
+    strides: tuple[int | None, ...]
+    panel: int = 0
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Form":
+        """Only the last two strides shape the code."""
+        *batch, rows, columns = (stride if stride in (0, 1) else None for stride in tensor.strides)
+        if tensor.is_contiguous_along(-1):
+            columns = 1
+        rows = 1 if rows == 1 and columns != 1 else None
+        return Form(tensor.dtype, (*[None] * len(batch), rows, columns), tensor.panel)
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor inside a kernel."""
+
+    base: Pointer
+    strides: tuple[Number, ...]
+
+    def at(self, *indices: Value) -> Pointer:
+        pointer = self.base
+        for index, stride in zip(indices, self.strides, strict=True):
+            pointer += index * stride
+        return pointer
+
+
+def packer(tensors: Sequence[Tensor], scalars: int, sizes: Sequence[int]) -> Callable[..., bytes]:
+    """Makes the block from the tensors' addresses and the scalars, which change from call to call."""
+    words = [*(stride for tensor in tensors for stride in tensor.strides), *sizes]
+    fixed, varying = struct.pack(f"{len(words)}q", *words), struct.Struct(f"{len(tensors)}Q{scalars}d").pack
+    return lambda *values: varying(*values) + fixed
+
+
+def unpack(
+    block: Value, forms: Sequence[Form], scalars: int, sizes: int
+) -> tuple[list[View], list[Value], list[Value]]:
+    """Reads, inside a kernel, what `packer` wrote."""
+    function, position = block.function, 0
+
+    def read(type_: Type) -> Value:
+        nonlocal position
+        position += 1
+        return function.emit("load", function.emit("gep", block, [I64(position - 1)], source_etype=I64), typ=type_)
+
+    bases = [Pointer(read(POINTER), form.dtype) for form in forms]
+    scalar_values = [read(F64) for _ in range(scalars)]
+    views = []
+    for base, form in zip(bases, forms, strict=True):
+        given = [read(I64) for _ in form.strides]
+        views.append(View(base, tuple(g if s is None else s for g, s in zip(given, form.strides, strict=True))))
+    return views, scalar_values, [read(I64) for _ in range(sizes)]

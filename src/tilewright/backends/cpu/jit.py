@@ -1,0 +1,55 @@
+"""From LLVM IR to the address of machine code."""
+
+import ctypes
+import threading
+from functools import cache
+from typing import Any
+
+from llvmlite import binding as llvm
+
+from tilewright.hardware import system
+from tilewright.runtime.cache import compiled
+
+# A child forked in the middle of a compilation would inherit LLVM's locks, held.
+_lock = threading.Lock()
+system.around_fork(before=_lock.acquire, parent=_lock.release, child=_lock.release)
+
+
+@cache
+def _host() -> tuple[Any, Any, str]:
+    """The target machine, the JIT, and the words that tell their output from another's."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    target = llvm.Target.from_default_triple()
+    machine = target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
+    jit = llvm.create_lljit_compiler()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(jit))  # workers may run its code while Python exits
+    return machine, jit, f"llvm {llvm.llvm_version_info} {cpu} {features}"
+
+
+def _compile(source: str, machine: Any) -> bytes:
+    module = llvm.parse_assembly(source)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options.loop_unrolling = options.loop_vectorization = False  # the generator has done both
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return bytes(machine.emit_object(module))
+
+
+_libraries: dict[str, Any] = {}
+
+
+def address_of(symbol: str, source: str) -> int:
+    """Compiles `source`, or finds it in the cache. The code stays loaded for good."""
+    with _lock:
+        key = f"{symbol}\0{source}"
+        if key not in _libraries:
+            machine, jit, target = _host()
+            binary = compiled(source, target, lambda: _compile(source, machine))
+            builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
+            _libraries[key] = builder.export_symbol(symbol).link(jit, f"library{len(_libraries)}")
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(_libraries[key]))
+        return int(_libraries[key][symbol])

@@ -1,0 +1,84 @@
+"""Vector loads and stores of any float type and stride, converting on the way."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.backends.cpu.ir import F16, F32, F64, I16, I32, I64, POINTER, VOID, Number, Value, vector
+from tilewright.dtypes import DType
+
+STORAGE = {DType.bf16: I16, DType.f16: F16, DType.f32: F32, DType.f64: F64}
+
+
+def _widen(value: Value, stored: DType, to: DType) -> Value:
+    if stored is DType.bf16:
+        value = (value.convert("zext", I32) << 16).convert("bitcast", F32)
+    if value.element == STORAGE[to]:
+        return value
+    return value.convert("fptrunc" if value.element == F64 else "fpext", STORAGE[to])
+
+
+def _narrow(value: Value, to: DType) -> Value:
+    # LLVM goes straight to 16 bits only by calling a run-time library, which the JIT lacks.
+    value = _widen(value, DType.f32, DType.f64 if to is DType.f64 else DType.f32)
+    if to is DType.bf16:
+        bits = value.convert("bitcast", I32)
+        nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        return value.compare("==", value).select(nearest_even, 0x7FC0).convert("trunc", I16)
+    return value.convert("fptrunc", F16) if to is DType.f16 else value
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """Where a method takes a `count`, only that many lanes are touched, and the others load as zero."""
+
+    address: Value
+    dtype: DType
+
+    def __add__(self, elements: Number) -> Pointer:
+        return Pointer(self._offset(self.address.function.constant(elements)), self.dtype)
+
+    def _offset(self, elements: Value) -> Value:
+        function = self.address.function
+        moved = function.emit("gep", self.address, [elements.raw], source_etype=STORAGE[self.dtype])
+        moved.raw.type = vector(POINTER, elements.lanes)  # llvmlite overlooks vectors of indices
+        return moved
+
+    def _lanes(self, lanes: int, count: Value | None, stride: Number) -> tuple[Value, Value]:
+        """The address or addresses of the lanes, and which of them are live."""
+        function = self.address.function
+        limit = function.constant(lanes) if count is None else count.at_most(lanes).at_least(0)
+        live = function.constant(list(range(lanes)), I32, lanes) < limit.convert("trunc", I32)
+        if stride == 1:
+            return self.address, live
+        return self._offset(function.constant(list(range(lanes)), I64, lanes) * stride), live
+
+    def load(self, to: DType, lanes: int = 1, count: Value | None = None, stride: Number = 1) -> Value:
+        function, element = self.address.function, STORAGE[self.dtype]
+        if stride == 0:
+            return self.load(to).splat(lanes)
+        type_ = vector(element, lanes)
+        if count is None and stride == 1:
+            raw = function.emit("load", self.address, typ=type_, align=1)
+        else:
+            where, live = self._lanes(lanes, count, stride)
+            name, zero = (
+                "masked.load" if stride == 1 else "masked.gather",
+                function.constant(0, element, lanes),
+            )
+            raw = function.intrinsic(name, [type_, where.raw.type], type_, where, live, zero)
+        return _widen(raw, self.dtype, to)
+
+    def store(self, value: Value, count: Value | None = None, stride: Number = 1) -> None:
+        function, raw = self.address.function, _narrow(value, self.dtype)
+        if count is None and stride == 1:
+            function.emit("store", raw, self.address, align=1)
+        else:
+            where, live = self._lanes(raw.lanes, count, stride)
+            name = "masked.store" if stride == 1 else "masked.scatter"
+            function.intrinsic(name, [raw.raw.type, where.raw.type], VOID, raw, where, live)
+
+    def prefetch(self, level: int = 1) -> None:
+        function = self.address.function
+        read, locality, data = (function.constant(flag, I32) for flag in (0, 4 - level, 1))
+        function.intrinsic("prefetch", [POINTER], VOID, self.address, read, locality, data)

@@ -1,0 +1,101 @@
+"""The scalar operations on vectors. LLVM's own exp, tanh and erf would be one library call for each lane."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.backends.cpu.ir import F32, F64, I32, I64, Type, Value
+
+
+class _Format(NamedTuple):
+    integer: Type
+    mantissa_bits: int
+    exponent_bias: int
+    exp_terms: int
+    erf_degree: int
+    erf_saturates: float  # from here on erf rounds to 1
+
+
+_FORMATS = {F32: _Format(I32, 23, 127, 7, 10, 4.0), F64: _Format(I64, 52, 1023, 13, 28, 6.0)}
+# ln 2 in two parts. The first is short, so that its product with an exponent is exact.
+_LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058e-4
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.fma(x, coefficient)
+    return total
+
+
+def _reduce(x: Value) -> tuple[Value, Value]:
+    """The whole n and the small r for which exp(x) = 2ⁿ · (1 + r)."""
+    form = _FORMATS[x.element]
+    reach = 1.3 * form.exponent_bias  # far enough to overflow and to underflow
+    x = x.at_most(reach).at_least(-reach)
+    shifter = 1.5 * 2.0**form.mantissa_bits  # adding it leaves a rounded integer in the low bits
+    shifted = x.fma(1 / math.log(2), shifter)
+    n = shifted - shifter
+    rest = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
+    taylor = [1 / math.factorial(term + 1) for term in range(form.exp_terms)]
+    whole = shifted.convert("bitcast", form.integer) - x.like(shifter).convert("bitcast", form.integer)
+    return whole, rest * _polynomial(rest, taylor)
+
+
+def _power_of_two(n: Value, element: Type) -> Value:
+    form = _FORMATS[element]
+    return ((n + form.exponent_bias) << form.mantissa_bits).convert("bitcast", element)
+
+
+def exp(x: Value) -> Value:
+    n, r = _reduce(x)
+    half = x.function.emit("ashr", n, n.like(1))  # two factors reach the subnormals and infinity
+    return (r + 1) * _power_of_two(half, x.element) * _power_of_two(n - half, x.element)
+
+
+def _expm1(x: Value) -> Value:
+    """For x of moderate size."""
+    n, r = _reduce(x)
+    scale = _power_of_two(n, x.element)
+    return scale.fma(r, scale - 1)
+
+
+def tanh(x: Value) -> Value:
+    grown = _expm1(x.intrinsic("fabs").at_most(20) * 2)
+    return (grown / (grown + 2)).intrinsic("copysign", x)
+
+
+@cache
+def _erf_exponent(degree: int, limit: float) -> list[float]:
+    """The polynomial p, in t = 2x / limit − 1, for which erfc(x) = exp(x · p)."""
+
+    def exact(t: float) -> float:
+        x = (t + 1) * limit / 2
+        return (math.log1p(-math.erf(x)) if x < 1 else math.log(math.erfc(x))) / x
+
+    chebyshev = np.polynomial.chebyshev
+    return [float(c) for c in chebyshev.cheb2poly(chebyshev.chebinterpolate(np.vectorize(exact), degree))]
+
+
+def erf(x: Value) -> Value:
+    form = _FORMATS[x.element]
+    size = x.intrinsic("fabs").at_most(form.erf_saturates)
+    p = _polynomial(size.fma(2 / form.erf_saturates, -1), _erf_exponent(form.erf_degree, form.erf_saturates))
+    return _expm1(size * p).intrinsic("copysign", x)
+
+
+OPERATIONS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "max": lambda x, y: y.compare("==", y).select(x.at_least(y), y),
+    "exp": exp,
+    "tanh": tanh,
+    "erf": erf,
+    "sigmoid": lambda x: x.like(1) / (exp(x * -1) + 1),
+}
