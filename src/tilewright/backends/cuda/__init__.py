@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: CUDA C++ through NVRTC, launched through the driver."""

@@ -1,0 +1,24 @@
+"""What may be chosen on an NVIDIA GPU."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from tilewright.hardware.machine import Count
+from tilewright.tiling.schedule import Choices
+
+
+class GpuChoices(Choices, frozen=True, kw_only=True):
+    kernel: Literal["wgmma"] = "wgmma"
+    block_m: Count
+    block_n: Count
+    block_k: Count = 64
+    stages: Count
+    slots: Annotated[int, Meta(ge=0)] = 0  # each warp's staging tiles for the output; 0 stores from registers
+    group_m: Count = 1
+    group_n: Count = 1
+    split_k: Count = 1
+    pingpong: bool = False
+    swap: bool = False  # computes outᵀ = b · aᵀ, so that a small m becomes the instruction's narrow side
+    dependent_launch: bool = True
+    prefetch: int = 4

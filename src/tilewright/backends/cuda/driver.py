@@ -1,0 +1,98 @@
+"""The CUDA driver: loading it, checking its answers, and finding out what it drives."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from msgspec.structs import replace
+
+from tilewright.errors import DeviceError
+from tilewright.hardware.catalog import load_machine, machine_names
+from tilewright.hardware.machine import Gpu
+
+INSTALL_HINT = "install the extra with `pip install '.[cuda]'`, or '.[cuda12]' for a CUDA 12 driver"
+
+
+def bindings(name: str) -> Any:
+    try:
+        return import_module(f"cuda.bindings.{name}")
+    except ImportError:
+        raise DeviceError(f"NVIDIA GPUs need cuda-bindings and NVRTC; {INSTALL_HINT}") from None
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """What a driver call returned beside its status."""
+    if result[0]:
+        raise DeviceError(f"the CUDA driver reported {result[0].name}")
+    return result[1] if len(result) == 2 else result[1:]
+
+
+@cache
+def api() -> Any:
+    cuda = bindings("driver")
+    try:
+        check(cuda.cuInit(0))
+    except (RuntimeError, DeviceError):  # the bindings raise when there is no driver at all
+        raise DeviceError(
+            "found no NVIDIA driver with a usable GPU; use machine 'cpu', or plan for a named GPU such as 'h100'"
+        ) from None
+    return cuda
+
+
+def is_available() -> bool:
+    try:
+        api()
+    except DeviceError:
+        return False
+    return True
+
+
+@cache
+def version() -> int:
+    """13000 for CUDA 13.0."""
+    return int(check(api().cuDriverGetVersion()))
+
+
+@cache
+def context(device: int) -> Any:
+    """The primary context, which PyTorch and CuPy use too."""
+    return check(api().cuDevicePrimaryCtxRetain(check(api().cuDeviceGet(device))))
+
+
+@contextmanager
+def current(device: int) -> Iterator[Any]:
+    """Makes `device` current for this thread, and then puts back what was."""
+    cuda = api()
+    check(cuda.cuCtxPushCurrent(context(device)))
+    try:
+        yield cuda
+    finally:
+        cuda.cuCtxPopCurrent()
+
+
+@cache
+def detect(device: int) -> Gpu:
+    """The device's own sizes, with the rates of the catalogue's nearest GPU."""
+    cuda = api()
+    handle = check(cuda.cuDeviceGet(device))
+
+    def attribute(name: str) -> int:
+        key = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(check(cuda.cuDeviceGetAttribute(key, handle)))
+
+    name = check(cuda.cuDeviceGetName(128, handle)).split(b"\0")[0].decode()
+    capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+    gpus = [machine for machine in map(load_machine, machine_names()) if isinstance(machine, Gpu)]
+    nearest = min(gpus, key=lambda gpu: (abs(gpu.capability - capability), gpu.name not in name.lower()))
+    sms = attribute("MULTIPROCESSOR_COUNT")
+    return replace(
+        nearest,
+        name=name,
+        capability=capability,
+        sms=sms,
+        shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        l2_bytes=attribute("L2_CACHE_SIZE"),
+        resident_clusters=tuple(max(1, count * sms // nearest.sms) for count in nearest.resident_clusters),
+    )

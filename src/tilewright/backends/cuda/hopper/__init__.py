@@ -1,0 +1,1 @@
+"""The wgmma kernel for compute capability 9.0."""

@@ -1,0 +1,109 @@
+"""One thread block of the wgmma kernel: its warps, registers and shared memory."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from tilewright.backends.cuda.choices import GpuChoices
+from tilewright.backends.cuda.hopper.tiles import OperandTile, inbox, operand_tile, output_slot
+from tilewright.dtypes import DType
+from tilewright.tiling.parts import Group, Ring, Tile
+from tilewright.tiling.schedule import require
+from tilewright.tiling.tensor import ceil_div, round_up
+
+ATOM_ROWS = 64
+MAX_STAGES = 32
+SWIZZLE_ALIGNMENT = 1024
+RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each block
+_REGISTERS_PER_LANE = 512  # in each of an SM's four schedulers
+_OTHER_REGISTERS = 40  # what a consumer needs beside its sums
+
+
+def _register_cap(warps: int) -> int:
+    return min(255, _REGISTERS_PER_LANE // ceil_div(warps, 4) // 8 * 8)
+
+
+class Warps(NamedTuple):
+    """`registers` are the producer's and a consumer's after they trade, or zeros if they need not."""
+
+    consumers: int
+    atoms: int
+    sums: int
+    registers: tuple[int, int]
+
+    @property
+    def threads(self) -> int:
+        return 128 * self.consumers + (128 if any(self.registers) else 32)  # only whole warpgroups can trade
+
+    @property
+    def fit_twice(self) -> bool:
+        return self.sums + _OTHER_REGISTERS <= _register_cap(2 * self.threads // 32)
+
+
+@cache
+def warps(block_m: int, block_n: int, pingpong: bool) -> Warps:
+    require(block_m in (64, 128, 192, 256), f"block_m={block_m} must be 64, 128, 192 or 256")
+    require(block_n % 8 == 0 and block_n <= 256, f"block_n={block_n} must be a multiple of 8, up to 256")
+    all_atoms = block_m // ATOM_ROWS
+    consumers = 2 if pingpong or all_atoms == 4 else all_atoms
+    atoms = all_atoms if pingpong else all_atoms // consumers
+    sums, cap = atoms * block_n // 2, _register_cap(4 * consumers + 1)
+    if sums + _OTHER_REGISTERS + 16 <= cap:
+        return Warps(consumers, atoms, sums, (0, 0))
+    producer = 40 if consumers == 2 else 32
+    consumer = (cap * (consumers + 1) - producer) // consumers // 8 * 8
+    room = consumer - _OTHER_REGISTERS
+    require(sums <= room, f"a {block_m}×{block_n} tile needs {sums} registers a thread for its sums, of {room}")
+    return Warps(consumers, atoms, sums, (producer, consumer))
+
+
+@dataclass(frozen=True)
+class Block:
+    """Shared memory holds the output's staging, then the ring, then the barriers."""
+
+    warps: Warps
+    group: Group
+    a: OperandTile
+    b: OperandTile
+    ring: Ring
+    slot: Tile
+    staging: Ring | Tile
+    ring_offset: int
+    barriers: int
+
+    @property
+    def barriers_offset(self) -> int:
+        return self.ring_offset + self.ring.nbytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.barriers_offset + 8 * self.barriers
+
+    @property
+    def chunks(self) -> int:
+        """The slots that one warp's part of a tile fills."""
+        return self.warps.atoms * self.b.tile.shape[0] // self.slot.shape[1]
+
+
+@cache
+def block(c: GpuChoices, dtype: DType, out_dtype: DType, a_k_major: bool, b_k_major: bool) -> Block:
+    team = warps(c.block_m, c.block_n, c.pingpong)
+    group = Group("blocks of a cluster", c.group_m, c.group_n, c.split_k, multicast=c.group_m * c.group_n > 1)
+    require(c.block_k in (16, 32, 64), f"block_k={c.block_k} must be 16, 32 or 64")
+    require(2 <= c.stages <= MAX_STAGES, f"stages={c.stages} must be from 2 to {MAX_STAGES}")
+    require(max(c.group_m, c.group_n) <= 2, "group_m and group_n must be 1 or 2")
+    require(c.block_n % (8 * c.group_m) == 0, f"block_n={c.block_n} does not halve into multiples of 8")
+    require(c.slots == 0 or c.block_n % 16 == 0, f"slots need block_n={c.block_n} to be a multiple of 16")
+    require(c.slots == 0 or out_dtype.itemsize <= 4, f"slots do not hold {out_dtype}")
+    require(c.split_k <= 8, f"split_k={c.split_k} is over the 8 blocks of a cluster")
+    alone = not (group.multicast or c.pingpong or c.slots)
+    require(c.split_k == 1 or alone, "split_k goes with neither multicast, pingpong nor slots")
+
+    a = operand_tile("a", dtype, c.block_m, c.block_k, a_k_major, group.sharing_a)
+    b = operand_tile("b", dtype, c.block_n, c.block_k, b_k_major, group.sharing_b)
+    slot, consumer_warps = output_slot(out_dtype, c.block_n), 4 * team.consumers
+    staging: Ring | Tile = Ring(f"staging, for {consumer_warps} warps", (slot,), consumer_warps * c.slots)
+    if c.split_k > 1:
+        staging = inbox(32 * consumer_warps, team.sums // 4, c.split_k)
+    ring, offset = Ring("ring", (a.tile, b.tile), c.stages), round_up(staging.nbytes, SWIZZLE_ALIGNMENT)
+    return Block(team, group, a, b, ring, slot, staging, offset, barriers=2 * c.stages + 2 + consumer_warps)

@@ -1,0 +1,159 @@
+"""The definitions and arguments that kernels/hopper.cuh reads."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tilewright.backends.cuda import codegen, output, params
+from tilewright.backends.cuda.hopper import tensor_map
+from tilewright.backends.cuda.hopper.block import ATOM_ROWS
+from tilewright.backends.cuda.hopper.tiles import OperandTile
+from tilewright.backends.cuda.launch import Launch
+from tilewright.backends.cuda.operands import Operand
+from tilewright.backends.cuda.params import Address, Field
+from tilewright.layout import Layout, composition
+from tilewright.layout.atoms import wgmma_accumulator
+from tilewright.tiling.tensor import Tensor, ceil_div
+
+if TYPE_CHECKING:
+    from tilewright.backends.cuda.hopper.schedule import HopperSchedule
+
+
+def _operand_struct(name: str, operand: OperandTile) -> str:
+    tile = operand.tile
+    facts = codegen.constants(
+        "  static ",
+        K_MAJOR=operand.k_major,
+        ROWS=tile.shape[0],
+        BOX_ROWS=operand.box_rows,
+        SHARERS=operand.sharers,
+        BYTES=tile.nbytes,
+    )
+    return (
+        f"// {tile}\nstruct {name} {{\n{facts}\n"
+        f"  static constexpr u64 DESCRIPTOR = {operand.descriptor:#x};\n"
+        f"  static {codegen.byte_offset('offset', tile, 'row', 'k', swizzled=False)}\n}};"
+    )
+
+
+def _mma(schedule: HopperSchedule) -> str:
+    """The one wgmma of this kernel. PTX wants each of its registers spelt out."""
+    block, width, dtype = schedule.block, schedule.choices.block_n, schedule.problem.dtype
+    values = width // 2
+
+    def listed(spelling: str, joint: str) -> str:
+        items = [spelling.format(value) for value in range(values)]
+        return joint.join(", ".join(items[first : first + 8]) for first in range(0, values, 8))
+
+    registers, operands = listed("%{}", ', "\n      "'), listed('"+f"(d[{}])', ",\n        ")
+    transposes = f"{int(not block.a.k_major)}, {int(not block.b.k_major)}"
+    return f"""DEVICE void mma(f32 (&d)[{values}], u64 a, u64 b, bool accumulate) {{
+  asm volatile(
+      "{{\\n\\t.reg .pred accumulate;\\n\\tsetp.ne.b32 accumulate, %{values + 2}, 0;\\n\\t"
+      "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{dtype}.{dtype} {{"
+      "{registers}}}, "
+      "%{values}, %{values + 1}, accumulate, 1, 1, {transposes};\\n\\t}}"
+      : {operands}
+      : "l"(a), "l"(b), "r"(int(accumulate)));
+}}"""
+
+
+def _definitions(schedule: HopperSchedule) -> list[str]:
+    c, block = schedule.choices, schedule.block
+    sums, atom_shape = wgmma_accumulator(c.block_n), (ATOM_ROWS, c.block_n)
+    return [
+        codegen.constants(BLOCK_M=c.block_m, BLOCK_N=c.block_n, BLOCK_K=c.block_k),
+        codegen.constants(GROUP_M=block.group.m, GROUP_N=block.group.n, SPLIT_K=block.group.k),
+        codegen.constants(
+            THREADS=block.warps.threads,
+            BLOCKS_PER_SM=schedule.blocks_per_sm,
+            CONSUMERS=block.warps.consumers,
+            PINGPONG=c.pingpong,
+            ATOMS=block.warps.atoms,
+            VALUES=c.block_n // 2,
+            PRODUCER_REGISTERS=block.warps.registers[0],
+            CONSUMER_REGISTERS=block.warps.registers[1],
+        ),
+        codegen.constants(
+            STAGES=block.ring.stages,
+            STAGE_BYTES=block.ring.stage_bytes,
+            RING_OFFSET=block.ring_offset,
+            BARRIERS=block.barriers,
+            BARRIERS_OFFSET=block.barriers_offset,
+        ),
+        _operand_struct("A", block.a),
+        _operand_struct("B", block.b),
+        _mma(schedule),
+        codegen.index_map("sum_row", composition(Layout(atom_shape, (1, 0)), sums), "thread", "value"),
+        codegen.index_map("sum_column", composition(Layout(atom_shape, (0, 1)), sums), "thread", "value"),
+        codegen.constants(
+            SLOTS=c.slots,
+            SLOT_COLUMNS=block.slot.shape[1],
+            SLOT_BYTES=block.slot.nbytes,
+            TMA_STORE=schedule.tma_store,
+            STAGED="staged" in schedule.accesses,
+        ),
+        f"// {block.slot}\n" + codegen.byte_offset("slot_offset", block.slot, "row", "column"),
+        *output.definitions(schedule.product, schedule.accesses),
+    ]
+
+
+def _operand_fields(name: str, operand: Operand, tile: OperandTile) -> dict[str, Field]:
+    tensor = operand.tensor.permuted(*((3, 2) if operand.k_major else (2, 3)), 1, 0)
+    batched = [params.int32(stride != 0) for stride in operand.tensor.strides[:2]]
+    return {
+        name: tensor_map.tiled(operand.address, tensor, tile.box),
+        f"{name}_batched": params.array(batched),
+    }
+
+
+def _slot_maps(schedule: HopperSchedule) -> dict[str, Field]:
+    def slot_map(slot: int, tensor: Tensor) -> Field:
+        return tensor_map.tiled(Address(slot), tensor.permuted(3, 2, 1, 0), schedule.block.slot.shape[::-1])
+
+    maps, product = dict.fromkeys(["out_map", "staged_map"], tensor_map.UNUSED), schedule.product
+    if schedule.tma_store:
+        maps["out_map"] = slot_map(output.OUT_SLOT, product.out)
+    if "staged" in schedule.accesses:
+        index = schedule.accesses.index("staged")
+        maps["staged_map"] = slot_map(output.FIRST_SIDE_SLOT + index, product.epilogue.tensors[index])
+    return maps
+
+
+def _order_fields(schedule: HopperSchedule) -> dict[str, Field]:
+    (_, down, across), height = schedule.grid, schedule.band_height
+    last_band = ceil_div(down, height) - 1
+    return {
+        "tiles": params.int32(schedule.tiles),
+        "steps": params.int32(schedule.k_steps),
+        "prefetch_steps": params.int32(schedule.choices.prefetch if schedule.choices.dependent_launch else 0),
+        "inner_batch": params.divisor(schedule.product.out.shape[1]),
+        "tiles_in_matrix": params.divisor(down * across),
+        "tiles_in_band": params.divisor(height * across),
+        "tiles_across": params.int32(across),
+        "band_height": params.divisor(height),
+        "last_band": params.int32(last_band),
+        "last_band_height": params.divisor(down - last_band * height),
+    }
+
+
+def launch(schedule: HopperSchedule) -> Launch:
+    block, (a, b) = schedule.block, schedule.operands
+    fields = (
+        _operand_fields("a", a, block.a)
+        | _operand_fields("b", b, block.b)
+        | _slot_maps(schedule)
+        | output.fields(schedule.product)
+        | _order_fields(schedule)
+    )
+    return Launch(
+        "contraction",
+        "hopper.cuh",
+        _definitions(schedule),
+        fields,
+        blocks=schedule.clusters * block.group.size,
+        threads=block.warps.threads,
+        shared_bytes=block.shared_bytes,
+        cluster=block.group.size,
+        dependent=schedule.choices.dependent_launch,
+    )

@@ -1,0 +1,70 @@
+"""Tiles in shared memory as TMA writes them and wgmma reads them."""
+
+from dataclasses import dataclass
+from functools import cache
+from math import gcd
+
+from tilewright.dtypes import DType
+from tilewright.layout import Layout, Swizzle
+from tilewright.tiling.parts import Tile
+
+WIDEST_ROW_BYTES = 128
+WARP_ROWS = 16
+_DESCRIPTOR_SWIZZLES = {128: 1, 64: 2, 32: 3}
+
+
+def _swizzle(row_elements: int, dtype: DType) -> Swizzle:
+    """TMA permutes the 16-byte pieces of each row by the index of its 128-byte line."""
+    piece = 16 // dtype.itemsize
+    return Swizzle((row_elements // piece).bit_length() - 1, piece.bit_length() - 1, 3)
+
+
+@dataclass(frozen=True)
+class OperandTile:
+    """A (row, k) tile made of TMA boxes. Each of `sharers` blocks loads an equal part of its rows."""
+
+    tile: Tile
+    k_major: bool
+    box_rows: int
+    sharers: int
+
+    @property
+    def box(self) -> tuple[int, int]:
+        """Fastest axis first."""
+        depth = self.tile.shape[1]
+        return (depth, self.box_rows) if self.k_major else (self.box_rows, depth)
+
+    @property
+    def descriptor(self) -> int:
+        """wgmma's matrix descriptor, without the address. It steps between groups of eight swizzled rows."""
+        layout, size = self.tile.layout, self.tile.dtype.itemsize
+        if self.k_major:
+            leading, stride = 16, layout(8, 0) * size
+        else:
+            leading, stride = layout(self.box_rows, 0) * size, layout(0, 8) * size
+        return leading // 16 << 16 | stride // 16 << 32 | _DESCRIPTOR_SWIZZLES[self.box[0] * size] << 62
+
+
+@cache
+def operand_tile(name: str, dtype: DType, rows: int, depth: int, k_major: bool, sharers: int) -> OperandTile:
+    if k_major:
+        box_rows, layout = rows // sharers, Layout((rows, depth), (depth, 1))
+    else:
+        box_rows = gcd(rows // sharers, WIDEST_ROW_BYTES // dtype.itemsize)
+        layout = Layout(((box_rows, rows // box_rows), depth), ((1, box_rows * depth), box_rows))
+    swizzle = _swizzle(depth if k_major else box_rows, dtype)
+    return OperandTile(Tile(name, "shared memory", dtype, layout, swizzle), k_major, box_rows, sharers)
+
+
+@cache
+def output_slot(dtype: DType, block_n: int) -> Tile:
+    """One warp's rows, as wide as TMA can swizzle and still divide the tile."""
+    columns = gcd(block_n, WIDEST_ROW_BYTES // dtype.itemsize)
+    return Tile("out", "shared memory", dtype, Layout((WARP_ROWS, columns), (columns, 1)), _swizzle(columns, dtype))
+
+
+@cache
+def inbox(threads: int, quads: int, split: int) -> Tile:
+    """Where a block receives partial sums: (value, thread, sender, quad)."""
+    shape = (4, threads, split, -(-quads // split))
+    return Tile("partial sums", "shared memory", DType.f32, Layout(shape, (1, 4, 4 * threads, 4 * threads * split)))

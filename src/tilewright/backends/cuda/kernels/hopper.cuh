@@ -1,0 +1,160 @@
+// The persistent, warp-specialised contraction kernel.
+//
+// Roles
+//   producer   one thread of the last warp: fills the ring's stages through TMA
+//   consumers  warpgroups: multiply with wgmma and run the epilogue. They share each tile by rows, or,
+//              under PINGPONG, take tiles in turn, so that one's epilogue hides behind the other's wgmmas.
+// A cluster of GROUP_M × GROUP_N blocks takes adjacent tiles. Each block loads its part of a shared operand
+// and multicasts it. A cluster of SPLIT_K blocks instead shares the depth of one tile.
+//
+// Barriers
+//   full[stage]    the stage has landed: the producer's arrival, and STAGE_BYTES from this block and its peers
+//   empty[stage]   every warp that reads the stage, in every block that it is multicast to, is done
+//   turn[consumer] the other consumer has issued its tile's last wgmma
+//   landed[warp]   the warp's staged tensor, or (for warp 0) the peers' partial sums, are here
+#pragma once
+#include "sm90.cuh"
+
+constexpr int SHARERS = GROUP_M * GROUP_N, CLUSTER = SHARERS * SPLIT_K;
+constexpr int CONSUMER_WARPS = 4 * CONSUMERS, TILE_WARPS = PINGPONG ? 4 : CONSUMER_WARPS;
+
+// One block's shared memory.
+struct Shared {
+  u32 base;
+
+  DEVICE u32 stage(int index) const { return base + RING_OFFSET + index * STAGE_BYTES; }
+  DEVICE Barrier full(int stage) const { return barrier(stage); }
+  DEVICE Barrier empty(int stage) const { return barrier(STAGES + stage); }
+  DEVICE Barrier turn(int consumer) const { return barrier(2 * STAGES + consumer); }
+  DEVICE Barrier landed(int warp) const { return barrier(2 * STAGES + 2 + warp); }
+  DEVICE Barrier barrier(int index) const { return {base + BARRIERS_OFFSET + 8 * index}; }
+  static_assert(2 * STAGES + 2 + CONSUMER_WARPS == BARRIERS);
+};
+
+// A position in the ring. It runs on across tiles, so the next tile's loads overlap this one's epilogue.
+struct Cursor {
+  u32 stage = 0, phase = 0;
+
+  DEVICE void advance() {
+    if (++stage == STAGES) stage = 0, phase ^= 1;
+  }
+  DEVICE void skip(u32 steps) {
+    phase ^= (stage + steps) / STAGES & 1;
+    stage = (stage + steps) % STAGES;
+  }
+};
+
+// A block's share of the work: every `stride`th tile, and a range of steps along k.
+struct Share {
+  int rank, first_tile, stride, first_step, steps;
+
+  DEVICE explicit Share(const Params& p)
+      : rank(blockIdx.x % CLUSTER), first_tile(blockIdx.x / CLUSTER), stride(gridDim.x / CLUSTER) {
+    const int part = rank / SHARERS;
+    first_step = part * p.steps / SPLIT_K;
+    steps = (part + 1) * p.steps / SPLIT_K - first_step;
+  }
+
+  DEVICE int rank_m() const { return rank % GROUP_M; }
+  DEVICE int rank_n() const { return rank / GROUP_M % GROUP_N; }
+
+  // Tiles snake through bands of rows, so that those in flight together share operands in L2.
+  DEVICE Origin locate(const Params& p, int tile) const {
+    const auto [matrix, in_matrix] = p.tiles_in_matrix.divide(tile);
+    const auto [outer, inner] = p.inner_batch.divide(matrix);
+    const auto [band, in_band] = p.tiles_in_band.divide(in_matrix);
+    const auto [forward, down] = (band == p.last_band ? p.last_band_height : p.band_height).divide(in_band);
+    const int across = band % 2 ? p.tiles_across - 1 - forward : forward;
+    return {outer, inner, int((band * p.band_height.value + down) * GROUP_M + rank_m()) * BLOCK_M,
+            (across * GROUP_N + rank_n()) * BLOCK_N};
+  }
+};
+
+#include "hopper_producer.cuh"
+#include "hopper_epilogue.cuh"
+
+// Issues one stage's wgmmas. A descriptor counts in 16 bytes, with the address in its low bits.
+DEVICE void multiply(f32 (&sums)[ATOMS][VALUES], u32 stage, int first_row, bool accumulate) {
+  const u64 a = A::DESCRIPTOR | (stage + A::offset(first_row, 0) & 0x3ffff) >> 4;
+  const u64 b = B::DESCRIPTOR | (stage + A::BYTES & 0x3ffff) >> 4;
+  wgmma::begin();
+#pragma unroll
+  for (int k = 0; k < BLOCK_K; k += 16)
+#pragma unroll
+    for (int atom = 0; atom < ATOMS; ++atom)
+      mma(sums[atom], a + A::offset(64 * atom, k) / 16, b + B::offset(0, k) / 16, accumulate || k);
+  wgmma::commit();
+}
+
+DEVICE void consume(const Params& p, Shared smem, const Share& share, int warp) {
+  const int consumer = warp / 4, lane = threadIdx.x % 32, turns = PINGPONG ? 2 : 1;
+  const int first_row = PINGPONG ? 0 : consumer * 64 * ATOMS;
+  const auto release = [&](int stage) {
+    if constexpr (SHARERS > 1) {
+      if (lane < SHARERS) smem.empty(stage).arrive_at_rank(lane);
+    } else if (lane == 0) {
+      smem.empty(stage).arrive();
+    }
+  };
+  Epilogue epilogue(p, smem, warp, first_row);
+  Cursor cursor;
+  u32 turn_parity = consumer == 0;
+  if (PINGPONG && consumer == 1) cursor.skip(share.steps);
+  wait_for_previous_kernel();
+
+  for (int tile = share.first_tile + PINGPONG * consumer * share.stride; tile < p.tiles; tile += turns * share.stride) {
+    f32 sums[ATOMS][VALUES];
+    epilogue.start(share.locate(p, tile));
+    if constexpr (PINGPONG) smem.turn(consumer).wait(turn_parity), turn_parity ^= 1;
+
+    smem.full(cursor.stage).wait(cursor.phase);
+    multiply(sums, smem.stage(cursor.stage), first_row, false);
+    epilogue.fetch_staged();
+    for (int step = 1; step < share.steps; ++step) {
+      // One stage's wgmmas stay in flight, so the stage before is the one to release.
+      const int previous = cursor.stage;
+      cursor.advance();
+      smem.full(cursor.stage).wait(cursor.phase);
+      multiply(sums, smem.stage(cursor.stage), first_row, true);
+      wgmma::wait<1>();
+      release(previous);
+    }
+    if (PINGPONG && lane == 0) smem.turn(1 - consumer).arrive();
+    wgmma::wait<0>();
+    wgmma::pin(sums);
+    release(cursor.stage);
+    cursor.skip(PINGPONG ? share.steps + 1 : 1);
+
+    if constexpr (SPLIT_K > 1) epilogue.reduce_and_store(sums, share.rank);
+    else if constexpr (SLOTS > 0) epilogue.store_through_slots(sums);
+    else epilogue.store_directly(sums);
+  }
+  epilogue.drain();
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) contraction(const __grid_constant__ Params p) {
+  extern __shared__ __align__(1024) char memory[];
+  const Shared smem{u32(__cvta_generic_to_shared(memory))};
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // the shuffle tells the compiler that it is uniform
+  const Share share(p);
+
+  if (warp == CONSUMER_WARPS && elect_one()) {
+    tma::prefetch_map(p.a);
+    tma::prefetch_map(p.b);
+    if constexpr (TMA_STORE) tma::prefetch_map(p.out_map);
+  }
+  if (threadIdx.x < STAGES) smem.full(threadIdx.x).init(1), smem.empty(threadIdx.x).init(TILE_WARPS * SHARERS);
+  if (threadIdx.x < 2) smem.turn(threadIdx.x).init(4);
+  if (threadIdx.x < CONSUMER_WARPS) smem.landed(threadIdx.x).init(1);
+  tma::fence();
+  __syncthreads();
+  if constexpr (CLUSTER > 1) cluster::publish_barriers();
+
+  if (warp >= CONSUMER_WARPS) {
+    if constexpr (PRODUCER_REGISTERS) give_up_registers<PRODUCER_REGISTERS>();
+    if (warp == CONSUMER_WARPS && elect_one()) produce(p, smem, share);
+  } else {
+    if constexpr (PRODUCER_REGISTERS) claim_registers<CONSUMER_REGISTERS>();
+    consume(p, smem, share, warp);
+  }
+}

@@ -1,0 +1,184 @@
+// From sums in registers to the output. Each warp works alone on its own 16 rows of each atom.
+//
+// A thread's values come in quads: two adjacent columns of two rows. `sum_row` and `sum_column` place them.
+// With SLOTS, values pass through a ring of small tiles in shared memory, which TMA stores. A staged tensor
+// (a residual) is loaded into those same slots while the warp multiplies.
+#pragma once
+#include "output.cuh"
+
+struct Epilogue {
+  static constexpr int QUADS = VALUES / 4, CHUNKS = BLOCK_N / SLOT_COLUMNS;
+  const Params& p;
+  const Shared smem;
+  const int warp, first_row, thread = threadIdx.x % 128, lane = threadIdx.x % 32;
+  Origin origin;
+  u32 slot = 0, staged_parity = 0;
+
+  // Vectors are fetched before the main loop, to hide their latency. A lane holds two columns of every 64.
+  template <int S> struct Held : Held<S - 1> {
+    static constexpr int COUNT = Side<S>::access == Access::per_row ? 2 * ATOMS : (BLOCK_N + 63) / 64 * 2;
+    typename Side<S>::Element at[COUNT];
+  };
+  template <int S> requires(S < 0) struct Held<S> {};
+  Held<SIDES - 1> held;
+
+  DEVICE Epilogue(const Params& p, Shared smem, int warp, int first_row)
+      : p(p), smem(smem), warp(warp), first_row(first_row) {}
+
+  DEVICE int row(int atom, int value) const { return first_row + 64 * atom + sum_row(thread, value); }
+  DEVICE int column(int value) const { return sum_column(thread, value); }
+  DEVICE int warp_row(int atom) const { return first_row + 64 * atom + sum_row(warp % 4 * 32, 0); }
+  DEVICE u32 slot_address(int index) const { return smem.base + (warp * SLOTS + index) * SLOT_BYTES; }
+  DEVICE int4 slot_box(int atom, int chunk) const {
+    return {origin.column + chunk * SLOT_COLUMNS, origin.row + warp_row(atom), origin.inner, origin.outer};
+  }
+
+  DEVICE void start(const Origin& tile) {
+    origin = tile;
+    static_for<SIDES>([&]<int S>() {
+      auto& mine = static_cast<Held<S>&>(held).at;
+#pragma unroll
+      for (int i = 0; i < Held<S>::COUNT; ++i) {
+        if constexpr (Side<S>::access == Access::per_row) mine[i] = load_side<S>(p, origin, row(i / 2, i % 2 * 2), 0);
+        if constexpr (Side<S>::access == Access::per_column) mine[i] = load_side<S>(p, origin, 0, i / 2 * 64 + 2 * lane + i % 2);
+      }
+    });
+  }
+
+  DEVICE void fetch_staged() const {
+    if constexpr (STAGED) {
+      if (elect_one()) {
+        tma::wait_for_stores<0>();
+        smem.landed(warp).arrive_expecting(SLOTS * SLOT_BYTES);
+#pragma unroll
+        for (int i = 0; i < SLOTS; ++i) tma::load(slot_address(i), smem.landed(warp), p.staged_map, slot_box(i / CHUNKS, i % CHUNKS));
+      }
+      __syncwarp();
+    }
+  }
+
+  // Applies the epilogue's expression, in place, to the quad that starts at `value`.
+  DEVICE void finish_quad(f32* quad, int atom, int value, const f32* staged = nullptr) const {
+    f32 sides[4][SIDE_SLOTS];
+    static_for<SIDES>([&]<int S>() {
+      const auto& mine = static_cast<const Held<S>&>(held).at;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        f32& side = sides[i][S];
+        if constexpr (Side<S>::access == Access::staged) side = staged[i];
+        else if constexpr (Side<S>::access == Access::gathered) side = convert<f32>(load_side<S>(p, origin, row(atom, value + i), column(value + i)));
+        else if constexpr (Side<S>::access == Access::per_row) side = convert<f32>(mine[2 * atom + i / 2]);
+        else if (i < 2) side = __shfl_sync(~0u, convert<f32>(mine[sum_column(0, value) / 64 * 2 + i]), column(value) % 64 / 2);
+        else side = sides[i - 2][S];
+      }
+    });
+#pragma unroll
+    for (int i = 0; i < 4; ++i) quad[i] = finish(quad[i], sides[i], p.scalars);
+  }
+
+  DEVICE void finish_and_store_quad(f32* quad, int atom, int value) const {
+    finish_quad(quad, atom, value);
+    store_pair(p, origin, row(atom, value), column(value), quad[0], quad[1]);
+    store_pair(p, origin, row(atom, value + 2), column(value), quad[2], quad[3]);
+  }
+
+  DEVICE void store_directly(f32 (&sums)[ATOMS][VALUES]) const {
+#pragma unroll
+    for (int i = 0; i < ATOMS * QUADS; ++i) finish_and_store_quad(&sums[i / QUADS][i % QUADS * 4], i / QUADS, i % QUADS * 4);
+  }
+
+  // Quads are dealt out to the cluster's blocks. Each adds up its own in order of rank, so the bits never vary.
+  DEVICE void reduce_and_store(f32 (&sums)[ATOMS][VALUES], int rank) const {
+    constexpr int ALL = ATOMS * QUADS, STRIP = 32 * CONSUMER_WARPS * 16;
+    const auto inbox = [&](int quad, int sender) { return smem.base + (quad / SPLIT_K * SPLIT_K + sender) * STRIP + threadIdx.x * 16; };
+    const Barrier landed = smem.landed(0);
+    if (threadIdx.x == 0) landed.arrive_expecting((ALL + SPLIT_K - 1 - rank) / SPLIT_K * SPLIT_K * STRIP);
+#pragma unroll
+    for (int i = 0; i < ALL; ++i) cluster::send(inbox(i, rank), landed.address, i % SPLIT_K, &sums[i / QUADS][i % QUADS * 4]);
+    landed.wait(0);
+#pragma unroll
+    for (int i = 0; i < ALL; ++i) {
+      if (i % SPLIT_K != rank) continue;
+      f32 quad[4] = {};
+#pragma unroll
+      for (int sender = 0; sender < SPLIT_K; ++sender) {
+        const Vector<f32, 4> part = shared::at<Vector<f32, 4>>(inbox(i, sender));
+#pragma unroll
+        for (int j = 0; j < 4; ++j) quad[j] += part.at[j];
+      }
+      finish_and_store_quad(quad, i / QUADS, i % QUADS * 4);
+    }
+  }
+
+  // Finishes two quads, sixteen columns, and leaves them in a slot. `first` is their first value within it.
+  template <class T> DEVICE void finish_into_slot(u32 address, f32* values, int atom, int value, int first) const {
+    f32 staged[8];
+    if constexpr (sizeof(T) == 2) {
+      // Lane l gives the address of row l % 8 of matrix l / 8: where thread 4 * (l % 8) keeps that pair.
+      const int holder = lane % 8 * 4, pair = lane / 8 * 2;
+      address += slot_offset(sum_row(holder, pair), sum_column(holder, pair) + sum_column(0, first));
+      u32 pairs[4];
+      if constexpr (STAGED) {
+        shared::load_matrices(address, pairs);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) staged[i] = unpack<T>(pairs[i / 2], i % 2);
+      }
+      finish_quad(values, atom, value, staged);
+      finish_quad(values + 4, atom, value + 4, staged + 4);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pairs[i] = pack<T>(values[2 * i], values[2 * i + 1]);
+      shared::store_matrices(address, pairs);
+    } else {
+      const auto cell = [&](int i) -> auto& { return shared::at<Vector<T, 2>>(address + slot_offset(sum_row(lane, i), sum_column(lane, first + i))); };
+#pragma unroll
+      for (int i = 0; i < 8 * STAGED; ++i) staged[i] = cell(i / 2 * 2).at[i % 2];
+      finish_quad(values, atom, value, staged);
+      finish_quad(values + 4, atom, value + 4, staged + 4);
+#pragma unroll
+      for (int i = 0; i < 8; i += 2) cell(i) = {values[i], values[i + 1]};
+    }
+  }
+
+  // For outputs that TMA cannot address: adjacent lanes store adjacent elements.
+  DEVICE void copy_out(u32 address, int atom, int chunk) const {
+    constexpr int ACROSS = SLOT_COLUMNS < 32 ? SLOT_COLUMNS : 32, DOWN = 32 / ACROSS;
+    const int top = warp_row(atom), left = chunk * SLOT_COLUMNS + lane % ACROSS;
+    Output* to = element<Output>(p.out, origin, top + lane / ACROSS, left);
+#pragma unroll 8
+    for (int r = lane / ACROSS; r < lane / ACROSS + 16; r += DOWN, to += DOWN * p.out.row)
+#pragma unroll
+      for (int c = 0; c < SLOT_COLUMNS; c += ACROSS) {
+        const Output value = shared::at<Output>(address + slot_offset(r, c + lane % ACROSS));
+        if (in_bounds(p, origin, top + r, left + c)) to[c * p.out.column] = value;
+      }
+  }
+
+  DEVICE void store_through_slots(f32 (&sums)[ATOMS][VALUES]) {
+    constexpr int CHUNK_VALUES = VALUES / CHUNKS;
+    if constexpr (STAGED) smem.landed(warp).wait(staged_parity), staged_parity ^= 1;
+#pragma unroll
+    for (int i = 0; i < ATOMS * CHUNKS; ++i) {
+      const int atom = i / CHUNKS, chunk = i % CHUNKS;
+      const u32 address = slot_address(slot);
+      slot = slot + 1 == SLOTS ? 0 : slot + 1;
+      if constexpr (TMA_STORE && !STAGED)
+        if (elect_one()) tma::wait_for_stores<SLOTS - 1>();
+      __syncwarp();
+#pragma unroll
+      for (int first = 0; first < CHUNK_VALUES; first += 8) {
+        const int value = chunk * CHUNK_VALUES + first;
+        finish_into_slot<Output>(address, &sums[atom][value], atom, value, first);
+      }
+      if constexpr (TMA_STORE) tma::fence();
+      __syncwarp();
+      if constexpr (!TMA_STORE) copy_out(address, atom, chunk);
+      else if (elect_one()) tma::store(address, p.out_map, slot_box(atom, chunk));
+    }
+  }
+
+  // Shared memory must outlive the stores that read it.
+  DEVICE void drain() const {
+    if constexpr (TMA_STORE)
+      if (elect_one()) tma::wait_for_stores<0>();
+  }
+};

@@ -1,0 +1,134 @@
+// Element types, run-time arguments and scalar operations. NVRTC gets no other headers.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+using f32 = float;
+using f64 = double;
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+
+template <class A, class B> constexpr bool is_same = false;
+template <class A> constexpr bool is_same<A, A> = true;
+
+// Calls body.operator()<I>() for each I below COUNT.
+template <int COUNT, class Body> DEVICE void static_for(Body body) {
+  if constexpr (COUNT > 0) {
+    static_for<COUNT - 1>(body);
+    body.template operator()<COUNT - 1>();
+  }
+}
+
+template <class T, int N> struct alignas(sizeof(T) * N) Vector { T at[N]; };
+
+template <class To, class From> DEVICE To convert(From from) {
+  if constexpr (is_same<To, From>) {
+    return from;
+  } else if constexpr (is_same<From, bf16>) {
+    return convert<To>(__uint_as_float(u32(from.bits) << 16));
+  } else if constexpr (is_same<From, f16>) {
+    f32 wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(from.bits));
+    return convert<To>(wide);
+  } else if constexpr (is_same<To, bf16>) {
+    To to;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to.bits) : "f"(f32(from)));
+    return to;
+  } else if constexpr (is_same<To, f16>) {
+    To to;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.bits) : "f"(f32(from)));
+    return to;
+  } else {
+    return To(from);
+  }
+}
+
+// Two 16-bit elements in one register.
+template <class T> DEVICE u32 pack(f32 low, f32 high) {
+  u32 pair;
+  if constexpr (is_same<T, bf16>) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  else asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+template <class T> DEVICE f32 unpack(u32 pair, int half) { return convert<f32>(T{u16(pair >> 16 * half)}); }
+
+// Division by a run-time constant, as a multiply and a shift. Exact for dividends below 2^31.
+struct Divisor {
+  u32 value, multiplier, shift;
+  struct Result { int quotient, remainder; };
+
+  DEVICE Result divide(u32 dividend) const {
+    const u32 quotient = (__umulhi(dividend, multiplier) + dividend) >> shift;
+    return {int(quotient), int(dividend - quotient * value)};
+  }
+};
+
+struct alignas(64) TensorMap { u64 opaque[16]; };
+
+// Where a block's tile starts: the two batch indices, then the position within that matrix.
+struct Origin { int outer, inner, row, column; };
+
+// A batch of matrices with any strides, counted in elements.
+struct View {
+  void* data;
+  i64 outer, inner, row, column;
+};
+
+// A dependent launch starts while the kernel before it is still running. Until this call it may set
+// itself up and warm L2, but not touch global memory. Without a dependent launch, this does nothing.
+DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// The scalar operations that are not plain arithmetic.
+namespace exact {
+template <class T> DEVICE T maximum(T x, T y) { return x > y || x != x ? x : y; }
+DEVICE f32 maximum(f32 x, f32 y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+template <class T> DEVICE T divide(T x, T y) { return x / y; }
+template <class T> DEVICE T exp(T x) { return ::exp(x); }
+template <class T> DEVICE T tanh(T x) { return ::tanh(x); }
+template <class T> DEVICE T erf(T x) { return ::erf(x); }
+template <class T> DEVICE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
+}  // namespace exact
+
+// For results that are rounded to 16 bits. Absolute errors stay below 1e-6.
+namespace quick {
+using exact::maximum;
+constexpr f32 LOG2_E = 1.44269504f;
+
+DEVICE f32 power_of_two(f32 x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE f32 reciprocal(f32 x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE f32 divide(f32 x, f32 y) { return __fdividef(x, y); }
+DEVICE f32 exp(f32 x) { return power_of_two(x * LOG2_E); }
+DEVICE f32 sigmoid(f32 x) { return reciprocal(1 + power_of_two(x * -LOG2_E)); }
+DEVICE f32 tanh(f32 x) {
+  // Near zero the subtraction would cancel, and tanh(x) is x to within half a 16-bit rounding.
+  return fabsf(x) < 0.015f ? x : 1 - 2 * reciprocal(1 + power_of_two(x * (2 * LOG2_E)));
+}
+DEVICE f32 erf(f32 x) {
+  // A least-squares fit of log2(erfc(t)) / t. It falls without bound, so large t needs no clamp.
+  const f32 t = fabsf(x);
+  const f32 slope = (((-0.0029669464f * t + 0.029669735f) * t - 0.14875628f) * t - 0.91847146f) * t - 1.6278935f;
+  return copysignf(1 - power_of_two(t * slope), x);
+}
+}  // namespace quick
+
+// How a kernel fetches one of the epilogue's tensors.
+enum class Access { gathered, per_row, per_column, staged };
+template <int INDEX> struct Side;

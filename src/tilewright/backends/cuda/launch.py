@@ -1,0 +1,102 @@
+"""A launch as a value, and turning launches into something to call."""
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
+
+from tilewright.backends.cuda import driver, nvrtc, params
+from tilewright.backends.cuda.driver import check
+from tilewright.errors import DeviceError
+from tilewright.tiling.schedule import Kernel
+
+_REMEMBERED_CALLS = 128
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`header` holds the kernel `entry`, and reads the generated `definitions` and `Params` put before it."""
+
+    entry: str
+    header: str
+    definitions: Sequence[str]
+    fields: Mapping[str, params.Field]
+    blocks: int
+    threads: int
+    shared_bytes: int = 0
+    cluster: int = 1
+    dependent: bool = True
+
+    @property
+    def source(self) -> str:
+        parts = ['#include "types.cuh"', *self.definitions, params.declaration(self.fields)]
+        return "\n\n".join([*parts, f'#include "{self.header}"\n'])
+
+
+@cache
+def _function(source: str, entry: str, shared_bytes: int, device: int) -> Any:
+    if nvrtc.major_version() > driver.version() // 1000:
+        raise DeviceError(
+            f"NVRTC {nvrtc.major_version()} is newer than the driver's CUDA {driver.version() // 1000}; "
+            "uninstall nvidia-cuda-nvrtc and install the extra 'cuda12', or update the driver"
+        )
+    cubin = nvrtc.cubin(source, driver.detect(device).capability)
+    with driver.current(device) as cuda:
+        function = check(cuda.cuModuleGetFunction(check(cuda.cuModuleLoadData(cubin)), entry.encode()))
+        keys = cuda.CUfunction_attribute
+        check(cuda.cuFuncSetAttribute(function, keys.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes))
+    return function
+
+
+def _config(launch: Launch, stream: int, device: int) -> Any:
+    cuda, attributes = driver.api(), []
+    if launch.cluster > 1:
+        attributes.append(cluster := cuda.CUlaunchAttribute())
+        cluster.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        shape = cluster.value.clusterDim
+        shape.x, shape.y, shape.z = launch.cluster, 1, 1
+    if launch.dependent and driver.detect(device).capability >= 90:
+        attributes.append(dependent := cuda.CUlaunchAttribute())
+        dependent.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        dependent.value.programmaticStreamSerializationAllowed = 1
+    config = cuda.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+    config.sharedMemBytes, config.hStream = launch.shared_bytes, cuda.CUstream(stream)
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
+def _binder(launch: Launch, device: int) -> Callable[..., tuple[Any, ...]]:
+    """Gives the driver's arguments for some addresses and scalars, and then what keeps those alive."""
+    function = _function(launch.source, launch.entry, launch.shared_bytes, device)
+    encode = params.encoder(launch.fields)
+    config = lru_cache(8)(lambda stream: _config(launch, stream, device))
+
+    def bind(addresses: tuple[int, ...], scalars: tuple[float, ...], stream: int) -> tuple[Any, ...]:
+        pointer = ctypes.c_char_p(encode(addresses, scalars))
+        return config(stream), function, ctypes.addressof(pointer), pointer
+
+    return bind
+
+
+def kernel(launches: Sequence[Launch], device: int) -> Kernel:
+    cuda, context = driver.api(), int(driver.context(device))
+    start, current_context = cuda.cuLaunchKernelEx, cuda.cuCtxGetCurrent
+    binders = [_binder(launch, device) for launch in launches]
+
+    # Allocators hand out the same few addresses again and again.
+    @lru_cache(_REMEMBERED_CALLS)
+    def bound(addresses: tuple[int, ...], scalars: tuple[float, ...], stream: int) -> list[tuple[Any, ...]]:
+        return [bind(addresses, scalars, stream) for bind in binders]
+
+    def run(addresses: tuple[int, ...], scalars: tuple[float, ...], stream: int) -> None:
+        if int(current_context()[1]) != context:
+            with driver.current(device):
+                return run(addresses, scalars, stream)
+        for config, function, arguments, _ in bound(addresses, scalars, stream):
+            check(start(config, function, arguments, 0))
+        return None
+
+    return run

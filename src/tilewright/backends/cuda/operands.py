@@ -1,0 +1,81 @@
+"""Which way each operand reaches a kernel that reads 16 bytes at a time: in place, or through a copy."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from msgspec.structs import replace
+
+from tilewright.backends.cuda.copy import Copy
+from tilewright.backends.cuda.launch import Launch
+from tilewright.backends.cuda.params import WORKSPACE, Address
+from tilewright.dtypes import DType
+from tilewright.tiling.problem import Matmul
+from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor, round_up
+
+LINE_BYTES = 128  # copies start each row on a line of L2
+ROWS, DEPTH = 2, 3
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An operand as the kernel sees it: (outer, inner, rows, depth), dense along one of the last two."""
+
+    tensor: Tensor
+    address: Address
+    k_major: bool
+    copy: Copy | None = None
+    original: Address | None = None
+
+    def launches(self, dependent: bool) -> list[Launch]:
+        return [self.copy.launch(self.original, self.address, dependent)] if self.copy and self.original else []
+
+    @property
+    def workspace_end(self) -> int:
+        return round_up(self.address.offset + self.copy.nbytes, LINE_BYTES) if self.copy else 0
+
+
+def why_unaddressable(tensor: Tensor, axis: int) -> str | None:
+    """Why the tensor cannot be read in 16-byte pieces along `axis`, if it cannot."""
+    if not tensor.is_contiguous_along(axis):
+        return "it is dense along neither axis"
+    if (alignment := tensor.row_alignment(axis)) < MAX_ALIGNMENT:
+        return f"its rows are aligned to {alignment} bytes, not {MAX_ALIGNMENT}"
+    if any(stride < 0 for extent, stride in tensor.axes if extent > 1):
+        return "it has a negative stride"
+    if any(stride == 0 for extent, stride in tensor.axes[ROWS:] if extent > 1):
+        return "it is broadcast within a matrix"
+    return None if tensor.size else "it is empty"
+
+
+def aligned_copy(name: str, reason: str, tensor: Tensor, dtype: DType, k_major: bool) -> Copy:
+    """Broadcast batch axes stay broadcast. An empty depth becomes one zero."""
+    batch = [extent if stride else 1 for extent, stride in tensor.axes[:ROWS]]
+    shape = (*batch, tensor.shape[ROWS], max(tensor.shape[DEPTH], 1))
+    inner, outer = (DEPTH, ROWS) if k_major else (ROWS, DEPTH)
+    is_long = shape[inner] * dtype.itemsize >= 4 * LINE_BYTES
+    dense = Tensor.dense(
+        dtype, shape, (0, 1, outer, inner), (LINE_BYTES if is_long else MAX_ALIGNMENT) // dtype.itemsize
+    )
+    target = dense.broadcast((*tensor.shape[:ROWS], *shape[ROWS:]))
+    assert target is not None
+    return Copy(name, reason, tensor, replace(target, strides=(*target.strides[:ROWS], *dense.strides[ROWS:])), inner)
+
+
+def _operand(name: str, slot: int, tensor: Tensor, dtype: DType, needs_k_major: bool, offset: int) -> Operand:
+    rows_only = tensor.is_contiguous_along(ROWS) and not tensor.is_contiguous_along(DEPTH)
+    k_major = needs_k_major or not rows_only
+    reason = why_unaddressable(tensor, DEPTH if k_major else ROWS)
+    if rows_only and k_major:
+        reason = "this kernel needs it dense along k"
+    if tensor.dtype != dtype:
+        reason = f"it is promoted to {dtype}"
+    if reason is None:
+        return Operand(tensor, Address(slot), k_major)
+    copy = aligned_copy(name, reason, tensor, dtype, k_major)
+    return Operand(copy.target, Address(WORKSPACE, offset), k_major, copy, Address(slot))
+
+
+@lru_cache(64)
+def operands(problem: Matmul, a_needs_k_major: bool = False, b_needs_k_major: bool = False) -> tuple[Operand, Operand]:
+    a = _operand("a", 0, problem.a, problem.dtype, a_needs_k_major, 0)
+    return a, _operand("b", 1, problem.b, problem.dtype, b_needs_k_major, a.workspace_end)
