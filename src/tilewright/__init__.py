@@ -1,0 +1,19 @@
+"""Tilewright: a tile compiler for matmul, convolution and the models made of them."""
+
+from tilewright.api.matmul import matmul
+from tilewright.api.packed import prepack
+from tilewright.api.plan import Plan
+from tilewright.api.planning import plan
+from tilewright.errors import DeviceError, Error, InputError, PlanError, SimulationError
+
+__all__ = [
+    "DeviceError",
+    "Error",
+    "InputError",
+    "Plan",
+    "PlanError",
+    "SimulationError",
+    "matmul",
+    "plan",
+    "prepack",
+]

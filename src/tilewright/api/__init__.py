@@ -1,0 +1,1 @@
+"""The public calls. They check arguments, lower them to problems, and hand those to a back end."""

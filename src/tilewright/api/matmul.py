@@ -1,0 +1,113 @@
+"""Matrix multiplication, by NumPy's rules."""
+
+from math import gcd
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from tilewright.api.call import Operation, call
+from tilewright.api.lowering import Lowered, addend, result_tensor
+from tilewright.api.machines import MachineName
+from tilewright.api.plan import Plan
+from tilewright.errors import InputError
+from tilewright.tiling.problem import Epilogue, Matmul
+from tilewright.tiling.tensor import Tensor, merge_axes
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    bias: Any = None,
+    residual: Any = None,
+    activation: str | None = None,
+    alpha: float = 1.0,
+    out: Any = None,
+    out_dtype: Any = None,
+    precision: str | None = None,
+    machine: MachineName = None,
+    plan: Plan | None = None,
+) -> Any:
+    """Computes `activation(alpha · a @ b + bias + residual)` in one kernel.
+
+    Arrays are NumPy's, PyTorch's or CuPy's, with any strides, and the result is of `a`'s kind. Batches,
+    broadcasting and 1-D operands follow `numpy.matmul`; `bias` and `residual` broadcast to the result.
+    `b` may come from `prepack`. `plan` pins the choices of an earlier plan.
+    """
+    if not isinstance(alpha, float | Real):
+        raise InputError(f"alpha={alpha!r} must be a real number, such as 1.0")
+    scalars = () if alpha == 1 else (float(alpha),)
+    options = (activation, out_dtype, precision, bool(scalars))
+    return call(MATMUL, (a, b, out, bias, residual), options, scalars, machine, plan)
+
+
+def lower_matmul(
+    a: Tensor,
+    b: Tensor,
+    out: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    out_dtype: object = None,
+    precision: str | None = None,
+    scaled: bool = False,
+) -> Lowered:
+    if not (a.shape and b.shape):
+        raise InputError(f"a has shape {a.shape} and b {b.shape}; each needs at least one axis")
+    # A vector is a matrix of one row or column, which the result then lacks.
+    *a_batch, rows, depth = a.axes if len(a.shape) > 1 else [(1, a.shape[0]), *a.axes]
+    *b_batch, b_depth, columns = b.axes if len(b.shape) > 1 else [*b.axes, (1, b.shape[0])]
+    if depth[0] != b_depth[0]:
+        fix = "pass b.T" if depth[0] == columns[0] else f"b needs {depth[0]} rows"
+        raise InputError(
+            f"a of shape {a.shape} has {depth[0]} columns, but b of shape {b.shape} has {b_depth[0]} rows; {fix}"
+        )
+    try:
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise InputError(f"the batch axes {a.shape[:-2]} of a and {b.shape[:-2]} of b must be equal or 1") from None
+    shape = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
+    result = result_tensor(a, b, out, out_dtype, shape)
+
+    def as_matrices(tensor: Tensor) -> Tensor:
+        axes = tensor.axes + [(1, 0)] * (len(b.shape) == 1)
+        if len(a.shape) == 1:
+            axes.insert(-1, (1, 0))
+        return tensor.with_axes(axes)
+
+    addends = [addend(name, side, shape) for name, side in (("bias", bias), ("residual", residual)) if side]
+    tensors = [
+        addend("a", a.with_axes([*a_batch, rows, depth]), (*batch, rows[0], depth[0])),
+        addend("b", b.with_axes([*b_batch, columns, b_depth]), (*batch, columns[0], depth[0])),
+        *map(as_matrices, [result, *addends]),
+    ]
+    repeats, (a, b, out, *addends) = _with_two_batch_axes(tensors)
+    return Lowered(Matmul(a, b, out, Epilogue.standard(tuple(addends), activation, scaled), precision), result, repeats)
+
+
+def _with_two_batch_axes(
+    tensors: list[Tensor],
+) -> tuple[tuple[tuple[int, tuple[int, ...]], ...], list[Tensor]]:
+    """Merges batch axes with each other, and with m where `b` is shared. Returns those left over too."""
+    *batch, m, _ = tensors[2].shape
+    axes = merge_axes(batch, [tensor.strides[:-2] for tensor in tensors])
+    rows = (m, tuple(tensor.strides[-2] * (slot != 1) for slot, tensor in enumerate(tensors)))
+    if axes and axes[-1][1][1] == 0:
+        joined = merge_axes([axes[-1][0], m], list(zip(axes[-1][1], rows[1], strict=True)))
+        if len(joined) == 1:
+            axes, rows = axes[:-1], joined[0]
+    *repeats, outer, inner = [(1, (0,) * len(tensors))] * (2 - len(axes)) + axes
+
+    def reshaped(slot: int, tensor: Tensor) -> Tensor:
+        kept = [(extent, strides[slot]) for extent, strides in (outer, inner, rows)]
+        if slot == 1:
+            kept[-1] = tensor.axes[-2]
+        alignment = gcd(tensor.alignment, *(strides[slot] * tensor.dtype.itemsize for _, strides in repeats))
+        return replace(tensor.with_axes([*kept, tensor.axes[-1]]), alignment=alignment)
+
+    return tuple(repeats), [reshaped(slot, tensor) for slot, tensor in enumerate(tensors)]
+
+
+MATMUL = Operation(("a", "b", "out", "bias", "residual"), lower_matmul)

@@ -1,0 +1,131 @@
+"""One workload run by Tilewright and by its peers: checked first, then timed in turns."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+
+from tilewright.api.call import OUT
+from tilewright.api.machines import MachineName, check_runs_on, device_of
+from tilewright.api.packed import prepack
+from tilewright.api.plan import Plan
+from tilewright.api.workload import Workload
+from tilewright.bench import peers
+from tilewright.bench.reference import relative_error, tolerance
+from tilewright.errors import DeviceError, InputError
+from tilewright.hardware import system
+from tilewright.runtime.arrays import HOST, aligned_bytes, array_over
+from tilewright.runtime.samples import normal_memory
+from tilewright.runtime.timing import Stopwatch, host_stopwatch, interleaved_medians
+from tilewright.tiling.problem import Problem
+
+OURS = "Tilewright"
+_POISON = 0xFF  # a NaN in every float type
+_PAUSE_SECONDS = 0.15  # OpenBLAS and OpenMP threads spin for about 0.1 s after a call
+
+
+@dataclass(frozen=True)
+class Outcome:
+    workload: str
+    flops: int
+    predicted_seconds: float
+    error: float
+    seconds: Mapping[str, float]
+
+    @property
+    def ratio(self) -> float | None:
+        """The fastest peer's time over ours."""
+        theirs = [seconds for name, seconds in self.seconds.items() if name != OURS]
+        return min(theirs) / self.seconds[OURS] if theirs else None
+
+
+def contest(
+    workload: Workload,
+    plan: Plan,
+    machine: MachineName = None,
+    *,
+    pinned: bool = False,
+    prepacked: bool = False,
+) -> Outcome:
+    """On the host we time the public call, which plans for itself unless `plan` is `pinned`."""
+    problem, device = plan._schedule.problem, device_of(plan._schedule.machine)
+    check_runs_on(plan._schedule.machine, device)
+    needed, present = sum(len(tensor.span) for tensor in problem.tensors), system.memory_bytes()
+    if not problem.flops:
+        raise InputError(f"{workload.name} is empty, so there is nothing to time; every size must be at least 1")
+    if needed > present // 2:
+        raise InputError(
+            f"{workload.name} takes {needed:,} bytes, over half of the memory here; explain can still plan it"
+        )
+    if device == HOST:
+        error, stopwatches = _on_host(workload, plan if pinned else None, machine, prepacked)
+    else:
+        error, stopwatches = _on_gpu(workload, plan)
+    rounds = 9 if plan.predicted_seconds < 0.2 else 5
+    seconds = dict(zip(stopwatches, interleaved_medians(list(stopwatches.values()), rounds), strict=True))
+    return Outcome(workload.name, problem.flops, plan.predicted_seconds, error, seconds)
+
+
+def _checked(name: str, problem: Problem, memories: Mapping[int, Any], out: Any) -> float:
+    """The error of `out`, which is shaped as the user sees it."""
+    arrays = [
+        out.reshape(t.shape) if slot == OUT else array_over(memories[slot], t) for slot, t in enumerate(problem.tensors)
+    ]
+    error, limit = relative_error(problem, arrays), tolerance(problem) * (1 if name == OURS else 4)
+    if not error <= limit:
+        raise DeviceError(f"{name} got {problem} wrong: its error is {error:.1e}, over the limit of {limit:.1e}")
+    return error
+
+
+def _from_torch(tensor: Any) -> Any:
+    return tensor.to(peers.installed_torch().float32 if tensor.itemsize == 2 else tensor.dtype).cpu().numpy()
+
+
+def _inputs(workload: Workload, view: Callable[[Any, Any], Any], memories: Any) -> list[Any]:
+    tensors = {0: workload.operands[0], 1: workload.operands[1], OUT + 1: workload.bias}
+    return [view(memories[slot], tensor) for slot, tensor in tensors.items() if tensor]
+
+
+def _on_host(
+    workload: Workload, plan: Plan | None, machine: MachineName, prepacked: bool
+) -> tuple[float, dict[str, Stopwatch]]:
+    problem = workload.lower().problem
+    memories = {slot: normal_memory(tensor, seed=slot) for slot, tensor in enumerate(problem.tensors) if slot != OUT}
+    a, b, *bias = arrays = _inputs(workload, array_over, memories)
+    weights = prepack(b, groups=workload.options.get("groups", 1), machine=machine) if prepacked else b
+    options = {**workload.options, "bias": bias[0] if bias else None, "machine": machine, "plan": plan}
+    calls = {OURS: partial(workload.function, a, weights, **options)}
+    poisoned = aligned_bytes(len(problem.out.span))
+    poisoned[:] = _POISON
+    error = _checked(OURS, problem, memories, calls[OURS](out=array_over(poisoned, workload.lower().result)))
+    if peer := peers.numpy_peer(workload):
+        calls["NumPy"] = partial(peer, *arrays)
+        _checked("NumPy", problem, memories, np.asarray(calls["NumPy"]()))
+    if peer := peers.torch_peer(workload, on_gpu=False):
+        calls["PyTorch"] = partial(peer, *_inputs(workload, peers.torch_view, memories))
+        _checked("PyTorch", problem, memories, _from_torch(calls["PyTorch"]()))
+    return error, {name: host_stopwatch(call, pause=_PAUSE_SECONDS) for name, call in calls.items()}
+
+
+def _on_gpu(workload: Workload, plan: Plan) -> tuple[float, dict[str, Stopwatch]]:
+    from tilewright.backends.cuda.schedule import GpuSchedule
+    from tilewright.backends.cuda.testbed import Testbed
+
+    problem = plan._schedule.problem
+    bed = Testbed(problem, device=0)
+    ours = bed.calls(cast(GpuSchedule, plan._schedule))
+    bed.out.fill(_POISON)
+    ours[0]()
+    error = _checked(OURS, problem, bed.memories, array_over(bed.out.read(), problem.out))
+    stopwatches = {OURS: bed.stopwatch(ours, plan.predicted_seconds)}
+    if peer := peers.torch_peer(workload, on_gpu=True):
+        cuda, name = peers.installed_torch().cuda, "cuBLAS"
+        theirs: list[Callable[[], object]] = [
+            partial(peer, *_inputs(workload, peers.torch_view, each)) for each in bed.copies
+        ]
+        with cuda.stream(cuda.ExternalStream(bed.stream.handle)):
+            _checked(name, problem, bed.memories, _from_torch(theirs[0]()))
+            stopwatches[name] = bed.stopwatch(theirs, plan.predicted_seconds)
+    return error, stopwatches

@@ -1,0 +1,48 @@
+"""Each peer's quickest way to do a workload."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from tilewright.api.workload import Workload
+from tilewright.dtypes import DType
+from tilewright.tiling.tensor import Tensor
+
+# Takes the two operands and the bias, if there is one.
+Peer = Callable[..., Any]
+
+
+def installed_torch() -> Any:
+    return import_module("torch") if find_spec("torch") else None
+
+
+def torch_view(memory: Any, tensor: Tensor) -> Any:
+    """The tensor whose span is `memory`, on the host or on a GPU."""
+    torch = installed_torch()
+    return torch.as_tensor(memory).view(getattr(torch, tensor.dtype.long_name)).as_strided(tensor.shape, tensor.strides)
+
+
+def numpy_peer(workload: Workload) -> Peer | None:
+    a, b = workload.operands
+    is_plain = not (workload.bias or workload.options) and a.dtype == b.dtype
+    return (lambda a, b: a @ b) if is_plain and a.dtype in (DType.f32, DType.f64) else None
+
+
+def torch_peer(workload: Workload, on_gpu: bool) -> Peer | None:
+    torch, (a, b) = installed_torch(), workload.operands
+    if not torch or a.dtype != b.dtype or (on_gpu and not torch.cuda.is_available()):
+        return None
+    torch.backends.cuda.matmul.allow_tf32 = workload.options.get("precision") == "tf32"
+    functional, activation = torch.nn.functional, workload.options.get("activation")
+    activations: dict[str | None, Peer] = {None: lambda x: x, "gelu_tanh": partial(functional.gelu, approximate="tanh")}
+    activate = activations.get(activation) or getattr(functional, str(activation))
+    out_dtype = workload.options.get("out_dtype") or a.dtype
+    if out_dtype != a.dtype:
+        if not on_gpu or workload.bias or out_dtype is not DType.f32:
+            return None
+        return lambda a, b: activate(torch.mm(a, b, out_dtype=torch.float32))
+    if on_gpu and workload.bias and activation in ("relu", "gelu", "gelu_tanh"):  # fused by cuBLASLt
+        return lambda a, b, bias: torch._addmm_activation(bias, a, b, use_gelu=activation != "relu")
+    return lambda a, b, bias=None: activate(functional.linear(a, b.t(), bias))

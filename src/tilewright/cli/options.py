@@ -1,0 +1,68 @@
+"""The options that commands share, and the plan that they add up to."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from typer import Argument, Option
+
+from tilewright.api.machines import find_machine
+from tilewright.api.plan import Plan
+from tilewright.api.planning import plan_lowered
+from tilewright.api.workload import Workload, parse_workload
+from tilewright.errors import InputError
+from tilewright.hardware.catalog import read_toml
+from tilewright.tiling.tensor import Tensor
+
+WorkloadText = Annotated[
+    str, Argument(metavar="WORKLOAD", help="MxNxK, meaning A (M, K) times the transpose of B (N, K).")
+]
+MachineName = Annotated[
+    str | None, Option("--machine", help="A name or a .toml file. The best device present by default.")
+]
+Dtype = Annotated[str | None, Option("--dtype", help="f32 on a CPU and bf16 elsewhere by default.")]
+Precision = Annotated[str | None, Option("--precision", help="tf32 on NVIDIA GPUs.")]
+Bias = Annotated[bool, Option("--bias", help="Fuse a bias.")]
+Activation = Annotated[str | None, Option("--activation", help="Fuse an activation, such as relu or gelu.")]
+Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Fix one of the plan's choices.")]
+OverridesFile = Annotated[Path | None, Option("--overrides", metavar="FILE.toml", help="Fix the choices in a file.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def read_overrides(path: Path | None, settings: list[str] | None) -> dict[str, Any]:
+    overrides = read_toml(path) if path else {}
+    if (version := overrides.pop("version", 1)) != 1:
+        raise InputError(f"{path} has version = {version!r}; this release reads version 1")
+    for setting in settings or ():
+        key, equals, value = setting.partition("=")
+        if not equals:
+            raise InputError(f"--set {setting!r} must be KEY=VALUE, such as block_n=128")
+        overrides[key.strip()] = value.strip()
+    return overrides
+
+
+@dataclass(frozen=True)
+class Request:
+    machine: str | None
+    dtype: str | None
+    precision: str | None
+    bias: bool
+    activation: str | None
+    overrides: dict[str, Any]
+
+    def plan(self, text: str) -> tuple[Workload, Plan]:
+        machine = find_machine(self.machine)
+        workload = parse_workload(text, machine, self.dtype)
+        options = {
+            key: value for key, value in (("activation", self.activation), ("precision", self.precision)) if value
+        }
+        result = workload.lower().result
+        bias = Tensor.dense(result.dtype, [result.shape[1]]) if self.bias else None
+        workload = replace(workload, options={**workload.options, **options}, bias=bias)
+        return workload, plan_lowered(workload.lower(), machine, self.overrides)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(msgspec.to_builtins(value), indent=2))

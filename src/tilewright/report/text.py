@@ -1,0 +1,58 @@
+"""A decision as plain text."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from msgspec.structs import asdict
+
+from tilewright.report.units import duration, flop_rate
+from tilewright.tiling.schedule import Choices
+from tilewright.tiling.search import Decision
+
+_SHOWN = 5
+
+
+def differences(choices: Choices, chosen: Choices) -> str:
+    changed = {key: value for key, value in asdict(choices).items() if value != getattr(chosen, key)}
+    return " ".join(f"{key}={str(value).lower()}" for key, value in changed.items())
+
+
+def _section(title: str, lines: Iterable[object]) -> list[str]:
+    body = [f"  {line}" for line in lines]
+    return ["", title, *body] if body else []
+
+
+def _rejections(decision: Decision) -> list[str]:
+    """One example of each rule that was broken."""
+    by_rule = defaultdict(list)
+    for choices, reason in decision.rejected:
+        by_rule[re.sub(r"[\d,]+", "", reason)].append(f"{differences(choices, decision.schedule.choices)}: {reason}")
+    return [first + f" (and {len(more)} more like it)" * bool(more) for first, *more in by_rule.values()]
+
+
+def explain(decision: Decision, runs: int = 1) -> str:
+    schedule, others = decision.schedule, decision.runners_up
+    problem, price = schedule.problem, schedule.price
+    rate = flop_rate(problem.flops, price.seconds)
+    repeated = [f"all of that {runs} times, over batch axes that do not merge"] * (runs > 1)
+    rounded = f", priced as {others[0].problem}" if others and others[0].problem != problem else ""
+    losers = (
+        f"{duration(other.price.seconds):>10}, bound by {other.price.bound}: "
+        + differences(other.choices, schedule.choices)
+        for other in others[:_SHOWN]
+    )
+    lines = [
+        f"{problem} on {schedule.machine.name}",
+        f"predicted {duration(price.seconds * runs)} ({rate}), bound by {price.bound}",
+        *_section("Choices", [schedule.choices]),
+        *_section("Steps", [*schedule.steps, *repeated]),
+        *_section("Tiles, rings and groups", schedule.parts),
+        *_section(
+            "Limits, each alone",
+            (f"{duration(seconds):>10}  {name}" for name, seconds in price.limits.items()),
+        ),
+        *_section(f"Runners-up, of {len(others)} other legal plans{rounded}", losers),
+        *_section(f"Rejected, {len(decision.rejected)} in all", _rejections(decision)),
+    ]
+    return "\n".join(lines)

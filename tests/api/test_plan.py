@@ -1,0 +1,71 @@
+import json
+
+import numpy as np
+import pytest
+from support import run_python
+
+import tilewright as tw
+
+
+@pytest.mark.parametrize("machine", ["cpu", "h100"])
+def test_a_saved_plan_loads_as_the_same_kernel(machine):
+    plan = tw.plan("512x384x256", machine=machine)
+    loaded = tw.Plan.from_json(plan.to_json())
+    assert (loaded.source(), loaded.predicted_seconds) == (plan.source(), plan.predicted_seconds)
+
+
+def test_a_plan_is_pinned_for_any_m_but_for_no_other_depth():
+    plan = tw.plan("64x48x32", machine="cpu", overrides={"kc": 16})
+    a, b = np.ones((7, 32), np.float32), np.ones((32, 48), np.float32)
+    assert np.array_equal(tw.matmul(a, b, plan=plan), a @ b)
+    with pytest.raises(tw.PlanError, match="only m and the batch may differ"):
+        tw.matmul(a[:, :16], b[:16], plan=plan)
+
+
+def test_edited_and_truncated_plans_are_checked_again():
+    text = tw.plan("512x384x256", machine="h100").to_json()
+    edited = json.loads(text)
+    edited["choices"]["block_m"] = 100
+    with pytest.raises(tw.PlanError, match="block_m=100"):
+        tw.Plan.from_json(json.dumps(edited))
+    with pytest.raises(tw.InputError, match="not a whole"):
+        tw.Plan.from_json(text[:-20])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"blockn": 64}, "did you mean 'block_n'"),
+        ({"block_n": "wide"}, "Expected `int`"),
+        ({"block_n": 100}, r"multiple of 8.*block_n=\d+ would work"),
+        ({"block_m": 128, "block_n": 256, "stages": 9}, "shared memory, of 232,448.*would work"),
+    ],
+)
+def test_an_impossible_override_names_one_that_works(overrides, message):
+    with pytest.raises(tw.Error, match=message):
+        tw.plan("4096x4096x4096", machine="h100", overrides=overrides)
+
+
+def test_explain_lists_each_copy_with_its_reason():
+    explanation = tw.plan("4096x4096x4100", machine="h100").explain()
+    assert explanation.count("its rows are aligned to 8 bytes, not 16") == 2
+    assert "Runners-up" in explanation
+
+
+def test_example_operands_bring_their_epilogue():
+    a = np.ones((256, 256), np.float16)
+    assert "math::erf" in tw.plan(tw.matmul, (a, a), {"activation": "gelu"}, machine="h100").source()
+
+
+def test_m_is_a_run_time_value():
+    plans = [tw.plan(f"{m}x4096x4096", machine="h100") for m in (*range(1, 130, 7), *range(128, 513, 48))]
+    assert len({plan.source() for plan in plans}) <= 12
+
+
+def test_importing_and_planning_start_no_driver_and_no_thread():
+    script = """
+import sys, threading, tilewright as tw
+tw.plan("4096x4096x4096", machine="h100").explain()
+print(threading.active_count(), [name for name in ("cuda", "llvmlite", "torch") if name in sys.modules])
+"""
+    assert run_python("-c", script).stdout.strip() == "1 []"

@@ -1,0 +1,90 @@
+import re
+
+import pytest
+import torch
+from support import Guarded, check_matmul
+
+import tilewright as tw
+from tilewright.backends.cuda.nvrtc import compile_cubin
+
+PLAIN = {"group_m": 1, "group_n": 1, "split_k": 1, "pingpong": False, "swap": False, "stages": 3, "slots": 2}
+
+
+def variant(block_m, block_n, **changes):
+    return {**PLAIN, "kernel": "wgmma", "block_m": block_m, "block_n": block_n, **changes}
+
+
+VARIANTS = [
+    variant(128, 256, group_m=2),
+    variant(128, 192, pingpong=True, group_n=2),
+    variant(256, 192, slots=1),
+    variant(192, 176, group_m=2, group_n=2),
+    variant(64, 96, pingpong=True, stages=2, block_k=32),
+    variant(128, 128, slots=4, pingpong=True),
+    variant(64, 24, slots=0, swap=True, block_k=16),
+    variant(64, 16, slots=0, swap=True, split_k=8),
+    variant(128, 112, slots=0, split_k=3),
+]
+EPILOGUES = {"plain": {}, "fused": {"bias": (1064,), "residual": "padded", "activation": "gelu", "alpha": 0.5}}
+
+
+def name(value):
+    return "-".join(f"{key}{item}" for key, item in value.items() if PLAIN.get(key) != item and key != "kernel")
+
+
+@pytest.mark.parametrize("overrides", VARIANTS, ids=name)
+@pytest.mark.parametrize("fused", [False, True])
+def test_compiles_with_no_spill_and_no_serialised_wgmma(overrides, fused):
+    a = Guarded((1024, 1024), "bf16").array
+    options = {"bias": a[0], "residual": a, "activation": "gelu"} if fused else {}
+    overrides = {key: value for key, value in overrides.items() if key not in ("slots", "stages")}
+    if fused and overrides["block_m"] * overrides["block_n"] > 16384:
+        del options["residual"]  # it leaves so large a tile too few stages to be chosen
+    plan = tw.plan(tw.matmul, (a, a.T), options, machine="h100", overrides=overrides)
+    _, report = compile_cubin(plan._sources()["1_contraction.cu"], 90)
+    assert " 0 bytes stack frame, 0 bytes spill stores" in report, report
+    assert not re.search(r"C75\d\d|warning", report), report
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("overrides", VARIANTS, ids=name)
+@pytest.mark.parametrize("epilogue", EPILOGUES)
+@pytest.mark.parametrize(
+    ("dtypes", "storages"),
+    [
+        (("bf16", "bf16", "bf16"), ("dense", "transposed", "dense")),
+        (("f16", "f16", "f32"), ("padded transposed", "dense", "padded")),
+        (("f16", "f16", "f16"), ("offset", "offset", "offset")),
+    ],
+    ids=["linear", "mn-major", "unaligned"],
+)
+def test_every_variant_over_several_waves(overrides, epilogue, dtypes, storages):
+    shapes = (2, 4100, 520), (2, 520, 1064)
+    check_matmul(*shapes, device="cuda", dtypes=dtypes, storages=storages, overrides=overrides, **EPILOGUES[epilogue])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("overrides", VARIANTS[:7], ids=name)
+def test_one_step_and_blocks_with_no_rows(overrides):
+    check_matmul((5, 8), (8, 8), device="cuda", dtypes=("bf16",) * 3, overrides=overrides)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", range(8, 257, 8))
+def test_every_width(width):
+    overrides = variant(128, width, slots=2 * (width % 16 == 0))
+    storages = ("dense", "dense" if width % 32 else "transposed", "dense")
+    check_matmul((200, 136), (136, 600), device="cuda", dtypes=("bf16",) * 3, storages=storages, overrides=overrides)
+
+
+@pytest.mark.gpu
+def test_a_chain_of_dependent_launches_sees_each_result():
+    x = torch.randint(-3, 4, (256, 256), device="cuda").bfloat16()
+    shift = torch.eye(256, device="cuda", dtype=torch.bfloat16).roll(1, 1)
+    buffers = [x.clone(), torch.empty_like(x)]
+    tw.matmul(buffers[0], shift, out=buffers[1])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for step in range(100):
+            tw.matmul(buffers[step % 2], shift, out=buffers[1 - step % 2])
+    graph.replay()
+    assert torch.equal(buffers[0], x.roll(100, 1))
