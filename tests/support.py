@@ -120,9 +120,55 @@ def check_matmul(
             side = Guarded(shape, dtypes[2], storage, device, rng)
             options[name], expected, magnitude = side.array, expected + side.values, magnitude + np.abs(side.values)
     operands = a.array, tw.prepack(b.array, machine=machine) if prepack else b.array
+    _check_call(tw.matmul, operands, options, overrides, out, expected, magnitude, dtypes)
+
+
+def check_conv2d(
+    x_shape,
+    w_shape,
+    *,
+    stride=(1, 1),
+    padding=(0, 0, 0, 0),
+    dilation=(1, 1),
+    device="cpu",
+    dtypes=("f32", "f32", "f32"),
+    storages=("dense", "dense", "dense"),
+    channels_last=(True, True, True),
+    bias=False,
+    residual=False,
+    activation=None,
+    prepack=False,
+    overrides=None,
+    machine=None,
+):
+    """The groups follow from the shapes. `storages` and `channels_last` are of x, w and the output."""
+    rng, groups = np.random.default_rng(0), x_shape[1] // w_shape[1] if w_shape[1] else 1
+    orders = [(0, 2, 3, 1) if last else None for last in channels_last]
+    x = Guarded(x_shape, dtypes[0], storages[0], device, rng, order=orders[0])
+    w = Guarded(w_shape, dtypes[1], storages[1], device, rng, max(np.prod(w_shape[1:]), 1) ** -0.5, orders[1])
+
+    def reference(images, filters):
+        padded = functional.pad(torch.from_numpy(images.copy()), (*padding[2:], *padding[:2]))
+        return functional.conv2d(padded, torch.from_numpy(filters.copy()), None, stride, 0, dilation, groups).numpy()
+
+    expected, magnitude = reference(x.values, w.values), reference(np.abs(x.values), np.abs(w.values))
+    out = Guarded(expected.shape, dtypes[2], storages[2], device, order=orders[2])
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    options |= {"out": out.array, "activation": activation, "machine": machine}
+    if bias:
+        side = Guarded(w_shape[:1], dtypes[2], "dense", device, rng)
+        options["bias"], expected, magnitude = side.array, expected + side.values[:, None, None], magnitude + 4
+    if residual:
+        side = Guarded(expected.shape, dtypes[2], "dense", device, rng, order=orders[0])
+        options["residual"], expected, magnitude = side.array, expected + side.values, magnitude + 4
+    operands = x.array, tw.prepack(w.array, groups=groups, machine=machine) if prepack else w.array
+    _check_call(tw.conv2d, operands, options, overrides, out, expected, magnitude, dtypes)
+
+
+def _check_call(function, operands, options, overrides, out, sums, magnitude, dtypes):
     if overrides:
-        options["plan"] = tw.plan(tw.matmul, operands, options, overrides=overrides)
-    assert tw.matmul(*operands, **options) is out.array
+        options["plan"] = tw.plan(function, operands, options, overrides=overrides)
+    assert function(*operands, **options) is out.array
     summed_in = "f64" if "f64" in dtypes[:2] else "f32"
-    assert_close(out.array, activate(expected, activation), dtypes[2], magnitude, summed_in)
+    assert_close(out.array, activate(sums, options["activation"]), dtypes[2], magnitude, summed_in)
     out.assert_guards_intact()

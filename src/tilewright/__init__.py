@@ -1,5 +1,6 @@
 """Tilewright: a tile compiler for matmul, convolution and the models made of them."""
 
+from tilewright.api.conv2d import conv2d
 from tilewright.api.matmul import matmul
 from tilewright.api.packed import prepack
 from tilewright.api.plan import Plan
@@ -13,6 +14,7 @@ __all__ = [
     "Plan",
     "PlanError",
     "SimulationError",
+    "conv2d",
     "matmul",
     "plan",
     "prepack",

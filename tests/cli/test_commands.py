@@ -58,3 +58,10 @@ def test_a_missing_gpu_says_what_would_work():
     result = run_python("-m", "tilewright", "run", "64x64x64", "--machine", "cuda", CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 1
     assert "use machine 'cpu'" in result.stderr
+
+
+def test_a_tuned_plan_is_saved_and_can_be_pinned(tmp_path, device):
+    path, common = tmp_path / "tuned.json", ["--machine", device, "--json"]
+    tuned = json.loads(command("run", "96x128x64", "--tune", "--save", path, *common).stdout)
+    pinned = json.loads(command("run", "50x128x64", "--plan", path, *common).stdout)
+    assert pinned["choices"] == tuned["choices"]

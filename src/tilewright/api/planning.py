@@ -9,6 +9,7 @@ from tilewright.api.call import describe, inspect
 from tilewright.api.lowering import Lowered
 from tilewright.api.machines import MachineName, backend_of, find_machine
 from tilewright.api.plan import Plan
+from tilewright.api.tuning import tuned
 from tilewright.api.workload import OPERATIONS, parse_workload
 from tilewright.errors import InputError
 from tilewright.hardware.machine import Machine
@@ -23,10 +24,12 @@ def plan(
     machine: MachineName = None,
     dtype: Any = None,
     overrides: Mapping[str, Any] | None = None,
+    tune: bool = False,
 ) -> Plan:
-    """Plans a workload string, or `matmul` on example `args` and `kwargs`. Nothing runs.
+    """Plans a workload string, or `matmul` or `conv2d` on example `args` and `kwargs`.
 
     A named machine need not be present. `overrides` fix some of the back end's choices.
+    Nothing runs, unless `tune` asks for the cheapest few candidates to be timed.
     """
     if not isinstance(overrides, Mapping | None):
         raise InputError(f"overrides={overrides!r} must be a mapping, such as {{'block_n': 128}}")
@@ -39,12 +42,12 @@ def plan(
         lowered, target = _lower_example(workload, args, kwargs or {}, machine)
     else:
         raise InputError(f"cannot plan {workload!r}; give a string such as '4096x4096x4096', or tilewright.matmul")
-    return plan_lowered(lowered, target, overrides)
+    return plan_lowered(lowered, target, overrides, tune)
 
 
-def plan_lowered(lowered: Lowered, machine: Machine, overrides: Mapping[str, Any] | None) -> Plan:
+def plan_lowered(lowered: Lowered, machine: Machine, overrides: Mapping[str, Any] | None, tune: bool = False) -> Plan:
     decision = search(backend_of(machine), lowered.problem, machine, overrides)
-    return Plan(decision, runs=prod(extent for extent, _ in lowered.repeats))
+    return Plan(tuned(decision) if tune else decision, runs=prod(extent for extent, _ in lowered.repeats))
 
 
 def _lower_example(

@@ -15,11 +15,10 @@ from tilewright.api.workload import Workload
 from tilewright.bench import peers
 from tilewright.bench.reference import relative_error, tolerance
 from tilewright.errors import DeviceError, InputError
-from tilewright.hardware import system
 from tilewright.runtime.arrays import HOST, aligned_bytes, array_over
-from tilewright.runtime.samples import normal_memory
+from tilewright.runtime.samples import check_fits_in_memory, normal_memory
 from tilewright.runtime.timing import Stopwatch, host_stopwatch, interleaved_medians
-from tilewright.tiling.problem import Problem
+from tilewright.tiling.problem import Conv, Problem
 
 OURS = "Tilewright"
 _POISON = 0xFF  # a NaN in every float type
@@ -52,13 +51,9 @@ def contest(
     """On the host we time the public call, which plans for itself unless `plan` is `pinned`."""
     problem, device = plan._schedule.problem, device_of(plan._schedule.machine)
     check_runs_on(plan._schedule.machine, device)
-    needed, present = sum(len(tensor.span) for tensor in problem.tensors), system.memory_bytes()
     if not problem.flops:
         raise InputError(f"{workload.name} is empty, so there is nothing to time; every size must be at least 1")
-    if needed > present // 2:
-        raise InputError(
-            f"{workload.name} takes {needed:,} bytes, over half of the memory here; explain can still plan it"
-        )
+    check_fits_in_memory(problem)
     if device == HOST:
         error, stopwatches = _on_host(workload, plan if pinned else None, machine, prepacked)
     else:
@@ -106,6 +101,9 @@ def _on_host(
     if peer := peers.torch_peer(workload, on_gpu=False):
         calls["PyTorch"] = partial(peer, *_inputs(workload, peers.torch_view, memories))
         _checked("PyTorch", problem, memories, _from_torch(calls["PyTorch"]()))
+        if isinstance(problem, Conv):
+            dense = [tensor.contiguous() for tensor in _inputs(workload, peers.torch_view, memories)]
+            calls["PyTorch NCHW"] = partial(peer, *dense)
     return error, {name: host_stopwatch(call, pause=_PAUSE_SECONDS) for name, call in calls.items()}
 
 
@@ -121,7 +119,7 @@ def _on_gpu(workload: Workload, plan: Plan) -> tuple[float, dict[str, Stopwatch]
     error = _checked(OURS, problem, bed.memories, array_over(bed.out.read(), problem.out))
     stopwatches = {OURS: bed.stopwatch(ours, plan.predicted_seconds)}
     if peer := peers.torch_peer(workload, on_gpu=True):
-        cuda, name = peers.installed_torch().cuda, "cuBLAS"
+        cuda, name = peers.installed_torch().cuda, "cuDNN" if isinstance(problem, Conv) else "cuBLAS"
         theirs: list[Callable[[], object]] = [
             partial(peer, *_inputs(workload, peers.torch_view, each)) for each in bed.copies
         ]

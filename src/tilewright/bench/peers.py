@@ -4,10 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, cast
 
+from tilewright.api.matmul import matmul
 from tilewright.api.workload import Workload
 from tilewright.dtypes import DType
+from tilewright.tiling.problem import Conv
 from tilewright.tiling.tensor import Tensor
 
 # Takes the two operands and the bias, if there is one.
@@ -26,7 +28,7 @@ def torch_view(memory: Any, tensor: Tensor) -> Any:
 
 def numpy_peer(workload: Workload) -> Peer | None:
     a, b = workload.operands
-    is_plain = not (workload.bias or workload.options) and a.dtype == b.dtype
+    is_plain = workload.function is matmul and not (workload.bias or workload.options) and a.dtype == b.dtype
     return (lambda a, b: a @ b) if is_plain and a.dtype in (DType.f32, DType.f64) else None
 
 
@@ -34,10 +36,14 @@ def torch_peer(workload: Workload, on_gpu: bool) -> Peer | None:
     torch, (a, b) = installed_torch(), workload.operands
     if not torch or a.dtype != b.dtype or (on_gpu and not torch.cuda.is_available()):
         return None
-    torch.backends.cuda.matmul.allow_tf32 = workload.options.get("precision") == "tf32"
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = (
+        workload.options.get("precision") == "tf32"
+    )
     functional, activation = torch.nn.functional, workload.options.get("activation")
     activations: dict[str | None, Peer] = {None: lambda x: x, "gelu_tanh": partial(functional.gelu, approximate="tanh")}
     activate = activations.get(activation) or getattr(functional, str(activation))
+    if workload.function is not matmul:
+        return _convolution(workload, activate, on_gpu)
     out_dtype = workload.options.get("out_dtype") or a.dtype
     if out_dtype != a.dtype:
         if not on_gpu or workload.bias or out_dtype is not DType.f32:
@@ -46,3 +52,17 @@ def torch_peer(workload: Workload, on_gpu: bool) -> Peer | None:
     if on_gpu and workload.bias and activation in ("relu", "gelu", "gelu_tanh"):  # fused by cuBLASLt
         return lambda a, b, bias: torch._addmm_activation(bias, a, b, use_gelu=activation != "relu")
     return lambda a, b, bias=None: activate(functional.linear(a, b.t(), bias))
+
+
+def _convolution(workload: Workload, activate: Peer, on_gpu: bool) -> Peer | None:
+    torch, problem = installed_torch(), cast(Conv, workload.lower().problem)
+    torch.backends.cudnn.benchmark = True
+    windows = problem.vertical, problem.horizontal
+    if any(window.before != window.after for window in windows):
+        return None  # PyTorch would have to pad a copy first
+    stride, padding, dilation = zip(*((w.stride, w.before, w.dilation) for w in windows), strict=True)
+    geometry = stride, padding, dilation, problem.groups
+    fusable = problem.dtype is not DType.bf16  # PyTorch's binding of cuDNN's fused call
+    if on_gpu and fusable and workload.bias and workload.options.get("activation") == "relu":
+        return lambda x, w, bias: torch.cudnn_convolution_relu(x, w, bias, *geometry)
+    return lambda x, w, bias=None: activate(torch.nn.functional.conv2d(x, w, bias, *geometry))

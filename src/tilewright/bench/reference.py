@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tilewright.dtypes import EPSILON, DType, accumulator
 from tilewright.scalar.meaning import evaluate
-from tilewright.tiling.problem import Problem
+from tilewright.tiling.problem import Conv, Problem
 
 _SAMPLES = 128  # along each of the result's two sides
 
@@ -25,13 +25,30 @@ def tolerance(problem: Problem) -> float:
     return EPSILON.get(problem.out.dtype, 0.0) + drift * EPSILON.get(summed_in, 0.0)
 
 
+def _matmul_sums(a: NDArray[Any], b: NDArray[Any]) -> tuple[Any, NDArray[Any]]:
+    rows, columns = _sample(a.shape[2], 0), _sample(b.shape[2], 1)
+    return (-1, -1, *np.ix_(rows, columns)), a[-1, -1, rows].astype(float) @ b[-1, -1, columns].astype(float).T
+
+
+def _conv_sums(problem: Conv, images: NDArray[Any], filters: NDArray[Any]) -> tuple[Any, NDArray[Any]]:
+    """Every filter, at a sample of the pixels."""
+    groups, pixels, group_filters, _ = problem.extents
+    n, p, q = np.unravel_index(_sample(pixels, 0), (problem.out.shape[0], *problem.out.shape[2:]))
+    sums = np.zeros((len(n), groups, group_filters))
+    for r, s in np.ndindex(filters.shape[2:]):
+        h, w = problem.vertical.source(p, r), problem.horizontal.source(q, s)
+        inside = (h >= 0) & (h < images.shape[2]) & (w >= 0) & (w < images.shape[3])
+        values = images[n[inside], :, h[inside], w[inside]].astype(float).reshape(-1, groups, filters.shape[1])
+        weights = filters[:, :, r, s].astype(float).reshape(groups, group_filters, -1)
+        sums[inside] += np.einsum("pgc,gkc->pgk", values, weights)
+    return (n, slice(None), p, q), sums.reshape(len(n), -1)
+
+
 def relative_error(problem: Problem, arrays: Sequence[NDArray[Any]]) -> float:
     """‖out − reference‖ / ‖reference‖ for arrays shaped as the problem's tensors; infinite if any is NaN."""
     a, b, out, *sides = arrays
     if (out != out).any():
         return float("inf")
-    rows, columns = _sample(out.shape[2], 0), _sample(out.shape[3], 1)
-    sums = a[-1, -1, rows].astype(float) @ b[-1, -1, columns].astype(float).T
-    where: Any = (-1, -1, *np.ix_(rows, columns))
+    where, sums = _conv_sums(problem, a, b) if isinstance(problem, Conv) else _matmul_sums(a, b)
     expected = evaluate(problem.epilogue.expr, sums, [side[where].astype(float) for side in sides])
     return float(np.linalg.norm(out[where].astype(float) - expected) / (np.linalg.norm(expected) or 1))

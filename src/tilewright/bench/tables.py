@@ -1,6 +1,7 @@
 """Lists of workloads: the built-in suites, and users' own tables."""
 
 import csv
+import re
 from pathlib import Path
 
 from tilewright.errors import InputError, unknown
@@ -23,8 +24,12 @@ def _rows(path: Path) -> list[dict[str, str]]:
         raise InputError(f"cannot read {path} as a UTF-8 table: {error}") from None
 
 
-def workloads_of(source: str) -> list[str]:
-    """The workload strings of a suite's name or a table's path."""
+def workloads_of(source: str, batch: int | None = None) -> list[str]:
+    """The workload strings of a suite's name or a table's path, with `batch` images in each convolution."""
+    return [re.sub(r"\bn\s*=\s*\d+", f"n={batch}", text) if batch else text for text in _listed(source)]
+
+
+def _listed(source: str) -> list[str]:
     rows = [row for path in sorted(_SUITES.glob("*.csv")) for row in _rows(path)]
     if suite := [_workload(row) for row in rows if row["suite"] == source.lower()]:
         return suite

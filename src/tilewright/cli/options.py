@@ -14,10 +14,11 @@ from tilewright.api.planning import plan_lowered
 from tilewright.api.workload import Workload, parse_workload
 from tilewright.errors import InputError
 from tilewright.hardware.catalog import read_toml
+from tilewright.runtime.files import write_atomically
 from tilewright.tiling.tensor import Tensor
 
 WorkloadText = Annotated[
-    str, Argument(metavar="WORKLOAD", help="MxNxK, meaning A (M, K) times the transpose of B (N, K).")
+    str, Argument(metavar="WORKLOAD", help="MxNxK for A (M, K) times B (N, K) transposed, or conv:n=1,c=64,...")
 ]
 MachineName = Annotated[
     str | None, Option("--machine", help="A name or a .toml file. The best device present by default.")
@@ -52,7 +53,7 @@ class Request:
     activation: str | None
     overrides: dict[str, Any]
 
-    def plan(self, text: str) -> tuple[Workload, Plan]:
+    def plan(self, text: str, tune: bool = False) -> tuple[Workload, Plan]:
         machine = find_machine(self.machine)
         workload = parse_workload(text, machine, self.dtype)
         options = {
@@ -61,7 +62,23 @@ class Request:
         result = workload.lower().result
         bias = Tensor.dense(result.dtype, [result.shape[1]]) if self.bias else None
         workload = replace(workload, options={**workload.options, **options}, bias=bias)
-        return workload, plan_lowered(workload.lower(), machine, self.overrides)
+        return workload, plan_lowered(workload.lower(), machine, self.overrides, tune)
+
+
+def read_plan(path: Path) -> Plan:
+    try:
+        return Plan.from_json(path.read_text(encoding="utf-8-sig"))
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot read {path} as UTF-8 JSON: {error}") from None
+
+
+def write_files(files: dict[Path, str]) -> None:
+    for path, text in files.items():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, text.encode())
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}; choose a writable folder") from None
 
 
 def print_json(value: object) -> None:

@@ -7,8 +7,6 @@ from typing import Annotated
 from typer import Option
 
 from tilewright.cli import options as o
-from tilewright.errors import InputError
-from tilewright.runtime.files import write_atomically
 
 
 def explain(
@@ -54,12 +52,7 @@ def emit(
     request = o.Request(machine, dtype, precision, bias, activation, o.read_overrides(overrides, settings))
     _, plan = request.plan(workload)
     files = {folder / name: text for name, text in (plan._sources() | {"plan.json": plan.to_json()}).items()}
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for path, text in files.items():
-            write_atomically(path, text.encode())
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}; give -o a writable folder") from None
+    o.write_files(files)
     if as_json:
         o.print_json({"files": list(map(str, files))})
     else:

@@ -1,5 +1,8 @@
 """The commands that run workloads beside their peers."""
 
+import re
+import sys
+from pathlib import Path
 from statistics import geometric_mean
 from typing import Annotated
 
@@ -9,11 +12,14 @@ from rich.progress import track
 from rich.table import Table
 from typer import Argument, Option
 
+from tilewright.api.machines import device_of
+from tilewright.api.plan import Plan
 from tilewright.bench.contest import Outcome, contest
 from tilewright.bench.tables import workloads_of
 from tilewright.cli import options as o
 from tilewright.errors import InputError
 from tilewright.report.units import duration, flop_rate
+from tilewright.tiling.search import Decision
 
 Prepack = Annotated[bool, Option("--prepack", help="Lay the weights out before timing.")]
 
@@ -30,16 +36,28 @@ def run(
     bias: o.Bias = False,
     activation: o.Activation = None,
     prepack: Prepack = False,
+    tune: Annotated[bool, Option("--tune", help="Time the cheapest few plans, and save the fastest.")] = False,
+    save: Annotated[Path | None, Option(metavar="FILE", help="Save the plan here.")] = None,
+    pin: Annotated[Path | None, Option("--plan", metavar="FILE", help="Use a saved plan's choices.")] = None,
     settings: o.Settings = None,
     overrides: o.OverridesFile = None,
     as_json: o.Json = False,
 ) -> None:
     """Plan, run, check against float64, and time beside the peers that are installed."""
     request = o.Request(machine, dtype, precision, bias, activation, o.read_overrides(overrides, settings))
-    parsed, plan = request.plan(workload)
-    schedule = plan._schedule
+    if pin and (tune or request.overrides):
+        raise InputError("--plan fixes every choice, so it goes with neither --tune nor overrides")
     with Console(stderr=True).status("Compiling, checking and timing"):
-        outcome = contest(parsed, plan, machine, pinned=bool(request.overrides), prepacked=prepack)
+        parsed, plan = request.plan(workload, tune)
+        if pin:
+            own = plan._schedule
+            plan = Plan(Decision(o.read_plan(pin)._pinned(own.problem, machine, device_of(own.machine))))
+        outcome = contest(parsed, plan, machine, pinned=bool(request.overrides or tune or pin), prepacked=prepack)
+    schedule = plan._schedule
+    if tune or save:
+        save = save or Path(re.sub(r"\W+", "_", parsed.name) + ".plan.json")
+        o.write_files({save: plan.to_json()})
+        print(f"Saved the plan as {save}; --plan pins it.", file=sys.stderr)
     if as_json:
         o.print_json({"machine": schedule.machine.name, "choices": schedule.choices, **_record(outcome)})
         return
@@ -51,13 +69,17 @@ def run(
 
 
 def bench(
-    sources: Annotated[list[str], Argument(metavar="SUITE or FILE...", help="sdxl, square, llm, ragged, or a table.")],
+    sources: Annotated[
+        list[str],
+        Argument(metavar="SUITE or FILE...", help="sdxl, square, llm, ragged, resnet, unet, grouped, or a table."),
+    ],
     machine: o.MachineName = None,
     dtype: o.Dtype = None,
     precision: o.Precision = None,
     bias: o.Bias = False,
     activation: o.Activation = None,
     prepack: Prepack = False,
+    batch: Annotated[int | None, Option(min=1, help="Give every convolution this many images.")] = None,
     max_gflop: Annotated[float | None, Option(help="Leave out rows with more work than this.")] = None,
     settings: o.Settings = None,
     overrides: o.OverridesFile = None,
@@ -65,7 +87,7 @@ def bench(
 ) -> None:
     """Time a list of workloads beside the peers. A ratio is the fastest peer's time over ours."""
     request = o.Request(machine, dtype, precision, bias, activation, o.read_overrides(overrides, settings))
-    planned = [request.plan(text) for source in sources for text in workloads_of(source)]
+    planned = [request.plan(text) for source in sources for text in workloads_of(source, batch)]
     too_large = [
         w.name for w, plan in planned if max_gflop is not None and plan._schedule.problem.flops > max_gflop * 1e9
     ]

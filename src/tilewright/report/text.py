@@ -45,7 +45,9 @@ def explain(decision: Decision, runs: int = 1) -> str:
     lines = [
         f"{problem} on {schedule.machine.name}",
         f"predicted {duration(price.seconds * runs)} ({rate}), bound by {price.bound}",
-        *_section("Choices", [schedule.choices]),
+        *_section(
+            f"Choices, the fastest of {decision.timed} timed" if decision.timed else "Choices", [schedule.choices]
+        ),
         *_section("Steps", [*schedule.steps, *repeated]),
         *_section("Tiles, rings and groups", schedule.parts),
         *_section(

@@ -7,7 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.dtypes import FLOATS, DType
+from tilewright.errors import InputError
+from tilewright.hardware import system
 from tilewright.runtime.arrays import aligned_bytes
+from tilewright.tiling.problem import Problem
 from tilewright.tiling.tensor import Tensor
 
 _POOL = 1_000_003  # a prime, so that no two rows of a matrix repeat each other
@@ -17,6 +20,12 @@ _POOL = 1_000_003  # a prime, so that no two rows of a matrix repeat each other
 def _pool(dtype: DType, seed: int) -> NDArray[Any]:
     values = np.random.default_rng(seed).standard_normal(_POOL)
     return (values if dtype in FLOATS else 8 * values).astype(dtype.numpy)
+
+
+def check_fits_in_memory(problem: Problem) -> None:
+    needed = sum(len(tensor.span) for tensor in problem.tensors)
+    if needed > system.memory_bytes() // 2:
+        raise InputError(f"{problem} takes {needed:,} bytes, over half of the memory here; explain can still plan it")
 
 
 def normal_memory(tensor: Tensor, seed: int) -> NDArray[np.uint8]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from math import prod
-from typing import Literal, TypeAlias
+from typing import Any, TypeAlias
 
 from msgspec.structs import replace
 
@@ -117,6 +117,10 @@ class Window(Record, frozen=True):
     def positions(self, extent: int, taps: int) -> int:
         return (extent + self.before + self.after - (taps - 1) * self.dilation - 1) // self.stride + 1
 
+    def source(self, position: Any, tap: Any) -> Any:
+        """The index in the image under a tap of the filter. Outside the image it is padding."""
+        return position * self.stride + tap * self.dilation - self.before
+
 
 class Conv(Contraction, frozen=True, tag="conv"):
     """`a` is the images (N, C, H, W), `b` the filters (K, C / groups, R, S), `out` is (N, K, P, Q)."""
@@ -143,4 +147,3 @@ class Conv(Contraction, frozen=True, tag="conv"):
 
 
 Problem: TypeAlias = Matmul | Conv
-Operand: TypeAlias = Literal["a", "b"]

@@ -19,6 +19,7 @@ class Decision:
     schedule: AnySchedule
     runners_up: tuple[AnySchedule, ...] = ()
     rejected: tuple[tuple[Choices, str], ...] = ()
+    timed: int = 0  # under tuning, how many of the cheapest were timed to make the choice
 
 
 def search(
