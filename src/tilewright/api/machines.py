@@ -7,7 +7,7 @@ from typing import TypeAlias, cast
 from tilewright.errors import InputError
 from tilewright.hardware.catalog import load_machine
 from tilewright.hardware.host import host_cpu
-from tilewright.hardware.machine import Gpu, Machine
+from tilewright.hardware.machine import AmdGpu, Gpu, Machine
 from tilewright.runtime.arrays import HOST, Device
 from tilewright.tiling.schedule import Backend
 
@@ -16,6 +16,8 @@ MachineName: TypeAlias = str | os.PathLike[str] | None
 
 def backend_of(machine: Machine) -> Backend:
     """Back ends are imported on first use: their compilers are slow to load."""
+    if isinstance(machine, AmdGpu):
+        raise InputError(f"machine {machine.name!r} has padding advice only; use `tilewright pad` or advise_padding")
     return cast(Backend, import_module(f"tilewright.backends.{machine.kind}.backend"))
 
 

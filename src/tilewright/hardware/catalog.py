@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 import msgspec
 
 from tilewright.errors import InputError, unknown
-from tilewright.hardware.machine import Cpu, Gpu, Machine
+from tilewright.hardware.machine import AmdGpu, Cpu, Gpu, Machine
 
-AnyMachine: TypeAlias = Cpu | Gpu
+AnyMachine: TypeAlias = Cpu | Gpu | AmdGpu
 _FOLDER = Path(__file__).parent / "machines"
 
 

@@ -19,7 +19,12 @@ class Cache(Record, frozen=True):
 
     @property
     def nbytes(self) -> int:
-        return self.line_bytes * self.sets * self.ways
+        return self.span_bytes * self.ways
+
+    @property
+    def span_bytes(self) -> int:
+        """Addresses this far apart share a set."""
+        return self.line_bytes * self.sets
 
 
 class Machine(Record, frozen=True, kw_only=True, tag_field="kind"):
@@ -43,6 +48,17 @@ class Cpu(Machine, frozen=True, kw_only=True, tag="cpu"):
     wake_seconds: Rate  # to hand work to another thread
     l1: Cache
     l2: Cache
+    l3_bytes: int  # 0 if there is none
+    l3_bandwidth: Rate  # what one core can draw from it
+
+
+class AmdGpu(Machine, frozen=True, kw_only=True, tag="rocm"):
+    """Described for padding advice only."""
+
+    architecture: str
+    l1: Cache
+    skinny_extent: int  # padding does not pay where m or n is at most this
+    cache_swizzle: bool  # whether a buffer descriptor can spread rows over the sets
 
 
 class Gpu(Machine, frozen=True, kw_only=True, tag="cuda"):
