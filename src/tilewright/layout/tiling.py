@@ -1,0 +1,124 @@
+"""Divides, which cut a layout into tiles, and products, which repeat one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+from warnings import warn
+
+from tilewright.errors import InputError
+from tilewright.layout.algebra import (
+    AnyLayout,
+    Tiler,
+    compose,
+    composition,
+    fill,
+    merged,
+    modes_for,
+    size,
+    under_swizzle,
+)
+from tilewright.layout.core import IntTuple, Layout, LayoutWarning, as_layout, concatenate, padded, show, span
+
+
+def _by_mode(layout: Layout, operation: Callable[[Layout, Layout], Layout], tiler: Tiler) -> Layout:
+    if tiler is None:
+        return layout
+    if not isinstance(tiler, list | tuple):
+        return operation(layout, as_layout(tiler))
+    modes = modes_for(layout, tiler)
+    tiled = [_by_mode(mode, operation, entry) for mode, entry in zip(modes, tiler, strict=False)]
+    return concatenate(*tiled, *modes[len(tiler) :])
+
+
+def _divide(layout: Layout, tile: Layout) -> Layout:
+    extents = tuple([extent for extent, _ in merged(layout.leaves) if extent])
+    result, flaw = compose(layout, concatenate(tile, fill(tile, extents)[0]))
+    if flaw:
+        composition(layout, tile)  # refuses if even the first tile is wrong
+        warn(f"only the first tile of this divide is sure to be right: {flaw}", LayoutWarning, stacklevel=2)
+    return result
+
+
+def _unzip(divided: Layout, tiler: Tiler) -> tuple[Layout, ...]:
+    """All the tile modes, then all the rest."""
+    if tiler is None:
+        raise InputError(f"to be zipped, mode {divided} needs a tile; {size(divided)} would take it whole")
+    modes = divided.modes
+    if not isinstance(tiler, list | tuple):
+        return modes
+    pairs = list(map(_unzip, modes, tiler))
+    return concatenate(*[pair[0] for pair in pairs]), concatenate(*[pair[1] for pair in pairs], *modes[len(pairs) :])
+
+
+def _zipped(layout: Layout, tiler: Tiler) -> Layout:
+    return concatenate(*_unzip(_by_mode(layout, _divide, tiler), tiler))
+
+
+def _tiled(layout: Layout, tiler: Tiler) -> Layout:
+    tile, rest = _unzip(_by_mode(layout, _divide, tiler), tiler)
+    return concatenate(tile, *modes) if len(modes := rest.modes) > 1 else concatenate(tile, rest)
+
+
+def logical_divide(layout: AnyLayout, tiler: Tiler) -> AnyLayout:
+    """Splits the layout, or each mode, into (tile, rest). The last tile overhangs if the tiler does not divide."""
+    return under_swizzle(_by_mode, layout, _divide, tiler)
+
+
+def zipped_divide(layout: AnyLayout, tiler: Tiler) -> AnyLayout:
+    """`logical_divide`, arranged as ((tile M, tile N), (rest M, rest N, ...))."""
+    return under_swizzle(_zipped, layout, tiler)
+
+
+def tiled_divide(layout: AnyLayout, tiler: Tiler) -> AnyLayout:
+    """`logical_divide`, arranged as ((tile M, tile N), rest M, rest N, ...)."""
+    return under_swizzle(_tiled, layout, tiler)
+
+
+def _product(block: Layout, tiler: Layout) -> Layout:
+    copies, flaw = compose(fill(block, max(1, size(block) * span(tiler)))[0], tiler)
+    if flaw:
+        warn(f"the copies in this product are misplaced, and may overlap: {flaw}", LayoutWarning, stacklevel=2)
+    return concatenate(block, copies)
+
+
+def logical_product(block: AnyLayout, tiler: Tiler) -> AnyLayout:
+    """(block, copies): a copy of `block` for each element of `tiler`, in the order of its offsets."""
+    return under_swizzle(_by_mode, block, _product, tiler)
+
+
+def _interleave(block: Layout, tiler: Layout, raked: bool) -> Layout:
+    rank = max(len(block.modes), len(tiler.modes))
+    first, second = _product(padded(block, rank), padded(tiler, rank)).modes[:: -1 if raked else 1]
+    if isinstance(first.shape, int) or len(first.modes) != len(second.modes):  # rank 1
+        return concatenate(concatenate(first, second))
+    return concatenate(*map(concatenate, first.modes, second.modes))
+
+
+def blocked_product(block: AnyLayout, tiler: Layout) -> AnyLayout:
+    """Copies of `block` side by side: each mode is (block, copies)."""
+    return under_swizzle(_interleave, block, as_layout(tiler), False)
+
+
+def raked_product(block: AnyLayout, tiler: Layout) -> AnyLayout:
+    """Copies of `block` dealt out element by element: each mode is (copies, block)."""
+    return under_swizzle(_interleave, block, as_layout(tiler), True)
+
+
+def _tile_to_shape(block: Layout, shape: Any) -> Layout:
+    target = as_layout(shape)
+    extents = [size(mode) for mode in target.modes]
+    if len(block.modes) > len(extents):
+        raise InputError(f"{block} has {len(block.modes)} modes, so it cannot fill shape {show(target.shape)}")
+    block = padded(block, len(extents))
+    counts = []
+    for extent, mode in zip(extents, block.modes, strict=True):
+        if not size(mode) or extent % size(mode):
+            raise InputError(f"{block} cannot fill {show(target.shape)}: {extent} must be a multiple of {size(mode)}")
+        counts.append(extent // size(mode))
+    return _interleave(block, Layout(counts), raked=False)
+
+
+def tile_to_shape(block: AnyLayout, shape: IntTuple | str) -> AnyLayout:
+    """Copies of `block`, in column-major order, that fill `shape`."""
+    return under_swizzle(_tile_to_shape, block, shape)
