@@ -9,13 +9,6 @@ import tilewright as tw
 from tilewright.api.workload import parse_workload
 from tilewright.hardware.host import host_cpu
 
-on_cpu = pytest.mark.skip(reason="the CPU has no convolution yet")
-
-
-@pytest.fixture(params=[pytest.param("cpu", marks=on_cpu), pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
 
 def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
@@ -92,7 +85,6 @@ def test_the_result_takes_the_inputs_memory_format(device, memory_format, shape)
     assert torch.equal(result, torch.nn.functional.conv2d(x, w, padding=1))
 
 
-@on_cpu
 @pytest.mark.parametrize("padding", ["same", "valid", 2, [1, 2]])
 def test_padding_is_spelt_as_in_pytorch_and_the_batch_axis_is_optional(padding):
     x, w = torch.randn(3, 9, 9), torch.randn(4, 3, 3, 4)

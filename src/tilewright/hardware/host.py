@@ -41,5 +41,6 @@ def host_cpu() -> Cpu:
         memory_bandwidth=100e9,
         core_bandwidth=20e9,
         l3_bandwidth=60e9,
+        call_seconds=5e-6,
         wake_seconds=5e-6,
     )

@@ -45,6 +45,7 @@ class Cpu(Machine, frozen=True, kw_only=True, tag="cpu"):
     vector_registers: Literal[16, 32]
     fma_bytes_per_cycle: Count
     core_bandwidth: Rate  # what one core can draw from memory
+    call_seconds: Rate  # to get from Python into a kernel
     wake_seconds: Rate  # to hand work to another thread
     l1: Cache
     l2: Cache

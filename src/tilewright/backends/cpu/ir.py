@@ -112,6 +112,14 @@ class Value:
     def __ge__(self, other: Number) -> Value:
         return self.compare(">=", other)
 
+    def within(self, extent: Value) -> Value:
+        """0 ≤ self < extent, in one comparison."""
+        return self.function.emit("icmp_unsigned", "<", self, extent)
+
+    def blocks_of(self, size: Number) -> Value:
+        """Division, rounding up."""
+        return (self + size - 1) // size
+
     def select(self, if_true: Value, if_false: Number) -> Value:
         return self.function.emit("select", self, *if_true._pair(if_false))
 

@@ -38,6 +38,9 @@ class Pointer:
     def __add__(self, elements: Number) -> Pointer:
         return Pointer(self._offset(self.address.function.constant(elements)), self.dtype)
 
+    def unless(self, condition: Value, other: Pointer) -> Pointer:
+        return Pointer(condition.select(other.address, self.address), self.dtype)
+
     def _offset(self, elements: Value) -> Value:
         function = self.address.function
         moved = function.emit("gep", self.address, [elements.raw], source_etype=STORAGE[self.dtype])

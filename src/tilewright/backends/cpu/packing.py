@@ -1,5 +1,7 @@
 """Copies a block of an operand into dense rows, widening it on the way."""
 
+from collections.abc import Callable
+
 from tilewright.backends.cpu.ir import Number, Value
 from tilewright.backends.cpu.memory import Pointer
 from tilewright.dtypes import accumulator
@@ -25,21 +27,24 @@ def pack(
     target: Pointer,
     pitch: Number,
     lanes: int,
+    place: Callable[[Value], Value] = lambda row: row,
 ) -> None:
-    """Writes whole vectors: rows are filled up to a multiple of `lanes` with zeros."""
+    """Writes whole vectors: rows are filled up to a multiple of `lanes` with zeros. Each goes to row `place(row)`."""
     f, dtype = source.address.function, accumulator(target.dtype)
     (rows, columns), (row_stride, column_stride) = shape, strides
-    squares: Number = 0
-    if row_stride == 1:
-        squares = rows - rows % lanes
-        with f.loop(0, columns, lanes) as column, f.loop(0, squares, lanes) as row:
-            # Columns past the end read the last one again, and are masked off after the transposition.
+    transposable: Number = 0
+    if row_stride == 1 and column_stride != 1:
+        transposable = (rows >= lanes).select(rows, 0)
+        with f.loop(0, columns, lanes) as column, f.loop(0, transposable, lanes) as next_row:
+            # The last square steps back to fit. Columns past the end read the last one again, and are masked off.
+            row = next_row.at_most(rows - lanes)
             starts = [(column + lane).at_most(columns - 1) * column_stride for lane in range(lanes)]
             square = transposed([(source + start + row).load(dtype, lanes) for start in starts])
             live = f.constant(list(range(lanes)), lanes=lanes) < columns - column
             for lane, values in enumerate(square):
-                (target + (row + lane) * pitch + column).store(live.select(values, 0))
-    with f.loop(squares, rows) as row, f.loop(0, columns, lanes) as column:
+                (target + place(row + lane) * pitch + column).store(live.select(values, 0))
+    with f.loop(transposable, rows) as row, f.loop(0, columns, lanes) as column:
         start, left = source + row * row_stride + column * column_stride, columns - column
         for whole in f.either(left >= lanes):
-            (target + row * pitch + column).store(start.load(dtype, lanes, None if whole else left, column_stride))
+            values = start.load(dtype, lanes, None if whole else left, column_stride)
+            (target + place(row) * pitch + column).store(values)

@@ -1,20 +1,25 @@
-"""How a matmul is blocked for registers, caches and threads, and what that costs."""
+"""What the schedules of all CPU kernels share."""
 
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
-from tilewright.backends.cpu.pool import SCRATCH_BYTES
+from tilewright.backends.cpu.launch import LINE_BYTES, WORKSPACE, Launch, Operand
 from tilewright.dtypes import DType, accumulator
 from tilewright.hardware.machine import Count, Cpu
-from tilewright.layout import Layout
-from tilewright.tiling.parts import Group, Tile
-from tilewright.tiling.problem import Matmul
+from tilewright.tiling.parts import Group, Ring, Tile
+from tilewright.tiling.problem import Problem
 from tilewright.tiling.schedule import Choices, Price, Schedule, require
-from tilewright.tiling.tensor import ceil_div, round_up
+from tilewright.tiling.tensor import ceil_div
+
+P = TypeVar("P", bound=Problem, covariant=True)
+FMA_LATENCY = 4  # cycles
 
 
 class CpuChoices(Choices, frozen=True):
-    """Block sizes under their names in BLIS."""
+    """Block sizes go by their names in BLIS. `swap`, `dot` and `pack_b` mean nothing for prepacked weights."""
 
     mr: Count
     nr: Count
@@ -22,24 +27,55 @@ class CpuChoices(Choices, frozen=True):
     nc: Count
     kc: Count
     threads: Count
+    swap: bool = False  # compute the transpose, so that b is the operand that is read where it lies
+    dot: bool = False  # run vectors along k, and pack nothing
+    pack_a: bool = False  # even if it could be read where it lies
+    pack_b: bool = True
+    split_k: Count = 1
 
 
 def lanes_of(machine: Cpu, dtype: DType) -> int:
     return machine.vector_bytes // accumulator(dtype).itemsize
 
 
+def core_bandwidth(machine: Cpu, footprint: int, threads: int) -> float:
+    """What each thread can draw from the nearest memory that holds `footprint` bytes."""
+    if footprint <= machine.l2.nbytes // 2:
+        return l2_bytes_per_cycle(machine) * machine.clock_hz
+    if footprint <= machine.l3_bytes * 3 // 4:
+        return machine.l3_bandwidth
+    return min(machine.core_bandwidth, machine.memory_bandwidth / threads)
+
+
+def l2_bytes_per_cycle(machine: Cpu) -> float:
+    return machine.l2.line_bytes * 0.4
+
+
+def fma_cycles(machine: Cpu, sums: int, loads: int) -> float:
+    """One step of an inner loop waits for its FMAs, for their latency, or for its loads from L1."""
+    return max(max(sums, loads) * machine.vector_bytes / machine.fma_bytes_per_cycle, FMA_LATENCY)
+
+
+def shared_among(machine: Cpu, tasks: int, threads: int, limits: dict[str, float]) -> dict[str, float]:
+    """The seconds that the busiest thread spends, given those that one thread would."""
+    share = ceil_div(tasks, threads) / max(tasks, 1)
+    overhead = machine.call_seconds + machine.wake_seconds * (threads > 1)
+    return {name: seconds * share for name, seconds in limits.items()} | {"calling and waking threads": overhead}
+
+
 @dataclass(frozen=True)
-class CpuSchedule(Schedule[Matmul, Cpu, CpuChoices]):
+class CpuSchedule(Schedule[P, Cpu, CpuChoices]):
     def __post_init__(self) -> None:
-        c, lanes, registers = self.choices, self.lanes, self.machine.vector_registers
-        require(c.nr in (lanes, 2 * lanes, 4 * lanes), f"nr={c.nr} must be 1, 2 or 4 vectors of {lanes}")
-        needed = (c.mr + 1) * (c.nr // lanes) + 1
+        threads, cores = self.choices.threads, self.machine.cores
+        require(threads <= cores, f"threads={threads} is over the {cores} cores")
+
+    def require_registers(self, needed: int) -> None:
+        c, registers = self.choices, self.machine.vector_registers
         require(needed <= registers, f"mr={c.mr} × nr={c.nr} needs {needed} vector registers, of {registers}")
-        require(c.mc % c.mr == 0, f"mc={c.mc} must be a multiple of mr={c.mr}")
-        require(c.nc % c.nr == 0, f"nc={c.nc} must be a multiple of nr={c.nr}")
-        require(c.threads <= self.machine.cores, f"threads={c.threads} is over the {self.machine.cores} cores")
-        scratch = self.sums_offset * self.dtype.itemsize + self.sums.nbytes
-        require(scratch <= SCRATCH_BYTES, f"the blocks take {scratch:,} bytes a thread, of {SCRATCH_BYTES:,}")
+
+    @property
+    @abstractmethod
+    def launches(self) -> Sequence[Launch]: ...
 
     @cached_property
     def dtype(self) -> DType:
@@ -49,76 +85,43 @@ class CpuSchedule(Schedule[Matmul, Cpu, CpuChoices]):
     def lanes(self) -> int:
         return lanes_of(self.machine, self.dtype)
 
-    @property
-    def pack_a(self) -> bool:
-        """The microkernel reads rows of A where they lie, if they are dense and need no widening."""
-        return self.problem.a.dtype != self.dtype or not self.problem.a.is_contiguous_along(-1)
-
-    @property
-    def pack_b(self) -> bool:
-        return self.problem.b.panel != self.choices.nr or self.problem.b.dtype != self.dtype
+    @cached_property
+    def given(self) -> list[Operand]:
+        return [Operand(tensor, slot) for slot, tensor in enumerate(self.problem.tensors)]
 
     @cached_property
-    def a_block(self) -> Tile:
-        """Enough rows for whole microtiles and whole transposed squares, an odd number of lines apart."""
-        line = self.machine.l1.line_bytes // self.dtype.itemsize
-        pitch = round_up((ceil_div(self.choices.kc, line) | 1) * line, self.lanes)
-        return Tile("a", "L2", self.dtype, Layout((self.choices.mr * self.lanes, pitch), (pitch, 1)))
-
-    @cached_property
-    def b_block(self) -> Tile:
-        c = self.choices
-        return Tile("b", "L2", self.dtype, Layout(((c.nr, c.nc // c.nr), c.kc), ((1, c.nr * c.kc), c.nr)))
-
-    @cached_property
-    def sums(self) -> Tile:
-        """One microtile, or all of the block's if they must wait for another depth."""
-        c = self.choices
-        down, across = (c.mc // c.mr, c.nc // c.nr) if self.problem.extents[3] > c.kc else (1, 1)
-        layout = Layout(((c.mr, down), (c.nr, across)), ((c.nr, c.mr * c.nc), (1, c.mr * c.nr)))
-        return Tile("sums", "L3" if down * across > 1 else "L1", self.dtype, layout)
-
-    @property
-    def b_offset(self) -> int:
-        return self.a_block.nbytes // self.dtype.itemsize
-
-    @property
-    def sums_offset(self) -> int:
-        return self.b_offset + self.b_block.nbytes // self.dtype.itemsize
-
-    @cached_property
-    def blocks(self) -> Group:
-        _, m, n, _ = self.problem.extents
-        return Group("tasks", ceil_div(m, self.choices.mc), ceil_div(n, self.choices.nc))
-
-    @property
-    def tasks(self) -> int:
-        return self.problem.extents[0] * self.blocks.size
-
-    @property
-    def parts(self) -> list[Tile | Group]:
-        return [*[self.a_block] * self.pack_a, *[self.b_block] * self.pack_b, self.sums, self.blocks]
+    def bandwidth(self) -> float:
+        return core_bandwidth(self.machine, self.problem.least_bytes, self.choices.threads)
 
     @property
     def steps(self) -> list[str]:
-        packed = " and ".join(["a"] * self.pack_a + ["b"] * self.pack_b) or "nothing"
-        return [f"{self.tasks} tasks on {self.choices.threads} threads, packing {packed} block by block"]
+        return [f"{each.step}: {each.tasks} tasks on {each.threads} threads" for each in self.launches]
+
+    @property
+    def workspace_bytes(self) -> int:
+        lent = [operand for each in self.launches for operand in each.operands if operand.slot == WORKSPACE]
+        # A line to spare at each end: one for alignment, one for a last whole vector.
+        return max((offset + tensor.span.stop + 2 * LINE_BYTES for tensor, _, offset in lent), default=0)
 
     @cached_property
     def price(self) -> Price:
-        c, machine, (batch, m, n, k) = self.choices, self.machine, self.problem.extents
-        size, vectors = self.dtype.itemsize, c.nr // self.lanes
-        # One step of the microkernel waits for its FMAs, their four-cycle latency, its loads, or B from L2.
-        step = max(c.mr * c.nr * size / machine.fma_bytes_per_cycle, 4, (c.mr + vectors) / 2, c.nr * size / 24)
-        microtiles = batch * ceil_div(m, c.mr) * ceil_div(n, c.nr)
-        multiply = microtiles * (k * step + ceil_div(k, c.kc) * (30 + 2 * c.mr * vectors)) / machine.clock_hz
-        a_bytes = batch * m * k * size * self.blocks.n * (2 if self.pack_a else 0.5)
-        b_bytes = batch * n * k * size * self.blocks.m * (2 if self.pack_b else 0.5)
-        move = (a_bytes + b_bytes + self.problem.out.distinct_bytes) / machine.core_bandwidth
-        share = ceil_div(self.tasks, c.threads) / max(self.tasks, 1)
-        limits = {
-            "FMA units": multiply * share,
-            "memory": max(move * share, self.problem.least_bytes / machine.memory_bandwidth),
-            "waking threads": machine.wake_seconds * (c.threads > 1),
-        }
+        limits: dict[str, float] = {}
+        for launch in self.launches:
+            for name, seconds in launch.limits.items():
+                limits[name] = limits.get(name, 0) + seconds
         return Price(sum(limits.values()), limits)
+
+
+@dataclass(frozen=True)
+class Restated(CpuSchedule[Problem]):
+    """A problem that runs as another, on the same memory."""
+
+    other: CpuSchedule[Problem]
+
+    @property
+    def launches(self) -> Sequence[Launch]:
+        return self.other.launches
+
+    @property
+    def parts(self) -> Sequence[Tile | Ring | Group]:
+        return self.other.parts

@@ -1,0 +1,1 @@
+"""The packed, register-blocked kernel, which serves matmul and convolution."""

@@ -1,0 +1,74 @@
+"""Where a convolution's rows and panels come from.
+
+A row is an output pixel. For each tap of the filter, the microkernel is pointed at the channels of the input pixel
+under it, or at a row of zeros where that is padding. Nothing of the image is copied.
+"""
+
+from collections.abc import Callable, Sequence
+
+from tilewright.backends.cpu.arguments import View
+from tilewright.backends.cpu.blocked.loops import Multiply, Task
+from tilewright.backends.cpu.blocked.microkernel import Microtile, Panel
+from tilewright.backends.cpu.ir import Value
+from tilewright.backends.cpu.memory import STORAGE, Pointer
+from tilewright.backends.cpu.prepack import pack_filters
+from tilewright.backends.cpu.windows import Axis
+
+_AXIS = len(Axis._fields)
+
+
+class ConvTask(Task):
+    EXTRA_SIZES = 2 * _AXIS + 1
+    DENSE_TAPS = False
+
+    def begin(self, matrix: Value, extra_sizes: Sequence[Value]) -> None:
+        self.vertical, self.horizontal = Axis(*extra_sizes[:_AXIS]), Axis(*extra_sizes[_AXIS:-1])
+        self.group, self.joined_columns, self.zeros = matrix, extra_sizes[-1], self.scratch
+        with self.f.loop(0, self.size.kc.at_most(self.size.k), self.code.lanes) as offset:
+            (self.zeros + offset).store(self.f.constant(0, STORAGE[self.code.dtype], self.code.lanes))
+
+    def prepacked(self) -> Pointer:
+        size, panel = self.size, self.code.forms[1].panel
+        return self.b.base + self.group * size.n.blocks_of(panel) * panel * size.k * size.taps
+
+    def pack_b(self, j: Value, k: Value, depth: Value, target: Pointer) -> None:
+        zero, nr, joined = k.like(0), self.code.nr, self.joined_columns
+        filters = View(self.b.at(zero, zero, self.group * self.size.n + self.left + j, k), self.b.strides)
+        extents = (self.vertical.taps, self.horizontal.taps * joined, (self.width - j).at_most(nr), depth // joined)
+        pack_filters(filters, extents, self.DENSE_TAPS, target, nr, self.code.lanes)
+
+    def _pixel(self, i: Value) -> tuple[Value, Value, Value]:
+        index, height, width = self.top + i, self.vertical.positions, self.horizontal.positions
+        return index // width // height, index // width % height, index % width
+
+    def rows(self, i: Value, count: Value, k: Value, depth: Value) -> Multiply:
+        f, vertical, horizontal = self.f, self.vertical, self.horizontal
+        corners = []
+        for row in range(self.code.mr):
+            image, p, q = self._pixel(i + (count - 1).at_most(row))
+            y, x = p * vertical.stride - vertical.before, q * horizontal.stride - horizontal.before
+            corners.append((self.a.at(image, y, x, self.group * self.size.k + k), y, x))
+
+        def multiply(tile: Microtile, panel: Panel, prefetch: Callable[[Value, Value], None]) -> None:
+            with f.loop(0, vertical.taps) as r, f.loop(0, horizontal.taps) as s:
+                down, across, tap = r * vertical.dilation, s * horizontal.dilation, r * horizontal.taps + s
+                offset = down * self.a.strides[1] + across * self.a.strides[2]
+                rows = [
+                    self.zeros.unless(
+                        (y + down).within(vertical.extent) & (x + across).within(horizontal.extent), corner + offset
+                    )
+                    for corner, y, x in corners
+                ]
+                weights = Panel(panel.start + tap * panel.tap_pitch, panel.pitch)
+                tile.multiply(rows, weights, depth, lambda step: prefetch(tap, step))
+
+        return multiply
+
+    def output_row(self, i: Value) -> list[Pointer]:
+        return self.output.row(*self._pixel(i), self.group * self.size.n + self.left)
+
+
+class DenseTapsConvTask(ConvTask):
+    """For filters that are packed by transposing whole runs of (C, R, S)."""
+
+    DENSE_TAPS = True

@@ -1,0 +1,156 @@
+"""The loops around the microkernel.
+
+A task owns an mc × nc block of the output. For each kc of depth, that block of b is brought into L2, as panels.
+Then mr rows of a at a time, held in L1, meet each panel. Sums wait in scratch memory between depths, and pass
+through the epilogue after the last. Matmul and convolution differ only in where rows and panels come from.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import ClassVar, Generic, NamedTuple, TypeVar
+
+from tilewright.backends.cpu.arguments import unpack
+from tilewright.backends.cpu.blocked.microkernel import UNROLL, Code, Microtile, Panel, finish_spilled
+from tilewright.backends.cpu.epilogue import Output
+from tilewright.backends.cpu.ir import I64, POINTER, Function, Value, new_module
+from tilewright.backends.cpu.launch import LINE_BYTES
+from tilewright.backends.cpu.memory import Pointer
+
+T = TypeVar("T")
+
+# Adds the products of a microtile's rows and a panel to its sums. The last argument prefetches, given a tap and k.
+Multiply = Callable[[Microtile, Panel, Callable[[Value, Value], None]], None]
+
+
+class Sizes(NamedTuple, Generic[T]):
+    """The run-time arguments. `k` is the depth of one tap. Offsets into scratch memory count accumulator elements."""
+
+    m: T
+    n: T
+    k: T
+    taps: T
+    mc: T
+    nc: T
+    kc: T
+    threads: T
+    b_offset: T
+    sums_offset: T
+
+
+class Task(ABC):
+    """Emits the code of one task. Rows `i` and columns `j` count from the corner of its block."""
+
+    EXTRA_SIZES: ClassVar[int]
+
+    def __init__(self, f: Function, code: Code) -> None:
+        block, index, scratch = f.arguments
+        shared = len(Sizes._fields)
+        (self.a, self.b, *outputs), scalars, words = unpack(block, code.forms, code.scalars, shared + self.EXTRA_SIZES)
+        self.f, self.code, self.scratch = f, code, Pointer(scratch, code.dtype)
+        self.output = Output(code.epilogue, code.dtype, outputs, scalars)
+        self.size = size = Sizes(*words[:shared])
+        across, down = size.n.blocks_of(size.nc), size.m.blocks_of(size.mc)
+        self.left, self.top = index % across * size.nc, index // across % down * size.mc
+        self.height, self.width = (size.m - self.top).at_most(size.mc), (size.n - self.left).at_most(size.nc)
+        self.begin(index // across // down, words[shared:])
+
+    @abstractmethod
+    def begin(self, matrix: Value, extra_sizes: Sequence[Value]) -> None:
+        """`matrix` counts through the batch, or through a convolution's groups."""
+
+    @abstractmethod
+    def pack_b(self, j: Value, k: Value, depth: Value, target: Pointer) -> None:
+        """Copies one panel."""
+
+    @abstractmethod
+    def rows(self, i: Value, count: Value, k: Value, depth: Value) -> Multiply:
+        """Readies `count` rows of a. The rest of the mr repeat the last one, and are never stored."""
+
+    @abstractmethod
+    def output_row(self, i: Value) -> list[Pointer]: ...
+
+    def prepacked(self) -> Pointer:
+        return self.b.base
+
+    def prepare_b(self, k: Value, depth: Value) -> None:
+        if self.code.pack_b:
+            with self.f.loop(0, self.width, self.code.nr) as j:
+                self.pack_b(j, k, depth, self.panel(j, k, depth).start)
+
+    def panel(self, j: Value, k: Value, depth: Value) -> Panel:
+        size, nr, pitch = self.size, self.code.nr, self.code.forms[1].panel
+        if self.code.pack_b:
+            return Panel(self.scratch + size.b_offset + j * depth * size.taps, nr, depth * nr)
+        column = self.left + j
+        start = self.prepacked() + (column - column % pitch) * size.k * size.taps + k * pitch + column % pitch
+        return Panel(start, pitch, size.k * pitch)
+
+    def _prefetcher(self, i: Value, j: Value, k: Value, depth: Value) -> Callable[[Value, Value], None]:
+        """Each pass of rows over a prepacked block fetches its share of the block that this thread will need next."""
+        size, code, b = self.size, self.code, self.code.forms[1]
+        if not b.panel:
+            return lambda tap, step: None
+        is_last = k + depth >= size.k
+        ahead = self.panel(is_last.select(j + size.nc * size.threads, j), is_last.select(k.like(0), k + depth), depth)
+        lines = max(1, code.nr * b.dtype.itemsize // LINE_BYTES)
+        share = k.like(b.panel).blocks_of(self.height.blocks_of(code.mr).at_least(UNROLL))
+        start = ahead.start + i // code.mr * share * depth
+
+        def prefetch(tap: Value, step: Value) -> None:
+            for line in range(lines):
+                (start + tap * ahead.tap_pitch + (step + line * UNROLL // lines) * share).prefetch(level=2)
+
+        return prefetch
+
+    def emit(self) -> None:
+        f, size, code = self.f, self.size, self.code
+        with f.loop(0, size.k.at_least(1), size.kc) as k:
+            depth = (size.k - k).at_most(size.kc)
+            self.prepare_b(k, depth)
+            with f.loop(0, self.height, code.mr) as i:
+                count = (self.height - i).at_most(code.mr)
+                multiply = self.rows(i, count, k, depth)
+                with f.loop(0, self.width, code.nr) as j:
+                    self._microtile(multiply, i, j, count, k, depth)
+
+    def _microtile(self, multiply: Multiply, i: Value, j: Value, count: Value, k: Value, depth: Value) -> None:
+        f, size, code, output = self.f, self.size, self.code, self.output
+        waiting = self.scratch + size.sums_offset + (size.k > size.kc).select(i * size.nc + j * code.mr, 0)
+        tile, is_last = Microtile(f, code), k + depth >= size.k
+
+        def row_at(row: Value) -> list[Pointer]:
+            return output.moved(self.output_row(i + row), j)
+
+        rows = [row_at((count - 1).at_most(row)) for row in range(code.mr)]
+        line = LINE_BYTES // code.dtype.itemsize
+        with f.when(size.k > size.kc):
+            for offset in range(0, code.mr * code.nr, line):
+                (waiting + offset).prefetch()
+        with f.when(is_last):
+            for row in rows:
+                for pointer, view in zip(row, output.views, strict=True):
+                    for column in range(0, code.nr * (view.strides[-1] == 1), line):
+                        (pointer + column).prefetch()
+
+        multiply(tile, self.panel(j, k, depth), self._prefetcher(i, j, k, depth))
+        with f.when(k > 0):
+            tile.add(waiting)
+
+        width = (self.width - j).at_most(code.nr)
+        ways = f.either(is_last & (width >= code.nr)) if code.finishes_in_registers else [False]
+        for in_registers in ways:
+            if in_registers:
+                tile.finish(output, rows, count)
+            else:
+                tile.spill(waiting)
+                with f.when(is_last):
+                    finish_spilled(code, waiting, count, width, output, row_at)
+
+
+@cache
+def source(kind: type[Task], code: Code) -> str:
+    module = new_module(kind.__name__)
+    with Function(module, "task", [POINTER, I64, POINTER]) as f:
+        kind(f, code).emit()
+    return str(module)

@@ -1,0 +1,63 @@
+"""Where a matmul's rows and panels come from."""
+
+from collections.abc import Callable, Sequence
+
+from tilewright.backends.cpu.blocked.loops import Multiply, Task
+from tilewright.backends.cpu.blocked.microkernel import UNROLL, Microtile, Panel
+from tilewright.backends.cpu.ir import Value
+from tilewright.backends.cpu.memory import Pointer
+from tilewright.backends.cpu.packing import pack
+
+
+class MatmulTask(Task):
+    EXTRA_SIZES = 3
+
+    def begin(self, matrix: Value, extra_sizes: Sequence[Value]) -> None:
+        inner_batch, self.a_rows, self.a_pitch = extra_sizes
+        self.batch = (matrix // inner_batch, matrix % inner_batch)
+        self.b_in_place = not (self.code.pack_b or self.code.forms[1].panel)
+        self.edge = Pointer((self.scratch + self.size.b_offset).address, self.b.base.dtype)
+
+    def pack_b(self, j: Value, k: Value, depth: Value, target: Pointer) -> None:
+        b, nr = self.b, self.code.nr
+        shape = (depth, (self.width - j).at_most(nr))
+        pack(b.at(*self.batch, self.left + j, k), (b.strides[3], b.strides[2]), shape, target, nr, self.code.lanes)
+
+    def prepare_b(self, k: Value, depth: Value) -> None:
+        super().prepare_b(k, depth)
+        if self.b_in_place:  # but for a last, partial panel, whose whole vectors would reach past the end
+            rest = self.width % self.code.nr
+            with self.f.when(rest > 0):
+                self.pack_b(self.width - rest, k, depth, self.edge)
+
+    def panel(self, j: Value, k: Value, depth: Value) -> Panel:
+        if not self.b_in_place:
+            return super().panel(j, k, depth)
+        is_partial = self.width - j < self.code.nr
+        start = self.b.at(*self.batch, self.left + j, k).unless(is_partial, self.edge)
+        return Panel(start, is_partial.select(k.like(self.code.nr), self.b.strides[3]))
+
+    def rows(self, i: Value, count: Value, k: Value, depth: Value) -> Multiply:
+        a, code = self.a, self.code
+        first, pitch = a.at(*self.batch, self.top + i, k), a.strides[2]
+        upcoming = first + i.like(code.mr) * pitch
+        if code.pack_a:
+            with self.f.when(i % self.a_rows < 1):
+                shape = ((self.height - i).at_most(self.a_rows), depth)
+                pack(first, (a.strides[2], a.strides[3]), shape, self.scratch, self.a_pitch, code.lanes)
+            first, pitch = self.scratch + i % self.a_rows * self.a_pitch, self.a_pitch
+        rows = [first + (count - 1).at_most(row) * pitch for row in range(code.mr)]
+
+        def multiply(tile: Microtile, panel: Panel, prefetch_b: Callable[[Value, Value], None]) -> None:
+            def prefetch(step: Value) -> None:
+                prefetch_b(step.like(0), step)
+                if a.strides[3] == 1:  # the next rows, in turns, so that each line is asked for once
+                    for row in range(0, code.mr, UNROLL):
+                        (upcoming + (step // UNROLL % UNROLL + row) * a.strides[2] + step).prefetch(level=2)
+
+            tile.multiply(rows, panel, depth, prefetch)
+
+        return multiply
+
+    def output_row(self, i: Value) -> list[Pointer]:
+        return self.output.row(*self.batch, self.top + i, self.left)

@@ -1,0 +1,224 @@
+"""How a product is blocked for registers, caches and threads."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from math import prod
+
+from tilewright.backends.cpu.arguments import Form
+from tilewright.backends.cpu.blocked import cost
+from tilewright.backends.cpu.blocked.conv import ConvTask, DenseTapsConvTask
+from tilewright.backends.cpu.blocked.loops import Sizes, Task, source
+from tilewright.backends.cpu.blocked.matmul import MatmulTask
+from tilewright.backends.cpu.blocked.microkernel import Code
+from tilewright.backends.cpu.launch import Launch, Operand
+from tilewright.backends.cpu.pool import SCRATCH_BYTES
+from tilewright.backends.cpu.prepack import TAPS_FIRST, has_dense_taps
+from tilewright.backends.cpu.schedule import CpuSchedule, P, lanes_of, shared_among
+from tilewright.backends.cpu.windows import WindowSchedule
+from tilewright.hardware.machine import Cpu
+from tilewright.layout import Layout
+from tilewright.tiling.padding import row_starts, spread_pitch
+from tilewright.tiling.parts import Group, Tile
+from tilewright.tiling.problem import Conv, Matmul
+from tilewright.tiling.schedule import require
+from tilewright.tiling.tensor import ceil_div, round_up
+
+
+@dataclass(frozen=True)
+class BlockedSchedule(CpuSchedule[P]):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        c, lanes, panel = self.choices, self.lanes, self.problem.b.panel
+        require(c.nr in (lanes, 2 * lanes, 4 * lanes), f"nr={c.nr} must be 1, 2 or 4 vectors of {lanes}")
+        require(panel % c.nr == 0, f"nr={c.nr} must divide the {panel} columns of the prepacked panels")
+        self.require_registers((c.mr + 1) * (c.nr // lanes) + 1)
+        require(c.mc % c.mr == 0, f"mc={c.mc} must be a multiple of mr={c.mr}")
+        require(c.nc % c.nr == 0, f"nc={c.nc} must be a multiple of nr={c.nr}")
+        scratch = self.sizes.sums_offset * self.dtype.itemsize + self.sums.nbytes
+        require(scratch <= SCRATCH_BYTES, f"the blocks take {scratch:,} bytes a thread, of {SCRATCH_BYTES:,}")
+
+    @property
+    @abstractmethod
+    def operands(self) -> Sequence[Operand]:
+        """As the kernel sees them."""
+
+    @property
+    @abstractmethod
+    def extents(self) -> tuple[int, int, int, int, int]:
+        """Matrices, m, n, the depth of one tap, and taps."""
+
+    @property
+    @abstractmethod
+    def a_block(self) -> Tile: ...
+
+    @property
+    def pack_a(self) -> bool:
+        return False
+
+    @property
+    def pack_b(self) -> bool:
+        return not self.problem.b.panel
+
+    @property
+    def kc(self) -> int:
+        return self.choices.kc
+
+    @property
+    def crowding(self) -> float:
+        """How full the rows that the microkernel reads side by side make their busiest L1 set."""
+        return 0.0
+
+    @cached_property
+    def b_block(self) -> Tile:
+        c, depth = self.choices, self.kc * self.extents[4]
+        layout = Layout(((c.nr, c.nc // c.nr if self.pack_b else 1), depth), ((1, c.nr * depth), c.nr))
+        return Tile("b", "L2", self.dtype, layout)
+
+    @cached_property
+    def sums(self) -> Tile:
+        """One microtile, or all of the block's if they must wait for another depth."""
+        c = self.choices
+        down, across = (c.mc // c.mr, c.nc // c.nr) if self.extents[3] > self.kc else (1, 1)
+        layout = Layout(((c.mr, down), (c.nr, across)), ((c.nr, c.mr * c.nc), (1, c.mr * c.nr)))
+        return Tile("sums", "L3" if down * across > 1 else "L1", self.dtype, layout)
+
+    @cached_property
+    def sizes(self) -> Sizes[int]:
+        c, size = self.choices, self.dtype.itemsize
+        b_offset = round_up(self.a_block.nbytes // size, self.lanes)
+        sums_offset = b_offset + self.b_block.nbytes // size
+        return Sizes(*self.extents[1:], c.mc, c.nc, self.kc, c.threads, b_offset, sums_offset)
+
+    @cached_property
+    def blocks(self) -> Group:
+        return Group("tasks", ceil_div(self.extents[1], self.choices.mc), ceil_div(self.extents[2], self.choices.nc))
+
+    @property
+    def parts(self) -> list[Tile | Group]:
+        return [*[self.a_block] * self.pack_a, *[self.b_block] * self.pack_b, self.sums, self.blocks]
+
+    @cached_property
+    def code(self) -> Code:
+        c, epilogue = self.choices, self.problem.epilogue
+        forms = tuple(Form.of(operand.tensor) for operand in self.operands)
+        return Code(
+            forms, self.dtype, self.lanes, c.mr, c.nr, self.pack_a, self.pack_b, epilogue.expr, epilogue.scalars
+        )
+
+    def launch(self, name: str, step: str, kind: type[Task], extra_sizes: Sequence[int]) -> Launch:
+        tasks, threads = self.extents[0] * self.blocks.size, self.choices.threads
+        limits = cost.limits(self.problem, self.machine, self.code, self.sizes, self.extents[0], self.crowding)
+        return Launch(
+            name,
+            step,
+            partial(source, kind, self.code),
+            self.operands,
+            [*self.sizes, *extra_sizes],
+            tasks,
+            threads,
+            shared_among(self.machine, tasks, threads, limits),
+            self.code.scalars,
+        )
+
+
+@dataclass(frozen=True)
+class SwappableSchedule(CpuSchedule[Matmul]):
+    @property
+    def swap(self) -> bool:
+        return self.choices.swap and not self.problem.b.panel
+
+    @cached_property
+    def oriented(self) -> list[Operand]:
+        if not self.swap:
+            return self.given
+        slots = [1, 0, *range(2, len(self.given))]
+        return list(map(Operand, self.problem.transposed().tensors, slots))
+
+
+@dataclass(frozen=True)
+class MatmulSchedule(SwappableSchedule, BlockedSchedule[Matmul]):
+    @property
+    def operands(self) -> list[Operand]:
+        return self.oriented
+
+    @cached_property
+    def extents(self) -> tuple[int, int, int, int, int]:
+        batch, m, n, k = self.problem.extents
+        return (batch, n, m, k, 1) if self.swap else (batch, m, n, k, 1)
+
+    @cached_property
+    def pack_a(self) -> bool:
+        """The microkernel can read rows of a where they lie, if they are dense and need no widening."""
+        a = self.operands[0].tensor
+        return self.choices.pack_a or a.dtype != self.dtype or not a.is_contiguous_along(-1)
+
+    @cached_property
+    def pack_b(self) -> bool:
+        b = self.operands[1].tensor
+        return not b.panel and (self.choices.pack_b or Form.of(b).strides[-2] != 1)
+
+    @cached_property
+    def a_block(self) -> Tile:
+        """Rows that must be transposed are packed many at a time: whole microtiles, and whole squares."""
+        size, a = self.dtype.itemsize, self.operands[0].tensor
+        pitch = round_up(spread_pitch(self.kc * size, self.machine.l1) // size, self.lanes)
+        rows = self.choices.mr * (1 if a.is_contiguous_along(-1) else self.lanes)
+        return Tile("a", "L2", self.dtype, Layout((rows, pitch), (pitch, 1)))
+
+    @property
+    def crowding(self) -> float:
+        pitch = self.a_block.shape[1] if self.pack_a else self.operands[0].tensor.strides[2]
+        return row_starts(self.choices.mr, pitch * self.dtype.itemsize, self.machine.l1).crowding
+
+    @cached_property
+    def launches(self) -> list[Launch]:
+        names = zip("ba" if self.swap else "ab", (self.pack_a, self.pack_b), strict=True)
+        packed = " and ".join(name for name, is_packed in names if is_packed) or "nothing"
+        step = f"multiply{' as the transpose' * self.swap}, packing {packed} block by block"
+        return [self.launch("matmul", step, MatmulTask, [self.problem.out.shape[1], *self.a_block.shape])]
+
+
+def joins_columns(problem: Conv, machine: Cpu) -> bool:
+    """A few channels make too short a loop for the microkernel, but a whole row of the filter does not."""
+    window, (_, channels, _, columns) = problem.horizontal, problem.b.shape
+    is_plain = problem.groups == 1 and window.dilation == 1 and min(window.before, window.after) >= 0
+    return is_plain and columns > 1 and channels < lanes_of(machine, problem.dtype)
+
+
+@dataclass(frozen=True)
+class ConvSchedule(BlockedSchedule[Conv], WindowSchedule):
+    @cached_property
+    def joins_columns(self) -> bool:
+        return joins_columns(self.problem, self.machine)
+
+    @property
+    def copies_images(self) -> bool:
+        return super().copies_images or self.joins_columns or self.problem.a.dtype != self.dtype
+
+    @cached_property
+    def operands(self) -> list[Operand]:
+        return [self.images, Operand(self.problem.b.permuted(*TAPS_FIRST), 1), *self.outputs]
+
+    @cached_property
+    def extents(self) -> tuple[int, int, int, int, int]:
+        groups, m, n, k = self.problem.extents
+        taps = prod(axis.taps for axis in self.axes)
+        return groups, m, n, k // taps, taps
+
+    @property
+    def kc(self) -> int:
+        return max(self.extents[3], 1) if self.joins_columns else self.choices.kc
+
+    @cached_property
+    def a_block(self) -> Tile:
+        return Tile("zeros", "L1", self.dtype, Layout(self.kc, 1))
+
+    @cached_property
+    def launches(self) -> list[Launch]:
+        filters, (vertical, horizontal) = self.problem.b, self.axes
+        kind = DenseTapsConvTask if self.pack_b and has_dense_taps(filters) else ConvTask
+        step = f"convolve through pointers to the pixels{', packing w block by block' * self.pack_b}"
+        sizes = [*vertical, *horizontal, filters.shape[3] // horizontal.taps]
+        return [*self.image_copy, self.launch("conv", step, kind, sizes)]

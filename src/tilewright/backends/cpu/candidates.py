@@ -1,0 +1,102 @@
+"""The choices worth pricing."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from tilewright.backends.cpu.blocked.schedule import joins_columns
+from tilewright.backends.cpu.pool import SCRATCH_BYTES
+from tilewright.backends.cpu.prepack import panel_widths
+from tilewright.backends.cpu.schedule import CpuChoices, lanes_of
+from tilewright.dtypes import accumulator
+from tilewright.hardware.machine import Cpu
+from tilewright.tiling.problem import Conv, Matmul
+from tilewright.tiling.tensor import ceil_div, round_up
+
+_TASK_FLOPS = 1 << 31  # a task ends within tens of milliseconds, so that Ctrl-C and idle threads need not wait
+_MOST_DEPTH = 2048  # longer chains of additions lose accuracy
+_STREAMS = 16  # as many rows as the hardware prefetches side by side
+_FEW = 256  # rows: above this, packing the other operand costs next to nothing
+
+
+def _even_block(extent: int, most: int, multiple: int, ways: int = 1) -> int:
+    """The size that cuts `extent` into equal blocks of at most about `most`, in a count that `ways` divides."""
+    extent, most = max(extent, 1), max(most - most % multiple, multiple)
+    return round_up(ceil_div(extent, round_up(ceil_div(extent, most), ways)), multiple)
+
+
+def _teams(machine: Cpu, flops: int, batch: int = 1) -> Iterator[tuple[int, int, int]]:
+    """Threads, and how many blocks they need along m and along n."""
+    # Each thread should get more work than it takes to wake.
+    worthwhile = int(flops / (machine.wake_seconds * machine.clock_hz * machine.fma_bytes_per_cycle / 8))
+    threads = max(1, min(machine.cores, worthwhile))
+    if threads < 4:
+        yield 1, 1, 1
+    ways = ceil_div(threads, max(batch, 1))
+    downs = [down for down in range(1, ways + 1) if ways % down == 0]
+    if threads > 1:
+        yield from ((threads, down, ways // down) for down in {1, downs[len(downs) // 2], ways})
+
+
+def _microtiles(machine: Cpu, problem: Matmul | Conv, m: int, n: int) -> Iterator[tuple[int, int]]:
+    """Of each width, the height that wastes the least."""
+    widths = panel_widths(machine, problem.dtype)
+    for nr in widths:
+        if nr == widths[-1] or 2 * n > nr:
+            most = 6 if nr == widths[0] else 8
+            yield min(range(most, 0, -1), key=lambda mr: ceil_div(m, mr) * (mr + 0.15 + 0.5 * (mr < 4))), nr
+            if n % nr == 0 and nr == widths[0]:
+                return
+
+
+def _blocks(
+    machine: Cpu, problem: Matmul | Conv, m: int, n: int, k: int, taps: int = 1, **flags: bool
+) -> Iterator[CpuChoices]:
+    size, lanes = accumulator(problem.dtype).itemsize, lanes_of(machine, problem.dtype)
+    # The next block of prepacked weights is fetched while this one is in use.
+    room = machine.l2.nbytes // (3 if problem.b.panel and m < _FEW else 2) // size
+    for (mr, nr), (threads, down, across) in product(
+        _microtiles(machine, problem, m, n), _teams(machine, problem.flops, problem.extents[0])
+    ):
+        shallow = max(machine.l1.nbytes // 16 // size, room // round_up(max(ceil_div(n, across), 1), nr))
+        depths = {min(_MOST_DEPTH, shallow), min(_MOST_DEPTH * 3 // 2, room // nr)}
+        for most_depth in depths if flags.get("pack_b", True) else {_STREAMS, *depths}:
+            kc = _even_block(k, most_depth // taps, lanes if most_depth >= lanes * taps else 1)
+            nc = _even_block(n, room // (kc * taps), nr, across)
+            most_rows = min(SCRATCH_BYTES // 2 // (nc * size) if k > kc else m, _TASK_FLOPS // (nc * max(k * taps, 1)))
+            yield CpuChoices(
+                mr, nr, _even_block(m, max(most_rows, min(m, 4 * _FEW)), mr, down), nc, kc, threads, **flags
+            )
+
+
+def for_matmul(problem: Matmul, machine: Cpu) -> Iterator[CpuChoices]:
+    batch, m, n, k = problem.extents
+    lanes, size = lanes_of(machine, problem.dtype), accumulator(problem.dtype).itemsize
+    yield from _blocks(machine, problem, m, n, k)
+    if problem.b.panel:
+        return
+    if m < _FEW or not (problem.out.is_contiguous_along(-1) and problem.a.is_contiguous_along(-1)):
+        yield from _blocks(machine, problem, n, m, k, swap=True)
+    for swap, rows, columns, streamed in ((False, m, n, problem.b), (True, n, m, problem.a)):
+        if rows < _FEW and streamed.is_contiguous_along(-2):
+            yield from _blocks(machine, problem, rows, columns, k, swap=swap, pack_b=False)
+        if rows < 2 * lanes:
+            mr = _even_block(rows, machine.vector_registers // 8, 1)
+            mc = _even_block(rows, machine.l2.nbytes // 2 // (max(k, 1) * size), mr)
+            for threads, down, across in _teams(machine, 4 * problem.flops, batch):
+                nc = _even_block(columns, _TASK_FLOPS // 16 // (mc * max(k, 1)), 4, down * across)
+                yield CpuChoices(mr, lanes, mc, round_up(nc, lanes), max(k, 1), threads, swap=swap, dot=True)
+
+
+def for_conv(problem: Conv, machine: Cpu) -> Iterator[CpuChoices]:
+    (_, m, n, k), (r, s) = problem.extents, problem.b.shape[2:]
+    taps = r if joins_columns(problem, machine) else r * s
+    yield from _blocks(machine, problem, m, n, k // taps, taps)
+
+
+def for_depthwise(problem: Conv, machine: Cpu) -> Iterator[CpuChoices]:
+    (images, channels, height, columns), width = problem.out.shape, problem.b.shape[1]
+    lanes, teams = lanes_of(machine, problem.dtype), {team[0] for team in _teams(machine, 4 * problem.flops)}
+    for vectors, pixels, threads in product((3, 2, 1), (7, 4, 3, 2, 1), sorted(teams)):
+        if vectors == 1 or (vectors * width <= 4 and vectors * lanes <= channels):
+            rows = _even_block(images * height, _TASK_FLOPS // 64 // max(channels * columns, 1), 1, threads)
+            yield CpuChoices(pixels, vectors * lanes, rows * columns, max(channels, 1), width, threads)

@@ -1,0 +1,174 @@
+"""Convolution whose groups are narrower than a vector: depthwise, and groups of 2, 4 or 8 channels.
+
+Vectors run along the channels, across groups. A group of `width` channels keeps `width` sums for each vector: in sum
+d, lane c gathers what input channel c gives to filter c xor d. So the inner loop needs no shuffle, and the sums are
+brought to their filters' lanes once, at the end. Depthwise convolution is the case of width 1.
+"""
+
+from dataclasses import dataclass
+from functools import cache, cached_property, partial, reduce
+from operator import add
+from typing import NamedTuple
+
+from tilewright.backends.cpu.arguments import Form, View, unpack
+from tilewright.backends.cpu.epilogue import Output, instructions
+from tilewright.backends.cpu.ir import I64, POINTER, Function, Value, Variable, new_module
+from tilewright.backends.cpu.launch import LINE_BYTES, WORKSPACE, Launch, Operand
+from tilewright.backends.cpu.memory import STORAGE, Pointer
+from tilewright.backends.cpu.prepack import packed_filters, prepack_launch
+from tilewright.backends.cpu.schedule import fma_cycles, shared_among
+from tilewright.backends.cpu.windows import Axis, WindowSchedule
+from tilewright.dtypes import DType
+from tilewright.scalar.expr import Expr
+from tilewright.tiling.parts import Group
+from tilewright.tiling.schedule import require
+from tilewright.tiling.tensor import Tensor, ceil_div, round_up
+
+_AXIS = len(Axis._fields)
+
+
+class _Code(NamedTuple):
+    forms: tuple[Form, ...]
+    dtype: DType
+    lanes: int
+    pixels: int
+    vectors: int
+    width: int
+    epilogue: Expr
+    scalars: int
+
+
+@dataclass(frozen=True)
+class DepthwiseSchedule(WindowSchedule):
+    """A microtile is mr pixels of a row by nr channels. A task is about mc pixels, in whole rows."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        c, lanes = self.choices, self.lanes
+        require(c.nr % lanes == 0, f"nr={c.nr} must be whole vectors of {lanes}")
+        require(lanes % self.width == 0, f"groups of {self.width} channels are wider than a vector of {self.dtype}")
+        self.require_registers(c.mr * (c.nr // lanes * self.width + 1) + 1)
+
+    @property
+    def width(self) -> int:
+        return self.problem.b.shape[1]
+
+    @property
+    def rows(self) -> int:
+        return ceil_div(self.choices.mc, self.problem.out.shape[3])
+
+    @property
+    def parts(self) -> list[Group]:
+        images, _, height, _ = self.problem.out.shape
+        return [Group("tasks", ceil_div(images * height, self.rows))]
+
+    @cached_property
+    def launches(self) -> list[Launch]:
+        c, problem, machine, (images, channels, height, _) = (
+            self.choices,
+            self.problem,
+            self.machine,
+            self.problem.out.shape,
+        )
+        weights, layout = Operand(Tensor.dense(problem.b.dtype, [1, problem.b.size]), 1), []
+        if not problem.b.panel:
+            offset = round_up(self.images.tensor.span.stop + LINE_BYTES, LINE_BYTES) * self.copies_images
+            weights = Operand(weights.tensor, WORKSPACE, offset)
+            packed = weights._replace(tensor=packed_filters(problem.b, problem.groups, machine)[0])
+            layout = [prepack_launch(self.given[1], packed, problem.groups, machine, threads=1)]
+        operands, epilogue, tasks = [self.images, weights, *self.outputs], problem.epilogue, self.parts[0].size
+        forms = tuple(Form.of(operand.tensor) for operand in operands)
+        code = _Code(
+            forms, self.dtype, self.lanes, c.mr, c.nr // self.lanes, self.width, epilogue.expr, epilogue.scalars
+        )
+        launch = Launch(
+            "depthwise",
+            "convolve with vectors across the groups",
+            partial(_source, code),
+            operands,
+            [*self.axes[0], *self.axes[1], images * height, self.rows, channels],
+            tasks,
+            c.threads,
+            shared_among(machine, tasks, c.threads, self._limits(code)),
+            epilogue.scalars,
+        )
+        return [*self.image_copy, *layout, launch]
+
+    def _limits(self, code: _Code) -> dict[str, float]:
+        images, channels, height, width = self.problem.out.shape
+        taps, results = self.axes[0].taps * self.axes[1].taps, code.pixels * code.vectors
+        step = fma_cycles(self.machine, results * code.width, results + code.vectors * code.width) + code.pixels
+        cycles = taps * step + results * (2 * code.width + instructions(code.epilogue)) + 30
+        tiles = images * height * ceil_div(width, code.pixels) * ceil_div(channels, self.choices.nr)
+        return {
+            "FMA units": tiles * cycles / self.machine.clock_hz,
+            "memory": 0.5 * self.problem.least_bytes / self.bandwidth,
+        }
+
+
+@dataclass(frozen=True)
+class _Row:
+    """Emits the microtiles of one row of the output."""
+
+    code: _Code
+    images: View
+    weights: Pointer
+    zeros: Pointer
+    output: Output
+    vertical: Axis[Value]
+    horizontal: Axis[Value]
+    channels: Value
+    image: Value
+    p: Value
+
+    def microtile(self, q: Value, channel: Value, vectors: int, count: Value | None = None) -> None:
+        f, code, vertical, horizontal = q.function, self.code, self.vertical, self.horizontal
+        zero, offsets = f.constant(0, STORAGE[code.dtype], code.lanes), range(0, vectors * code.lanes, code.lanes)
+        sums = [[[Variable(zero) for _ in range(code.width)] for _ in offsets] for _ in range(code.pixels)]
+        with f.loop(0, vertical.taps) as r:
+            y = self.p * vertical.stride + r * vertical.dilation - vertical.before
+            with f.when(y.within(vertical.extent)), f.loop(0, horizontal.taps) as s:
+                first = q * horizontal.stride + s * horizontal.dilation - horizontal.before
+                pixels = [
+                    self.zeros.unless(x.within(horizontal.extent), self.images.at(self.image, y, x, channel))
+                    for x in (first + horizontal.stride * pixel for pixel in range(code.pixels))
+                ]
+                tap = self.weights + (r * horizontal.taps + s) * code.width * self.channels + channel
+                for vector, offset in enumerate(offsets):
+                    values = [(pixel + offset).load(code.dtype, code.lanes, count) for pixel in pixels]
+                    for diagonal in range(code.width):
+                        weight = (tap + self.channels * diagonal + offset).load(code.dtype, code.lanes, count)
+                        for value, totals in zip(values, sums, strict=True):
+                            total = totals[vector][diagonal]
+                            total.set(value.fma(weight, total.get()))
+        for pixel, totals in enumerate(sums):
+            with f.when(q + pixel < horizontal.positions):
+                for offset, diagonals in zip(offsets, totals, strict=True):
+                    where = self.output.row(self.image, self.p, q + pixel, channel + offset)
+                    self.output.store(_to_their_filters([total.get() for total in diagonals]), where, count)
+
+
+def _to_their_filters(sums: list[Value]) -> Value:
+    return reduce(add, (x.shuffle(x, [lane ^ diagonal for lane in range(x.lanes)]) for diagonal, x in enumerate(sums)))
+
+
+@cache
+def _source(code: _Code) -> str:
+    module, lanes, nr = new_module("depthwise"), code.lanes, code.vectors * code.lanes
+    with Function(module, "task", [POINTER, I64, POINTER]) as f:
+        block, task, scratch = f.arguments
+        (images, weights, *outputs), scalars, sizes = unpack(block, code.forms, code.scalars, 2 * _AXIS + 3)
+        vertical, horizontal, (all_rows, rows, channels) = Axis(*sizes[:_AXIS]), Axis(*sizes[_AXIS:-3]), sizes[-3:]
+        output, zeros = Output(code.epilogue, code.dtype, outputs, scalars), Pointer(scratch, images.base.dtype)
+        for offset in range(0, nr, lanes):
+            (zeros + offset).store(f.constant(0, STORAGE[code.dtype], lanes))
+        with f.loop(task * rows, all_rows.at_most(task * rows + rows)) as index:
+            where = index // vertical.positions, index % vertical.positions
+            row = _Row(code, images, weights.base, zeros, output, vertical, horizontal, channels, *where)
+            whole = channels - channels % nr
+            with f.loop(0, horizontal.positions, code.pixels) as q:
+                with f.loop(0, whole, nr) as channel:
+                    row.microtile(q, channel, code.vectors)
+                with f.loop(whole, channels, lanes) as channel:
+                    row.microtile(q, channel, 1, channels - channel)
+    return str(module)

@@ -1,0 +1,127 @@
+"""The kernel for matrix-vector products and their like: vectors run along k, and nothing is packed.
+
+A few rows of b at a time meet all of the task's rows of a. The lanes of each sum are added up at the end.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+
+from tilewright.backends.cpu.arguments import Form, unpack
+from tilewright.backends.cpu.blocked.schedule import SwappableSchedule
+from tilewright.backends.cpu.epilogue import Output, instructions
+from tilewright.backends.cpu.ir import I64, POINTER, Function, Number, Value, Variable, new_module
+from tilewright.backends.cpu.launch import Launch
+from tilewright.backends.cpu.memory import STORAGE, Pointer
+from tilewright.backends.cpu.schedule import fma_cycles, l2_bytes_per_cycle, shared_among
+from tilewright.dtypes import DType
+from tilewright.scalar.expr import Expr
+from tilewright.tiling.parts import Group
+from tilewright.tiling.tensor import ceil_div
+
+_MOST_COLUMNS = 4
+
+
+@dataclass(frozen=True)
+class DotSchedule(SwappableSchedule):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_registers((self.choices.mr + 1) * (self.columns + 1) - self.columns)
+
+    @property
+    def columns(self) -> int:
+        return min(_MOST_COLUMNS, self.lanes)
+
+    @cached_property
+    def blocks(self) -> Group:
+        m, n = self.oriented[2].tensor.shape[2:]
+        return Group("tasks", ceil_div(m, self.choices.mc), ceil_div(n, self.choices.nc))
+
+    @property
+    def parts(self) -> list[Group]:
+        return [self.blocks]
+
+    @cached_property
+    def launches(self) -> list[Launch]:
+        c, epilogue, (batch, _, _, k) = self.choices, self.problem.epilogue, self.problem.extents
+        forms = tuple(Form.of(operand.tensor) for operand in self.oriented)
+        _, inner_batch, m, n = self.oriented[2].tensor.shape
+        tasks = batch * self.blocks.size
+        launch = Launch(
+            "dot",
+            f"take dot products of rows{', as the transpose' * self.swap}, packing nothing",
+            partial(_source, forms, self.dtype, self.lanes, c.mr, self.columns, epilogue.expr, epilogue.scalars),
+            self.oriented,
+            [inner_batch, m, n, k, c.mc, c.nc],
+            tasks,
+            c.threads,
+            shared_among(self.machine, tasks, c.threads, self._limits()),
+            epilogue.scalars,
+        )
+        return [launch]
+
+    def _limits(self) -> dict[str, float]:
+        machine, mr, columns = self.machine, self.choices.mr, self.columns
+        (batch, _, _, k), (a, b, out) = self.problem.extents, (operand.tensor for operand in self.oriented[:3])
+        m, n = out.shape[2:]
+        loads = sum(rows * (1 if t.is_contiguous_along(-1) else 3 * self.lanes) for t, rows in ((a, mr), (b, columns)))
+        from_l2 = (mr + columns) * machine.vector_bytes * (min(m, self.choices.mc) * k * 8 > machine.l1.nbytes)
+        step = max(fma_cycles(machine, mr * columns, loads), from_l2 / l2_bytes_per_cycle(machine))
+        cycles = ceil_div(k, self.lanes) * step + mr * (25 + instructions(self.problem.epilogue.expr)) + 20
+        multiply = batch * ceil_div(m, mr) * ceil_div(n, columns) * cycles / machine.clock_hz
+        fetch = (a.distinct_bytes * self.blocks.n + b.distinct_bytes * self.blocks.m) / self.bandwidth
+        return {"FMA units": multiply, "memory": max(fetch - 0.8 * multiply, 0)}
+
+
+def _totals(sums: Sequence[Value]) -> Value:
+    """A vector whose lane i is the total of sums[i]. Their number is a power of two, and at most their lanes."""
+
+    def added_in_pairs(first: Value, second: Value, lanes: int) -> Value:
+        return first.shuffle(second, range(0, 2 * lanes, 2)) + first.shuffle(second, range(1, 2 * lanes, 2))
+
+    level = list(sums)
+    while len(level) > 1:
+        level = [added_in_pairs(x, y, x.lanes) for x, y in zip(level[::2], level[1::2], strict=True)]
+    (total,) = level
+    while total.lanes > len(sums):
+        total = added_in_pairs(total, total, total.lanes // 2)
+    return total
+
+
+@cache
+def _source(forms: tuple[Form, ...], dtype: DType, lanes: int, mr: int, columns: int, expr: Expr, scalars: int) -> str:
+    module = new_module("dot")
+    with Function(module, "task", [POINTER, I64, POINTER]) as f:
+        block, task = f.arguments[:2]
+        (a, b, *outputs), scalar_values, (inner_batch, m, n, k, mc, nc) = unpack(block, forms, scalars, 6)
+        output, across, down = Output(expr, dtype, outputs, scalar_values), n.blocks_of(nc), m.blocks_of(mc)
+        left, top, matrix = task % across * nc, task // across % down * mc, task // across // down
+        batch, right, bottom = (matrix // inner_batch, matrix % inner_batch), n.at_most(left + nc), m.at_most(top + mc)
+
+        def load(start: Pointer, stride: Number, count: Value | None) -> Value:
+            """A stride that is 0 when compiling would fill the lanes past the count too."""
+            return start.load(dtype, lanes, count, stride if stride == 1 else f.constant(stride))
+
+        with f.loop(left, right, columns) as j, f.loop(top, bottom, mr) as i:
+            sums = [[Variable(f.constant(0, STORAGE[dtype], lanes)) for _ in range(columns)] for _ in range(mr)]
+
+            def step(depth: Value, count: Value | None) -> None:
+                # Rows past the end repeat the last one, and are never stored.
+                rows = [a.at(*batch, (i + row).at_most(bottom - 1), depth) for row in range(mr)]
+                values = [load(row, a.strides[3], count) for row in rows]
+                for column in range(columns):
+                    weights = b.at(*batch, (j + column).at_most(right - 1), depth)
+                    b.at(*batch, j + column + columns, depth).prefetch(level=2)
+                    factor = load(weights, b.strides[3], count)
+                    for value, totals in zip(values, sums, strict=True):
+                        totals[column].set(value.fma(factor, totals[column].get()))
+
+            whole = k - k % lanes
+            with f.loop(0, whole, lanes) as depth:
+                step(depth, None)
+            with f.when(whole < k):
+                step(whole, k - whole)
+            for row, totals in enumerate(sums):
+                with f.when(i + row < bottom):
+                    output.store(_totals([t.get() for t in totals]), output.row(*batch, i + row, j), right - j)
+    return str(module)

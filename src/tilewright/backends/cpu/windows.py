@@ -1,0 +1,121 @@
+"""A convolution's geometry as its kernels see it, and the copy that makes its images channels-last."""
+
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from typing import Generic, NamedTuple, TypeVar
+
+from tilewright.backends.cpu.arguments import Form, unpack
+from tilewright.backends.cpu.ir import I64, POINTER, Function, new_module
+from tilewright.backends.cpu.launch import WORKSPACE, Launch, Operand
+from tilewright.backends.cpu.memory import STORAGE
+from tilewright.backends.cpu.packing import pack
+from tilewright.backends.cpu.prepack import packed_filters
+from tilewright.backends.cpu.schedule import CpuSchedule, shared_among
+from tilewright.dtypes import accumulator
+from tilewright.tiling.problem import Conv
+from tilewright.tiling.schedule import require
+from tilewright.tiling.tensor import Tensor, round_up
+
+T = TypeVar("T")
+CHANNELS_LAST = (0, 2, 3, 1)
+
+
+class Axis(NamedTuple, Generic[T]):
+    """The height or the width. A tap at an output position reads position · stride + tap · dilation − before."""
+
+    extent: T
+    positions: T
+    taps: T
+    stride: T
+    dilation: T
+    before: T
+
+
+@dataclass(frozen=True)
+class WindowSchedule(CpuSchedule[Conv]):
+    """Kernels see tensors as (N, H, W, C), and need the channels of the images dense."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        filters, groups = self.problem.b, self.problem.groups
+        require(
+            not filters.panel or filters.strides == packed_filters(filters, groups, self.machine)[0].strides,
+            f"w was prepacked for other groups or another machine; use prepack(w, groups={groups})",
+        )
+
+    @property
+    def joins_columns(self) -> bool:
+        """Whether a row of the filter is read as one run of memory, which needs the padding written out."""
+        return False
+
+    @property
+    def copies_images(self) -> bool:
+        return not self.problem.a.is_contiguous_along(1)
+
+    @cached_property
+    def margins(self) -> tuple[int, int]:
+        window = self.problem.horizontal
+        return (window.before, window.after) if self.joins_columns else (0, 0)
+
+    @cached_property
+    def images(self) -> Operand:
+        given = self.problem.a.permuted(*CHANNELS_LAST)
+        if not self.copies_images:
+            return Operand(given, 0)
+        count, height, width, channels = given.shape
+        width += sum(self.margins)
+        # Pixels are written as whole vectors. Where one holds all channels, the next pixel overwrites its excess.
+        pixel = channels if channels <= self.lanes else round_up(channels, self.lanes)
+        row = round_up(width * pixel, self.lanes) + self.lanes
+        return Operand(Tensor(self.dtype, (count, height, width, channels), (height * row, row, pixel, 1)), WORKSPACE)
+
+    @cached_property
+    def outputs(self) -> list[Operand]:
+        return [Operand(tensor.permuted(*CHANNELS_LAST), slot) for tensor, slot, _ in self.given[2:]]
+
+    @cached_property
+    def axes(self) -> list[Axis[int]]:
+        problem = self.problem
+        extents = zip(self.images.tensor.shape[1:3], problem.out.shape[2:], problem.b.shape[2:], strict=True)
+        vertical, horizontal = (
+            Axis(*extent, window.stride, window.dilation, window.before)
+            for extent, window in zip(extents, (problem.vertical, problem.horizontal), strict=True)
+        )
+        return [vertical, horizontal._replace(taps=1, before=0) if self.joins_columns else horizontal]
+
+    @property
+    def image_copy(self) -> list[Launch]:
+        if not self.copies_images:
+            return []
+        given, copy, threads = self.problem.a.permuted(*CHANNELS_LAST), self.images.tensor, self.choices.threads
+        count, height, width, channels = given.shape
+        seconds = 3 * copy.distinct_bytes / self.bandwidth + 4 * count * height * width / self.machine.clock_hz
+        launch = Launch(
+            "images",
+            f"copy x to channels-last {copy.dtype}{', with its side padding' * self.joins_columns}",
+            partial(_copy_source, Form.of(given), Form.of(copy), self.lanes),
+            [Operand(given, 0), self.images],
+            [height, width, channels, *self.margins],
+            count * height,
+            threads,
+            shared_among(self.machine, count * height, threads, {"packing": seconds}),
+        )
+        return [launch]
+
+
+@cache
+def _copy_source(given: Form, copy: Form, lanes: int) -> str:
+    """A task copies one row of one image, from left to right."""
+    module = new_module("images")
+    with Function(module, "task", [POINTER, I64, POINTER]) as f:
+        block, task = f.arguments[:2]
+        (source, target), _, (height, width, channels, before, after) = unpack(block, [given, copy], 0, 5)
+        start, pitch = (task // height, task % height, f.constant(0), f.constant(0)), target.strides[2]
+        row, zeros = target.at(*start), f.constant(0, STORAGE[accumulator(copy.dtype)], lanes)
+        with f.loop(0, before * pitch, lanes) as offset:
+            (row + offset).store(zeros)
+        strides = (source.strides[2], source.strides[3])
+        pack(source.at(*start), strides, (width, channels), row + before * pitch, pitch, lanes)
+        with f.loop(0, after * pitch, lanes) as offset:
+            (row + (before + width) * pitch + offset).store(zeros)
+    return str(module)
