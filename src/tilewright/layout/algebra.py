@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import combinations
 from math import prod
 from typing import Any, TypeAlias, TypeVar, overload
 
@@ -186,7 +187,11 @@ def _by_stride(leaves: Sequence[Leaf]) -> list[tuple[int, int, int]]:
     for extent, stride in leaves:
         found.append((stride, step, extent))
         step *= extent
-    return sorted(found)
+    # C++'s exchange sort is not stable, and the order that it leaves equal strides in shows in the answer.
+    for i, j in combinations(range(len(found)), 2):
+        if found[j][0] < found[i][0]:
+            found[i], found[j] = found[j], found[i]
+    return found
 
 
 def right_inverse(layout: Layout) -> Layout:

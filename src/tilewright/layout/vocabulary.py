@@ -124,10 +124,10 @@ _SPELLINGS: dict[str, Callable[..., Any]] = {
     "decltype": lambda value: value,
     "slice": lambda coordinate, layout: index(layout, (coordinate,)),
 }
-_FUNCTIONS = {name: function for names, function in _SPELLINGS.items() for name in names.split()}
-_FUNCTIONS |= {operation.__name__: operation for operation in _OPERATIONS}
-_FUNCTIONS |= {name: partial(Tag, name) for name in (*_ROW_MAJOR, *_COLUMN_MAJOR, *_WGMMA_TAGS, *_ELEMENT_BITS)}
-_FUNCTIONS |= {
+FUNCTIONS = {name: function for names, function in _SPELLINGS.items() for name in names.split()}
+FUNCTIONS |= {operation.__name__: operation for operation in _OPERATIONS}
+FUNCTIONS |= {name: partial(Tag, name) for name in (*_ROW_MAJOR, *_COLUMN_MAJOR, *_WGMMA_TAGS, *_ELEMENT_BITS)}
+FUNCTIONS |= {
     f"Layout_{major}_{kind}_Atom": partial(_wgmma_tile, major, row_bytes)
     for major in ("K", "MN")
     for kind, row_bytes in (("INTER", 16), ("SW32", 32), ("SW64", 64), ("SW128", 128))
@@ -138,8 +138,8 @@ def apply(name: str, arguments: tuple[Any, ...]) -> Any:
     """The value of `name<arguments>`, `name(arguments)` or a bare `name`."""
     if is_atom_name(name):
         return find_atom(name)
-    if (function := _FUNCTIONS.get(name)) is None:
-        close = [each for each in get_close_matches(name[:64], _FUNCTIONS, n=1) if not re.fullmatch(r"\w\w?", each)]
+    if (function := FUNCTIONS.get(name)) is None:
+        close = [each for each in get_close_matches(name[:64], FUNCTIONS, n=1) if not re.fullmatch(r"\w\w?", each)]
         hint = f"did you mean {close[0]}?" if close else f"define it first, as in `{name[:40]} = 4;`"
         raise InputError(f"unknown name {name[:40]!r} ({hint})")
     try:
