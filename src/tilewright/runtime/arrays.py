@@ -72,17 +72,21 @@ class Library(ABC):
         return Tensor(dtype, tuple(shape), strides, gcd(misalignment, MAX_ALIGNMENT)), self.device(device)
 
 
+# NumPy's ABI puts an array's address straight after the object's header. `.ctypes.data` takes ten times as long.
+_DATA_OFFSET, _word_at = object.__basicsize__, ctypes.c_size_t.from_address
+
+
 class _NumPy(Library):
     name = "NumPy"
 
     def inspect(self, array: Any) -> tuple[Any, int, Signature]:
         if not (array.flags.aligned and array.dtype.isnative):
             array = array.astype(array.dtype.newbyteorder("="))
-        address = array.ctypes.data
+        address = _word_at(id(array) + _DATA_OFFSET).value
         return array, address, (self, array.shape, array.strides, array.dtype, None, address % MAX_ALIGNMENT)
 
     def address(self, array: Any) -> int:
-        return int(array.ctypes.data)
+        return _word_at(id(array) + _DATA_OFFSET).value
 
     def device(self, native: Any) -> Device:
         return HOST
