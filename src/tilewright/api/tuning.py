@@ -9,6 +9,7 @@ from typing import Any
 from tilewright.api.machines import backend_of, check_runs_on, device_of
 from tilewright.errors import InputError
 from tilewright.hardware.machine import Cpu, Gpu
+from tilewright.runtime.arrays import aligned_bytes
 from tilewright.runtime.log import TIMINGS, log
 from tilewright.runtime.samples import check_fits_in_memory, normal_memory
 from tilewright.runtime.timing import Stopwatch, host_stopwatch, interleaved_medians
@@ -19,7 +20,7 @@ _MOST_CANDIDATES = 12
 _BUDGET_SECONDS = 15.0  # for compiling and a first timing; the rounds then take at most as long again
 
 
-def _timer(schedule: AnySchedule) -> Callable[[Any], Stopwatch]:
+def timer_for(schedule: AnySchedule) -> Callable[[Any], Stopwatch]:
     """Makes stopwatches for schedules of this one's problem, all on the same operands."""
     problem, machine = schedule.problem, schedule.machine
     if not isinstance(machine, Cpu | Gpu):
@@ -33,18 +34,21 @@ def _timer(schedule: AnySchedule) -> Callable[[Any], Stopwatch]:
         return lambda each: bed.stopwatch(bed.calls(each), each.price.seconds)
     memories = [normal_memory(tensor, seed) for seed, tensor in enumerate(problem.tensors)]
 
-    def run(kernel: Any) -> None:
-        addresses = (m.ctypes.data - t.span.start for m, t in zip(memories, problem.tensors, strict=True))
-        kernel(tuple(addresses), (1.0,) * problem.epilogue.scalars, 0)
+    addresses = [m.ctypes.data - t.span.start for m, t in zip(memories, problem.tensors, strict=True)]
 
-    return lambda each: host_stopwatch(partial(run, backend_of(machine).build(each, 0)))
+    def run(kernel: Any, workspace: Any, _kept_alive: object) -> None:
+        kernel((*addresses, workspace.ctypes.data), (1.0,) * problem.epilogue.scalars, 0)
+
+    return lambda each: host_stopwatch(
+        partial(run, backend_of(machine).build(each, 0), aligned_bytes(each.workspace_bytes), memories)
+    )
 
 
 def tuned(decision: Decision) -> Decision:
     first = decision.schedule
     if not first.problem.out.size:
         return decision
-    timer, backend, deadline = _timer(first), backend_of(first.machine), time.monotonic() + _BUDGET_SECONDS
+    timer, backend, deadline = timer_for(first), backend_of(first.machine), time.monotonic() + _BUDGET_SECONDS
     schedules, stopwatches, round_seconds = [], [], 0.0
     for candidate in (first, *decision.runners_up)[:_MOST_CANDIDATES]:
         schedules.append(backend.schedule(first.problem, first.machine, candidate.choices))
