@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from math import prod
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -32,13 +33,15 @@ from tilewright.layout.mma import AXES
 from tilewright.layout.parser import MAX_CHARACTERS, evaluate
 from tilewright.layout.swizzle import SwizzledLayout
 
+_MAX_LISTED = 512  # accumulators a thread; no GPU has registers for more
+
 Svg = Annotated[Path | None, Option("--svg", metavar="FILE", help="Draw to an SVG file.")]
 Latex = Annotated[Path | None, Option("--latex", metavar="FILE", help="Draw to a LaTeX document.")]
 Picture = Annotated[bool, Option(help="Draw in the terminal.")]
 
 
 def _text(argument: str) -> str:
-    return sys.stdin.read(MAX_CHARACTERS + 1) if argument == "-" else argument
+    return sys.stdin.buffer.read(4 * MAX_CHARACTERS + 4).decode(errors="replace") if argument == "-" else argument
 
 
 @contextmanager
@@ -159,8 +162,9 @@ def _mma_report(tiled: TiledMMA, thread: int) -> dict[str, Any]:
     for operand in "ABC":
         with suppress(InputError):  # threads with gaps, or part tiles, have no such layout
             report[f"layout_{operand}"] = str(tiled.thread_value_layout(operand))
-    held = tiled.partition_C(tiled.whole_tiles("C"), thread)
-    return report | {"thread": thread, "partition_C": held, "cpp": cpp.tiled_mma_call(tiled)}
+    if prod(shape := tiled.whole_tiles("C")) <= _MAX_LISTED * tiled.threads:
+        report |= {"thread": thread, "partition_C": tiled.partition_C(shape, thread)}
+    return report | {"cpp": cpp.tiled_mma_call(tiled)}
 
 
 def mma(

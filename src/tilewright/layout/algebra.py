@@ -67,9 +67,9 @@ def merged(leaves: Sequence[Leaf]) -> list[Leaf]:
 
 
 def _occupied(layout: Layout) -> list[Leaf]:
-    if 0 in flatten(layout.shape):
+    if 0 in (extents := flatten(layout.shape)):
         raise InputError(f"{layout} is empty; this operation needs extents of 1 or more")
-    return layout.leaves
+    return list(zip(extents, flatten(layout.stride), strict=True))
 
 
 def coalesce(layout: AnyLayout) -> AnyLayout:
@@ -97,11 +97,17 @@ def _compose_leaf(outer: Sequence[Leaf], count: int, skip: int) -> list[Leaf]:
     return leaves
 
 
+def _scaled(tree: IntTuple, factor: int) -> IntTuple:
+    return tree * factor if isinstance(tree, int) else tuple([_scaled(branch, factor) for branch in tree])
+
+
 def compose(outer: Layout, inner: Layout) -> tuple[Layout, str | None]:
     """C++'s answer and, if that is not `outer(inner(i))`, where it goes wrong."""
     # The last mode is unbounded, so its stride counts even at size 1.
     *bounded, (last_extent, last_stride) = _occupied(outer) or [(1, 0)]
     flat = merged([*bounded, (max(last_extent, 2), last_stride)])
+    if len(flat) == 1:
+        return unchecked(inner.shape, _scaled(inner.stride, flat[0][1])), None
     steps: list[Leaf] = []
     answer: list[Leaf] = []
 
@@ -119,7 +125,7 @@ def compose(outer: Layout, inner: Layout) -> tuple[Layout, str | None]:
         result = unchecked(*walk(inner.shape, inner.stride))
     except InputError as reason:
         raise InputError(f"{outer} cannot be composed with {inner}: {reason}") from None
-    if len(flat) == 1 or 0 in flatten(inner.shape) or (i := laws.composition_break(flat, steps, answer)) is None:
+    if 0 in flatten(inner.shape) or (i := laws.composition_break(flat, steps, answer)) is None:
         return result, None
     return result, (
         f"C++ composes A = {outer} with B = {inner} into {result}, which gives {result(i)} at index {i}, "

@@ -55,6 +55,10 @@ def flatten(tree: IntTuple) -> list[int]:
     return flat
 
 
+def branches(tree: IntTuple) -> tuple[IntTuple, ...]:
+    return (tree,) if isinstance(tree, int) else tree
+
+
 def show(tree: object) -> str:
     """CuTe's notation for a shape, a coordinate or a tiler."""
     if isinstance(tree, tuple | list):
@@ -228,10 +232,15 @@ def concatenate(*modes: Layout) -> Layout:
     return unchecked(tuple([mode.shape for mode in modes]), tuple([mode.stride for mode in modes]))
 
 
-def padded(layout: Layout, rank: int) -> Layout:
-    """`layout` with modes of size 1 added, to make `rank` of them."""
-    modes = layout.modes
-    return concatenate(*modes, *[unchecked(1, 0)] * (rank - len(modes))) if len(modes) < rank else layout
+def rank(layout: Layout) -> int:
+    return len(branches(layout.shape))
+
+
+def padded(layout: Layout, count: int) -> Layout:
+    """`layout` with modes of size 1 added, to make `count` of them."""
+    if (missing := count - rank(layout)) <= 0:
+        return layout
+    return unchecked(branches(layout.shape) + (1,) * missing, branches(layout.stride) + (0,) * missing)
 
 
 def offset_of(leaves: Sequence[Leaf], index: int) -> int:
@@ -249,5 +258,9 @@ def offset_of(leaves: Sequence[Leaf], index: int) -> int:
 
 def span(layout: Layout) -> int:
     """The length of the memory between the lowest offset and the highest."""
-    leaves = layout.leaves
-    return 1 + sum([(extent - 1) * abs(stride) for extent, stride in leaves]) if all(e for e, _ in leaves) else 0
+    length = 1
+    for extent, stride in layout.leaves:
+        if not extent:
+            return 0
+        length += (extent - 1) * abs(stride)
+    return length

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import prod
 from typing import Any
 from warnings import warn
 
@@ -18,7 +19,21 @@ from tilewright.layout.algebra import (
     size,
     under_swizzle,
 )
-from tilewright.layout.core import IntTuple, Layout, LayoutWarning, as_layout, concatenate, padded, show, span
+from tilewright.layout.core import (
+    IntTuple,
+    Layout,
+    LayoutWarning,
+    as_layout,
+    branches,
+    concatenate,
+    flatten,
+    int_tuple,
+    padded,
+    rank,
+    show,
+    span,
+    unchecked,
+)
 
 
 def _by_mode(layout: Layout, operation: Callable[[Layout, Layout], Layout], tiler: Tiler) -> Layout:
@@ -87,12 +102,16 @@ def logical_product(block: AnyLayout, tiler: Tiler) -> AnyLayout:
     return under_swizzle(_by_mode, block, _product, tiler)
 
 
+def _paired(first: IntTuple, second: IntTuple) -> IntTuple:
+    return tuple(zip(branches(first), branches(second), strict=True))
+
+
 def _interleave(block: Layout, tiler: Layout, raked: bool) -> Layout:
-    rank = max(len(block.modes), len(tiler.modes))
-    first, second = _product(padded(block, rank), padded(tiler, rank)).modes[:: -1 if raked else 1]
-    if isinstance(first.shape, int) or len(first.modes) != len(second.modes):  # rank 1
+    count = max(rank(block), rank(tiler))
+    first, second = _product(padded(block, count), padded(tiler, count)).modes[:: -1 if raked else 1]
+    if isinstance(first.shape, int) or rank(first) != rank(second):  # one mode, kept whole
         return concatenate(concatenate(first, second))
-    return concatenate(*map(concatenate, first.modes, second.modes))
+    return unchecked(_paired(first.shape, second.shape), _paired(first.stride, second.stride))
 
 
 def blocked_product(block: AnyLayout, tiler: Layout) -> AnyLayout:
@@ -105,17 +124,21 @@ def raked_product(block: AnyLayout, tiler: Layout) -> AnyLayout:
     return under_swizzle(_interleave, block, as_layout(tiler), True)
 
 
+def _mode_sizes(shape: IntTuple) -> list[int]:
+    return [prod(flatten(mode)) for mode in branches(shape)]
+
+
 def _tile_to_shape(block: Layout, shape: Any) -> Layout:
-    target = as_layout(shape)
-    extents = [size(mode) for mode in target.modes]
-    if len(block.modes) > len(extents):
-        raise InputError(f"{block} has {len(block.modes)} modes, so it cannot fill shape {show(target.shape)}")
+    shape = as_layout(shape).shape if isinstance(shape, str) else int_tuple(shape, "the shape")
+    extents = _mode_sizes(shape)
+    if rank(block) > len(extents):
+        raise InputError(f"{block} has {rank(block)} modes, so it cannot fill shape {show(shape)}")
     block = padded(block, len(extents))
     counts = []
-    for extent, mode in zip(extents, block.modes, strict=True):
-        if not size(mode) or extent % size(mode):
-            raise InputError(f"{block} cannot fill {show(target.shape)}: {extent} must be a multiple of {size(mode)}")
-        counts.append(extent // size(mode))
+    for extent, part in zip(extents, _mode_sizes(block.shape), strict=True):
+        if not part or extent % part:
+            raise InputError(f"{block} cannot fill {show(shape)}: {extent} must be a multiple of {part}")
+        counts.append(extent // part)
     return _interleave(block, Layout(counts), raked=False)
 
 
