@@ -70,7 +70,7 @@ def _present(
         text = (
             ", ".join("_" if each is None else str(each) for each in value) if isinstance(value, list) else str(value)
         )
-        print(f"{key.replace('_', ' ').replace('cpp', 'C++'):<13}" + text.replace("\n", "\n" + " " * 13))
+        print(f"{key.replace('_', ' ').replace('cpp', 'C++'):<15}" + text.replace("\n", "\n" + " " * 15))
     for doubt in doubts:
         print(f"warning: {doubt}", file=sys.stderr)
     if picture and not renderers:
