@@ -1,21 +1,81 @@
 import msgspec
+import numpy as np
 import pytest
-from support import check_matmul
+from support import check_conv2d, check_matmul
 
+import tilewright as tw
 from tilewright.hardware.catalog import machine_file
 from tilewright.hardware.host import host_cpu
 
+FUSED = {"bias": True, "residual": True, "activation": "relu", "channels_last": [True] * 3}
 
-@pytest.mark.parametrize(("vector_bytes", "registers"), [(16, 32), (32, 16), (64, 32)], ids=["NEON", "AVX2", "AVX-512"])
-@pytest.mark.parametrize("dtype", ["f32", "f64", "bf16"])
-def test_every_vector_width_on_any_host(tmp_path, vector_bytes, registers, dtype):
-    machine = msgspec.structs.replace(host_cpu(), vector_bytes=vector_bytes, vector_registers=registers)
+
+def machine_like(tmp_path, **changes):
     path = tmp_path / "machine.toml"
-    path.write_text(machine_file(machine))
-    check_matmul((50, 70), (70, 150), dtypes=(dtype,) * 3, machine=path, bias=(150,), prepack=dtype == "f64")
+    path.write_text(machine_file(msgspec.structs.replace(host_cpu(), **changes)))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("vector_bytes", "registers", "dtype"), [(16, 32, "f32"), (16, 32, "f64"), (32, 16, "f32"), (64, 32, "bf16")]
+)
+def test_every_vector_width_on_any_host(tmp_path, vector_bytes, registers, dtype):
+    machine = machine_like(tmp_path, vector_bytes=vector_bytes, vector_registers=registers)
+    common = {"dtypes": (dtype,) * 3, "machine": machine}
+    check_matmul((50, 70), (70, 150), bias=(150,), prepack=dtype == "f64", **common)
+    check_matmul((2, 70), (70, 150), overrides={"dot": True}, **common)
+    check_conv2d((1, 20, 7, 9), (40, 20, 3, 3), overrides={"winograd": True}, **FUSED, **common)
+    check_conv2d((1, 22, 7, 9), (22, 2, 3, 3), prepack=True, **FUSED, **common)
 
 
 @pytest.mark.parametrize("storages", [("dense", "dense", "dense"), ("transposed", "transposed", "strided")])
-def test_many_blocks_along_every_axis(storages):
-    overrides = {"mr": 6, "mc": 12, "nc": 64, "kc": 24}
+@pytest.mark.parametrize(
+    "flags",
+    [{}, {"swap": True}, {"pack_a": True, "pack_b": False}, {"dot": True}, {"dot": True, "swap": True}],
+    ids=str,
+)
+def test_many_blocks_along_every_axis(storages, flags):
+    overrides = {"mr": 2, "mc": 12, "nc": 64, "kc": 24, "dot": False, "swap": False, **flags}
     check_matmul((2, 131, 100), (2, 100, 150), storages=storages, residual="dense", overrides=overrides)
+
+
+@pytest.mark.parametrize("dot", [False, True])
+@pytest.mark.parametrize("k", [99, 101])
+def test_shares_of_the_depth_add_up(dot, k):
+    check_matmul((5, k), (k, 37), bias=(37,), alpha=0.5, activation="relu", overrides={"split_k": 3, "dot": dot})
+
+
+def test_a_broadcast_operand_adds_nothing_past_the_depth():
+    a, b = np.broadcast_to(np.float32(2), (2, 21)), np.broadcast_to(np.float32(3), (21, 5))
+    plan = tw.plan(tw.matmul, (a, b), overrides={"dot": True})
+    assert np.array_equal(tw.matmul(a, b, plan=plan), a @ b)
+
+
+@pytest.mark.parametrize("prepack", [False, True])
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("winograd", [False, True])
+def test_convolution_in_many_blocks(winograd, channels_last, prepack):
+    options = {**FUSED, "channels_last": [channels_last] * 3, "padding": (2, 1, 0, 3), "prepack": prepack}
+    overrides = {"mr": 4, "mc": 8, "nc": 64, "kc": 18, "winograd": winograd}
+    check_conv2d((2, 2 * 41, 8, 10), (2 * 70, 41, 3, 3), overrides=overrides, **options)
+
+
+def test_depthwise_filters_too_wide_to_unroll():
+    check_conv2d((1, 20, 5, 30), (20, 1, 2, 11), stride=(1, 2), padding=(1, 1, 5, 5), **FUSED)
+
+
+@pytest.mark.parametrize("taps", [1, 3])
+def test_filters_prepacked_for_other_groups_are_refused(taps):
+    w = tw.prepack(np.ones((200, 20, taps, taps), np.float32), groups=2)
+    with pytest.raises(tw.PlanError, match=r"prepack\(w, groups=1\)"):
+        tw.conv2d(np.ones((1, 20, 5, 5), np.float32), w)
+
+
+@pytest.mark.parametrize(
+    "workload", ["4096x4096x4096", "2x8192x8192", "8x8x4000000", "conv:n=1,c=256,h=56,w=56,k=256,r=3,s=3,padding=1"]
+)
+def test_many_cores_all_get_work_and_tiny_products_wake_none(tmp_path, workload):
+    machine = machine_like(tmp_path, cores=32, memory_bandwidth=1e12)
+    launch = tw.plan(workload, machine=machine)._schedule.launches[0]
+    assert launch.tasks >= launch.threads == 32
+    assert tw.plan("16x16x16", machine=machine)._schedule.choices.threads == 1

@@ -54,3 +54,16 @@ def test_a_limit_of_one_starts_no_thread(variable):
 def test_the_affinity_mask_limits_threads():
     pin = f"import os; os.sched_setaffinity(0, {{{min(os.sched_getaffinity(0))}}})"
     assert run_python("-c", pin + PRELUDE + "print(threading.active_count())").stdout.strip() == "1"
+
+
+def test_a_signal_handler_may_call_in_the_middle_of_a_call():
+    script = """
+big, results = np.ones((2048, 2048), np.float32), []
+signal.signal(signal.SIGALRM, lambda *_: results.append((tw.matmul(a, a) == 512).all()))
+tw.matmul(big, big)
+signal.setitimer(signal.ITIMER_REAL, 0.02, 0.05)
+product = tw.matmul(np.broadcast_to(big, (3, 2048, 2048)), big)
+signal.setitimer(signal.ITIMER_REAL, 0)
+print((product == 2048).all(), set(map(bool, results)))
+"""
+    assert run_python("-c", PRELUDE + script).stdout.strip() == "True {True}"

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from tilewright.backends.cpu import candidates as choose
-from tilewright.backends.cpu.blocked.schedule import ConvSchedule, MatmulSchedule
+from tilewright.backends.cpu.blocked.conv_schedule import ConvSchedule, WinogradSchedule, suits_winograd
+from tilewright.backends.cpu.blocked.schedule import MatmulSchedule
 from tilewright.backends.cpu.depthwise import DepthwiseSchedule
 from tilewright.backends.cpu.dot import DotSchedule
 from tilewright.backends.cpu.launch import Operand, kernel
 from tilewright.backends.cpu.prepack import has_narrow_groups, packed_filters, packed_matrix, prepack_launch
 from tilewright.backends.cpu.schedule import CpuChoices, CpuSchedule, Restated, lanes_of
+from tilewright.backends.cpu.split import SplitSchedule
 from tilewright.dtypes import FLOATS
 from tilewright.hardware.machine import Cpu
 from tilewright.tiling.problem import Conv, Matmul, Problem
@@ -61,10 +63,21 @@ def schedule(problem: Problem, machine: Cpu, choices: CpuChoices) -> CpuSchedule
     _require_floats(*problem.tensors)
     require(problem.precision is None, f"precision={problem.precision!r} means nothing on a CPU; leave it out")
     simple = _simplified(problem, machine)
-    if isinstance(simple, Conv):
-        return (DepthwiseSchedule if _is_depthwise(simple, machine) else ConvSchedule)(simple, machine, choices)
-    product = (DotSchedule if choices.dot and not simple.b.panel else MatmulSchedule)(simple, machine, choices)
-    return product if simple is problem else Restated(problem, machine, choices, product)
+    if isinstance(simple, Matmul):
+        product = _matmul_schedule(simple, machine, choices)
+        return product if simple is problem else Restated(problem, machine, choices, product)
+    if _is_depthwise(simple, machine):
+        return DepthwiseSchedule(simple, machine, choices)
+    return (WinogradSchedule if choices.winograd and suits_winograd(simple) else ConvSchedule)(simple, machine, choices)
+
+
+def _matmul_schedule(problem: Matmul, machine: Cpu, choices: CpuChoices) -> CpuSchedule[Matmul]:
+    if problem.b.panel:
+        return MatmulSchedule(problem, machine, choices)
+    kind = DotSchedule if choices.dot else MatmulSchedule
+    if choices.split_k > 1 and problem.extents[0] == 1:
+        return SplitSchedule(problem, machine, choices, kind)
+    return kind(problem, machine, choices)
 
 
 def representative(problem: Problem) -> Problem:
@@ -76,7 +89,7 @@ def sources(schedule: CpuSchedule[Problem]) -> dict[str, str]:
 
 
 def build(schedule: CpuSchedule[Problem], device: int) -> Kernel:
-    return kernel(schedule.launches)
+    return kernel(schedule.launches, len(schedule.problem.tensors))
 
 
 def prepack(weights: Tensor, groups: int, machine: Cpu, device: int) -> tuple[Tensor, int, Kernel]:
@@ -84,4 +97,4 @@ def prepack(weights: Tensor, groups: int, machine: Cpu, device: int) -> tuple[Te
     is_matrix = len(weights.shape) == 2
     packed, nbytes = packed_matrix(weights, machine) if is_matrix else packed_filters(weights, groups, machine)
     launch = prepack_launch(Operand(weights, 0), Operand(packed, 1), groups, machine, machine.cores)
-    return packed, nbytes, kernel([launch])
+    return packed, nbytes, kernel([launch], 2)

@@ -3,7 +3,11 @@
 from collections.abc import Iterator
 from itertools import product
 
-from tilewright.backends.cpu.blocked.schedule import joins_columns
+from msgspec.structs import replace
+
+from tilewright.backends.cpu.blocked.conv_schedule import joins_columns, suits_winograd, winograd_tiles
+from tilewright.backends.cpu.blocked.cost import STREAMS
+from tilewright.backends.cpu.blocked.winograd import OUTPUTS, POINTS
 from tilewright.backends.cpu.pool import SCRATCH_BYTES
 from tilewright.backends.cpu.prepack import panel_widths
 from tilewright.backends.cpu.schedule import CpuChoices, lanes_of
@@ -14,13 +18,13 @@ from tilewright.tiling.tensor import ceil_div, round_up
 
 _TASK_FLOPS = 1 << 31  # a task ends within tens of milliseconds, so that Ctrl-C and idle threads need not wait
 _MOST_DEPTH = 2048  # longer chains of additions lose accuracy
-_STREAMS = 16  # as many rows as the hardware prefetches side by side
 _FEW = 256  # rows: above this, packing the other operand costs next to nothing
 
 
 def _even_block(extent: int, most: int, multiple: int, ways: int = 1) -> int:
     """The size that cuts `extent` into equal blocks of at most about `most`, in a count that `ways` divides."""
-    extent, most = max(extent, 1), max(most - most % multiple, multiple)
+    extent = max(extent, 1)
+    most = extent if extent <= most else max(most - most % multiple, multiple)
     return round_up(ceil_div(extent, round_up(ceil_div(extent, most), ways)), multiple)
 
 
@@ -43,7 +47,7 @@ def _microtiles(machine: Cpu, problem: Matmul | Conv, m: int, n: int) -> Iterato
     for nr in widths:
         if nr == widths[-1] or 2 * n > nr:
             most = 6 if nr == widths[0] else 8
-            yield min(range(most, 0, -1), key=lambda mr: ceil_div(m, mr) * (mr + 0.15 + 0.5 * (mr < 4))), nr
+            yield min(range(most, 0, -1), key=lambda mr: ceil_div(m, mr) * (mr + 0.35 + 0.5 * (mr < 4))), nr
             if n % nr == 0 and nr == widths[0]:
                 return
 
@@ -59,7 +63,7 @@ def _blocks(
     ):
         shallow = max(machine.l1.nbytes // 16 // size, room // round_up(max(ceil_div(n, across), 1), nr))
         depths = {min(_MOST_DEPTH, shallow), min(_MOST_DEPTH * 3 // 2, room // nr)}
-        for most_depth in depths if flags.get("pack_b", True) else {_STREAMS, *depths}:
+        for most_depth in depths if flags.get("pack_b", True) else {STREAMS, 4 * STREAMS, *depths}:
             kc = _even_block(k, most_depth // taps, lanes if most_depth >= lanes * taps else 1)
             nc = _even_block(n, room // (kc * taps), nr, across)
             most_rows = min(SCRATCH_BYTES // 2 // (nc * size) if k > kc else m, _TASK_FLOPS // (nc * max(k * taps, 1)))
@@ -69,6 +73,16 @@ def _blocks(
 
 
 def for_matmul(problem: Matmul, machine: Cpu) -> Iterator[CpuChoices]:
+    yield from _for_whole_depth(problem, machine)
+    batch, m, n, k = problem.extents
+    threads = max(team[0] for team in _teams(machine, 4 * problem.flops))
+    if threads > 1 and batch == 1 and not problem.b.panel and m * n * threads <= _FEW**2 and k >= _FEW * threads:
+        a, b = (replace(tensor, shape=(*tensor.shape[:3], k // threads)) for tensor in problem.tensors[:2])
+        for choices in _for_whole_depth(replace(problem, a=a, b=b), replace(machine, cores=1)):
+            yield replace(choices, threads=threads, split_k=threads)
+
+
+def _for_whole_depth(problem: Matmul, machine: Cpu) -> Iterator[CpuChoices]:
     batch, m, n, k = problem.extents
     lanes, size = lanes_of(machine, problem.dtype), accumulator(problem.dtype).itemsize
     yield from _blocks(machine, problem, m, n, k)
@@ -91,12 +105,27 @@ def for_conv(problem: Conv, machine: Cpu) -> Iterator[CpuChoices]:
     (_, m, n, k), (r, s) = problem.extents, problem.b.shape[2:]
     taps = r if joins_columns(problem, machine) else r * s
     yield from _blocks(machine, problem, m, n, k // taps, taps)
+    if suits_winograd(problem):
+        yield from _for_winograd(problem, machine)
+
+
+def _for_winograd(problem: Conv, machine: Cpu) -> Iterator[CpuChoices]:
+    (groups, _, n, _), tiles, channels = problem.extents, winograd_tiles(problem), problem.b.shape[1]
+    size, lanes = accumulator(problem.dtype).itemsize, lanes_of(machine, problem.dtype)
+    for (mr, nr), (threads, down, across), share in product(
+        _microtiles(machine, problem, tiles, n), _teams(machine, problem.flops, groups), (2, 4)
+    ):
+        room = machine.l2.nbytes // share // size // POINTS
+        kc = _even_block(channels, min(room // nr, 8 * lanes), lanes)
+        nc = _even_block(n, room // kc, nr, across)
+        most_tiles = min(SCRATCH_BYTES // 2 // (OUTPUTS * nc * size), _TASK_FLOPS // (POINTS * nc * max(channels, 1)))
+        yield CpuChoices(mr, nr, _even_block(tiles, most_tiles, mr, down), nc, kc, threads, winograd=True)
 
 
 def for_depthwise(problem: Conv, machine: Cpu) -> Iterator[CpuChoices]:
     (images, channels, height, columns), width = problem.out.shape, problem.b.shape[1]
     lanes, teams = lanes_of(machine, problem.dtype), {team[0] for team in _teams(machine, 4 * problem.flops)}
-    for vectors, pixels, threads in product((3, 2, 1), (7, 4, 3, 2, 1), sorted(teams)):
+    for vectors, pixels, threads in product((3, 2, 1), (7, 6, 4, 3, 2, 1), sorted(teams)):
         if vectors == 1 or (vectors * width <= 4 and vectors * lanes <= channels):
             rows = _even_block(images * height, _TASK_FLOPS // 64 // max(channels * columns, 1), 1, threads)
             yield CpuChoices(pixels, vectors * lanes, rows * columns, max(channels, 1), width, threads)

@@ -7,6 +7,7 @@ brought to their filters' lanes once, at the end. Depthwise convolution is the c
 
 from dataclasses import dataclass
 from functools import cache, cached_property, partial, reduce
+from itertools import product
 from operator import add
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from tilewright.backends.cpu.ir import I64, POINTER, Function, Value, Variable, 
 from tilewright.backends.cpu.launch import LINE_BYTES, WORKSPACE, Launch, Operand
 from tilewright.backends.cpu.memory import STORAGE, Pointer
 from tilewright.backends.cpu.prepack import packed_filters, prepack_launch
-from tilewright.backends.cpu.schedule import fma_cycles, shared_among
+from tilewright.backends.cpu.schedule import FMA_LATENCY, fma_cycles, shared_among
 from tilewright.backends.cpu.windows import Axis, WindowSchedule
 from tilewright.dtypes import DType
 from tilewright.scalar.expr import Expr
@@ -24,6 +25,7 @@ from tilewright.tiling.parts import Group
 from tilewright.tiling.schedule import require
 from tilewright.tiling.tensor import Tensor, ceil_div, round_up
 
+_MOST_UNROLLED_TAPS = 7
 _AXIS = len(Axis._fields)
 
 
@@ -34,8 +36,16 @@ class _Code(NamedTuple):
     pixels: int
     vectors: int
     width: int
+    panel: int
+    columns: tuple[int, int, int]  # how many taps of a filter's row are unrolled, the stride and the dilation
     epilogue: Expr
     scalars: int
+
+    @property
+    def reach(self) -> list[int]:
+        """The input pixels under a microtile's unrolled taps. Each is loaded once."""
+        taps, stride, dilation = self.columns
+        return sorted({pixel * stride + tap * dilation for pixel, tap in product(range(self.pixels), range(taps))})
 
 
 @dataclass(frozen=True)
@@ -70,16 +80,27 @@ class DepthwiseSchedule(WindowSchedule):
             self.machine,
             self.problem.out.shape,
         )
-        weights, layout = Operand(Tensor.dense(problem.b.dtype, [1, problem.b.size]), 1), []
+        packed, nbytes = packed_filters(problem.b, problem.groups, machine)
+        weights, layout = Operand(Tensor.dense(packed.dtype, [1, nbytes // packed.dtype.itemsize]), 1), []
         if not problem.b.panel:
             offset = round_up(self.images.tensor.span.stop + LINE_BYTES, LINE_BYTES) * self.copies_images
             weights = Operand(weights.tensor, WORKSPACE, offset)
-            packed = weights._replace(tensor=packed_filters(problem.b, problem.groups, machine)[0])
-            layout = [prepack_launch(self.given[1], packed, problem.groups, machine, threads=1)]
+            layout = [prepack_launch(self.given[1], weights._replace(tensor=packed), problem.groups, machine, 1)]
         operands, epilogue, tasks = [self.images, weights, *self.outputs], problem.epilogue, self.parts[0].size
         forms = tuple(Form.of(operand.tensor) for operand in operands)
+        across, vectors = self.axes[1], c.nr // self.lanes
+        columns = (across.taps if across.taps <= _MOST_UNROLLED_TAPS else 1, across.stride, across.dilation)
         code = _Code(
-            forms, self.dtype, self.lanes, c.mr, c.nr // self.lanes, self.width, epilogue.expr, epilogue.scalars
+            forms,
+            self.dtype,
+            self.lanes,
+            c.mr,
+            vectors,
+            self.width,
+            packed.panel,
+            columns,
+            epilogue.expr,
+            epilogue.scalars,
         )
         launch = Launch(
             "depthwise",
@@ -96,13 +117,16 @@ class DepthwiseSchedule(WindowSchedule):
 
     def _limits(self, code: _Code) -> dict[str, float]:
         images, channels, height, width = self.problem.out.shape
-        taps, results = self.axes[0].taps * self.axes[1].taps, code.pixels * code.vectors
-        step = fma_cycles(self.machine, results * code.width, results + code.vectors * code.width) + code.pixels
-        cycles = taps * step + results * (2 * code.width + instructions(code.epilogue)) + 30
+        rounds, results = self.axes[0].taps * self.axes[1].taps // code.columns[0], code.pixels * code.vectors
+        weights, inputs = code.columns[0] * code.width * code.vectors, len(code.reach)
+        spilled = max(0, results * code.width + inputs + 4 - self.machine.vector_registers)
+        step = fma_cycles(self.machine, weights * code.pixels, weights + inputs * code.vectors) + 8 * spilled
+        step = max(step, code.columns[0] * FMA_LATENCY)
+        cycles = rounds * step + results * (2 * code.width + instructions(code.epilogue)) + 30
         tiles = images * height * ceil_div(width, code.pixels) * ceil_div(channels, self.choices.nr)
         return {
             "FMA units": tiles * cycles / self.machine.clock_hz,
-            "memory": 0.5 * self.problem.least_bytes / self.bandwidth,
+            "memory": 0.4 * self.problem.least_bytes / self.bandwidth,
         }
 
 
@@ -117,7 +141,6 @@ class _Row:
     output: Output
     vertical: Axis[Value]
     horizontal: Axis[Value]
-    channels: Value
     image: Value
     p: Value
 
@@ -125,22 +148,28 @@ class _Row:
         f, code, vertical, horizontal = q.function, self.code, self.vertical, self.horizontal
         zero, offsets = f.constant(0, STORAGE[code.dtype], code.lanes), range(0, vectors * code.lanes, code.lanes)
         sums = [[[Variable(zero) for _ in range(code.width)] for _ in offsets] for _ in range(code.pixels)]
+        unrolled, stride, dilation = code.columns
         with f.loop(0, vertical.taps) as r:
             y = self.p * vertical.stride + r * vertical.dilation - vertical.before
-            with f.when(y.within(vertical.extent)), f.loop(0, horizontal.taps) as s:
-                first = q * horizontal.stride + s * horizontal.dilation - horizontal.before
-                pixels = [
-                    self.zeros.unless(x.within(horizontal.extent), self.images.at(self.image, y, x, channel))
-                    for x in (first + horizontal.stride * pixel for pixel in range(code.pixels))
-                ]
-                tap = self.weights + (r * horizontal.taps + s) * code.width * self.channels + channel
+            with f.when(y.within(vertical.extent)), f.loop(0, horizontal.taps, unrolled) as s:
+                first = q * stride + s * dilation - horizontal.before
+                pixels = {
+                    x: self.zeros.unless(
+                        (first + x).within(horizontal.extent), self.images.at(self.image, y, first + x, channel)
+                    )
+                    for x in code.reach
+                }
+                row = self.weights + (r * horizontal.taps + s) * code.width * code.panel
                 for vector, offset in enumerate(offsets):
-                    values = [(pixel + offset).load(code.dtype, code.lanes, count) for pixel in pixels]
-                    for diagonal in range(code.width):
-                        weight = (tap + self.channels * diagonal + offset).load(code.dtype, code.lanes, count)
-                        for value, totals in zip(values, sums, strict=True):
+                    values = {x: (pixel + offset).load(code.dtype, code.lanes, count) for x, pixel in pixels.items()}
+                    lane = (channel + offset) % code.panel
+                    column = (channel + offset - lane) * vertical.taps * horizontal.taps * code.width + lane
+                    for tap, diagonal in product(range(unrolled), range(code.width)):
+                        start = row + column + (tap * code.width + diagonal) * code.panel
+                        weight = start.load(code.dtype, code.lanes, count)
+                        for pixel, totals in enumerate(sums):
                             total = totals[vector][diagonal]
-                            total.set(value.fma(weight, total.get()))
+                            total.set(values[pixel * stride + tap * dilation].fma(weight, total.get()))
         for pixel, totals in enumerate(sums):
             with f.when(q + pixel < horizontal.positions):
                 for offset, diagonals in zip(offsets, totals, strict=True):
@@ -164,11 +193,13 @@ def _source(code: _Code) -> str:
             (zeros + offset).store(f.constant(0, STORAGE[code.dtype], lanes))
         with f.loop(task * rows, all_rows.at_most(task * rows + rows)) as index:
             where = index // vertical.positions, index % vertical.positions
-            row = _Row(code, images, weights.base, zeros, output, vertical, horizontal, channels, *where)
+            row = _Row(code, images, weights.base, zeros, output, vertical, horizontal, *where)
             whole = channels - channels % nr
-            with f.loop(0, horizontal.positions, code.pixels) as q:
-                with f.loop(0, whole, nr) as channel:
+            # Wide groups have many weights, which stay in L1 if each vector of channels does the whole row.
+            stretch = code.pixels if code.width == 1 else horizontal.positions
+            with f.loop(0, horizontal.positions, stretch) as start:
+                with f.loop(0, whole, nr) as channel, f.loop(start, start + stretch, code.pixels) as q:
                     row.microtile(q, channel, code.vectors)
-                with f.loop(whole, channels, lanes) as channel:
+                with f.loop(whole, channels, lanes) as channel, f.loop(start, start + stretch, code.pixels) as q:
                     row.microtile(q, channel, 1, channels - channel)
     return str(module)

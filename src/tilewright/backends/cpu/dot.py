@@ -70,7 +70,7 @@ class DotSchedule(SwappableSchedule):
         cycles = ceil_div(k, self.lanes) * step + mr * (25 + instructions(self.problem.epilogue.expr)) + 20
         multiply = batch * ceil_div(m, mr) * ceil_div(n, columns) * cycles / machine.clock_hz
         fetch = (a.distinct_bytes * self.blocks.n + b.distinct_bytes * self.blocks.m) / self.bandwidth
-        return {"FMA units": multiply, "memory": max(fetch - 0.8 * multiply, 0)}
+        return {"FMA units": multiply, "memory": max(fetch - multiply, 0) + 0.5 * min(fetch, multiply)}
 
 
 def _totals(sums: Sequence[Value]) -> Value:
@@ -111,7 +111,8 @@ def _source(forms: tuple[Form, ...], dtype: DType, lanes: int, mr: int, columns:
                 values = [load(row, a.strides[3], count) for row in rows]
                 for column in range(columns):
                     weights = b.at(*batch, (j + column).at_most(right - 1), depth)
-                    b.at(*batch, j + column + columns, depth).prefetch(level=2)
+                    # The next rows, in the order of their addresses if they are dense.
+                    b.at(*batch, j + columns, depth * columns + column * lanes).prefetch(level=2)
                     factor = load(weights, b.strides[3], count)
                     for value, totals in zip(values, sums, strict=True):
                         totals[column].set(value.fma(factor, totals[column].get()))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tilewright.backends.cpu import jit, pool
 from tilewright.backends.cpu.arguments import packer
 from tilewright.tiling.schedule import Kernel
-from tilewright.tiling.tensor import Tensor
+from tilewright.tiling.tensor import Tensor, round_up
 
 WORKSPACE = -1  # the slot of its address
 LINE_BYTES = 64  # the workspace is used from its first whole cache line on
@@ -49,13 +49,14 @@ def _kernel(launch: Launch) -> Kernel:
     return run
 
 
-def kernel(launches: Sequence[Launch]) -> Kernel:
+def kernel(launches: Sequence[Launch], tensors: int) -> Kernel:
+    """It takes the addresses of that many `tensors`, and then that of the workspace if any launch uses it."""
     kernels = [_kernel(launch) for launch in launches]
-    if len(kernels) == 1:
+    if len(kernels) == 1:  # the workspace only carries data from one launch to another
         return kernels[0]
 
     def run(addresses: tuple[int, ...], scalars: tuple[float, ...], stream: int) -> None:
-        addresses = (*addresses, addresses[WORKSPACE] + -addresses[WORKSPACE] % LINE_BYTES)
+        addresses = (*addresses, round_up(addresses[tensors], LINE_BYTES))
         for each in kernels:
             each(addresses, scalars, stream)
 

@@ -1,7 +1,7 @@
 """The layouts of prepacked weights, and the copies that make them.
 
 Matrices and filters become panels: for each tap and then each step of depth, one row of neighbouring columns.
-The filters of narrow groups become the diagonals that the depthwise kernel reads.
+For narrow groups, a panel spans several groups, and its rows are the diagonals that the depthwise kernel reads.
 """
 
 from collections.abc import Sequence
@@ -42,7 +42,8 @@ def packed_filters(filters: Tensor, groups: int, machine: Cpu) -> tuple[Tensor, 
     """Each group has panels of its own, so in place of the first stride stands the number of filters in a group."""
     count, channels, r, s = filters.shape
     if has_narrow_groups(filters, groups, machine):
-        panel, panels = count, 1
+        panel = lanes_of(machine, filters.dtype)
+        panels = ceil_div(count, panel)
     else:
         widths = panel_widths(machine, filters.dtype)
         panel = min((width for width in widths if width >= count // groups), default=widths[0])
@@ -84,7 +85,7 @@ def prepack_launch(weights: Operand, packed: Operand, groups: int, machine: Cpu,
     taps_first, lanes = filters.permuted(*TAPS_FIRST), lanes_of(machine, filters.dtype)
     r, s, count, channels = taps_first.shape
     if has_narrow_groups(filters, groups, machine):
-        source, tasks = partial(_diagonals_source, Form.of(taps_first)), r * s
+        source, tasks = partial(_diagonals_source, Form.of(taps_first), panel), r * s
     else:
         count //= groups
         source = partial(_panels_source, Form.of(taps_first), has_dense_taps(filters), panel, lanes)
@@ -115,12 +116,13 @@ def _panels_source(filters: Form, dense_taps: bool, panel: int, lanes: int) -> s
 
 
 @cache
-def _diagonals_source(filters: Form) -> str:
+def _diagonals_source(filters: Form, panel: int) -> str:
     """A task copies one tap. Diagonal d holds, for each input channel c, its weight in filter c xor d."""
     module = new_module("diagonals")
     with Function(module, "task", [POINTER, I64, POINTER]) as f:
-        (source, packed, (_, s, count, width)), tap = _arguments(f, filters), f.arguments[1]
+        (source, packed, (r, s, count, width)), tap = _arguments(f, filters), f.arguments[1]
         with f.loop(0, width) as diagonal, f.loop(0, count) as channel:
             weight = source.at(tap // s, tap % s, f.emit("xor", channel, diagonal), channel & (width - 1))
-            (packed + (tap * width + diagonal) * count + channel).store(weight.load(accumulator(filters.dtype)))
+            row = (channel // panel * r * s + tap) * width + diagonal
+            (packed + row * panel + channel % panel).store(weight.load(accumulator(filters.dtype)))
     return str(module)

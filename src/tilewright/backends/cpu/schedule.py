@@ -19,7 +19,10 @@ FMA_LATENCY = 4  # cycles
 
 
 class CpuChoices(Choices, frozen=True):
-    """Block sizes go by their names in BLIS. `swap`, `dot` and `pack_b` mean nothing for prepacked weights."""
+    """Block sizes go by their names in BLIS.
+
+    A flag that the operands give no use for is ignored, so that one plan serves all their layouts.
+    """
 
     mr: Count
     nr: Count
@@ -32,6 +35,7 @@ class CpuChoices(Choices, frozen=True):
     pack_a: bool = False  # even if it could be read where it lies
     pack_b: bool = True
     split_k: Count = 1
+    winograd: bool = False
 
 
 def lanes_of(machine: Cpu, dtype: DType) -> int:

@@ -114,8 +114,11 @@ def _copy_source(given: Form, copy: Form, lanes: int) -> str:
         row, zeros = target.at(*start), f.constant(0, STORAGE[accumulator(copy.dtype)], lanes)
         with f.loop(0, before * pitch, lanes) as offset:
             (row + offset).store(zeros)
-        strides = (source.strides[2], source.strides[3])
-        pack(source.at(*start), strides, (width, channels), row + before * pitch, pitch, lanes)
+        strides, shape = (source.strides[2], source.strides[3]), (width, channels)
+        if given.strides[3] == 1:  # dense pixels go as one long row
+            is_dense = channels.compare("==", strides[0]) & channels.compare("==", pitch)
+            shape = (is_dense.select(width.at_most(1), width), is_dense.select(width * channels, channels))
+        pack(source.at(*start), strides, shape, row + before * pitch, pitch, lanes)
         with f.loop(0, after * pitch, lanes) as offset:
             (row + (before + width) * pitch + offset).store(zeros)
     return str(module)

@@ -19,7 +19,6 @@ _AXIS = len(Axis._fields)
 
 class ConvTask(Task):
     EXTRA_SIZES = 2 * _AXIS + 1
-    DENSE_TAPS = False
 
     def begin(self, matrix: Value, extra_sizes: Sequence[Value]) -> None:
         self.vertical, self.horizontal = Axis(*extra_sizes[:_AXIS]), Axis(*extra_sizes[_AXIS:-1])
@@ -35,7 +34,7 @@ class ConvTask(Task):
         zero, nr, joined = k.like(0), self.code.nr, self.joined_columns
         filters = View(self.b.at(zero, zero, self.group * self.size.n + self.left + j, k), self.b.strides)
         extents = (self.vertical.taps, self.horizontal.taps * joined, (self.width - j).at_most(nr), depth // joined)
-        pack_filters(filters, extents, self.DENSE_TAPS, target, nr, self.code.lanes)
+        pack_filters(filters, extents, self.code.dense_taps, target, nr, self.code.lanes)
 
     def _pixel(self, i: Value) -> tuple[Value, Value, Value]:
         index, height, width = self.top + i, self.vertical.positions, self.horizontal.positions
@@ -66,9 +65,3 @@ class ConvTask(Task):
 
     def output_row(self, i: Value) -> list[Pointer]:
         return self.output.row(*self._pixel(i), self.group * self.size.n + self.left)
-
-
-class DenseTapsConvTask(ConvTask):
-    """For filters that are packed by transposing whole runs of (C, R, S)."""
-
-    DENSE_TAPS = True

@@ -2,6 +2,7 @@
 
 from tilewright.backends.cpu.blocked.loops import Sizes
 from tilewright.backends.cpu.blocked.microkernel import Code
+from tilewright.backends.cpu.blocked.winograd import OUTPUTS, POINTS, TAPS
 from tilewright.backends.cpu.epilogue import instructions
 from tilewright.backends.cpu.schedule import core_bandwidth, fma_cycles, l2_bytes_per_cycle
 from tilewright.hardware.machine import Cpu
@@ -11,24 +12,36 @@ from tilewright.tiling.tensor import ceil_div
 # In cycles.
 _MICROTILE, _TAP, _TASK = 60, 12, 300
 _COPY_VECTOR, _TRANSPOSE_VECTOR, _SINGLE_ELEMENT = 2, 7, 1.5
-_LOOP_OVERHEAD = 0.4  # of each step: counting, and prefetching
+_LOOP_OVERHEAD = 0.25  # of each step: counting, and prefetching
+STREAMS = 8  # as many rows as the hardware prefetches side by side
+_TRANSFORM = 55  # 16 vectors, to or from Winograd's domain
 _UNHIDDEN = 0.15  # the share of prefetched traffic that delays the FMAs even so
+
+
+def _step(machine: Cpu, code: Code) -> float:
+    vectors, from_l2 = code.nr // code.lanes, code.nr * code.forms[1].dtype.itemsize / l2_bytes_per_cycle(machine)
+    # Two broadcasts, or one whole vector, load in the time of one FMA.
+    return max(fma_cycles(machine, code.mr * vectors, code.mr // 2 + vectors), from_l2) + _LOOP_OVERHEAD + 0.1 * from_l2
+
+
+def _finish(code: Code, in_registers: bool) -> float:
+    """For each vector of the output."""
+    scattered = code.lanes * _SINGLE_ELEMENT * sum(form.strides[-1] is None for form in code.forms[2:])
+    return (1 if in_registers else 5) + len(code.forms) - 2 + instructions(code.epilogue) + scattered
 
 
 def limits(
     problem: Problem, machine: Cpu, code: Code, size: Sizes[int], batch: int, crowding: float
 ) -> dict[str, float]:
-    a, b, out = code.forms[:3]
+    a, b = code.forms[:2]
     itemsize, vectors = code.dtype.itemsize, code.nr // code.lanes
     down, across, depths = ceil_div(size.m, size.mc), ceil_div(size.n, size.nc), max(1, ceil_div(size.k, size.kc))
     passes, depth, sums = ceil_div(size.m, code.mr), size.k * size.taps, code.mr * vectors
     microtiles = batch * passes * ceil_div(size.n, code.nr)
     bandwidth = core_bandwidth(machine, problem.least_bytes, size.threads)
 
-    step = max(fma_cycles(machine, sums, code.mr + vectors), code.nr * b.dtype.itemsize / l2_bytes_per_cycle(machine))
-    step = step * max(1, crowding) ** 2 + _LOOP_OVERHEAD
-    finish: float = (1 if code.finishes_in_registers else 5) + len(code.forms) - 2 + instructions(code.epilogue)
-    finish += code.lanes * _SINGLE_ELEMENT * (out.strides[-1] != 1)
+    step = _step(machine, code) * max(1, crowding) ** 2
+    finish = _finish(code, code.finishes_in_registers)
     cycles = depth * step + depths * (_MICROTILE + _TAP * size.taps) + sums * (3 * (depths - 1) + finish)
     multiply = (microtiles * cycles + batch * down * across * _TASK) / machine.clock_hz
 
@@ -43,10 +56,30 @@ def limits(
             packing += fetch + elements / code.lanes * each / machine.clock_hz
         else:
             streaming += fetch
-    if not (code.pack_b or b.panel) and size.kc * size.nc * itemsize > machine.l1.nbytes:
-        # Rows of b that lie apart are no stream to the hardware, and may crowd the sets, at every pass.
-        packing += 0.5 * batch * size.n * depth * itemsize * (passes - 1) / machine.l3_bandwidth
+    if (
+        not (code.pack_b or b.panel)
+        and across * size.nc > code.nr
+        and size.kc > STREAMS * (4 if code.prefetch_b else 1)
+    ):
+        # Too many rows for the hardware to prefetch: each is a miss of its own.
+        packing += b_elements * b.dtype.itemsize / bandwidth * (1 + 0.25 * passes / down)
     waiting = 2 * (depths - 1) * batch * size.m * size.n * itemsize
     streaming += waiting / core_bandwidth(machine, size.mc * size.nc * itemsize, size.threads)
     streaming += problem.out.distinct_bytes / bandwidth
     return {"FMA units": multiply, "packing": packing, "memory": max(streaming - multiply, 0) + _UNHIDDEN * streaming}
+
+
+def winograd_limits(problem: Problem, machine: Cpu, code: Code, size: Sizes[int]) -> dict[str, float]:
+    down, across, depths = ceil_div(size.m, size.mc), ceil_div(size.n, size.nc), max(1, ceil_div(size.k, size.kc))
+    microtiles, vectors = POINTS * ceil_div(size.m, code.mr) * ceil_div(size.n, code.nr), ceil_div(size.n, code.lanes)
+    multiply = microtiles * (size.k * _step(machine, code) + depths * (_TAP + 2 * code.mr * code.nr // code.lanes))
+    filters = down * size.k * vectors * (_TRANSFORM + TAPS * 2 * _TRANSPOSE_VECTOR * code.pack_b)
+    tiles = across * size.m * (ceil_div(size.k, code.lanes) * _TRANSFORM + depths * _MICROTILE)
+    products = size.m * vectors * (depths * _TRANSFORM + OUTPUTS * _finish(code, in_registers=False))
+    moved = problem.b.distinct_bytes * down + problem.a.distinct_bytes * across + problem.out.distinct_bytes * depths
+    seconds = problem.extents[0] / machine.clock_hz
+    return {
+        "FMA units": multiply * seconds,
+        "transforms": (filters + tiles + products) * seconds,
+        "memory": 0.5 * moved / core_bandwidth(machine, problem.least_bytes, size.threads),
+    }

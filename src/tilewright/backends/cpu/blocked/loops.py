@@ -86,10 +86,10 @@ class Task(ABC):
         start = self.prepacked() + (column - column % pitch) * size.k * size.taps + k * pitch + column % pitch
         return Panel(start, pitch, size.k * pitch)
 
-    def _prefetcher(self, i: Value, j: Value, k: Value, depth: Value) -> Callable[[Value, Value], None]:
+    def prefetcher(self, i: Value, j: Value, k: Value, depth: Value) -> Callable[[Value, Value], None]:
         """Each pass of rows over a prepacked block fetches its share of the block that this thread will need next."""
         size, code, b = self.size, self.code, self.code.forms[1]
-        if not b.panel:
+        if not (b.panel and code.prefetch_b):
             return lambda tap, step: None
         is_last = k + depth >= size.k
         ahead = self.panel(is_last.select(j + size.nc * size.threads, j), is_last.select(k.like(0), k + depth), depth)
@@ -133,7 +133,7 @@ class Task(ABC):
                     for column in range(0, code.nr * (view.strides[-1] == 1), line):
                         (pointer + column).prefetch()
 
-        multiply(tile, self.panel(j, k, depth), self._prefetcher(i, j, k, depth))
+        multiply(tile, self.panel(j, k, depth), self.prefetcher(i, j, k, depth))
         with f.when(k > 0):
             tile.add(waiting)
 

@@ -8,6 +8,8 @@ from tilewright.backends.cpu.ir import Value
 from tilewright.backends.cpu.memory import Pointer
 from tilewright.backends.cpu.packing import pack
 
+_ROWS_AT_ONCE = 8
+
 
 class MatmulTask(Task):
     EXTRA_SIZES = 3
@@ -23,8 +25,40 @@ class MatmulTask(Task):
         shape = (depth, (self.width - j).at_most(nr))
         pack(b.at(*self.batch, self.left + j, k), (b.strides[3], b.strides[2]), shape, target, nr, self.code.lanes)
 
+    def _pack_along_rows(self, k: Value, depth: Value) -> None:
+        """Reads a few whole rows of the block at a time: down one panel, each row would be a miss of its own."""
+        f, b, nr, lanes = self.f, self.b, self.code.nr, self.code.lanes
+        whole = self.width - self.width % nr
+        with (
+            f.loop(0, depth, _ROWS_AT_ONCE) as first,
+            f.loop(0, whole, nr) as j,
+            f.loop(first, depth.at_most(first + _ROWS_AT_ONCE)) as row,
+        ):
+            source, target = b.at(*self.batch, self.left + j, k + row), self.panel(j, k, depth).start + row * nr
+            for column in range(0, nr, lanes):
+                (source + row.like(_ROWS_AT_ONCE) * b.strides[3] + column).prefetch(level=2)
+                (target + column).store((source + column).load(self.code.dtype, lanes))
+        with f.when(whole < self.width):
+            self.pack_b(whole, k, depth, self.panel(whole, k, depth).start)
+
+    def prefetcher(self, i: Value, j: Value, k: Value, depth: Value) -> Callable[[Value, Value], None]:
+        if not (self.b_in_place and self.code.prefetch_b):
+            return super().prefetcher(i, j, k, depth)
+        # Each pass of rows fetches one vector of every row of the next depth.
+        code = self.code
+        column = self.left + j + i // code.mr % (code.nr // code.lanes) * code.lanes
+
+        def prefetch(_: Value, step: Value) -> None:
+            for row in range(UNROLL):
+                self.b.at(*self.batch, column, k + depth + step + row).prefetch(level=2)
+
+        return prefetch
+
     def prepare_b(self, k: Value, depth: Value) -> None:
-        super().prepare_b(k, depth)
+        if self.code.pack_b and self.b.strides[2] == 1:
+            self._pack_along_rows(k, depth)
+        else:
+            super().prepare_b(k, depth)
         if self.b_in_place:  # but for a last, partial panel, whose whole vectors would reach past the end
             rest = self.width % self.code.nr
             with self.f.when(rest > 0):

@@ -28,6 +28,8 @@ class Code:
     pack_b: bool
     epilogue: Expr
     scalars: int
+    prefetch_b: bool
+    dense_taps: bool
 
     @property
     def finishes_in_registers(self) -> bool:

@@ -4,26 +4,23 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from math import prod
 
 from tilewright.backends.cpu.arguments import Form
 from tilewright.backends.cpu.blocked import cost
-from tilewright.backends.cpu.blocked.conv import ConvTask, DenseTapsConvTask
 from tilewright.backends.cpu.blocked.loops import Sizes, Task, source
 from tilewright.backends.cpu.blocked.matmul import MatmulTask
 from tilewright.backends.cpu.blocked.microkernel import Code
 from tilewright.backends.cpu.launch import Launch, Operand
 from tilewright.backends.cpu.pool import SCRATCH_BYTES
-from tilewright.backends.cpu.prepack import TAPS_FIRST, has_dense_taps
-from tilewright.backends.cpu.schedule import CpuSchedule, P, lanes_of, shared_among
-from tilewright.backends.cpu.windows import WindowSchedule
-from tilewright.hardware.machine import Cpu
+from tilewright.backends.cpu.schedule import CpuSchedule, P, shared_among
 from tilewright.layout import Layout
 from tilewright.tiling.padding import row_starts, spread_pitch
 from tilewright.tiling.parts import Group, Tile
-from tilewright.tiling.problem import Conv, Matmul
+from tilewright.tiling.problem import Matmul
 from tilewright.tiling.schedule import require
 from tilewright.tiling.tensor import ceil_div, round_up
+
+_FEW_PASSES = 40
 
 
 @dataclass(frozen=True)
@@ -60,6 +57,10 @@ class BlockedSchedule(CpuSchedule[P]):
     @property
     def pack_b(self) -> bool:
         return not self.problem.b.panel
+
+    @property
+    def dense_taps(self) -> bool:
+        return False
 
     @property
     def kc(self) -> int:
@@ -103,13 +104,29 @@ class BlockedSchedule(CpuSchedule[P]):
     def code(self) -> Code:
         c, epilogue = self.choices, self.problem.epilogue
         forms = tuple(Form.of(operand.tensor) for operand in self.operands)
+        # Fetching b ahead costs a little at every step, and saves a wait in only the first pass over a block.
+        weights = self.operands[1].tensor.distinct_bytes
+        prefetch_b = not self.pack_b and c.mr < c.mc <= _FEW_PASSES * c.mr and weights > self.machine.l2.nbytes // 2
+        packs = self.pack_a, self.pack_b
         return Code(
-            forms, self.dtype, self.lanes, c.mr, c.nr, self.pack_a, self.pack_b, epilogue.expr, epilogue.scalars
+            forms,
+            self.dtype,
+            self.lanes,
+            c.mr,
+            c.nr,
+            *packs,
+            epilogue.expr,
+            epilogue.scalars,
+            prefetch_b,
+            self.dense_taps,
         )
+
+    @property
+    def limits(self) -> dict[str, float]:
+        return cost.limits(self.problem, self.machine, self.code, self.sizes, self.extents[0], self.crowding)
 
     def launch(self, name: str, step: str, kind: type[Task], extra_sizes: Sequence[int]) -> Launch:
         tasks, threads = self.extents[0] * self.blocks.size, self.choices.threads
-        limits = cost.limits(self.problem, self.machine, self.code, self.sizes, self.extents[0], self.crowding)
         return Launch(
             name,
             step,
@@ -118,7 +135,7 @@ class BlockedSchedule(CpuSchedule[P]):
             [*self.sizes, *extra_sizes],
             tasks,
             threads,
-            shared_among(self.machine, tasks, threads, limits),
+            shared_among(self.machine, tasks, threads, self.limits),
             self.code.scalars,
         )
 
@@ -178,47 +195,3 @@ class MatmulSchedule(SwappableSchedule, BlockedSchedule[Matmul]):
         packed = " and ".join(name for name, is_packed in names if is_packed) or "nothing"
         step = f"multiply{' as the transpose' * self.swap}, packing {packed} block by block"
         return [self.launch("matmul", step, MatmulTask, [self.problem.out.shape[1], *self.a_block.shape])]
-
-
-def joins_columns(problem: Conv, machine: Cpu) -> bool:
-    """A few channels make too short a loop for the microkernel, but a whole row of the filter does not."""
-    window, (_, channels, _, columns) = problem.horizontal, problem.b.shape
-    is_plain = problem.groups == 1 and window.dilation == 1 and min(window.before, window.after) >= 0
-    return is_plain and columns > 1 and channels < lanes_of(machine, problem.dtype)
-
-
-@dataclass(frozen=True)
-class ConvSchedule(BlockedSchedule[Conv], WindowSchedule):
-    @cached_property
-    def joins_columns(self) -> bool:
-        return joins_columns(self.problem, self.machine)
-
-    @property
-    def copies_images(self) -> bool:
-        return super().copies_images or self.joins_columns or self.problem.a.dtype != self.dtype
-
-    @cached_property
-    def operands(self) -> list[Operand]:
-        return [self.images, Operand(self.problem.b.permuted(*TAPS_FIRST), 1), *self.outputs]
-
-    @cached_property
-    def extents(self) -> tuple[int, int, int, int, int]:
-        groups, m, n, k = self.problem.extents
-        taps = prod(axis.taps for axis in self.axes)
-        return groups, m, n, k // taps, taps
-
-    @property
-    def kc(self) -> int:
-        return max(self.extents[3], 1) if self.joins_columns else self.choices.kc
-
-    @cached_property
-    def a_block(self) -> Tile:
-        return Tile("zeros", "L1", self.dtype, Layout(self.kc, 1))
-
-    @cached_property
-    def launches(self) -> list[Launch]:
-        filters, (vertical, horizontal) = self.problem.b, self.axes
-        kind = DenseTapsConvTask if self.pack_b and has_dense_taps(filters) else ConvTask
-        step = f"convolve through pointers to the pixels{', packing w block by block' * self.pack_b}"
-        sizes = [*vertical, *horizontal, filters.shape[3] // horizontal.taps]
-        return [*self.image_copy, self.launch("conv", step, kind, sizes)]
