@@ -3,6 +3,7 @@
 from tilewright.api.conv2d import conv2d
 from tilewright.api.matmul import matmul
 from tilewright.api.packed import prepack
+from tilewright.api.padding import advise_padding, pad_rows
 from tilewright.api.plan import Plan
 from tilewright.api.planning import plan
 from tilewright.errors import DeviceError, Error, InputError, PlanError, SimulationError
@@ -14,8 +15,10 @@ __all__ = [
     "Plan",
     "PlanError",
     "SimulationError",
+    "advise_padding",
     "conv2d",
     "matmul",
+    "pad_rows",
     "plan",
     "prepack",
 ]

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from tilewright.cli import layouts, machines, plans, runs
+from tilewright.cli import layouts, machines, padding, plans, runs
 from tilewright.errors import Error, InputError, PlanError
 
 app = typer.Typer(
@@ -13,7 +13,16 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (runs.run, plans.explain, plans.emit, runs.bench, layouts.layout, layouts.mma, machines.machines):
+for command in (
+    runs.run,
+    plans.explain,
+    plans.emit,
+    runs.bench,
+    padding.pad,
+    layouts.layout,
+    layouts.mma,
+    machines.machines,
+):
     app.command()(command)
 
 

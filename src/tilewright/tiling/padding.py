@@ -10,6 +10,7 @@ from functools import lru_cache
 from tilewright.dtypes import DType
 from tilewright.hardware.machine import AmdGpu, Cache, Cpu, Gpu, Machine
 from tilewright.layout import Layout, size
+from tilewright.tiling.problem import Matmul
 from tilewright.tiling.tensor import MAX_ALIGNMENT, round_up
 
 CPU_TILE_ROWS = 8  # about as many as a microkernel reads side by side
@@ -73,7 +74,7 @@ def preferred_pitch(machine: Machine, dtype: DType, row: int, m: int | None = No
     """
     row_bytes = row * dtype.itemsize
     if isinstance(machine, Cpu):
-        pitch, reason = _for_cpu(machine, row_bytes)
+        pitch, reason = _for_cpu(machine, row_bytes, 1 in (m, n))
     elif isinstance(machine, AmdGpu):
         pitch, reason = _for_amd(machine, row_bytes, [extent for extent in (m, n) if extent is not None])
     elif isinstance(machine, Gpu):
@@ -83,7 +84,9 @@ def preferred_pitch(machine: Machine, dtype: DType, row: int, m: int | None = No
     return Pitch(pitch // dtype.itemsize, pitch - row_bytes, reason)
 
 
-def _for_cpu(machine: Cpu, row_bytes: int) -> tuple[int, str]:
+def _for_cpu(machine: Cpu, row_bytes: int, has_vector: bool) -> tuple[int, str]:
+    if has_vector:
+        return row_bytes, "a matrix-vector product reads each line once, and was measured to gain nothing on a CPU"
     use = row_starts(CPU_TILE_ROWS, row_bytes, machine.l1)
     state = f"{CPU_TILE_ROWS} rows {row_bytes:,} bytes apart take {max(use.lines)} of the {use.ways} ways of one L1 set"
     if use.crowding <= 0.5 or row_bytes < machine.l1.span_bytes // 2:
@@ -121,3 +124,44 @@ def cache_swizzle_stride(machine: Machine, pitch_bytes: int) -> int | None:
     """The stride to put in a buffer descriptor in place of padding, where the hardware has one that works."""
     works = isinstance(machine, AmdGpu) and machine.cache_swizzle and 0 < pitch_bytes <= _LARGEST_SWIZZLE_STRIDE
     return pitch_bytes if works else None
+
+
+@dataclass(frozen=True)
+class OperandPadding:
+    """The advice for one operand. `before` and `after` are the sets under one column of a tile, if there are sets."""
+
+    row_bytes: int
+    rows: int
+    pitch: Pitch
+    before: SetUse | None
+    after: SetUse | None
+    swizzle_stride: int | None
+
+    @property
+    def padded_bytes(self) -> int:
+        return self.row_bytes + self.pitch.pad_bytes
+
+    @property
+    def overhead(self) -> float:
+        """The extra memory as a share of the dense operand. Growing K instead would add as much arithmetic."""
+        return self.pitch.pad_bytes / max(self.row_bytes, 1)
+
+
+def pad_operands(problem: Matmul, machine: Machine) -> dict[str, OperandPadding]:
+    """For operands whose rows run along k."""
+    _, m, n, k = problem.extents
+
+    def sets(rows: int, pitch_bytes: int) -> SetUse | None:
+        if not isinstance(machine, Cpu | AmdGpu):
+            return None
+        tile_rows = CPU_TILE_ROWS if isinstance(machine, Cpu) else GPU_TILE_ROWS
+        return row_starts(max(1, min(rows, tile_rows)), pitch_bytes, machine.l1)
+
+    def advise(dtype: DType, rows: int) -> OperandPadding:
+        pitch, row = preferred_pitch(machine, dtype, k, m, n), k * dtype.itemsize
+        if rows <= 1:
+            pitch = Pitch(k, 0, "a single row has no pitch")
+        uses = sets(rows, row), sets(rows, row + pitch.pad_bytes)
+        return OperandPadding(row, rows, pitch, *uses, cache_swizzle_stride(machine, row))
+
+    return {"a": advise(problem.a.dtype, m), "b": advise(problem.b.dtype, n)}
