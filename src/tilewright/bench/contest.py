@@ -58,7 +58,8 @@ def contest(
         error, stopwatches = _on_host(workload, plan if pinned else None, machine, prepacked)
     else:
         error, stopwatches = _on_gpu(workload, plan)
-    rounds = 9 if plan.predicted_seconds < 0.2 else 5
+    # A GPU's clock follows its power draw from round to round, so it takes more of them.
+    rounds = 31 if device != HOST else 9 if plan.predicted_seconds < 0.2 else 5
     seconds = dict(zip(stopwatches, interleaved_medians(list(stopwatches.values()), rounds), strict=True))
     return Outcome(workload.name, problem.flops, plan.predicted_seconds, error, seconds)
 

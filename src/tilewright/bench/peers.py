@@ -62,7 +62,6 @@ def _convolution(workload: Workload, activate: Peer, on_gpu: bool) -> Peer | Non
         return None  # PyTorch would have to pad a copy first
     stride, padding, dilation = zip(*((w.stride, w.before, w.dilation) for w in windows), strict=True)
     geometry = stride, padding, dilation, problem.groups
-    fusable = problem.dtype is not DType.bf16  # PyTorch's binding of cuDNN's fused call
-    if on_gpu and fusable and workload.bias and workload.options.get("activation") == "relu":
+    if on_gpu and workload.bias and workload.options.get("activation") == "relu":
         return lambda x, w, bias: torch.cudnn_convolution_relu(x, w, bias, *geometry)
     return lambda x, w, bias=None: activate(torch.nn.functional.conv2d(x, w, bias, *geometry))

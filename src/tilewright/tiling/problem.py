@@ -96,11 +96,6 @@ class Matmul(Contraction, frozen=True, tag="matmul"):
         )
         return replace(self, a=a, out=out, epilogue=replace(self.epilogue, tensors=tuple(tensors)))
 
-    def transposed(self) -> Matmul:
-        """The same bytes computed as outᵀ = b · aᵀ."""
-        out, *tensors = (tensor.permuted(0, 1, 3, 2) for tensor in self.tensors[2:])
-        return replace(self, a=self.b, b=self.a, out=out, epilogue=replace(self.epilogue, tensors=tuple(tensors)))
-
     def __str__(self) -> str:
         batch, m, n, k = self.extents
         return f"matmul {f'{batch} of ' * (batch != 1)}{m}x{n}x{k}, {self._types()}"

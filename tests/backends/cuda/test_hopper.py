@@ -2,7 +2,7 @@ import re
 
 import pytest
 import torch
-from support import Guarded, check_matmul
+from support import Guarded, check_conv2d, check_matmul
 
 import tilewright as tw
 from tilewright.backends.cuda.nvrtc import compile_cubin
@@ -88,3 +88,28 @@ def test_a_chain_of_dependent_launches_sees_each_result():
             tw.matmul(buffers[step % 2], shift, out=buffers[1 - step % 2])
     graph.replay()
     assert torch.equal(buffers[0], x.roll(100, 1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("overrides", [each for each in VARIANTS if not each["swap"]], ids=name)
+def test_every_variant_gathers_a_convolution(overrides):
+    geometry = {"stride": (2, 1), "padding": (1, 2, 0, 3), "dilation": (1, 2)}
+    options = {"device": "cuda", "dtypes": ("bf16",) * 3, "bias": True, "residual": True, "overrides": overrides}
+    check_conv2d((9, 72, 61, 75), (200, 72, 3, 2), **geometry, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("block_m", "pingpong"), [(64, True), (192, False)])
+@pytest.mark.parametrize(
+    ("x", "w", "geometry"),
+    [
+        ((9, 64, 60, 52), (64, 64, 3, 3), {"padding": (1, 1, 1, 1)}),
+        ((3, 72, 61, 75), (40, 72, 3, 2), {"stride": (2, 1), "padding": (1, 2, 0, 3), "dilation": (1, 2)}),
+        ((2, 16, 5, 90), (24, 16, 5, 5), {"padding": (2, 2, 2, 2)}),
+        ((4, 3, 100, 90), (64, 3, 7, 7), {"stride": (2, 2), "padding": (3, 3, 3, 3)}),
+    ],
+)
+def test_patches(x, w, geometry, block_m, pingpong):
+    overrides = {"patches": True, "block_m": block_m, "pingpong": pingpong}
+    options = {"device": "cuda", "dtypes": ("bf16",) * 3, "bias": True, "residual": True, "overrides": overrides}
+    check_conv2d(x, w, **geometry, **options)

@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from functools import lru_cache
 
-from tilewright.backends.cuda import launch, nvrtc
+from tilewright.backends.cuda import direct, gemv, launch, nvrtc
 from tilewright.backends.cuda.choices import GpuChoices
+from tilewright.backends.cuda.direct import DirectSchedule
+from tilewright.backends.cuda.gemv import GemvSchedule
 from tilewright.backends.cuda.hopper import candidates as hopper
 from tilewright.backends.cuda.hopper.schedule import HopperSchedule
 from tilewright.backends.cuda.operands import aligned_copy
 from tilewright.backends.cuda.params import Address
+from tilewright.backends.cuda.product import filter_copy
 from tilewright.backends.cuda.schedule import GpuSchedule
 from tilewright.dtypes import FLOATS
-from tilewright.errors import PlanError
 from tilewright.hardware.machine import Gpu
 from tilewright.tiling.problem import Matmul, Problem
 from tilewright.tiling.schedule import Kernel, require
@@ -21,25 +23,28 @@ CHOICES = GpuChoices
 _MAX_EXTENT = 2**31 - 1024  # coordinates are 32-bit, and tiles overhang
 
 
+_SCHEDULES: dict[str, type[GpuSchedule]] = {"wgmma": HopperSchedule, "gemv": GemvSchedule, "direct": DirectSchedule}
+
+
 @lru_cache(16)
-def _supported(problem: Problem, machine: Gpu) -> Matmul:
-    if not isinstance(problem, Matmul):
-        raise PlanError("the GPU runs only matmul")
+def _check(problem: Problem, machine: Gpu) -> None:
     for tensor in problem.tensors:
         require(tensor.dtype in FLOATS, f"the GPU multiplies {', '.join(FLOATS)}, not {tensor.dtype}")
-    require(max(problem.extents) <= _MAX_EXTENT, f"no extent of {problem} may be over {_MAX_EXTENT:,} on a GPU")
+    largest = max(*problem.extents, *problem.a.shape)
+    require(largest <= _MAX_EXTENT, f"an extent of {largest:,} is over the {_MAX_EXTENT:,} that a GPU takes")
     require(problem.precision in (None, "tf32"), f"precision={problem.precision!r} must be 'tf32' or left out")
-    require(machine.capability == 90, f"wgmma needs compute capability 9.0, not {machine.capability / 10}")
-    require(problem.dtype.itemsize == 2, f"wgmma multiplies bf16 or f16, not {problem.dtype}")
-    return problem
+    require(machine.capability >= 80, f"compute capability {machine.capability / 10} is under the 8.0 that we need")
 
 
 def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
-    return hopper.candidates(_supported(problem, machine), machine)
+    _check(problem, machine)
+    for family in (hopper, gemv, direct):
+        yield from family.candidates(problem, machine)
 
 
 def schedule(problem: Problem, machine: Gpu, choices: GpuChoices) -> GpuSchedule:
-    return HopperSchedule(_supported(problem, machine), machine, choices)
+    _check(problem, machine)
+    return _SCHEDULES[choices.kernel](problem, machine, choices)
 
 
 def representative(problem: Problem) -> Problem:
@@ -61,8 +66,12 @@ def build(schedule: GpuSchedule, device: int) -> Kernel:
 
 def prepack(weights: Tensor, groups: int, machine: Gpu, device: int) -> tuple[Tensor, int, Kernel]:
     require(weights.dtype in FLOATS, f"the GPU multiplies {', '.join(FLOATS)}, not {weights.dtype}")
-    batched = weights.with_axes([(1, 0), (1, 0), *weights.axes])
-    copy = aligned_copy("w", "it is prepacked", batched, weights.dtype, k_major=True)
+    if len(weights.shape) == 4:
+        copy = filter_copy("it is prepacked", weights, weights.dtype)
+        strides = copy.target.permuted(0, 3, 1, 2).strides
+    else:
+        batched = weights.with_axes([(1, 0), (1, 0), *weights.axes])
+        copy = aligned_copy("w", "it is prepacked", batched, weights.dtype, k_major=True)
+        strides = copy.target.strides[2:]
     launches = [copy.launch(Address(0), Address(1), dependent=False)] if weights.size else []
-    packed = Tensor(weights.dtype, weights.shape, copy.target.strides[2:])
-    return packed, copy.nbytes, launch.kernel(launches, device)
+    return Tensor(weights.dtype, weights.shape, strides), copy.nbytes, launch.kernel(launches, device)

@@ -9,16 +9,18 @@ from tilewright.tiling.schedule import Choices
 
 
 class GpuChoices(Choices, frozen=True, kw_only=True):
-    kernel: Literal["wgmma"] = "wgmma"
+    kernel: Literal["wgmma", "gemv", "direct", "portable"] = "wgmma"
     block_m: Count
     block_n: Count
     block_k: Count = 64
-    stages: Count
+    stages: Count = 1
     slots: Annotated[int, Meta(ge=0)] = 0  # each warp's staging tiles for the output; 0 stores from registers
     group_m: Count = 1
     group_n: Count = 1
     split_k: Count = 1
     pingpong: bool = False
     swap: bool = False  # computes outᵀ = b · aᵀ, so that a small m becomes the instruction's narrow side
+    patches: bool = False  # a convolution loads each pixel once for all taps, and keeps its filters resident
+    permute: bool = False  # gives each thread of the portable kernel adjacent columns, for wide stores
     dependent_launch: bool = True
-    prefetch: int = 4
+    prefetch: int = 0

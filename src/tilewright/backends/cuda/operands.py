@@ -1,7 +1,9 @@
 """Which way each operand reaches a kernel that reads 16 bytes at a time: in place, or through a copy."""
 
+from __future__ import annotations
+
+import dataclasses
 from dataclasses import dataclass
-from functools import lru_cache
 
 from msgspec.structs import replace
 
@@ -9,7 +11,6 @@ from tilewright.backends.cuda.copy import Copy
 from tilewright.backends.cuda.launch import Launch
 from tilewright.backends.cuda.params import WORKSPACE, Address
 from tilewright.dtypes import DType
-from tilewright.tiling.problem import Matmul
 from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor, round_up
 
 LINE_BYTES = 128  # copies start each row on a line of L2
@@ -22,9 +23,17 @@ class Operand:
 
     tensor: Tensor
     address: Address
-    k_major: bool
+    k_major: bool = True
     copy: Copy | None = None
     original: Address | None = None
+
+    @staticmethod
+    def copied(copy: Copy, original: Address, seen_as: Tensor, k_major: bool = True) -> Operand:
+        return Operand(seen_as, Address(WORKSPACE), k_major, copy, original)
+
+    def after(self, other: Operand) -> Operand:
+        """This operand with its copy, if it has one, behind the other's in the workspace."""
+        return dataclasses.replace(self, address=Address(WORKSPACE, other.workspace_end)) if self.copy else self
 
     def launches(self, dependent: bool) -> list[Launch]:
         return [self.copy.launch(self.original, self.address, dependent)] if self.copy and self.original else []
@@ -34,16 +43,16 @@ class Operand:
         return round_up(self.address.offset + self.copy.nbytes, LINE_BYTES) if self.copy else 0
 
 
-def why_unaddressable(tensor: Tensor, axis: int) -> str | None:
-    """Why the tensor cannot be read in 16-byte pieces along `axis`, if it cannot."""
+def why_unaddressable(tensor: Tensor, axis: int, distinct_from: int = ROWS) -> str | None:
+    """Why the tensor cannot be read in 16-byte pieces along `axis`, if it cannot. Only batch axes may broadcast."""
     if not tensor.is_contiguous_along(axis):
         return "it is dense along neither axis"
     if (alignment := tensor.row_alignment(axis)) < MAX_ALIGNMENT:
         return f"its rows are aligned to {alignment} bytes, not {MAX_ALIGNMENT}"
     if any(stride < 0 for extent, stride in tensor.axes if extent > 1):
         return "it has a negative stride"
-    if any(stride == 0 for extent, stride in tensor.axes[ROWS:] if extent > 1):
-        return "it is broadcast within a matrix"
+    if any(stride == 0 for extent, stride in tensor.axes[distinct_from:] if extent > 1):
+        return "it is broadcast"
     return None if tensor.size else "it is empty"
 
 
@@ -61,7 +70,7 @@ def aligned_copy(name: str, reason: str, tensor: Tensor, dtype: DType, k_major: 
     return Copy(name, reason, tensor, replace(target, strides=(*target.strides[:ROWS], *dense.strides[ROWS:])), inner)
 
 
-def _operand(name: str, slot: int, tensor: Tensor, dtype: DType, needs_k_major: bool, offset: int) -> Operand:
+def matrix_operand(name: str, address: Address, tensor: Tensor, dtype: DType, needs_k_major: bool) -> Operand:
     rows_only = tensor.is_contiguous_along(ROWS) and not tensor.is_contiguous_along(DEPTH)
     k_major = needs_k_major or not rows_only
     reason = why_unaddressable(tensor, DEPTH if k_major else ROWS)
@@ -70,12 +79,6 @@ def _operand(name: str, slot: int, tensor: Tensor, dtype: DType, needs_k_major: 
     if tensor.dtype != dtype:
         reason = f"it is promoted to {dtype}"
     if reason is None:
-        return Operand(tensor, Address(slot), k_major)
+        return Operand(tensor, address, k_major)
     copy = aligned_copy(name, reason, tensor, dtype, k_major)
-    return Operand(copy.target, Address(WORKSPACE, offset), k_major, copy, Address(slot))
-
-
-@lru_cache(64)
-def operands(problem: Matmul, a_needs_k_major: bool = False, b_needs_k_major: bool = False) -> tuple[Operand, Operand]:
-    a = _operand("a", 0, problem.a, problem.dtype, a_needs_k_major, 0)
-    return a, _operand("b", 1, problem.b, problem.dtype, b_needs_k_major, a.workspace_end)
+    return Operand.copied(copy, address, copy.target, k_major)

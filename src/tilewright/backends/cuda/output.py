@@ -1,46 +1,115 @@
-"""The definitions and arguments that kernels/output.cuh reads."""
+"""The output and the epilogue's tensors as kernels/output.cuh sees them."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd, prod
 from typing import Literal, TypeAlias
 
 from tilewright.backends.cuda import codegen, params
 from tilewright.backends.cuda.params import Address, Field
-from tilewright.dtypes import accumulator
-from tilewright.tiling.problem import Matmul
-from tilewright.tiling.tensor import Tensor
+from tilewright.dtypes import DType, accumulator
+from tilewright.tiling.problem import Conv, Problem
+from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor, merge_axes
 
 Access: TypeAlias = Literal["gathered", "per_row", "per_column", "staged"]
 OUT_SLOT, FIRST_SIDE_SLOT = 2, 3
 
 
-def access(side: Tensor) -> Access:
-    *_, rows, columns = side.strides
-    return "per_column" if rows == 0 else "per_row" if columns == 0 else "gathered"
+@dataclass(frozen=True, eq=False)
+class Output:
+    """Tensors are (outer, inner, rows, columns), the output first.
 
+    A convolution's rows are its pixels. Where those do not lie evenly apart, the tensors are `scattered`:
+    (images, groups, lines, pixels of a line, columns).
+    """
 
-def definitions(problem: Matmul, accesses: Sequence[Access]) -> list[str]:
-    out, sides = problem.out, problem.epilogue.tensors
-    pairs_aligned = out.strides[3] == 1 and out.shape[3] % 2 == 0 and out.row_alignment(3) >= 2 * out.dtype.itemsize
-    return [
-        codegen.aliases(Input=problem.dtype, Sum=accumulator(problem.dtype), Output=out.dtype),
-        codegen.constants(SIDES=len(sides), PAIRS_ALIGNED=pairs_aligned),
-        *(
-            f"template <> struct Side<{index}> {{ using Element = {side.dtype}; "
-            f"static constexpr Access access = Access::{how}; }};"
-            for index, (side, how) in enumerate(zip(sides, accesses, strict=True))
-        ),
-        codegen.math_namespace(out.dtype),
-        codegen.finish_function(problem.epilogue.expr),
-    ]
+    problem: Problem
+    tensors: tuple[Tensor, ...]
 
+    @staticmethod
+    def of(problem: Problem, by_group: bool = True) -> Output:
+        """A convolution's groups are its inner batch, or else just runs of columns."""
+        tensors = problem.tensors[OUT_SLOT:]
+        if not isinstance(problem, Conv):
+            return Output(problem, tensors)
+        images, filters, p, q = problem.out.shape
+        groups, m = problem.groups if by_group else 1, images * p * q
+        n = filters // groups
+        pixels = merge_axes((images, p, q), [(t.strides[0], *t.strides[2:]) for t in tensors]) or [
+            (1, (0,) * len(tensors))
+        ]
 
-def fields(problem: Matmul) -> dict[str, Field]:
-    out = params.view(Address(OUT_SLOT), problem.out)
-    sides = [params.view(Address(slot), side) for slot, side in enumerate(problem.epilogue.tensors, FIRST_SIDE_SLOT)]
-    return {
-        "out": out,
-        "sides": params.array(sides or [out]),  # C++ has no empty arrays
-        "scalars": params.scalars(problem.epilogue.scalars),
-        "m": params.int32(problem.out.shape[2]),
-        "n": params.int32(problem.out.shape[3]),
-    }
+        def as_matrices(slot: int, tensor: Tensor) -> Tensor:
+            image, (_, step), *lines = tensor.axes
+            rows = lines if len(pixels) > 1 else [(m, pixels[0][1][slot])]
+            return tensor.with_axes([image if len(pixels) > 1 else (1, 0), (groups, n * step), *rows, (n, step)])
+
+        return Output(problem, tuple(as_matrices(slot, tensor) for slot, tensor in enumerate(tensors)))
+
+    def transposed(self) -> Output:
+        return Output(self.problem, tuple(tensor.permuted(0, 1, 3, 2) for tensor in self.tensors))
+
+    @property
+    def out(self) -> Tensor:
+        return self.tensors[0]
+
+    @property
+    def sides(self) -> tuple[Tensor, ...]:
+        return self.tensors[1:]
+
+    @property
+    def scattered(self) -> bool:
+        return len(self.out.shape) == 5
+
+    @cached_property
+    def extents(self) -> tuple[int, int, int]:
+        """Batch, rows and columns."""
+        outer, inner, *rows, columns = self.out.shape
+        return (inner, outer * prod(rows), columns) if self.scattered else (outer * inner, rows[0], columns)
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        def access(side: Tensor) -> Access:
+            along_rows = (side.strides[0], *side.strides[2:4]) if self.scattered else side.strides[2:3]
+            return "per_column" if not any(along_rows) else "per_row" if side.strides[-1] == 0 else "gathered"
+
+        return [access(side) for side in self.sides]
+
+    @cached_property
+    def run(self) -> int:
+        """How many adjacent columns can always be stored at once."""
+        out, size = self.out, self.out.dtype.itemsize
+        return (
+            gcd(out.row_alignment(-1), MAX_ALIGNMENT, out.shape[-1] * size) // size or 1 if out.strides[-1] == 1 else 1
+        )
+
+    def definitions(self, run: int, accesses: list[Access] | None = None) -> list[str]:
+        """`run` is how many adjacent columns the kernel would like to store at once."""
+        dtype: DType = self.problem.dtype
+        return [
+            codegen.aliases(Input=dtype, Sum=accumulator(dtype), Output=self.out.dtype),
+            codegen.constants(SIDES=len(self.sides), SCATTERED=self.scattered, STORE_RUN=gcd(run, self.run)),
+            *(
+                f"template <> struct Side<{index}> {{ using Element = {side.dtype}; "
+                f"static constexpr Access access = Access::{how}; }};"
+                for index, (side, how) in enumerate(zip(self.sides, accesses or self.accesses, strict=True))
+            ),
+            codegen.math_namespace(self.out.dtype),
+            codegen.finish_function(self.problem.epilogue.expr),
+        ]
+
+    def fields(self) -> dict[str, Field]:
+        out, *sides = (params.view(Address(slot), tensor) for slot, tensor in enumerate(self.tensors, OUT_SLOT))
+        lines, pixels = self.problem.out.shape[2:] if isinstance(self.problem, Conv) else (1, 1)
+        return {
+            "out": out,
+            "sides": params.array(sides or [out]),  # C++ has no empty arrays
+            "scalars": params.scalars(self.problem.epilogue.scalars),
+            "m": params.int32(self.extents[1]),
+            "n": params.int32(self.extents[2]),
+            "inner_batch": params.divisor(self.out.shape[1]),
+            "lines_in_image": params.divisor(lines),
+            "pixels_in_line": params.divisor(pixels),
+        }

@@ -69,7 +69,8 @@ def pointer(address: Address) -> Field:
 
 
 def view(address: Address, tensor: Tensor) -> Field:
-    return Field("View", 8, _join([pointer(address).content, struct.pack("4q", *tensor.strides)]))
+    outer, inner, *line, row, column = tensor.strides
+    return Field("View", 8, _join([pointer(address).content, struct.pack("5q", outer, inner, sum(line), row, column)]))
 
 
 def scalars(count: int) -> Field:

@@ -7,15 +7,16 @@ from tilewright.backends.cuda.choices import GpuChoices
 from tilewright.backends.cuda.launch import Launch
 from tilewright.backends.cuda.operands import Operand
 from tilewright.hardware.machine import Gpu
-from tilewright.tiling.problem import Matmul
-from tilewright.tiling.schedule import Schedule
+from tilewright.tiling.problem import Problem
+from tilewright.tiling.schedule import Price, Schedule
 
 
 @dataclass(frozen=True)
-class GpuSchedule(Schedule[Matmul, Gpu, GpuChoices]):
+class GpuSchedule(Schedule[Problem, Gpu, GpuChoices]):
     @property
-    @abstractmethod
-    def operands(self) -> tuple[Operand, Operand]: ...
+    def operands(self) -> tuple[Operand, ...]:
+        """Those that may need a copy."""
+        return ()
 
     @property
     @abstractmethod
@@ -37,8 +38,12 @@ class GpuSchedule(Schedule[Matmul, Gpu, GpuChoices]):
 
     @property
     def workspace_bytes(self) -> int:
-        return max(operand.workspace_end for operand in self.operands)
+        return max((operand.workspace_end for operand in self.operands), default=0)
 
-    @property
-    def copy_seconds(self) -> float:
-        return sum(operand.copy.seconds(self.machine) for operand in self.operands if operand.copy)
+    def priced(self, limits: dict[str, float], overlap: float, exposed: float = 0.0) -> Price:
+        """Resources overlap the better the higher `overlap` is: 1 adds their times, infinity takes the longest."""
+        fixed = {"launch": 1.3e-6 + exposed}
+        if copies := [operand.copy.seconds(self.machine) for operand in self.operands if operand.copy]:
+            fixed["copies"] = sum(copies)
+        overlapped = sum(seconds**overlap for seconds in limits.values()) ** (1 / overlap)
+        return Price(overlapped + sum(fixed.values()), limits | fixed)

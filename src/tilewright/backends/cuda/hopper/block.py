@@ -1,11 +1,12 @@
 """One thread block of the wgmma kernel: its warps, registers and shared memory."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 from tilewright.backends.cuda.choices import GpuChoices
-from tilewright.backends.cuda.hopper.tiles import OperandTile, inbox, operand_tile, output_slot
+from tilewright.backends.cuda.hopper.patches import Patches
+from tilewright.backends.cuda.hopper.tiles import SWIZZLE_ALIGNMENT, OperandTile, inbox, operand_tile, output_slot
 from tilewright.dtypes import DType
 from tilewright.tiling.parts import Group, Ring, Tile
 from tilewright.tiling.schedule import require
@@ -13,7 +14,6 @@ from tilewright.tiling.tensor import ceil_div, round_up
 
 ATOM_ROWS = 64
 MAX_STAGES = 32
-SWIZZLE_ALIGNMENT = 1024
 RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each block
 _REGISTERS_PER_LANE = 512  # in each of an SM's four schedulers
 _OTHER_REGISTERS = 40  # what a consumer needs beside its sums
@@ -59,7 +59,7 @@ def warps(block_m: int, block_n: int, pingpong: bool) -> Warps:
 
 @dataclass(frozen=True)
 class Block:
-    """Shared memory holds the output's staging, then the ring, then the barriers."""
+    """Shared memory holds the output's staging, any resident weights, the ring, and the barriers."""
 
     warps: Warps
     group: Group
@@ -68,14 +68,29 @@ class Block:
     ring: Ring
     slot: Tile
     staging: Ring | Tile
-    ring_offset: int
-    barriers: int
+    weights: Tile | None
+
+    @property
+    def weights_offset(self) -> int:
+        return round_up(self.staging.nbytes, SWIZZLE_ALIGNMENT)
+
+    @property
+    def ring_offset(self) -> int:
+        return self.weights_offset + round_up(self.weights.nbytes if self.weights else 0, SWIZZLE_ALIGNMENT)
+
+    @cached_property
+    def stage_pitch(self) -> int:
+        return round_up(self.ring.stage_bytes, SWIZZLE_ALIGNMENT)
 
     @property
     def barriers_offset(self) -> int:
-        return self.ring_offset + self.ring.nbytes
+        return self.ring_offset + self.ring.stages * self.stage_pitch
 
     @property
+    def barriers(self) -> int:
+        return 2 * self.ring.stages + 2 + 4 * self.warps.consumers
+
+    @cached_property
     def shared_bytes(self) -> int:
         return self.barriers_offset + 8 * self.barriers
 
@@ -85,8 +100,10 @@ class Block:
         return self.warps.atoms * self.b.tile.shape[0] // self.slot.shape[1]
 
 
-@cache
-def block(c: GpuChoices, dtype: DType, out_dtype: DType, a_k_major: bool, b_k_major: bool) -> Block:
+@lru_cache(8192)
+def block(
+    c: GpuChoices, dtype: DType, out_dtype: DType, a_k_major: bool, b_k_major: bool, patches: Patches | None
+) -> Block:
     team = warps(c.block_m, c.block_n, c.pingpong)
     group = Group("blocks of a cluster", c.group_m, c.group_n, c.split_k, multicast=c.group_m * c.group_n > 1)
     require(c.block_k in (16, 32, 64), f"block_k={c.block_k} must be 16, 32 or 64")
@@ -105,5 +122,8 @@ def block(c: GpuChoices, dtype: DType, out_dtype: DType, a_k_major: bool, b_k_ma
     staging: Ring | Tile = Ring(f"staging, for {consumer_warps} warps", (slot,), consumer_warps * c.slots)
     if c.split_k > 1:
         staging = inbox(32 * consumer_warps, team.sums // 4, c.split_k)
-    ring, offset = Ring("ring", (a.tile, b.tile), c.stages), round_up(staging.nbytes, SWIZZLE_ALIGNMENT)
-    return Block(team, group, a, b, ring, slot, staging, offset, barriers=2 * c.stages + 2 + consumer_warps)
+    if patches:
+        require(group.size == 1, "patches go with neither multicast nor split_k")
+        a = patches.tile(c.block_m // ATOM_ROWS)
+        return Block(team, group, a, b, Ring("ring", (a.tile,), c.stages), slot, staging, patches.weights(c.block_n))
+    return Block(team, group, a, b, Ring("ring", (a.tile, b.tile), c.stages), slot, staging, None)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tilewright.backends.cuda import codegen, output, params
 from tilewright.backends.cuda.hopper import tensor_map
 from tilewright.backends.cuda.hopper.block import ATOM_ROWS
+from tilewright.backends.cuda.hopper.patches import SIDE
 from tilewright.backends.cuda.hopper.tiles import OperandTile
 from tilewright.backends.cuda.launch import Launch
 from tilewright.backends.cuda.operands import Operand
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 
 def _operand_struct(name: str, operand: OperandTile) -> str:
     tile = operand.tile
+    if len(tile.shape) == 2:  # with one tap
+        tile = replace(tile, layout=Layout((*tile.layout.shape, 1), (*tile.layout.stride, 0)))  # type: ignore[misc]
     facts = codegen.constants(
         "  static ",
         K_MAJOR=operand.k_major,
@@ -32,7 +36,7 @@ def _operand_struct(name: str, operand: OperandTile) -> str:
     return (
         f"// {tile}\nstruct {name} {{\n{facts}\n"
         f"  static constexpr u64 DESCRIPTOR = {operand.descriptor:#x};\n"
-        f"  static {codegen.byte_offset('offset', tile, 'row', 'k', swizzled=False)}\n}};"
+        f"  static {codegen.byte_offset('offset', tile, 'row', 'k', 'tap', swizzled=False)}\n}};"
     )
 
 
@@ -59,11 +63,12 @@ def _mma(schedule: HopperSchedule) -> str:
 
 
 def _definitions(schedule: HopperSchedule) -> list[str]:
-    c, block = schedule.choices, schedule.block
+    c, block, patches = schedule.choices, schedule.block, schedule.patches
     sums, atom_shape = wgmma_accumulator(c.block_n), (ATOM_ROWS, c.block_n)
     return [
         codegen.constants(BLOCK_M=c.block_m, BLOCK_N=c.block_n, BLOCK_K=c.block_k),
         codegen.constants(GROUP_M=block.group.m, GROUP_N=block.group.n, SPLIT_K=block.group.k),
+        f"#define {'PATCHES' if c.patches else 'IM2COL' if schedule.product.gather else 'MATRICES'}",
         codegen.constants(
             THREADS=block.warps.threads,
             BLOCKS_PER_SM=schedule.blocks_per_sm,
@@ -76,7 +81,10 @@ def _definitions(schedule: HopperSchedule) -> list[str]:
         ),
         codegen.constants(
             STAGES=block.ring.stages,
-            STAGE_BYTES=block.ring.stage_bytes,
+            STAGE_PITCH=block.stage_pitch,
+            STAGE_BYTES=patches.nbytes * c.block_m // ATOM_ROWS if patches else block.ring.stage_bytes,
+            WEIGHTS_OFFSET=block.weights_offset,
+            TAPS=block.a.tile.shape[2] if patches else 1,
             RING_OFFSET=block.ring_offset,
             BARRIERS=block.barriers,
             BARRIERS_OFFSET=block.barriers_offset,
@@ -94,7 +102,7 @@ def _definitions(schedule: HopperSchedule) -> list[str]:
             STAGED="staged" in schedule.accesses,
         ),
         f"// {block.slot}\n" + codegen.byte_offset("slot_offset", block.slot, "row", "column"),
-        *output.definitions(schedule.product, schedule.accesses),
+        *schedule.product.output.definitions(run=2, accesses=schedule.accesses),
     ]
 
 
@@ -109,14 +117,18 @@ def _operand_fields(name: str, operand: Operand, tile: OperandTile) -> dict[str,
 
 def _slot_maps(schedule: HopperSchedule) -> dict[str, Field]:
     def slot_map(slot: int, tensor: Tensor) -> Field:
-        return tensor_map.tiled(Address(slot), tensor.permuted(3, 2, 1, 0), schedule.block.slot.shape[::-1])
+        rows, columns = schedule.block.slot.shape
+        if schedule.patches:
+            images = schedule.problem.tensors[slot].permuted(1, 3, 2, 0)
+            return tensor_map.tiled(Address(slot), images, (columns, SIDE, rows // SIDE))
+        return tensor_map.tiled(Address(slot), tensor.permuted(3, 2, 1, 0), (columns, rows))
 
-    maps, product = dict.fromkeys(["out_map", "staged_map"], tensor_map.UNUSED), schedule.product
+    maps, tensors = dict.fromkeys(["out_map", "staged_map"], tensor_map.UNUSED), schedule.product.output
     if schedule.tma_store:
-        maps["out_map"] = slot_map(output.OUT_SLOT, product.out)
+        maps["out_map"] = slot_map(output.OUT_SLOT, tensors.out)
     if "staged" in schedule.accesses:
         index = schedule.accesses.index("staged")
-        maps["staged_map"] = slot_map(output.FIRST_SIDE_SLOT + index, product.epilogue.tensors[index])
+        maps["staged_map"] = slot_map(output.FIRST_SIDE_SLOT + index, tensors.sides[index])
     return maps
 
 
@@ -127,7 +139,6 @@ def _order_fields(schedule: HopperSchedule) -> dict[str, Field]:
         "tiles": params.int32(schedule.tiles),
         "steps": params.int32(schedule.k_steps),
         "prefetch_steps": params.int32(schedule.choices.prefetch if schedule.choices.dependent_launch else 0),
-        "inner_batch": params.divisor(schedule.product.out.shape[1]),
         "tiles_in_matrix": params.divisor(down * across),
         "tiles_in_band": params.divisor(height * across),
         "tiles_across": params.int32(across),
@@ -138,14 +149,17 @@ def _order_fields(schedule: HopperSchedule) -> dict[str, Field]:
 
 
 def launch(schedule: HopperSchedule) -> Launch:
-    block, (a, b) = schedule.block, schedule.operands
-    fields = (
-        _operand_fields("a", a, block.a)
-        | _operand_fields("b", b, block.b)
-        | _slot_maps(schedule)
-        | output.fields(schedule.product)
-        | _order_fields(schedule)
-    )
+    block, product = schedule.block, schedule.product
+    fields = _operand_fields("a", product.a, block.a) | _operand_fields("b", product.b, block.b)
+    if gather := product.gather:
+        images, (_, down, across) = product.a.tensor.permuted(3, 2, 1, 0), schedule.squares
+        fields |= gather.fields(schedule.choices.block_k)
+        if schedule.patches:
+            fields["a"] = tensor_map.tiled(product.a.address, images, schedule.patches.box)
+            fields |= {"squares_down": params.divisor(down), "squares_across": params.divisor(across)}
+        else:
+            fields["a"] = tensor_map.im2col(product.a.address, images, block.a.box, gather)
+    fields |= _slot_maps(schedule) | product.output.fields() | _order_fields(schedule)
     return Launch(
         "contraction",
         "hopper.cuh",

@@ -2,20 +2,21 @@
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from math import sqrt
+from math import prod, sqrt
 
-from tilewright.backends.cuda import output
 from tilewright.backends.cuda.hopper import cost, emit
 from tilewright.backends.cuda.hopper.block import RESERVED_BYTES, Block, block
+from tilewright.backends.cuda.hopper.patches import SIDE, Patches
 from tilewright.backends.cuda.launch import Launch
-from tilewright.backends.cuda.operands import Operand, operands, why_unaddressable
+from tilewright.backends.cuda.operands import Operand, why_unaddressable
+from tilewright.backends.cuda.output import Access, Output
+from tilewright.backends.cuda.product import Gather, Product, product
 from tilewright.backends.cuda.schedule import GpuSchedule
 from tilewright.tiling.parts import Group, Ring, Tile
-from tilewright.tiling.problem import Matmul
 from tilewright.tiling.schedule import Price, require
 from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor, ceil_div
 
-_transposed = lru_cache(16)(Matmul.transposed)
+_IM2COL_CORNERS, _IM2COL_REACH, _IM2COL_STRIDE = range(-128, 128), 254, 8
 
 
 @lru_cache(64)
@@ -23,14 +24,25 @@ def _suits_tma(tensor: Tensor) -> bool:
     """As an output. TMA clips a store only to 16 bytes, so a row must end on that boundary."""
     is_whole = tensor.shape[3] * tensor.dtype.itemsize % MAX_ALIGNMENT == 0
     is_distinct = all(stride for extent, stride in tensor.axes if extent > 1)
-    return is_whole and is_distinct and why_unaddressable(tensor, 3) is None
+    return len(tensor.shape) == 4 and is_whole and is_distinct and why_unaddressable(tensor, 3) is None
 
 
-def stageable_side(product: Matmul) -> int | None:
+@lru_cache(64)
+def stageable_side(output: Output) -> int | None:
     """The first of the epilogue's tensors that TMA could load into the output's own slots."""
-    sides = enumerate(product.epilogue.tensors if _suits_tma(product.out) else ())
-    fitting = (i for i, side in sides if side.dtype == product.out.dtype and side.strides[2] and _suits_tma(side))
+    sides = enumerate(output.sides if _suits_tma(output.out) else ())
+    fitting = (i for i, side in sides if side.dtype == output.out.dtype and side.strides[2] and _suits_tma(side))
     return next(fitting, None)
+
+
+def why_not_im2col(gather: Gather) -> str | None:
+    for window, taps in zip((gather.vertical, gather.horizontal), gather.taps, strict=True):
+        reach = (taps - 1) * window.dilation
+        if window.stride > _IM2COL_STRIDE or reach > _IM2COL_REACH:
+            return f"TMA takes strides up to {_IM2COL_STRIDE}, and filters that span up to {_IM2COL_REACH + 1}"
+        if -window.before not in _IM2COL_CORNERS or window.after - reach not in _IM2COL_CORNERS:
+            return "TMA takes padding only within 128 pixels of the filter's size"
+    return None
 
 
 def half_of_shared(shared_bytes: int) -> int:
@@ -40,38 +52,66 @@ def half_of_shared(shared_bytes: int) -> int:
 @dataclass(frozen=True)
 class HopperSchedule(GpuSchedule):
     def __post_init__(self) -> None:
+        require(
+            self.machine.capability == 90, f"wgmma needs compute capability 9.0, not {self.machine.capability / 10}"
+        )
+        require(self.problem.dtype.itemsize == 2, f"wgmma multiplies bf16 or f16, not {self.problem.dtype}")
+        if self.choices.patches:
+            self._check_patches()
+        elif gather := self.product.gather:
+            require(not (reason := why_not_im2col(gather)), str(reason))
+            is_even = self.grid[0] == 1 or gather.channels % self.choices.block_k == 0
+            require(is_even, f"block_k={self.choices.block_k} must divide a group's {gather.channels} channels")
+            require(not (self.choices.slots and self.product.output.scattered), "slots need a channels-last output")
         needed, limit, split = self.block.shared_bytes, self.machine.shared_bytes, self.choices.split_k
         require(needed <= limit, f"it needs {needed:,} bytes of shared memory, of {limit:,}")
         require(split <= self.k_steps, f"split_k={split} is over the {self.k_steps} steps along k")
         require(self.block.group.size <= len(self.machine.resident_clusters), "the machine has no such clusters")
         require(self.tiles < 2**30, f"{self.tiles:,} tiles are over the limit of 2³⁰")
 
-    @cached_property
-    def product(self) -> Matmul:
-        """The product that the kernel computes: the problem, or its transpose."""
-        return _transposed(self.problem) if self.choices.swap else self.problem
+    def _check_patches(self) -> None:
+        (groups, _, n), width = self.product.output.extents, self.choices.block_n
+        require(self.patches and groups == 1, "patches are for ungrouped convolution with a filter over 1×1")
+        require(n <= width, f"patches need block_n={width} to cover all {n} filters")
+        is_plain = self.tma_store and set(self.accesses) <= {"per_column", "staged"}
+        require(is_plain, "patches need slots, an output that TMA can store, and at most a bias and a staged residual")
 
     @cached_property
-    def operands(self) -> tuple[Operand, Operand]:
+    def product(self) -> Product:
         c = self.choices
         narrow = c.block_n % (16 * c.group_m) != 0  # a box across rows is at least 32 bytes wide
-        if c.swap:
-            return operands(self.problem, narrow, False)[::-1]
-        return operands(self.problem, False, narrow)
+        return product(self.problem, c.swap, (False, narrow))
+
+    @property
+    def operands(self) -> tuple[Operand, Operand]:
+        return self.product.a, self.product.b
+
+    @cached_property
+    def patches(self) -> Patches | None:
+        gather = self.product.gather
+        return Patches(gather, self.problem.dtype, self.choices.block_k) if gather and self.choices.patches else None
+
+    @property
+    def squares(self) -> tuple[int, int, int]:
+        """Under `patches`: images, and the squares of pixels down and across each."""
+        images, _, lines, pixels = self.problem.out.shape
+        return images, ceil_div(lines, SIDE), ceil_div(pixels, SIDE)
 
     @cached_property
     def block(self) -> Block:
         a, b = self.operands
-        return block(self.choices, self.problem.dtype, self.problem.out.dtype, a.k_major, b.k_major)
+        return block(self.choices, self.problem.dtype, self.problem.out.dtype, a.k_major, b.k_major, self.patches)
 
     @cached_property
     def k_steps(self) -> int:
-        return ceil_div(self.operands[0].tensor.shape[3], self.choices.block_k)
+        depth = self.choices.block_k
+        return ceil_div(self.product.depth, depth) if self.patches else self.product.steps(depth)
 
     @cached_property
     def grid(self) -> tuple[int, int, int]:
         """Matrices, and the clusters' tiles down and across each."""
-        c, (batch, m, n, _) = self.choices, self.product.extents
+        c, (batch, m, n) = self.choices, self.product.output.extents
+        m = prod(self.squares) * SIDE * SIDE if self.patches else m
         return batch, ceil_div(m, c.block_m * c.group_m), ceil_div(n, c.block_n * c.group_n)
 
     @cached_property
@@ -102,26 +142,28 @@ class HopperSchedule(GpuSchedule):
 
     @property
     def tma_store(self) -> bool:
-        return self.choices.slots > 0 and _suits_tma(self.product.out)
+        return self.choices.slots > 0 and _suits_tma(self.product.output.out)
 
     @cached_property
-    def accesses(self) -> list[output.Access]:
-        staged = stageable_side(self.product) if self.choices.slots == self.block.chunks else None
-        sides = enumerate(self.product.epilogue.tensors)
-        return ["staged" if index == staged else output.access(side) for index, side in sides]
+    def accesses(self) -> list[Access]:
+        output = self.product.output
+        staged = stageable_side(output) if self.choices.slots == self.block.chunks else None
+        return ["staged" if index == staged else access for index, access in enumerate(output.accesses)]
 
     @property
     def parts(self) -> list[Tile | Ring | Group]:
         b = self.block
         staging = [b.slot, b.staging] if self.choices.slots else [b.staging] if b.staging.nbytes else []
-        return [b.a.tile, b.b.tile, b.ring, *staging, b.group]
+        return [b.a.tile, b.weights or b.b.tile, b.ring, *staging, b.group]
 
     @property
     def summary(self) -> str:
         b, c = self.block, self.choices
+        loads = " on patches" if self.patches else " with TMA im2col" if self.product.gather else ""
         store = "TMA" if self.tma_store else "coalesced rows" if c.slots else "registers"
         return (
-            f"wgmma kernel: {self.clusters * b.group.size} blocks of {b.warps.threads} threads and "
+            f"wgmma kernel{loads}: "
+            f"{self.clusters * b.group.size} blocks of {b.warps.threads} threads and "
             f"{b.shared_bytes:,} shared bytes take {self.tiles * b.group.m * b.group.n} tiles of "
             f"{self.k_steps} steps, and store through {store}"
         )

@@ -7,6 +7,7 @@ from typing import Any
 
 from tilewright.backends.cuda import driver
 from tilewright.backends.cuda.params import Address, Field
+from tilewright.backends.cuda.product import Gather
 from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor
 
 UNUSED = Field("TensorMap", 64, bytes(128))
@@ -45,9 +46,22 @@ def _field(address: Address, tensor: Tensor, row_bytes: int, encoder: str, box: 
 
 
 def tiled(address: Address, tensor: Tensor, box: Sequence[int]) -> Field:
-    """Boxes over the first two axes, swizzled over the width of one row."""
+    """Boxes over the first axes, swizzled over the width of one row."""
 
     def arguments(cuda: Any) -> list[Any]:
-        return [[cuda.cuuint32_t(side) for side in sides] for sides in ([*box, 1, 1], [1, 1, 1, 1])]
+        return [[cuda.cuuint32_t(side) for side in sides] for sides in ([*box, 1, 1][:4], [1, 1, 1, 1])]
 
     return _field(address, tensor, box[0] * tensor.dtype.itemsize, "cuTensorMapEncodeTiled", arguments)
+
+
+def im2col(address: Address, images: Tensor, box: Sequence[int], gather: Gather) -> Field:
+    """Boxes of (channels, pixels). A load walks the filter's corner over lines and images by itself."""
+    windows, taps = (gather.horizontal, gather.vertical), gather.taps[::-1]
+    lower = [-window.before for window in windows]
+    upper = [window.after - (count - 1) * window.dilation for window, count in zip(windows, taps, strict=True)]
+
+    def arguments(cuda: Any) -> list[Any]:
+        steps = [cuda.cuuint32_t(step) for step in (1, *(window.stride for window in windows), 1)]
+        return [lower, upper, *map(cuda.cuuint32_t, box), steps]
+
+    return _field(address, images, box[0] * images.dtype.itemsize, "cuTensorMapEncodeIm2col", arguments)

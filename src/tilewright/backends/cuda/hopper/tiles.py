@@ -9,11 +9,12 @@ from tilewright.layout import Layout, Swizzle
 from tilewright.tiling.parts import Tile
 
 WIDEST_ROW_BYTES = 128
+SWIZZLE_ALIGNMENT = 1024
 WARP_ROWS = 16
 _DESCRIPTOR_SWIZZLES = {128: 1, 64: 2, 32: 3}
 
 
-def _swizzle(row_elements: int, dtype: DType) -> Swizzle:
+def swizzle(row_elements: int, dtype: DType) -> Swizzle:
     """TMA permutes the 16-byte pieces of each row by the index of its 128-byte line."""
     piece = 16 // dtype.itemsize
     return Swizzle((row_elements // piece).bit_length() - 1, piece.bit_length() - 1, 3)
@@ -39,7 +40,7 @@ class OperandTile:
         """wgmma's matrix descriptor, without the address. It steps between groups of eight swizzled rows."""
         layout, size = self.tile.layout, self.tile.dtype.itemsize
         if self.k_major:
-            leading, stride = 16, layout(8, 0) * size
+            leading, stride = 16, layout.modes[0](8) * size
         else:
             leading, stride = layout(self.box_rows, 0) * size, layout(0, 8) * size
         return leading // 16 << 16 | stride // 16 << 32 | _DESCRIPTOR_SWIZZLES[self.box[0] * size] << 62
@@ -52,15 +53,15 @@ def operand_tile(name: str, dtype: DType, rows: int, depth: int, k_major: bool, 
     else:
         box_rows = gcd(rows // sharers, WIDEST_ROW_BYTES // dtype.itemsize)
         layout = Layout(((box_rows, rows // box_rows), depth), ((1, box_rows * depth), box_rows))
-    swizzle = _swizzle(depth if k_major else box_rows, dtype)
-    return OperandTile(Tile(name, "shared memory", dtype, layout, swizzle), k_major, box_rows, sharers)
+    tile = Tile(name, "shared memory", dtype, layout, swizzle(depth if k_major else box_rows, dtype))
+    return OperandTile(tile, k_major, box_rows, sharers)
 
 
 @cache
 def output_slot(dtype: DType, block_n: int) -> Tile:
     """One warp's rows, as wide as TMA can swizzle and still divide the tile."""
     columns = gcd(block_n, WIDEST_ROW_BYTES // dtype.itemsize)
-    return Tile("out", "shared memory", dtype, Layout((WARP_ROWS, columns), (columns, 1)), _swizzle(columns, dtype))
+    return Tile("out", "shared memory", dtype, Layout((WARP_ROWS, columns), (columns, 1)), swizzle(columns, dtype))
 
 
 @cache

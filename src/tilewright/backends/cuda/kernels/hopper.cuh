@@ -13,6 +13,7 @@
 //   turn[consumer] the other consumer has issued its tile's last wgmma
 //   landed[warp]   the warp's staged tensor, or (for warp 0) the peers' partial sums, are here
 #pragma once
+#include "output.cuh"
 #include "sm90.cuh"
 
 constexpr int SHARERS = GROUP_M * GROUP_N, CLUSTER = SHARERS * SPLIT_K;
@@ -22,7 +23,12 @@ constexpr int CONSUMER_WARPS = 4 * CONSUMERS, TILE_WARPS = PINGPONG ? 4 : CONSUM
 struct Shared {
   u32 base;
 
-  DEVICE u32 stage(int index) const { return base + RING_OFFSET + index * STAGE_BYTES; }
+  DEVICE u32 stage(int index) const { return base + RING_OFFSET + index * STAGE_PITCH; }
+#ifdef PATCHES
+  DEVICE u32 b_tile(int, int step) const { return base + WEIGHTS_OFFSET + step * TAPS * B::BYTES; }
+#else
+  DEVICE u32 b_tile(int index, int) const { return stage(index) + A::BYTES; }
+#endif
   DEVICE Barrier full(int stage) const { return barrier(stage); }
   DEVICE Barrier empty(int stage) const { return barrier(STAGES + stage); }
   DEVICE Barrier turn(int consumer) const { return barrier(2 * STAGES + consumer); }
@@ -70,19 +76,30 @@ struct Share {
   }
 };
 
+#ifdef PATCHES
+// Each atom's 64 rows are a square of 8 × 8 output pixels. This is the first of them.
+DEVICE Pixel square_of(const Params& p, int row) {
+  const auto [band, across] = p.squares_across.divide(row / 64);
+  const auto [image, down] = p.squares_down.divide(band);
+  return {image, 8 * down, 8 * across};
+}
+#endif
+
 #include "hopper_producer.cuh"
 #include "hopper_epilogue.cuh"
 
 // Issues one stage's wgmmas. A descriptor counts in 16 bytes, with the address in its low bits.
-DEVICE void multiply(f32 (&sums)[ATOMS][VALUES], u32 stage, int first_row, bool accumulate) {
-  const u64 a = A::DESCRIPTOR | (stage + A::offset(first_row, 0) & 0x3ffff) >> 4;
-  const u64 b = B::DESCRIPTOR | (stage + A::BYTES & 0x3ffff) >> 4;
+DEVICE void multiply(f32 (&sums)[ATOMS][VALUES], Shared smem, int stage, int step, int first_row) {
+  const u64 a = A::DESCRIPTOR | (smem.stage(stage) + A::offset(first_row, 0, 0) & 0x3ffff) >> 4;
+  const u64 b = B::DESCRIPTOR | (smem.b_tile(stage, step) & 0x3ffff) >> 4;
   wgmma::begin();
 #pragma unroll
-  for (int k = 0; k < BLOCK_K; k += 16)
+  for (int tap = 0; tap < TAPS; ++tap)
 #pragma unroll
-    for (int atom = 0; atom < ATOMS; ++atom)
-      mma(sums[atom], a + A::offset(64 * atom, k) / 16, b + B::offset(0, k) / 16, accumulate || k);
+    for (int k = 0; k < BLOCK_K; k += 16)
+#pragma unroll
+      for (int atom = 0; atom < ATOMS; ++atom)
+        mma(sums[atom], a + A::offset(64 * atom, k, tap) / 16, b + (tap * B::BYTES + B::offset(0, k, 0)) / 16, step > 0 || tap || k);
   wgmma::commit();
 }
 
@@ -100,7 +117,8 @@ DEVICE void consume(const Params& p, Shared smem, const Share& share, int warp) 
   Cursor cursor;
   u32 turn_parity = consumer == 0;
   if (PINGPONG && consumer == 1) cursor.skip(share.steps);
-  wait_for_previous_kernel();
+  // Only the epilogue's tensors are read ahead of the first stage, which the producer has waited for.
+  if constexpr (SIDES) wait_for_previous_kernel();
 
   for (int tile = share.first_tile + PINGPONG * consumer * share.stride; tile < p.tiles; tile += turns * share.stride) {
     f32 sums[ATOMS][VALUES];
@@ -108,14 +126,15 @@ DEVICE void consume(const Params& p, Shared smem, const Share& share, int warp) 
     if constexpr (PINGPONG) smem.turn(consumer).wait(turn_parity), turn_parity ^= 1;
 
     smem.full(cursor.stage).wait(cursor.phase);
-    multiply(sums, smem.stage(cursor.stage), first_row, false);
+    multiply(sums, smem, cursor.stage, 0, first_row);
     epilogue.fetch_staged();
+#pragma unroll 1
     for (int step = 1; step < share.steps; ++step) {
       // One stage's wgmmas stay in flight, so the stage before is the one to release.
       const int previous = cursor.stage;
       cursor.advance();
       smem.full(cursor.stage).wait(cursor.phase);
-      multiply(sums, smem.stage(cursor.stage), first_row, true);
+      multiply(sums, smem, cursor.stage, step, first_row);
       wgmma::wait<1>();
       release(previous);
     }
@@ -143,12 +162,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) contraction
     tma::prefetch_map(p.b);
     if constexpr (TMA_STORE) tma::prefetch_map(p.out_map);
   }
-  if (threadIdx.x < STAGES) smem.full(threadIdx.x).init(1), smem.empty(threadIdx.x).init(TILE_WARPS * SHARERS);
-  if (threadIdx.x < 2) smem.turn(threadIdx.x).init(4);
-  if (threadIdx.x < CONSUMER_WARPS) smem.landed(threadIdx.x).init(1);
-  tma::fence();
-  __syncthreads();
-  if constexpr (CLUSTER > 1) cluster::publish_barriers();
+  if (warp == 0) smem.full(0).init<STAGES>(1);
+  if (warp == 1) smem.empty(0).init<STAGES>(TILE_WARPS * SHARERS);
+  if (warp == 2) smem.turn(0).init<2 * PINGPONG>(4);
+  if (warp == 3) smem.landed(0).init<STAGED ? CONSUMER_WARPS : (SPLIT_K > 1)>(1);
+  publish_barriers<CLUSTER>();
 
   if (warp >= CONSUMER_WARPS) {
     if constexpr (PRODUCER_REGISTERS) give_up_registers<PRODUCER_REGISTERS>();

@@ -4,7 +4,6 @@
 // With SLOTS, values pass through a ring of small tiles in shared memory, which TMA stores. A staged tensor
 // (a residual) is loaded into those same slots while the warp multiplies.
 #pragma once
-#include "output.cuh"
 
 struct Epilogue {
   static constexpr int QUADS = VALUES / 4, CHUNKS = BLOCK_N / SLOT_COLUMNS;
@@ -30,7 +29,12 @@ struct Epilogue {
   DEVICE int warp_row(int atom) const { return first_row + 64 * atom + sum_row(warp % 4 * 32, 0); }
   DEVICE u32 slot_address(int index) const { return smem.base + (warp * SLOTS + index) * SLOT_BYTES; }
   DEVICE int4 slot_box(int atom, int chunk) const {
+#ifdef PATCHES
+    const auto [image, y, x] = square_of(p, origin.row + warp_row(atom));
+    return {chunk * SLOT_COLUMNS, x, y + warp_row(atom) % 64 / 8, image};
+#else
     return {origin.column + chunk * SLOT_COLUMNS, origin.row + warp_row(atom), origin.inner, origin.outer};
+#endif
   }
 
   DEVICE void start(const Origin& tile) {
@@ -78,8 +82,8 @@ struct Epilogue {
 
   DEVICE void finish_and_store_quad(f32* quad, int atom, int value) const {
     finish_quad(quad, atom, value);
-    store_pair(p, origin, row(atom, value), column(value), quad[0], quad[1]);
-    store_pair(p, origin, row(atom, value + 2), column(value), quad[2], quad[3]);
+    store_run<2>(p, origin, row(atom, value), column(value), quad);
+    store_run<2>(p, origin, row(atom, value + 2), column(value), quad + 2);
   }
 
   DEVICE void store_directly(f32 (&sums)[ATOMS][VALUES]) const {
@@ -143,7 +147,7 @@ struct Epilogue {
   DEVICE void copy_out(u32 address, int atom, int chunk) const {
     constexpr int ACROSS = SLOT_COLUMNS < 32 ? SLOT_COLUMNS : 32, DOWN = 32 / ACROSS;
     const int top = warp_row(atom), left = chunk * SLOT_COLUMNS + lane % ACROSS;
-    Output* to = element<Output>(p.out, origin, top + lane / ACROSS, left);
+    Output* to = element<Output>(p, p.out, origin, top + lane / ACROSS, left);
 #pragma unroll 8
     for (int r = lane / ACROSS; r < lane / ACROSS + 16; r += DOWN, to += DOWN * p.out.row)
 #pragma unroll

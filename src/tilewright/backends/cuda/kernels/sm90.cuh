@@ -18,11 +18,6 @@ DEVICE u32 at_rank(u32 address, u32 rank) {
   return address;
 }
 
-// No block may signal another's barriers before they exist.
-DEVICE void publish_barriers() {
-  asm volatile("fence.mbarrier_init.release.cluster;\n\tbarrier.cluster.arrive.relaxed;\n\tbarrier.cluster.wait;" ::: "memory");
-}
-
 // Stores four words in another block, and counts their bytes on a barrier there.
 DEVICE void send(u32 address, u32 barrier, u32 rank, const f32* values) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
@@ -34,10 +29,18 @@ DEVICE void send(u32 address, u32 barrier, u32 rank, const f32* values) {
 struct Barrier {
   u32 address;
 
-  DEVICE void init(u32 arrivals) const { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory"); }
+  // Sets up this barrier and those after it. A whole warp calls this.
+  template <int COUNT> DEVICE void init(u32 arrivals) const {
+    if (elect_one())
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address + 8 * i), "r"(arrivals) : "memory");
+  }
   DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
   DEVICE void arrive_at_rank(u32 rank) const {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster::at_rank(address, rank)) : "memory");
+  }
+  DEVICE void expect(u32 bytes) const {
+    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
   DEVICE void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
@@ -48,6 +51,13 @@ struct Barrier {
                  ::"r"(address), "r"(parity) : "memory");
   }
 };
+
+// No thread of the cluster may signal a barrier before it exists.
+template <int CLUSTER> DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  if constexpr (CLUSTER > 1) asm volatile("barrier.cluster.arrive.relaxed;\n\tbarrier.cluster.wait;" ::: "memory");
+  else __syncthreads();
+}
 
 namespace shared {
 template <class T> DEVICE T& at(u32 address) { return *static_cast<T*>(__cvta_shared_to_generic(address)); }
@@ -81,6 +91,19 @@ DEVICE void multicast(u32 to, Barrier landed, const TensorMap& map, int4 at, u16
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                " [%0], [%2, {%3, %4, %5, %6}], [%1], %7;"
                ::"r"(to), "r"(landed.address), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "h"(ranks) : "memory");
+}
+
+// Pixels from `at` on, each displaced by one tap of the filter.
+DEVICE void gather(u32 to, Barrier landed, const TensorMap& map, int4 at, u16 dx, u16 dy) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+               " [%0], [%2, {%3, %4, %5, %6}], [%1], {%7, %8};"
+               ::"r"(to), "r"(landed.address), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "h"(dx), "h"(dy) : "memory");
+}
+
+DEVICE void gather_multicast(u32 to, Barrier landed, const TensorMap& map, int4 at, u16 dx, u16 dy, u16 ranks) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%2, {%3, %4, %5, %6}], [%1], {%7, %8}, %9;"
+               ::"r"(to), "r"(landed.address), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "h"(dx), "h"(dy), "h"(ranks) : "memory");
 }
 
 DEVICE void store(u32 from, const TensorMap& map, int4 at) {

@@ -73,10 +73,10 @@ struct alignas(64) TensorMap { u64 opaque[16]; };
 // Where a block's tile starts: the two batch indices, then the position within that matrix.
 struct Origin { int outer, inner, row, column; };
 
-// A batch of matrices with any strides, counted in elements.
+// A batch of matrices with any strides, counted in elements. Only images have lines.
 struct View {
   void* data;
-  i64 outer, inner, row, column;
+  i64 outer, inner, line, row, column;
 };
 
 // A dependent launch starts while the kernel before it is still running. Until this call it may set

@@ -1,0 +1,106 @@
+"""The matrix-vector kernel, for products of a few rows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+from tilewright.backends.cuda import codegen, mma_sync, params
+from tilewright.backends.cuda.choices import GpuChoices
+from tilewright.backends.cuda.launch import Launch
+from tilewright.backends.cuda.operands import Operand
+from tilewright.backends.cuda.product import Product, product
+from tilewright.backends.cuda.schedule import GpuSchedule
+from tilewright.dtypes import DType
+from tilewright.hardware.machine import Gpu
+from tilewright.layout import Layout, composition
+from tilewright.layout.atoms import wgmma_accumulator
+from tilewright.tiling.parts import Group, Tile
+from tilewright.tiling.problem import Matmul, Problem
+from tilewright.tiling.schedule import Price, require
+from tilewright.tiling.tensor import ceil_div
+
+_WARP_DEPTH = 32  # four lanes of eight elements
+
+
+def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
+    _, m, n, _ = problem.extents
+    if isinstance(problem, Matmul) and problem.dtype.itemsize == 2 and (m <= 16 or m * n <= 64 * machine.sms * 2):
+        for block_n in (8, 16, 32):
+            for block_k in (128, 256, 512):
+                yield GpuChoices(kernel="gemv", block_m=8 if m <= 8 else 16, block_n=block_n, block_k=block_k, stages=4)
+
+
+@dataclass(frozen=True)
+class GemvSchedule(GpuSchedule):
+    def __post_init__(self) -> None:
+        c = self.choices
+        require(self.problem.dtype.itemsize == 2 and not self.product.gather, "gemv is for bf16 or f16 matmul")
+        require(self.product.depth % 8 == 0, f"gemv needs k={self.product.depth} to be a multiple of 8")
+        require(c.block_m in (8, 16) and c.block_n in (8, 16, 32), "gemv takes block_m 8 or 16, block_n 8, 16 or 32")
+        least = c.block_m * c.block_n
+        require(c.block_k in range(least, 513, 32), f"block_k={c.block_k} must be a multiple of 32 from {least} to 512")
+        require(c.stages <= 8, f"stages={c.stages} is over the 8 that fit in registers")
+        require(prod(self.grid) < 2**31, f"{prod(self.grid):,} blocks are over the limit of 2³¹")
+
+    @cached_property
+    def product(self) -> Product:
+        return product(self.problem, k_major=(True, True))
+
+    @property
+    def operands(self) -> tuple[Operand, Operand]:
+        return self.product.a, self.product.b
+
+    @cached_property
+    def grid(self) -> tuple[int, int, int]:
+        batch, m, n = self.product.output.extents
+        return batch, ceil_div(m, self.choices.block_m), ceil_div(n, self.choices.block_n)
+
+    @property
+    def warps(self) -> Group:
+        return Group("warps of a block", k=self.choices.block_k // _WARP_DEPTH)
+
+    @property
+    def parts(self) -> list[Tile | Group]:
+        m, n = self.choices.block_m, self.choices.block_n
+        return [
+            Tile("partial sums", "shared memory", DType.f32, Layout((self.warps.k, m, n), (m * n, n, 1))),
+            self.warps,
+        ]
+
+    @property
+    def summary(self) -> str:
+        return f"gemv kernel: {prod(self.grid)} blocks of {self.warps.size} warps read straight into registers"
+
+    @cached_property
+    def price(self) -> Price:
+        c, machine, k = self.choices, self.machine, self.product.depth
+        loaded = (min(c.block_m, self.product.output.extents[1]) + c.block_n) * k * 2
+        limits = {
+            "latency": ceil_div(k, c.stages * c.block_k) * 0.3e-6,
+            "L2": ceil_div(prod(self.grid), machine.sms) * loaded / 40 / machine.clock_hz,
+            "memory": self.problem.least_bytes / machine.memory_bandwidth,
+        }
+        return self.priced(limits, overlap=2)
+
+    def launch(self) -> Launch:
+        c, product, sums = self.choices, self.product, wgmma_accumulator(8)
+        threads = 32 * self.warps.size
+        definitions = [
+            codegen.constants(THREADS=threads, BLOCK_M=c.block_m, BLOCK_N=c.block_n, STAGES=c.stages),
+            mma_sync.definition(self.problem.dtype),
+            codegen.index_map("sum_row", composition(Layout((64, 8), (1, 0)), sums), "thread", "value"),
+            codegen.index_map("sum_column", composition(Layout((64, 8), (0, 1)), sums), "thread", "value"),
+            *product.output.definitions(run=1),
+        ]
+        fields = product.output.fields() | {
+            "a": params.view(product.a.address, product.a.tensor),
+            "b": params.view(product.b.address, product.b.tensor),
+            "k": params.int32(product.depth),
+            "prefetch_depth": params.int32(min(product.depth, c.prefetch * c.block_k)),
+            "tiles_down": params.divisor(self.grid[1]),
+            "tiles_across": params.divisor(self.grid[2]),
+        }
+        return Launch(
+            "contraction", "gemv.cuh", definitions, fields, prod(self.grid), threads, dependent=c.dependent_launch
+        )
