@@ -12,9 +12,7 @@ storages = st.sampled_from(STORAGES)
 
 
 def input_dtypes(device):
-    if device == "cuda":
-        return st.sampled_from([("bf16", "bf16"), ("f16", "f16")])
-    return st.tuples(*[st.sampled_from(list(DTYPES))] * 2) | st.just(("f32", "f32"))
+    return st.just(natural(device)[:2]) | st.just(("f16", "f16")) | st.tuples(*[st.sampled_from(list(DTYPES))] * 2)
 
 
 def natural(device):

@@ -69,5 +69,8 @@ class Gpu(Machine, frozen=True, kw_only=True, tag="cuda"):
     l2_bytes: Count
     l2_bandwidth: Rate
     tensor_flops_per_cycle: Count  # of one SM, for dense 16-bit inputs
+    mma_sync_flops_per_cycle: Count  # the same through mma.sync, which on Hopper cannot reach the peak
+    f32_flops_per_cycle: Count
+    f64_flops_per_cycle: Count
     # How many clusters of 1, 2, 3... blocks run at once, at one block to an SM. A cluster cannot straddle GPCs.
     resident_clusters: tuple[Count, ...] = ()

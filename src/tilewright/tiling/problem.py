@@ -90,6 +90,11 @@ class Matmul(Contraction, frozen=True, tag="matmul"):
         outer, inner, m, n = self.out.shape
         return outer * inner, m, n, self.a.shape[3]
 
+    def transposed(self) -> Matmul:
+        """The same bytes computed as outᵀ = b · aᵀ."""
+        out, *tensors = (tensor.permuted(0, 1, 3, 2) for tensor in self.tensors[2:])
+        return replace(self, a=self.b, b=self.a, out=out, epilogue=replace(self.epilogue, tensors=tuple(tensors)))
+
     def with_rows(self, m: int) -> Matmul:
         a, out, *tensors = (
             replace(tensor, shape=(*tensor.shape[:2], m, tensor.shape[3])) for tensor in (self.a, *self.tensors[2:])

@@ -11,6 +11,8 @@ from tilewright.backends.cuda.hopper import candidates as hopper
 from tilewright.backends.cuda.hopper.schedule import HopperSchedule
 from tilewright.backends.cuda.operands import aligned_copy
 from tilewright.backends.cuda.params import Address
+from tilewright.backends.cuda.portable import schedule as portable
+from tilewright.backends.cuda.portable.schedule import PortableSchedule
 from tilewright.backends.cuda.product import filter_copy
 from tilewright.backends.cuda.schedule import GpuSchedule
 from tilewright.dtypes import FLOATS
@@ -23,7 +25,12 @@ CHOICES = GpuChoices
 _MAX_EXTENT = 2**31 - 1024  # coordinates are 32-bit, and tiles overhang
 
 
-_SCHEDULES: dict[str, type[GpuSchedule]] = {"wgmma": HopperSchedule, "gemv": GemvSchedule, "direct": DirectSchedule}
+_SCHEDULES: dict[str, type[GpuSchedule]] = {
+    "wgmma": HopperSchedule,
+    "gemv": GemvSchedule,
+    "direct": DirectSchedule,
+    "portable": PortableSchedule,
+}
 
 
 @lru_cache(16)
@@ -38,7 +45,8 @@ def _check(problem: Problem, machine: Gpu) -> None:
 
 def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
     _check(problem, machine)
-    for family in (hopper, gemv, direct):
+    has_wgmma = machine.capability == 90 and problem.dtype.itemsize == 2
+    for family in [hopper] * has_wgmma + [gemv, direct, portable]:
         yield from family.candidates(problem, machine)
 
 

@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
 
-from tilewright.backends.cuda import codegen, mma_sync, params
+from tilewright.backends.cuda import codegen, params
 from tilewright.backends.cuda.choices import GpuChoices
+from tilewright.backends.cuda.index_maps import coordinate_maps
+from tilewright.backends.cuda.instructions import Instruction
 from tilewright.backends.cuda.launch import Launch
-from tilewright.backends.cuda.operands import Operand
+from tilewright.backends.cuda.order import Grid
 from tilewright.backends.cuda.product import Product, product
 from tilewright.backends.cuda.schedule import GpuSchedule
 from tilewright.dtypes import DType
 from tilewright.hardware.machine import Gpu
-from tilewright.layout import Layout, composition
-from tilewright.layout.atoms import wgmma_accumulator
+from tilewright.layout import Layout
 from tilewright.tiling.parts import Group, Tile
 from tilewright.tiling.problem import Matmul, Problem
 from tilewright.tiling.schedule import Price, require
@@ -41,20 +41,15 @@ class GemvSchedule(GpuSchedule):
         least = c.block_m * c.block_n
         require(c.block_k in range(least, 513, 32), f"block_k={c.block_k} must be a multiple of 32 from {least} to 512")
         require(c.stages <= 8, f"stages={c.stages} is over the 8 that fit in registers")
-        require(prod(self.grid) < 2**31, f"{prod(self.grid):,} blocks are over the limit of 2³¹")
+        self.grid.check()
 
     @cached_property
     def product(self) -> Product:
         return product(self.problem, k_major=(True, True))
 
-    @property
-    def operands(self) -> tuple[Operand, Operand]:
-        return self.product.a, self.product.b
-
     @cached_property
-    def grid(self) -> tuple[int, int, int]:
-        batch, m, n = self.product.output.extents
-        return batch, ceil_div(m, self.choices.block_m), ceil_div(n, self.choices.block_n)
+    def grid(self) -> Grid:
+        return Grid.over(self.product.output.extents, self.choices.block_m, self.choices.block_n)
 
     @property
     def warps(self) -> Group:
@@ -70,7 +65,7 @@ class GemvSchedule(GpuSchedule):
 
     @property
     def summary(self) -> str:
-        return f"gemv kernel: {prod(self.grid)} blocks of {self.warps.size} warps read straight into registers"
+        return f"gemv kernel: {self.grid.tiles} blocks of {self.warps.size} warps read straight into registers"
 
     @cached_property
     def price(self) -> Price:
@@ -78,29 +73,22 @@ class GemvSchedule(GpuSchedule):
         loaded = (min(c.block_m, self.product.output.extents[1]) + c.block_n) * k * 2
         limits = {
             "latency": ceil_div(k, c.stages * c.block_k) * 0.3e-6,
-            "L2": ceil_div(prod(self.grid), machine.sms) * loaded / 40 / machine.clock_hz,
+            "L2": ceil_div(self.grid.tiles, machine.sms) * loaded / 40 / machine.clock_hz,
             "memory": self.problem.least_bytes / machine.memory_bandwidth,
         }
         return self.priced(limits, overlap=2)
 
     def launch(self) -> Launch:
-        c, product, sums = self.choices, self.product, wgmma_accumulator(8)
+        c, product, instruction = self.choices, self.product, Instruction(self.problem.dtype)
         threads = 32 * self.warps.size
         definitions = [
             codegen.constants(THREADS=threads, BLOCK_M=c.block_m, BLOCK_N=c.block_n, STAGES=c.stages),
-            mma_sync.definition(self.problem.dtype),
-            codegen.index_map("sum_row", composition(Layout((64, 8), (1, 0)), sums), "thread", "value"),
-            codegen.index_map("sum_column", composition(Layout((64, 8), (0, 1)), sums), "thread", "value"),
+            instruction.multiply_source(),
+            *coordinate_maps(("sum_row", "sum_column"), instruction.atom.c, instruction.atom.shape[:2]),
             *product.output.definitions(run=1),
         ]
-        fields = product.output.fields() | {
-            "a": params.view(product.a.address, product.a.tensor),
-            "b": params.view(product.b.address, product.b.tensor),
-            "k": params.int32(product.depth),
-            "prefetch_depth": params.int32(min(product.depth, c.prefetch * c.block_k)),
-            "tiles_down": params.divisor(self.grid[1]),
-            "tiles_across": params.divisor(self.grid[2]),
-        }
+        fields = product.view_fields() | product.output.fields() | self.grid.fields(self.machine.sms)
+        fields["prefetch_depth"] = params.int32(min(product.depth, c.prefetch * c.block_k))
         return Launch(
-            "contraction", "gemv.cuh", definitions, fields, prod(self.grid), threads, dependent=c.dependent_launch
+            "contraction", "gemv.cuh", definitions, fields, self.grid.tiles, threads, dependent=c.dependent_launch
         )

@@ -53,6 +53,11 @@ class Product:
         """Of one tap."""
         return self.b.tensor.shape[DEPTH]
 
+    def view_fields(self) -> dict[str, Field]:
+        """The operands, for kernels that compute their addresses themselves."""
+        a, b = (params.view(operand.address, operand.tensor) for operand in (self.a, self.b))
+        return {"a": a, "b": b, "depth": params.int32(self.depth)}
+
     def steps(self, block_k: int) -> int:
         return ceil_div(self.depth, block_k) * (prod(self.gather.taps) if self.gather else 1)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tilewright.backends.cuda.choices import GpuChoices
 from tilewright.backends.cuda.launch import Launch
 from tilewright.backends.cuda.operands import Operand
+from tilewright.backends.cuda.product import Product
 from tilewright.hardware.machine import Gpu
 from tilewright.tiling.problem import Problem
 from tilewright.tiling.schedule import Price, Schedule
@@ -14,9 +15,13 @@ from tilewright.tiling.schedule import Price, Schedule
 @dataclass(frozen=True)
 class GpuSchedule(Schedule[Problem, Gpu, GpuChoices]):
     @property
+    def product(self) -> Product | None:
+        """None for a kernel that reads any operand where it lies."""
+        return None
+
+    @property
     def operands(self) -> tuple[Operand, ...]:
-        """Those that may need a copy."""
-        return ()
+        return (self.product.a, self.product.b) if self.product else ()
 
     @property
     @abstractmethod

@@ -10,21 +10,20 @@ from tilewright.backends.cuda.hopper import tensor_map
 from tilewright.backends.cuda.hopper.block import ATOM_ROWS
 from tilewright.backends.cuda.hopper.patches import SIDE
 from tilewright.backends.cuda.hopper.tiles import OperandTile
+from tilewright.backends.cuda.index_maps import coordinate_maps
 from tilewright.backends.cuda.launch import Launch
 from tilewright.backends.cuda.operands import Operand
 from tilewright.backends.cuda.params import Address, Field
-from tilewright.layout import Layout, composition
 from tilewright.layout.atoms import wgmma_accumulator
-from tilewright.tiling.tensor import Tensor, ceil_div
+from tilewright.layout.core import padded
+from tilewright.tiling.tensor import Tensor
 
 if TYPE_CHECKING:
     from tilewright.backends.cuda.hopper.schedule import HopperSchedule
 
 
 def _operand_struct(name: str, operand: OperandTile) -> str:
-    tile = operand.tile
-    if len(tile.shape) == 2:  # with one tap
-        tile = replace(tile, layout=Layout((*tile.layout.shape, 1), (*tile.layout.stride, 0)))  # type: ignore[misc]
+    tile = replace(operand.tile, layout=padded(operand.tile.layout, 3))  # a matrix has one tap
     facts = codegen.constants(
         "  static ",
         K_MAJOR=operand.k_major,
@@ -64,7 +63,6 @@ def _mma(schedule: HopperSchedule) -> str:
 
 def _definitions(schedule: HopperSchedule) -> list[str]:
     c, block, patches = schedule.choices, schedule.block, schedule.patches
-    sums, atom_shape = wgmma_accumulator(c.block_n), (ATOM_ROWS, c.block_n)
     return [
         codegen.constants(BLOCK_M=c.block_m, BLOCK_N=c.block_n, BLOCK_K=c.block_k),
         codegen.constants(GROUP_M=block.group.m, GROUP_N=block.group.n, SPLIT_K=block.group.k),
@@ -92,8 +90,7 @@ def _definitions(schedule: HopperSchedule) -> list[str]:
         _operand_struct("A", block.a),
         _operand_struct("B", block.b),
         _mma(schedule),
-        codegen.index_map("sum_row", composition(Layout(atom_shape, (1, 0)), sums), "thread", "value"),
-        codegen.index_map("sum_column", composition(Layout(atom_shape, (0, 1)), sums), "thread", "value"),
+        *coordinate_maps(("sum_row", "sum_column"), wgmma_accumulator(c.block_n), (ATOM_ROWS, c.block_n)),
         codegen.constants(
             SLOTS=c.slots,
             SLOT_COLUMNS=block.slot.shape[1],
@@ -132,22 +129,6 @@ def _slot_maps(schedule: HopperSchedule) -> dict[str, Field]:
     return maps
 
 
-def _order_fields(schedule: HopperSchedule) -> dict[str, Field]:
-    (_, down, across), height = schedule.grid, schedule.band_height
-    last_band = ceil_div(down, height) - 1
-    return {
-        "tiles": params.int32(schedule.tiles),
-        "steps": params.int32(schedule.k_steps),
-        "prefetch_steps": params.int32(schedule.choices.prefetch if schedule.choices.dependent_launch else 0),
-        "tiles_in_matrix": params.divisor(down * across),
-        "tiles_in_band": params.divisor(height * across),
-        "tiles_across": params.int32(across),
-        "band_height": params.divisor(height),
-        "last_band": params.int32(last_band),
-        "last_band_height": params.divisor(down - last_band * height),
-    }
-
-
 def launch(schedule: HopperSchedule) -> Launch:
     block, product = schedule.block, schedule.product
     fields = _operand_fields("a", product.a, block.a) | _operand_fields("b", product.b, block.b)
@@ -159,7 +140,8 @@ def launch(schedule: HopperSchedule) -> Launch:
             fields |= {"squares_down": params.divisor(down), "squares_across": params.divisor(across)}
         else:
             fields["a"] = tensor_map.im2col(product.a.address, images, block.a.box, gather)
-    fields |= _slot_maps(schedule) | product.output.fields() | _order_fields(schedule)
+    fields |= _slot_maps(schedule) | product.output.fields() | schedule.grid.fields(schedule.resident)
+    fields |= {"steps": params.int32(schedule.k_steps), "prefetch_steps": params.int32(schedule.prefetch_steps)}
     return Launch(
         "contraction",
         "hopper.cuh",

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from math import prod, sqrt
+from math import prod
 
 from tilewright.backends.cuda.hopper import cost, emit
 from tilewright.backends.cuda.hopper.block import RESERVED_BYTES, Block, block
 from tilewright.backends.cuda.hopper.patches import SIDE, Patches
 from tilewright.backends.cuda.launch import Launch
-from tilewright.backends.cuda.operands import Operand, why_unaddressable
+from tilewright.backends.cuda.operands import why_unaddressable
+from tilewright.backends.cuda.order import Grid
 from tilewright.backends.cuda.output import Access, Output
 from tilewright.backends.cuda.product import Gather, Product, product
 from tilewright.backends.cuda.schedule import GpuSchedule
@@ -16,6 +17,7 @@ from tilewright.tiling.parts import Group, Ring, Tile
 from tilewright.tiling.schedule import Price, require
 from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor, ceil_div
 
+_SHORT_STEPS, _PREFETCHED_STEPS = 16, 4
 _IM2COL_CORNERS, _IM2COL_REACH, _IM2COL_STRIDE = range(-128, 128), 254, 8
 
 
@@ -60,14 +62,14 @@ class HopperSchedule(GpuSchedule):
             self._check_patches()
         elif gather := self.product.gather:
             require(not (reason := why_not_im2col(gather)), str(reason))
-            is_even = self.grid[0] == 1 or gather.channels % self.choices.block_k == 0
+            is_even = self.grid.batch == 1 or gather.channels % self.choices.block_k == 0
             require(is_even, f"block_k={self.choices.block_k} must divide a group's {gather.channels} channels")
             require(not (self.choices.slots and self.product.output.scattered), "slots need a channels-last output")
         needed, limit, split = self.block.shared_bytes, self.machine.shared_bytes, self.choices.split_k
         require(needed <= limit, f"it needs {needed:,} bytes of shared memory, of {limit:,}")
         require(split <= self.k_steps, f"split_k={split} is over the {self.k_steps} steps along k")
         require(self.block.group.size <= len(self.machine.resident_clusters), "the machine has no such clusters")
-        require(self.tiles < 2**30, f"{self.tiles:,} tiles are over the limit of 2³⁰")
+        self.grid.check()
 
     def _check_patches(self) -> None:
         (groups, _, n), width = self.product.output.extents, self.choices.block_n
@@ -81,10 +83,6 @@ class HopperSchedule(GpuSchedule):
         c = self.choices
         narrow = c.block_n % (16 * c.group_m) != 0  # a box across rows is at least 32 bytes wide
         return product(self.problem, c.swap, (False, narrow))
-
-    @property
-    def operands(self) -> tuple[Operand, Operand]:
-        return self.product.a, self.product.b
 
     @cached_property
     def patches(self) -> Patches | None:
@@ -108,15 +106,15 @@ class HopperSchedule(GpuSchedule):
         return ceil_div(self.product.depth, depth) if self.patches else self.product.steps(depth)
 
     @cached_property
-    def grid(self) -> tuple[int, int, int]:
-        """Matrices, and the clusters' tiles down and across each."""
+    def grid(self) -> Grid:
+        """Of the clusters' tiles."""
         c, (batch, m, n) = self.choices, self.product.output.extents
         m = prod(self.squares) * SIDE * SIDE if self.patches else m
-        return batch, ceil_div(m, c.block_m * c.group_m), ceil_div(n, c.block_n * c.group_n)
+        return Grid.over((batch, m, n), c.block_m * c.group_m, c.block_n * c.group_n)
 
     @cached_property
     def tiles(self) -> int:
-        return self.grid[0] * self.grid[1] * self.grid[2]
+        return self.grid.tiles
 
     @property
     def resident(self) -> int:
@@ -128,17 +126,19 @@ class HopperSchedule(GpuSchedule):
         return self.tiles if self.choices.split_k > 1 else min(self.tiles, self.resident)
 
     @property
-    def band_height(self) -> int:
-        """Makes the tiles in flight cover a square of the output, which reads the least."""
-        c = self.choices
-        height = sqrt(self.resident * c.block_n * c.group_n / (c.block_m * c.group_m))
-        return ceil_div(self.grid[1], max(1, round(self.grid[1] / height)))
-
-    @property
     def blocks_per_sm(self) -> int:
         """With room for two, the next dependent launch sets up beside this one."""
         fits = self.block.shared_bytes <= half_of_shared(self.machine.shared_bytes)
         return 2 if fits and self.block.warps.fit_twice else 1
+
+    @property
+    def prefetch_steps(self) -> int:
+        """Warming L2 pays only in a short kernel that sets up early. Elsewhere it holds up the real loads."""
+        c = self.choices
+        if c.prefetch:
+            return c.prefetch - 1
+        is_short = self.tiles <= self.resident and self.k_steps <= _SHORT_STEPS * c.split_k
+        return _PREFETCHED_STEPS * (c.dependent_launch and self.blocks_per_sm == 2 and is_short)
 
     @property
     def tma_store(self) -> bool:

@@ -4,6 +4,7 @@
 // mma.sync's fragments, 16 bytes to a lane: a and b agree on which k each lane holds, so the order along k
 // need not be the instruction's own.
 #pragma once
+#include "order.cuh"
 #include "output.cuh"
 
 constexpr int WARPS = THREADS / 32, TILES = BLOCK_N / 8, HALVES = BLOCK_M / 8, STEP = WARPS * 32;
@@ -12,15 +13,12 @@ DEVICE uint4 load_piece(const Input* row, int k, bool wanted) {
   return wanted ? *reinterpret_cast<const uint4*>(row + k) : uint4{};
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) contraction(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) contraction(const __grid_constant__ Params p) {
   __shared__ f32 partial[WARPS][BLOCK_M][BLOCK_N];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, first_k = warp * 32 + lane % 4 * 8;
-  const auto [band, across] = p.tiles_across.divide(blockIdx.x);
-  const auto [matrix, down] = p.tiles_down.divide(band);
-  const auto [outer, inner] = p.inner_batch.divide(matrix);
-  const Origin origin{outer, inner, down * BLOCK_M, across * BLOCK_N};
+  const Origin origin = origin_of<BLOCK_M, BLOCK_N>(p, blockIdx.x);
   const auto row_of = [&](const View& view, int row) {
-    return static_cast<const Input*>(view.data) + outer * view.outer + inner * view.inner + row * view.row;
+    return static_cast<const Input*>(view.data) + origin.outer * view.outer + origin.inner * view.inner + row * view.row;
   };
   const Input *a[HALVES], *b[TILES];
 #pragma unroll
@@ -29,6 +27,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) contraction(const __grid_c
   for (int tile = 0; tile < TILES; ++tile) b[tile] = row_of(p.b, min(origin.column + tile * 8 + lane / 4, p.n - 1));
 
   // L2 is coherent, so it is safe to warm even while the previous kernel may be writing b.
+#pragma unroll 1
   for (int k = first_k; k < p.prefetch_depth; k += STEP)
 #pragma unroll
     for (int tile = 0; tile < TILES; ++tile) asm volatile("prefetch.global.L2 [%0];" ::"l"(b[tile] + k));
@@ -37,15 +36,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) contraction(const __grid_c
   const int row = threadIdx.x / BLOCK_N, column = threadIdx.x % BLOCK_N;
   const Sides sides(p, origin, row, column);
   f32 sums[TILES][4] = {};
-  for (int base = first_k; base - lane % 4 * 8 < p.k; base += STAGES * STEP) {
+#pragma unroll 1
+  for (int base = first_k; base - lane % 4 * 8 < p.depth; base += STAGES * STEP) {
     uint4 from_a[STAGES][2] = {}, from_b[STAGES][TILES];
 #pragma unroll
     for (int stage = 0; stage < STAGES; ++stage) {
       const int k = base + stage * STEP;
 #pragma unroll
-      for (int tile = 0; tile < TILES; ++tile) from_b[stage][tile] = load_piece(b[tile], k, k < p.k);
+      for (int tile = 0; tile < TILES; ++tile) from_b[stage][tile] = load_piece(b[tile], k, k < p.depth);
 #pragma unroll
-      for (int half = 0; half < HALVES; ++half) from_a[stage][half] = load_piece(a[half], k, k < p.k && origin.row + half * 8 + lane / 4 < p.m);
+      for (int half = 0; half < HALVES; ++half) from_a[stage][half] = load_piece(a[half], k, k < p.depth && origin.row + half * 8 + lane / 4 < p.m);
     }
 #pragma unroll
     for (int stage = 0; stage < STAGES; ++stage)

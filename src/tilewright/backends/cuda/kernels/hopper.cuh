@@ -13,6 +13,7 @@
 //   turn[consumer] the other consumer has issued its tile's last wgmma
 //   landed[warp]   the warp's staged tensor, or (for warp 0) the peers' partial sums, are here
 #pragma once
+#include "order.cuh"
 #include "output.cuh"
 #include "sm90.cuh"
 
@@ -64,15 +65,9 @@ struct Share {
   DEVICE int rank_m() const { return rank % GROUP_M; }
   DEVICE int rank_n() const { return rank / GROUP_M % GROUP_N; }
 
-  // Tiles snake through bands of rows, so that those in flight together share operands in L2.
   DEVICE Origin locate(const Params& p, int tile) const {
-    const auto [matrix, in_matrix] = p.tiles_in_matrix.divide(tile);
-    const auto [outer, inner] = p.inner_batch.divide(matrix);
-    const auto [band, in_band] = p.tiles_in_band.divide(in_matrix);
-    const auto [forward, down] = (band == p.last_band ? p.last_band_height : p.band_height).divide(in_band);
-    const int across = band % 2 ? p.tiles_across - 1 - forward : forward;
-    return {outer, inner, int((band * p.band_height.value + down) * GROUP_M + rank_m()) * BLOCK_M,
-            (across * GROUP_N + rank_n()) * BLOCK_N};
+    const auto [outer, inner, row, column] = origin_of<GROUP_M * BLOCK_M, GROUP_N * BLOCK_N>(p, tile);
+    return {outer, inner, row + rank_m() * BLOCK_M, column + rank_n() * BLOCK_N};
   }
 };
 

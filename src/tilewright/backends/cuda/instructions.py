@@ -1,0 +1,70 @@
+"""The multiply instructions that every GPU from compute capability 8.0 on has, and how each is fed."""
+
+from dataclasses import dataclass
+
+from tilewright.dtypes import DType, accumulator
+from tilewright.layout import Layout, size
+from tilewright.layout.atoms import Atom, find_atom
+
+_MMA_SYNC = {
+    DType.bf16: "SM80_16x8x16_F32BF16BF16F32_TN",
+    DType.f16: "SM80_16x8x16_F32F16F16F32_TN",
+    DType.f32: "SM80_16x8x8_F32TF32TF32F32_TN",
+    DType.f64: "SM80_8x8x4_F64F64F64F64_TN",
+}
+_FOUR_DEEP = Layout((1, 4), (0, 1))
+_FMA = Atom("FMA", (1, 1, 4), Layout(1), _FOUR_DEEP, _FOUR_DEEP, Layout((1, 1), (0, 0)))
+
+_FMA_SOURCE = """using Register = f32;
+DEVICE void mma(f32* d, const f32* a, const f32* b) {
+#pragma unroll
+  for (int k = 0; k < 4; ++k) *d = fmaf(a[k], b[k], *d);
+}"""
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """`mma.sync` on `dtype`, or else one thread's FMAs over 16 bytes of k."""
+
+    dtype: DType
+    tensor_core: bool = True
+
+    @property
+    def atom(self) -> Atom:
+        return find_atom(_MMA_SYNC[self.dtype]) if self.tensor_core else _FMA
+
+    @property
+    def uses_ldmatrix(self) -> bool:
+        return self.tensor_core and self.dtype is not DType.f64
+
+    @property
+    def register_elements(self) -> int:
+        return max(1, 4 // self.dtype.itemsize)
+
+    @property
+    def fetch_registers(self) -> int:
+        """What one read of shared memory fills."""
+        return 1 if self.dtype is DType.f64 else 4
+
+    def registers(self, operand: Layout) -> int:
+        return size(operand[1]) // self.register_elements
+
+    def multiply_source(self) -> str:
+        """`mma(d, a, b)` adds one instruction's product to `d`. `Register` is what holds a and b."""
+        if not self.tensor_core:
+            return _FMA_SOURCE
+        atom, sums = self.atom, accumulator(self.dtype)
+        a, b, d = self.registers(atom.a), self.registers(atom.b), size(atom.c[1])
+        register, operand, total = ("f64", "d", "d") if self.dtype is DType.f64 else ("u32", "r", "f")
+        places = [range(d), range(d, d + a), range(d + a, d + a + b), range(d)]
+        lists = ", ".join("{" + ", ".join(f"%{place}" for place in group) + "}" for group in places)
+        outputs = ", ".join(f'"+{total}"(d[{i}])' for i in range(d))
+        inputs = ", ".join(f'"{operand}"({name}[{i}])' for name, count in (("a", a), ("b", b)) for i in range(count))
+        shape, inputs_type = "m{}n{}k{}".format(*atom.shape), "tf32" if self.dtype is DType.f32 else self.dtype
+        return f"""using Register = {register};
+DEVICE void mma({sums}* d, const Register* a, const Register* b) {{
+  asm("mma.sync.aligned.{shape}.row.col.{sums}.{inputs_type}.{inputs_type}.{sums} "
+      "{lists};"
+      : {outputs}
+      : {inputs});
+}}"""
