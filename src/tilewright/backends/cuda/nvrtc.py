@@ -40,7 +40,15 @@ def major_version() -> int:
 
 def _options(capability: int) -> list[str]:
     target = f"sm_{capability}{'a' * (capability == 90)}"  # wgmma exists only on 90a
-    return [f"--gpu-architecture={target}", "--std=c++20", "--ptxas-options=-v", "-default-device", "--minimal"]
+    unused_constants = "--diag-suppress=177"
+    return [
+        unused_constants,
+        f"--gpu-architecture={target}",
+        "--std=c++20",
+        "--ptxas-options=-v",
+        "-default-device",
+        "--minimal",
+    ]
 
 
 def compile_cubin(source: str, capability: int) -> tuple[bytes, str]:

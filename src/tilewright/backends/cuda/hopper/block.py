@@ -48,6 +48,8 @@ def warps(block_m: int, block_n: int, pingpong: bool) -> Warps:
     consumers = 2 if pingpong or all_atoms == 4 else all_atoms
     atoms = all_atoms if pingpong else all_atoms // consumers
     sums, cap = atoms * block_n // 2, _register_cap(4 * consumers + 1)
+    # The assembler holds each single instruction to the registers that a thread starts with.
+    require(block_n // 2 + 32 <= cap, f"block_n={block_n} is over the {2 * cap - 64} that {consumers} consumers allow")
     if sums + _OTHER_REGISTERS + 16 <= cap:
         return Warps(consumers, atoms, sums, (0, 0))
     producer = 40 if consumers == 2 else 32
