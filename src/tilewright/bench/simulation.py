@@ -1,0 +1,67 @@
+"""One workload on a simulated machine: checked against float64, and timed by the simulator. There is no peer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.api.call import OUT
+from tilewright.bench.reference import relative_error
+from tilewright.errors import InputError, SimulationError
+from tilewright.program.simulated import SimulatedSchedule, Timing
+from tilewright.report.units import duration, flop_rate
+from tilewright.runtime.arrays import array_over
+from tilewright.runtime.samples import check_fits_in_memory, normal_memory
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """`error` is None if no data moved."""
+
+    schedule: SimulatedSchedule[Any, Any, Any]
+    timing: Timing
+    error: float | None
+
+    def record(self) -> dict[str, object]:
+        return {
+            "machine": self.schedule.machine.name,
+            "choices": self.schedule.choices,
+            "simulated": True,
+            "flops": self.schedule.problem.flops,
+            "error": self.error,
+            "predicted_seconds": self.schedule.price.seconds,
+            "simulated_seconds": self.timing.seconds,
+            "busy": self.timing.busy,
+        }
+
+    def __str__(self) -> str:
+        schedule, flops = self.schedule, self.schedule.problem.flops
+        times = {"predicted": schedule.price.seconds, "simulated": self.timing.seconds}
+        rows = {
+            "plan": schedule.choices,
+            "check": "none: timing only"
+            if self.error is None
+            else f"passed, with a relative error of {self.error:.1e} against float64",
+            **{name: f"{duration(seconds):>10}  {flop_rate(flops, seconds):>15}" for name, seconds in times.items()},
+            "busiest": ", ".join(f"{unit} {share:.0%}" for unit, share in self.timing.busy.items()),
+        }
+        title = f"{schedule.problem} on {schedule.machine.name}, simulated"
+        return "\n".join([title, *(f"{label:<12}{text}" for label, text in rows.items())])
+
+
+def rehearse(schedule: SimulatedSchedule[Any, Any, Any], *, with_data: bool = True, traced: bool = False) -> Rehearsal:
+    problem = schedule.problem
+    if not problem.flops:
+        raise InputError(f"{problem} is empty, so there is nothing to time; every size must be at least 1")
+    schedule.check_simulable(with_data)
+    if not with_data:
+        return Rehearsal(schedule, schedule.simulate(None, traced=traced), None)
+    check_fits_in_memory(problem)
+    memories = [normal_memory(tensor, seed) for seed, tensor in enumerate(problem.tensors)]
+    memories[OUT][:] = 0xFF  # a NaN in every float type
+    arrays = list(map(array_over, memories, problem.tensors))
+    timing = schedule.simulate(arrays, traced=traced)
+    error = relative_error(problem, arrays)
+    if not error <= schedule.tolerance:
+        raise SimulationError(
+            f"{problem} came out wrong: its error is {error:.1e}, over the limit of {schedule.tolerance:.1e}"
+        )
+    return Rehearsal(schedule, timing, error)

@@ -1,0 +1,48 @@
+"""What a schedule for a simulated machine adds to any other, and what running it tells."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tilewright.program.trace import Trace
+from tilewright.runtime.arrays import array_at
+from tilewright.tiling.schedule import C, Kernel, M, P, Schedule
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Simulated time. `busy` is the share of it for which the busiest unit of each kind worked."""
+
+    seconds: float
+    busy: Mapping[str, float]
+    trace: Trace | None = None
+
+
+class SimulatedSchedule(Schedule[P, M, C]):
+    @property
+    @abstractmethod
+    def tolerance(self) -> float:
+        """The relative error against float64 that its number formats allow."""
+
+    @abstractmethod
+    def check_simulable(self, with_data: bool) -> None:
+        """Raises InputError, with the limit, if simulating would take too long."""
+
+    @abstractmethod
+    def simulate(
+        self, arrays: Sequence[NDArray[Any]] | None, scalars: Sequence[float] = (), traced: bool = False
+    ) -> Timing:
+        """`arrays` are the problem's tensors, of which the output is written. Without them it only keeps time."""
+
+    def kernel(self) -> Kernel:
+        """Simulates on operands in host memory."""
+        self.check_simulable(with_data=True)
+
+        def run(addresses: tuple[int, ...], scalars: tuple[float, ...], stream: int, /) -> None:
+            if self.problem.out.size:
+                self.simulate(list(map(array_at, addresses, self.problem.tensors)), scalars)
+
+        return run

@@ -1,0 +1,181 @@
+"""Integer expressions that are known only when a program runs, and the instructions that take them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+Int: TypeAlias = "Value | int"
+
+
+class Value:
+    """Arithmetic and ordering build larger values. `==` is Python's own, so a program compares with `equal`."""
+
+    def __add__(self, other: Int) -> Int:
+        return apply("+", self, other)
+
+    def __radd__(self, other: int) -> Int:
+        return apply("+", other, self)
+
+    def __sub__(self, other: Int) -> Int:
+        return apply("-", self, other)
+
+    def __rsub__(self, other: int) -> Int:
+        return apply("-", other, self)
+
+    def __mul__(self, other: Int) -> Int:
+        return apply("*", self, other)
+
+    def __rmul__(self, other: int) -> Int:
+        return apply("*", other, self)
+
+    def __floordiv__(self, other: Int) -> Int:
+        return apply("/", self, other)
+
+    def __mod__(self, other: Int) -> Int:
+        return apply("%", self, other)
+
+    def __lt__(self, other: Int) -> Int:
+        return apply("<", self, other)
+
+    def __le__(self, other: Int) -> Int:
+        return apply("<=", self, other)
+
+    def __gt__(self, other: Int) -> Int:
+        return apply(">", self, other)
+
+    def __ge__(self, other: Int) -> Int:
+        return apply(">=", self, other)
+
+    def __and__(self, other: Int) -> Int:
+        return apply("&&", self, other)
+
+    def __or__(self, other: Int) -> Int:
+        return apply("||", self, other)
+
+    def __getitem__(self, index: Int) -> Value:
+        return Operation("[]", (self, index))
+
+    def __bool__(self) -> bool:
+        raise TypeError("this value is known only when the program runs; branch on it with `when`")
+
+
+@dataclass(frozen=True, eq=False)
+class Variable(Value):
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Value):
+    """Printed as its name, and simulated as `value`: a number, or any object, such as a pair of tiles to index."""
+
+    name: str
+    value: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Operation(Value):
+    symbol: str
+    operands: tuple[Int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Instruction:
+    """The one definition of an instruction: its C++, and what it does to a simulated machine.
+
+    `spelling` is a format string over the printed arguments, or a function of the arguments that returns the text.
+    `definition` is C++ that the spelling needs in front. `effect` takes the running actor and the arguments'
+    values; it moves bytes, charges its cost, and is a generator if it can wait.
+    """
+
+    spelling: str | Callable[..., str]
+    effect: Callable[..., Any]
+    definition: str = ""
+
+    def __call__(self, *arguments: Any) -> Call:
+        return Call(self, arguments)
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Value):
+    """Arguments that are not values reach the effect as they are, and are printed with `str`."""
+
+    instruction: Instruction
+    arguments: tuple[Any, ...]
+
+
+def instruction(
+    spelling: str | Callable[..., str], definition: str = ""
+) -> Callable[[Callable[..., Any]], Instruction]:
+    """Turns an effect into an instruction."""
+    return lambda effect: Instruction(spelling, effect, definition)
+
+
+def quotient(dividend: int, divisor: int) -> int:
+    """C++ rounds toward zero."""
+    return dividend // divisor if (dividend < 0) == (divisor < 0) else -(-dividend // divisor)
+
+
+def remainder(dividend: int, divisor: int) -> int:
+    return dividend % abs(divisor) if dividend >= 0 else -(-dividend % abs(divisor))
+
+
+class Operator(NamedTuple):
+    """`binding` is C++'s precedence, higher for tighter. Those written as functions have none."""
+
+    meaning: Callable[..., Any]
+    binding: int | None = None
+
+
+OPERATORS = {
+    "*": Operator(operator.mul, 6),
+    "/": Operator(quotient, 6),
+    "%": Operator(remainder, 6),
+    "+": Operator(operator.add, 5),
+    "-": Operator(operator.sub, 5),
+    "<": Operator(operator.lt, 4),
+    "<=": Operator(operator.le, 4),
+    ">": Operator(operator.gt, 4),
+    ">=": Operator(operator.ge, 4),
+    "==": Operator(operator.eq, 3),
+    "!=": Operator(operator.ne, 3),
+    "&&": Operator(lambda left, right: bool(left and right), 2),
+    "||": Operator(lambda left, right: bool(left or right), 1),
+    "min": Operator(min),
+    "max": Operator(max),
+}
+
+
+def _is(value: Int, number: int) -> bool:
+    return not isinstance(value, Value) and value == number
+
+
+def apply(symbol: str, left: Int, right: Int) -> Int:
+    """Folds what is already known, so that the printed program has no `+ 0` or `* 1`."""
+    if not isinstance(left, Value) and not isinstance(right, Value):
+        return int(OPERATORS[symbol].meaning(left, right))
+    if (symbol in ("+", "-") and _is(right, 0)) or (symbol in ("*", "/") and _is(right, 1)):
+        return left
+    if (symbol == "+" and _is(left, 0)) or (symbol == "*" and _is(left, 1)):
+        return right
+    if (symbol == "*" and (_is(left, 0) or _is(right, 0))) or (symbol == "%" and _is(right, 1)):
+        return 0
+    return Operation(symbol, (left, right))
+
+
+def minimum(left: Int, right: Int) -> Int:
+    return apply("min", left, right)
+
+
+def maximum(left: Int, right: Int) -> Int:
+    return apply("max", left, right)
+
+
+def equal(left: Int, right: Int) -> Int:
+    return apply("==", left, right)
+
+
+def unequal(left: Int, right: Int) -> Int:
+    return apply("!=", left, right)
