@@ -10,6 +10,7 @@ from tilewright.program.simulated import SimulatedSchedule, Timing
 from tilewright.report.units import duration, flop_rate
 from tilewright.runtime.arrays import array_over
 from tilewright.runtime.samples import check_fits_in_memory, normal_memory
+from tilewright.tiling.schedule import AnySchedule
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,12 @@ class Rehearsal:
         return "\n".join([title, *(f"{label:<12}{text}" for label, text in rows.items())])
 
 
-def rehearse(schedule: SimulatedSchedule[Any, Any, Any], *, with_data: bool = True, traced: bool = False) -> Rehearsal:
+def rehearse(schedule: AnySchedule, *, with_data: bool = True, traced: bool = False) -> Rehearsal | None:
+    """None if the machine is a real one."""
+    if not isinstance(schedule, SimulatedSchedule):
+        if traced or not with_data:
+            raise InputError(f"--trace and --timing-only need a simulated machine, not {schedule.machine.name}")
+        return None
     problem = schedule.problem
     if not problem.flops:
         raise InputError(f"{problem} is empty, so there is nothing to time; every size must be at least 1")

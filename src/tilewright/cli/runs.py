@@ -15,6 +15,7 @@ from typer import Argument, Option
 from tilewright.api.machines import device_of
 from tilewright.api.plan import Plan
 from tilewright.bench.contest import Outcome, contest
+from tilewright.bench.simulation import Rehearsal, rehearse
 from tilewright.bench.tables import workloads_of
 from tilewright.cli import options as o
 from tilewright.errors import InputError
@@ -39,6 +40,8 @@ def run(
     tune: Annotated[bool, Option("--tune", help="Time the cheapest few plans, and save the fastest.")] = False,
     save: Annotated[Path | None, Option(metavar="FILE", help="Save the plan here.")] = None,
     pin: Annotated[Path | None, Option("--plan", metavar="FILE", help="Use a saved plan's choices.")] = None,
+    trace: Annotated[Path | None, Option(metavar="FILE", help="Save a simulation's timeline for Perfetto.")] = None,
+    timing_only: Annotated[bool, Option("--timing-only", help="Simulate without data, for large shapes.")] = False,
     settings: o.Settings = None,
     overrides: o.OverridesFile = None,
     as_json: o.Json = False,
@@ -52,12 +55,19 @@ def run(
         if pin:
             own = plan._schedule
             plan = Plan(Decision(o.read_plan(pin)._pinned(own.problem, machine, device_of(own.machine))))
-        outcome = contest(parsed, plan, machine, pinned=bool(request.overrides or tune or pin), prepacked=prepack)
+        outcome = rehearse(plan._schedule, with_data=not timing_only, traced=bool(trace)) or contest(
+            parsed, plan, machine, pinned=bool(request.overrides or tune or pin), prepacked=prepack
+        )
     schedule = plan._schedule
     if tune or save:
         save = save or Path(re.sub(r"\W+", "_", parsed.name) + ".plan.json")
         o.write_files({save: plan.to_json()})
         print(f"Saved the plan as {save}; --plan pins it.", file=sys.stderr)
+    if isinstance(outcome, Rehearsal):
+        if trace and outcome.timing.trace:
+            o.write_files({trace: outcome.timing.trace.to_json()})
+        o.print_json(outcome.record()) if as_json else print(outcome)
+        return
     if as_json:
         o.print_json({"machine": schedule.machine.name, "choices": schedule.choices, **_record(outcome)})
         return
