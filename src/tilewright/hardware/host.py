@@ -37,10 +37,10 @@ def host_cpu() -> Cpu:
         l2=system.data_cache(2) or Cache(64, 1024, 8),
         l3_bytes=l3.nbytes if (l3 := system.data_cache(3)) else 0,
         # The system does not report these, so they are those of a typical server.
-        clock_hz=3.5e9,
+        clock_hz=3.6e9,
         memory_bandwidth=100e9,
-        core_bandwidth=20e9,
+        core_bandwidth=22e9,
         l3_bandwidth=60e9,
         call_seconds=6e-6,
-        wake_seconds=5e-6,
+        wake_seconds=3e-6,
     )

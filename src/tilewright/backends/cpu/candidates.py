@@ -13,6 +13,7 @@ from tilewright.backends.cpu.prepack import panel_widths
 from tilewright.backends.cpu.schedule import CpuChoices, lanes_of
 from tilewright.dtypes import accumulator
 from tilewright.hardware.machine import Cpu
+from tilewright.tiling.padding import preferred_pitch
 from tilewright.tiling.problem import Conv, Matmul
 from tilewright.tiling.tensor import ceil_div, round_up
 
@@ -33,12 +34,13 @@ def _teams(machine: Cpu, flops: int, batch: int = 1) -> Iterator[tuple[int, int,
     # Each thread should get more work than it takes to wake.
     worthwhile = int(flops / (machine.wake_seconds * machine.clock_hz * machine.fma_bytes_per_cycle / 8))
     threads = max(1, min(machine.cores, worthwhile))
-    if threads < 4:
+    if threads == 1 or worthwhile < 16 * threads:
         yield 1, 1, 1
     ways = ceil_div(threads, max(batch, 1))
     downs = [down for down in range(1, ways + 1) if ways % down == 0]
     if threads > 1:
-        yield from ((threads, down, ways // down) for down in {1, downs[len(downs) // 2], ways})
+        yield from ((threads, down, ways // down) for down in sorted({1, downs[len(downs) // 2], ways}))
+        yield threads, ceil_div(4 * threads, max(batch, 1)), 1
 
 
 def _microtiles(machine: Cpu, problem: Matmul | Conv, m: int, n: int) -> Iterator[tuple[int, int]]:
@@ -56,14 +58,14 @@ def _blocks(
     machine: Cpu, problem: Matmul | Conv, m: int, n: int, k: int, taps: int = 1, **flags: bool
 ) -> Iterator[CpuChoices]:
     size, lanes = accumulator(problem.dtype).itemsize, lanes_of(machine, problem.dtype)
-    # The next block of prepacked weights is fetched while this one is in use.
-    room = machine.l2.nbytes // (3 if problem.b.panel and m < _FEW else 2) // size
+    room = machine.l2.nbytes // 2 // size
     for (mr, nr), (threads, down, across) in product(
         _microtiles(machine, problem, m, n), _teams(machine, problem.flops, problem.extents[0])
     ):
-        shallow = max(machine.l1.nbytes // 16 // size, room // round_up(max(ceil_div(n, across), 1), nr))
-        depths = {min(_MOST_DEPTH, shallow), min(_MOST_DEPTH * 3 // 2, room // nr)}
-        for most_depth in depths if flags.get("pack_b", True) else {STREAMS, 4 * STREAMS, *depths}:
+        # So deep that the rows stay in L1, or that all of this thread's columns stay in L2, or that one panel does.
+        in_l1, columns = machine.l1.nbytes // 16 // size, round_up(max(ceil_div(n, across), 1), nr)
+        depths = {min(_MOST_DEPTH, max(in_l1, room // width)) for width in (room, columns, nr)}
+        for most_depth in sorted(depths if flags.get("pack_b", True) else {STREAMS, 4 * STREAMS, *depths}):
             kc = _even_block(k, most_depth // taps, lanes if most_depth >= lanes * taps else 1)
             nc = _even_block(n, room // (kc * taps), nr, across)
             most_rows = min(SCRATCH_BYTES // 2 // (nc * size) if k > kc else m, _TASK_FLOPS // (nc * max(k * taps, 1)))
@@ -85,7 +87,10 @@ def for_matmul(problem: Matmul, machine: Cpu) -> Iterator[CpuChoices]:
 def _for_whole_depth(problem: Matmul, machine: Cpu) -> Iterator[CpuChoices]:
     batch, m, n, k = problem.extents
     lanes, size = lanes_of(machine, problem.dtype), accumulator(problem.dtype).itemsize
-    yield from _blocks(machine, problem, m, n, k)
+    plain = list(_blocks(machine, problem, m, n, k))
+    yield from plain
+    if preferred_pitch(machine, problem.a.dtype, abs(problem.a.strides[2]), m, n).pad_bytes:
+        yield from (replace(choices, pack_a=True) for choices in plain)  # onto a pitch that spreads over the sets
     if problem.b.panel:
         return
     if m < _FEW or not (problem.out.is_contiguous_along(-1) and problem.a.is_contiguous_along(-1)):

@@ -13,7 +13,7 @@ from tilewright.backends.cpu.epilogue import Output, instructions
 from tilewright.backends.cpu.ir import I64, POINTER, Function, Number, Value, Variable, new_module
 from tilewright.backends.cpu.launch import Launch
 from tilewright.backends.cpu.memory import STORAGE, Pointer
-from tilewright.backends.cpu.schedule import fma_cycles, l2_bytes_per_cycle, shared_among
+from tilewright.backends.cpu.schedule import core_bandwidth, fma_cycles, l2_bytes_per_cycle, shared_among
 from tilewright.dtypes import DType
 from tilewright.scalar.expr import Expr
 from tilewright.tiling.parts import Group
@@ -69,8 +69,11 @@ class DotSchedule(SwappableSchedule):
         step = max(fma_cycles(machine, mr * columns, loads), from_l2 / l2_bytes_per_cycle(machine))
         cycles = ceil_div(k, self.lanes) * step + mr * (25 + instructions(self.problem.epilogue.expr)) + 20
         multiply = batch * ceil_div(m, mr) * ceil_div(n, columns) * cycles / machine.clock_hz
-        fetch = (a.distinct_bytes * self.blocks.n + b.distinct_bytes * self.blocks.m) / self.bandwidth
-        return {"FMA units": multiply, "memory": max(fetch - multiply, 0) + 0.5 * min(fetch, multiply)}
+        fetch = (a.distinct_bytes + b.distinct_bytes * self.blocks.m) / self.bandwidth
+        fetch += (
+            a.distinct_bytes * (self.blocks.n - 1) / core_bandwidth(machine, a.distinct_bytes, self.choices.threads)
+        )
+        return {"FMA units": multiply, "memory": max(fetch - multiply, 0) + 0.3 * min(fetch, multiply)}
 
 
 def _totals(sums: Sequence[Value]) -> Value:

@@ -16,6 +16,7 @@ from tilewright.tiling.tensor import ceil_div
 
 P = TypeVar("P", bound=Problem, covariant=True)
 FMA_LATENCY = 4  # cycles
+_STRAGGLER = 0.1  # of a task: cores start late and run unevenly, which smaller tasks even out
 
 
 class CpuChoices(Choices, frozen=True):
@@ -62,7 +63,7 @@ def fma_cycles(machine: Cpu, sums: int, loads: int) -> float:
 
 def shared_among(machine: Cpu, tasks: int, threads: int, limits: dict[str, float]) -> dict[str, float]:
     """The seconds that the busiest thread spends, given those that one thread would."""
-    share = ceil_div(tasks, threads) / max(tasks, 1)
+    share = (ceil_div(tasks, threads) + _STRAGGLER * (threads > 1)) / max(tasks, 1)
     overhead = machine.call_seconds + machine.wake_seconds * (threads > 1)
     return {name: seconds * share for name, seconds in limits.items()} | {"calling and waking threads": overhead}
 

@@ -77,7 +77,7 @@ class SplitSchedule(CpuSchedule[Matmul]):
             [count, n],
             m,
             1,
-            shared_among(self.machine, m, 1, {"memory": self.sums.distinct_bytes / self.machine.core_bandwidth}),
+            shared_among(self.machine, m, 1, {"memory": 2 * self.sums.distinct_bytes / self.machine.core_bandwidth}),
             epilogue.scalars,
         )
         return [*launches, total]

@@ -4,7 +4,7 @@ A row is an output pixel. For each tap of the filter, the microkernel is pointed
 under it, or at a row of zeros where that is padding. Nothing of the image is copied.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tilewright.backends.cpu.arguments import View
 from tilewright.backends.cpu.blocked.loops import Multiply, Task
@@ -48,7 +48,8 @@ class ConvTask(Task):
             y, x = p * vertical.stride - vertical.before, q * horizontal.stride - horizontal.before
             corners.append((self.a.at(image, y, x, self.group * self.size.k + k), y, x))
 
-        def multiply(tile: Microtile, panel: Panel, prefetch: Callable[[Value, Value], None]) -> None:
+        def multiply(tile: Microtile, j: Value) -> None:
+            panel = self.panel(j, k, depth)
             with f.loop(0, vertical.taps) as r, f.loop(0, horizontal.taps) as s:
                 down, across, tap = r * vertical.dilation, s * horizontal.dilation, r * horizontal.taps + s
                 offset = down * self.a.strides[1] + across * self.a.strides[2]
@@ -58,8 +59,7 @@ class ConvTask(Task):
                     )
                     for corner, y, x in corners
                 ]
-                weights = Panel(panel.start + tap * panel.tap_pitch, panel.pitch)
-                tile.multiply(rows, weights, depth, lambda step: prefetch(tap, step))
+                tile.multiply(rows, Panel(panel.start + tap * panel.tap_pitch, panel.pitch), depth)
 
         return multiply
 

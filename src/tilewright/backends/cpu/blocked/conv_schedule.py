@@ -124,7 +124,7 @@ class WinogradSchedule(ConvSchedule):
 
     @property
     def limits(self) -> dict[str, float]:
-        return cost.winograd_limits(self.problem, self.machine, self.code, self.sizes)
+        return cost.winograd_limits(self.problem, self.machine, self.code, self.sizes, self.choices.threads)
 
     @cached_property
     def launches(self) -> list[Launch]:

@@ -11,11 +11,12 @@ from tilewright.tiling.tensor import ceil_div
 
 # In cycles.
 _MICROTILE, _TAP, _TASK = 60, 12, 300
-_COPY_VECTOR, _TRANSPOSE_VECTOR, _SINGLE_ELEMENT = 2, 7, 1.5
+_COPY_VECTOR, _TRANSPOSE_VECTOR, _SINGLE_ELEMENT = 4, 7, 1.5
 _LOOP_OVERHEAD = 0.25  # of each step: counting, and prefetching
+_EVICTED = 0.35  # of each step
 STREAMS = 8  # as many rows as the hardware prefetches side by side
 _TRANSFORM = 55  # 16 vectors, to or from Winograd's domain
-_UNHIDDEN = 0.15  # the share of prefetched traffic that delays the FMAs even so
+_UNHIDDEN = 0.25  # the share of prefetched traffic that delays the FMAs even so
 
 
 def _step(machine: Cpu, code: Code) -> float:
@@ -31,45 +32,47 @@ def _finish(code: Code, in_registers: bool) -> float:
 
 
 def limits(
-    problem: Problem, machine: Cpu, code: Code, size: Sizes[int], batch: int, crowding: float
+    problem: Problem, machine: Cpu, code: Code, size: Sizes[int], threads: int, crowding: float
 ) -> dict[str, float]:
-    a, b = code.forms[:2]
+    (a, b), batch = code.forms[:2], problem.extents[0]
     itemsize, vectors = code.dtype.itemsize, code.nr // code.lanes
     down, across, depths = ceil_div(size.m, size.mc), ceil_div(size.n, size.nc), max(1, ceil_div(size.k, size.kc))
     passes, depth, sums = ceil_div(size.m, code.mr), size.k * size.taps, code.mr * vectors
     microtiles = batch * passes * ceil_div(size.n, code.nr)
-    bandwidth = core_bandwidth(machine, problem.least_bytes, size.threads)
+    bandwidth = core_bandwidth(machine, problem.least_bytes, threads)
 
-    step = _step(machine, code) * max(1, crowding) ** 2
+    # Rows of a that take over half of L1, or of one of its sets, are evicted by the panels that stream past them.
+    evicted = max(crowding, code.mr * size.kc * itemsize / machine.l1.nbytes) > 0.5
+    step = _step(machine, code) * max(1, crowding) ** 2 + _EVICTED * evicted
     finish = _finish(code, code.finishes_in_registers)
     cycles = depth * step + depths * (_MICROTILE + _TAP * size.taps) + sums * (3 * (depths - 1) + finish)
     multiply = (microtiles * cycles + batch * down * across * _TASK) / machine.clock_hz
 
-    # Packing waits for its source. All else is fetched while the FMAs run.
-    a_elements, b_elements = batch * size.m * size.k * across, batch * size.n * depth * down
+    # Packing waits for its source, unless that is dense rows of a. All else is fetched while the FMAs run.
     packing = streaming = 0.0
-    for form, elements, is_packed, along in ((a, a_elements, code.pack_a, -1), (b, b_elements, code.pack_b, -2)):
-        fetch = elements * form.dtype.itemsize / bandwidth
+    operands = (a, size.m * size.k, across, code.pack_a, -1), (b, size.n * depth, down, code.pack_b, -2)
+    for form, matrix, readings, is_packed, along in operands:
+        nbytes, elements = matrix * form.dtype.itemsize, batch * matrix * readings
+        fetch = batch * nbytes * (1 / bandwidth + (readings - 1) / core_bandwidth(machine, nbytes, threads))
         if is_packed:
             dense = [stride == 1 for stride in form.strides[-2:]]
             each = _COPY_VECTOR if dense[along] else _TRANSPOSE_VECTOR if any(dense) else 3 * code.lanes
-            packing += fetch + elements / code.lanes * each / machine.clock_hz
+            packing += elements / code.lanes * each / machine.clock_hz
+        if is_packed and not (along == -1 and form.strides[-1] == 1):
+            packing += fetch
         else:
             streaming += fetch
-    if (
-        not (code.pack_b or b.panel)
-        and across * size.nc > code.nr
-        and size.kc > STREAMS * (4 if code.prefetch_b else 1)
-    ):
-        # Too many rows for the hardware to prefetch: each is a miss of its own.
-        packing += b_elements * b.dtype.itemsize / bandwidth * (1 + 0.25 * passes / down)
+    b_in_place = not (code.pack_b or b.panel)
+    if b_in_place and size.n > code.nr and size.kc > STREAMS * (4 if code.prefetch_b else 1):
+        # Too many rows of b for the hardware to prefetch: each is a miss of its own.
+        packing += fetch * (1 + 0.25 * passes / max(down, 1))
     waiting = 2 * (depths - 1) * batch * size.m * size.n * itemsize
-    streaming += waiting / core_bandwidth(machine, size.mc * size.nc * itemsize, size.threads)
+    streaming += waiting / core_bandwidth(machine, size.mc * size.nc * itemsize, threads)
     streaming += problem.out.distinct_bytes / bandwidth
     return {"FMA units": multiply, "packing": packing, "memory": max(streaming - multiply, 0) + _UNHIDDEN * streaming}
 
 
-def winograd_limits(problem: Problem, machine: Cpu, code: Code, size: Sizes[int]) -> dict[str, float]:
+def winograd_limits(problem: Problem, machine: Cpu, code: Code, size: Sizes[int], threads: int) -> dict[str, float]:
     down, across, depths = ceil_div(size.m, size.mc), ceil_div(size.n, size.nc), max(1, ceil_div(size.k, size.kc))
     microtiles, vectors = POINTS * ceil_div(size.m, code.mr) * ceil_div(size.n, code.nr), ceil_div(size.n, code.lanes)
     multiply = microtiles * (size.k * _step(machine, code) + depths * (_TAP + 2 * code.mr * code.nr // code.lanes))
@@ -81,5 +84,5 @@ def winograd_limits(problem: Problem, machine: Cpu, code: Code, size: Sizes[int]
     return {
         "FMA units": multiply * seconds,
         "transforms": (filters + tiles + products) * seconds,
-        "memory": 0.5 * moved / core_bandwidth(machine, problem.least_bytes, size.threads),
+        "memory": 0.5 * moved / core_bandwidth(machine, problem.least_bytes, threads),
     }

@@ -11,7 +11,7 @@ from functools import cache
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from tilewright.backends.cpu.arguments import unpack
-from tilewright.backends.cpu.blocked.microkernel import UNROLL, Code, Microtile, Panel, finish_spilled
+from tilewright.backends.cpu.blocked.microkernel import Code, Microtile, Panel, finish_spilled
 from tilewright.backends.cpu.epilogue import Output
 from tilewright.backends.cpu.ir import I64, POINTER, Function, Value, new_module
 from tilewright.backends.cpu.launch import LINE_BYTES
@@ -19,8 +19,8 @@ from tilewright.backends.cpu.memory import Pointer
 
 T = TypeVar("T")
 
-# Adds the products of a microtile's rows and a panel to its sums. The last argument prefetches, given a tap and k.
-Multiply = Callable[[Microtile, Panel, Callable[[Value, Value], None]], None]
+# Adds the products of a microtile's rows and the panel at column j to its sums.
+Multiply = Callable[[Microtile, Value], None]
 
 
 class Sizes(NamedTuple, Generic[T]):
@@ -33,7 +33,6 @@ class Sizes(NamedTuple, Generic[T]):
     mc: T
     nc: T
     kc: T
-    threads: T
     b_offset: T
     sums_offset: T
 
@@ -86,23 +85,6 @@ class Task(ABC):
         start = self.prepacked() + (column - column % pitch) * size.k * size.taps + k * pitch + column % pitch
         return Panel(start, pitch, size.k * pitch)
 
-    def prefetcher(self, i: Value, j: Value, k: Value, depth: Value) -> Callable[[Value, Value], None]:
-        """Each pass of rows over a prepacked block fetches its share of the block that this thread will need next."""
-        size, code, b = self.size, self.code, self.code.forms[1]
-        if not (b.panel and code.prefetch_b):
-            return lambda tap, step: None
-        is_last = k + depth >= size.k
-        ahead = self.panel(is_last.select(j + size.nc * size.threads, j), is_last.select(k.like(0), k + depth), depth)
-        lines = max(1, code.nr * b.dtype.itemsize // LINE_BYTES)
-        share = k.like(b.panel).blocks_of(self.height.blocks_of(code.mr).at_least(UNROLL))
-        start = ahead.start + i // code.mr * share * depth
-
-        def prefetch(tap: Value, step: Value) -> None:
-            for line in range(lines):
-                (start + tap * ahead.tap_pitch + (step + line * UNROLL // lines) * share).prefetch(level=2)
-
-        return prefetch
-
     def emit(self) -> None:
         f, size, code = self.f, self.size, self.code
         with f.loop(0, size.k.at_least(1), size.kc) as k:
@@ -133,7 +115,7 @@ class Task(ABC):
                     for column in range(0, code.nr * (view.strides[-1] == 1), line):
                         (pointer + column).prefetch()
 
-        multiply(tile, self.panel(j, k, depth), self.prefetcher(i, j, k, depth))
+        multiply(tile, j)
         with f.when(k > 0):
             tile.add(waiting)
 

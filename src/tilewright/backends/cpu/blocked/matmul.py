@@ -1,6 +1,6 @@
 """Where a matmul's rows and panels come from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tilewright.backends.cpu.blocked.loops import Multiply, Task
 from tilewright.backends.cpu.blocked.microkernel import UNROLL, Microtile, Panel
@@ -41,19 +41,6 @@ class MatmulTask(Task):
         with f.when(whole < self.width):
             self.pack_b(whole, k, depth, self.panel(whole, k, depth).start)
 
-    def prefetcher(self, i: Value, j: Value, k: Value, depth: Value) -> Callable[[Value, Value], None]:
-        if not (self.b_in_place and self.code.prefetch_b):
-            return super().prefetcher(i, j, k, depth)
-        # Each pass of rows fetches one vector of every row of the next depth.
-        code = self.code
-        column = self.left + j + i // code.mr % (code.nr // code.lanes) * code.lanes
-
-        def prefetch(_: Value, step: Value) -> None:
-            for row in range(UNROLL):
-                self.b.at(*self.batch, column, k + depth + step + row).prefetch(level=2)
-
-        return prefetch
-
     def prepare_b(self, k: Value, depth: Value) -> None:
         if self.code.pack_b and self.b.strides[2] == 1:
             self._pack_along_rows(k, depth)
@@ -82,14 +69,17 @@ class MatmulTask(Task):
             first, pitch = self.scratch + i % self.a_rows * self.a_pitch, self.a_pitch
         rows = [first + (count - 1).at_most(row) * pitch for row in range(code.mr)]
 
-        def multiply(tile: Microtile, panel: Panel, prefetch_b: Callable[[Value, Value], None]) -> None:
+        def multiply(tile: Microtile, j: Value) -> None:
             def prefetch(step: Value) -> None:
-                prefetch_b(step.like(0), step)
                 if a.strides[3] == 1:  # the next rows, in turns, so that each line is asked for once
                     for row in range(0, code.mr, UNROLL):
                         (upcoming + (step // UNROLL % UNROLL + row) * a.strides[2] + step).prefetch(level=2)
+                if code.prefetch_b:  # each pass of rows asks for one vector of every row of the next depth
+                    column = self.left + j + i // code.mr % (code.nr // code.lanes) * code.lanes
+                    for row in range(UNROLL):
+                        self.b.at(*self.batch, column, k + depth + step + row).prefetch(level=2)
 
-            tile.multiply(rows, panel, depth, prefetch)
+            tile.multiply(rows, self.panel(j, k, depth), depth, prefetch)
 
         return multiply
 

@@ -53,8 +53,13 @@ class Microtile:
         self.columns = range(0, code.nr, code.lanes)
         self.sums = [[Variable(zero) for _ in self.columns] for _ in range(code.mr)]
 
-    def multiply(self, rows: Sequence[Pointer], panel: Panel, depth: Value, prefetch: Callable[[Value], None]) -> None:
-        """sums[i, j] += Σ rows[i][k] · panel[k, j], for k below `depth`. `prefetch` runs every UNROLL steps."""
+    def multiply(
+        self, rows: Sequence[Pointer], panel: Panel, depth: Value, prefetch: Callable[[Value], None] = lambda k: None
+    ) -> None:
+        """sums[i, j] += Σ rows[i][k] · panel[k, j], for k below `depth`. `prefetch` runs every UNROLL steps.
+
+        Panels are left to the hardware's prefetcher: asking for the next block too was measured to cost up to a fifth.
+        """
         dtype, lanes = self.code.dtype, self.code.lanes
 
         def step(k: Value) -> None:

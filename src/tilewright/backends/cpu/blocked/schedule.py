@@ -20,8 +20,6 @@ from tilewright.tiling.problem import Matmul
 from tilewright.tiling.schedule import require
 from tilewright.tiling.tensor import ceil_div, round_up
 
-_FEW_PASSES = 40
-
 
 @dataclass(frozen=True)
 class BlockedSchedule(CpuSchedule[P]):
@@ -90,7 +88,7 @@ class BlockedSchedule(CpuSchedule[P]):
         c, size = self.choices, self.dtype.itemsize
         b_offset = round_up(self.a_block.nbytes // size, self.lanes)
         sums_offset = b_offset + self.b_block.nbytes // size
-        return Sizes(*self.extents[1:], c.mc, c.nc, self.kc, c.threads, b_offset, sums_offset)
+        return Sizes(*self.extents[1:], c.mc, c.nc, self.kc, b_offset, sums_offset)
 
     @cached_property
     def blocks(self) -> Group:
@@ -104,9 +102,9 @@ class BlockedSchedule(CpuSchedule[P]):
     def code(self) -> Code:
         c, epilogue = self.choices, self.problem.epilogue
         forms = tuple(Form.of(operand.tensor) for operand in self.operands)
-        # Fetching b ahead costs a little at every step, and saves a wait in only the first pass over a block.
-        weights = self.operands[1].tensor.distinct_bytes
-        prefetch_b = not self.pack_b and c.mr < c.mc <= _FEW_PASSES * c.mr and weights > self.machine.l2.nbytes // 2
+        # Only b that is read where it lies, over several passes and from beyond L2, gains by being asked for.
+        b = self.operands[1].tensor
+        prefetch_b = not (self.pack_b or b.panel) and c.mr < c.mc and b.distinct_bytes > self.machine.l2.nbytes // 2
         packs = self.pack_a, self.pack_b
         return Code(
             forms,
@@ -123,7 +121,7 @@ class BlockedSchedule(CpuSchedule[P]):
 
     @property
     def limits(self) -> dict[str, float]:
-        return cost.limits(self.problem, self.machine, self.code, self.sizes, self.extents[0], self.crowding)
+        return cost.limits(self.problem, self.machine, self.code, self.sizes, self.choices.threads, self.crowding)
 
     def launch(self, name: str, step: str, kind: type[Task], extra_sizes: Sequence[int]) -> Launch:
         tasks, threads = self.extents[0] * self.blocks.size, self.choices.threads

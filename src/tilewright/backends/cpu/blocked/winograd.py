@@ -6,7 +6,6 @@ a time; 16 microtiles then multiply them, one for each point of the 4×4 transfo
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import product
 
 from tilewright.backends.cpu.blocked.conv import ConvTask
@@ -64,7 +63,7 @@ class WinogradTask(ConvTask):
                 with f.loop(0, count) as row:
                     self._transform_tile(i + row, k, depth, self.tiles + row * self.tile_pitch)
                 with f.loop(0, self.width, code.nr) as j:
-                    self._multiply(i, j, count, k, depth)
+                    self._multiply(j, count, depth)
                     with f.loop(0, count) as row:
                         self._transform_products(i, row, j, k, depth)
 
@@ -99,13 +98,13 @@ class WinogradTask(ConvTask):
                 for point, value in enumerate(_both_ways(_of_image, square)):
                     (target + self.tile_slab * point + channel).store(value)
 
-    def _multiply(self, i: Value, j: Value, count: Value, k: Value, depth: Value) -> None:
-        code, prefetch = self.code, self.prefetcher(i, j, k, depth)
+    def _multiply(self, j: Value, count: Value, depth: Value) -> None:
+        code = self.code
         with self.f.loop(0, POINTS) as point:
             tile, slab = Microtile(self.f, code), self.tiles + point * self.tile_slab
             rows = [slab + (count - 1).at_most(row) * self.tile_pitch for row in range(code.mr)]
             panel = Panel(self.filters + point * self.filter_slab + j * depth, code.nr)
-            tile.multiply(rows, panel, depth, partial(prefetch, point.at_most(TAPS - 1)))
+            tile.multiply(rows, panel, depth)
             tile.spill(self.products + point * (code.mr * code.nr + code.lanes))
 
     def _transform_products(self, i: Value, row: Value, j: Value, k: Value, depth: Value) -> None:
