@@ -41,6 +41,10 @@ def _kernel(launch: Launch) -> Kernel:
     block = packer([operand.tensor for operand in launch.operands], count, launch.sizes)
     quota = max(1, int(_SECONDS_BETWEEN_SIGNAL_CHECKS / (sum(launch.limits.values()) or 1) * tasks / threads))
     places = [operand[1:] for operand in launch.operands]
+    if places == [(slot, 0) for slot in range(len(places))]:
+        return lambda addresses, scalars, _: pool.run(
+            task, block(*addresses[: len(places)], *scalars[:count]), tasks, threads, quota
+        )
 
     def run(addresses: tuple[int, ...], scalars: tuple[float, ...], _: int) -> None:
         moved = [addresses[slot] + offset for slot, offset in places]

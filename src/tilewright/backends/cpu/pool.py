@@ -163,5 +163,8 @@ def run(task: int, arguments: bytes, count: int, threads: int, quota: int) -> No
     # When another caller has the pool, the cores are busy anyway.
     if threads > 1 and count > 1 and _pool.share(task, arguments, count, threads, quota):
         return
-    for start in range(0, count, quota):
-        _native("alone", 5)(task, arguments, start, min(count, start + quota), _seat.scratch)
+    alone, start = _native("alone", 5), 0
+    while count - start > quota:
+        alone(task, arguments, start, start + quota, _seat.scratch)
+        start += quota
+    alone(task, arguments, start, count, _seat.scratch)
