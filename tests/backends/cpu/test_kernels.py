@@ -35,7 +35,7 @@ def test_every_vector_width_on_any_host(tmp_path, vector_bytes, registers, dtype
     ids=str,
 )
 def test_many_blocks_along_every_axis(storages, flags):
-    overrides = {"mr": 2, "mc": 12, "nc": 64, "kc": 24, "dot": False, "swap": False, **flags}
+    overrides = {"mr": 2, "mc": 13, "nc": 64, "kc": 24, "dot": False, "swap": False, **flags}
     check_matmul((2, 131, 100), (2, 100, 150), storages=storages, residual="dense", overrides=overrides)
 
 
@@ -56,7 +56,7 @@ def test_a_broadcast_operand_adds_nothing_past_the_depth():
 @pytest.mark.parametrize("winograd", [False, True])
 def test_convolution_in_many_blocks(winograd, channels_last, prepack):
     options = {**FUSED, "channels_last": [channels_last] * 3, "padding": (2, 1, 0, 3), "prepack": prepack}
-    overrides = {"mr": 4, "mc": 8, "nc": 64, "kc": 18, "winograd": winograd}
+    overrides = {"mr": 4, "mc": 9, "nc": 64, "kc": 18, "winograd": winograd}
     check_conv2d((2, 2 * 41, 8, 10), (2 * 70, 41, 3, 3), overrides=overrides, **options)
 
 

@@ -11,7 +11,7 @@ from tilewright.backends.cpu.depthwise import DepthwiseSchedule
 from tilewright.backends.cpu.dot import DotSchedule
 from tilewright.backends.cpu.launch import Operand, kernel
 from tilewright.backends.cpu.prepack import has_narrow_groups, packed_filters, packed_matrix, prepack_launch
-from tilewright.backends.cpu.schedule import CpuChoices, CpuSchedule, Restated, lanes_of
+from tilewright.backends.cpu.schedule import CpuChoices, CpuSchedule, Restated
 from tilewright.backends.cpu.split import SplitSchedule
 from tilewright.dtypes import FLOATS
 from tilewright.hardware.machine import Cpu
@@ -47,16 +47,12 @@ def _simplified(problem: Problem, machine: Cpu) -> Problem:
     return Matmul(a, b, out, replace(problem.epilogue, tensors=tuple(sides)), problem.precision)
 
 
-def _is_depthwise(problem: Conv, machine: Cpu) -> bool:
-    fits = problem.b.panel or problem.b.shape[1] <= lanes_of(machine, problem.dtype)
-    return bool(fits) and has_narrow_groups(problem.b, problem.groups, machine)
-
-
 def candidates(problem: Problem, machine: Cpu) -> Iterator[CpuChoices]:
     problem = _simplified(problem, machine)
     if isinstance(problem, Matmul):
         return choose.for_matmul(problem, machine)
-    return (choose.for_depthwise if _is_depthwise(problem, machine) else choose.for_conv)(problem, machine)
+    is_narrow = has_narrow_groups(problem.b, problem.groups, machine)
+    return (choose.for_depthwise if is_narrow else choose.for_conv)(problem, machine)
 
 
 def schedule(problem: Problem, machine: Cpu, choices: CpuChoices) -> CpuSchedule[Problem]:
@@ -66,7 +62,7 @@ def schedule(problem: Problem, machine: Cpu, choices: CpuChoices) -> CpuSchedule
     if isinstance(simple, Matmul):
         product = _matmul_schedule(simple, machine, choices)
         return product if simple is problem else Restated(problem, machine, choices, product)
-    if _is_depthwise(simple, machine):
+    if has_narrow_groups(simple.b, simple.groups, machine):
         return DepthwiseSchedule(simple, machine, choices)
     return (WinogradSchedule if choices.winograd and suits_winograd(simple) else ConvSchedule)(simple, machine, choices)
 

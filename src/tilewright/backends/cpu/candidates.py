@@ -19,6 +19,7 @@ from tilewright.tiling.tensor import ceil_div, round_up
 
 _TASK_FLOPS = 1 << 31  # a task ends within tens of milliseconds, so that Ctrl-C and idle threads need not wait
 _MOST_DEPTH = 2048  # longer chains of additions lose accuracy
+_LOAD_BOUND = 4  # kernels that wait for memory take about this many times longer for each flop
 _FEW = 256  # rows: above this, packing the other operand costs next to nothing
 
 
@@ -49,6 +50,7 @@ def _microtiles(machine: Cpu, problem: Matmul | Conv, m: int, n: int) -> Iterato
     for nr in widths:
         if nr == widths[-1] or 2 * n > nr:
             most = 6 if nr == widths[0] else 8
+            # A pass over a panel has a cost of its own, and under four rows cannot hide their loads.
             yield min(range(most, 0, -1), key=lambda mr: ceil_div(m, mr) * (mr + 0.35 + 0.5 * (mr < 4))), nr
             if n % nr == 0 and nr == widths[0]:
                 return
@@ -69,15 +71,14 @@ def _blocks(
             kc = _even_block(k, most_depth // taps, lanes if most_depth >= lanes * taps else 1)
             nc = _even_block(n, room // (kc * taps), nr, across)
             most_rows = min(SCRATCH_BYTES // 2 // (nc * size) if k > kc else m, _TASK_FLOPS // (nc * max(k * taps, 1)))
-            yield CpuChoices(
-                mr, nr, _even_block(m, max(most_rows, min(m, 4 * _FEW)), mr, down), nc, kc, threads, **flags
-            )
+            mc = _even_block(m, max(most_rows, 4 * _FEW), mr, down)
+            yield CpuChoices(mr, nr, mc, nc, kc, threads, **flags)
 
 
 def for_matmul(problem: Matmul, machine: Cpu) -> Iterator[CpuChoices]:
     yield from _for_whole_depth(problem, machine)
     batch, m, n, k = problem.extents
-    threads = max(team[0] for team in _teams(machine, 4 * problem.flops))
+    threads = max(team[0] for team in _teams(machine, _LOAD_BOUND * problem.flops))
     if threads > 1 and batch == 1 and not problem.b.panel and m * n * threads <= _FEW**2 and k >= _FEW * threads:
         a, b = (replace(tensor, shape=(*tensor.shape[:3], k // threads)) for tensor in problem.tensors[:2])
         for choices in _for_whole_depth(replace(problem, a=a, b=b), replace(machine, cores=1)):
@@ -101,7 +102,7 @@ def _for_whole_depth(problem: Matmul, machine: Cpu) -> Iterator[CpuChoices]:
         if rows < 2 * lanes:
             mr = _even_block(rows, machine.vector_registers // 8, 1)
             mc = _even_block(rows, machine.l2.nbytes // 2 // (max(k, 1) * size), mr)
-            for threads, down, across in _teams(machine, 4 * problem.flops, batch):
+            for threads, down, across in _teams(machine, _LOAD_BOUND * problem.flops, batch):
                 nc = _even_block(columns, _TASK_FLOPS // 16 // (mc * max(k, 1)), 4, down * across)
                 yield CpuChoices(mr, lanes, mc, round_up(nc, lanes), max(k, 1), threads, swap=swap, dot=True)
 
@@ -129,7 +130,7 @@ def _for_winograd(problem: Conv, machine: Cpu) -> Iterator[CpuChoices]:
 
 def for_depthwise(problem: Conv, machine: Cpu) -> Iterator[CpuChoices]:
     (images, channels, height, columns), width = problem.out.shape, problem.b.shape[1]
-    lanes, teams = lanes_of(machine, problem.dtype), {team[0] for team in _teams(machine, 4 * problem.flops)}
+    lanes, teams = lanes_of(machine, problem.dtype), {team[0] for team in _teams(machine, _LOAD_BOUND * problem.flops)}
     for vectors, pixels, threads in product((3, 2, 1), (7, 6, 4, 3, 2, 1), sorted(teams)):
         if vectors == 1 or (vectors * width <= 4 and vectors * lanes <= channels):
             rows = _even_block(images * height, _TASK_FLOPS // 64 // max(channels * columns, 1), 1, threads)

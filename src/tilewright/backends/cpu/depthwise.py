@@ -56,7 +56,6 @@ class DepthwiseSchedule(WindowSchedule):
         super().__post_init__()
         c, lanes = self.choices, self.lanes
         require(c.nr % lanes == 0, f"nr={c.nr} must be whole vectors of {lanes}")
-        require(lanes % self.width == 0, f"groups of {self.width} channels are wider than a vector of {self.dtype}")
         self.require_registers(c.mr * (c.nr // lanes * self.width + 1) + 1)
 
     @property

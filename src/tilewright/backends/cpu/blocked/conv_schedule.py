@@ -115,7 +115,7 @@ class WinogradSchedule(ConvSchedule):
     @cached_property
     def sums(self) -> Tile:
         c = self.choices
-        cells = c.mc * c.nc if self.extents[3] > self.kc else c.mr * c.nr
+        cells = round_up(c.mc, c.mr) * c.nc if self.extents[3] > self.kc else c.mr * c.nr
         return Tile("sums", "L2", self.dtype, Layout((c.nr, OUTPUTS, cells // c.nr), (1, c.nr, OUTPUTS * c.nr)))
 
     @property

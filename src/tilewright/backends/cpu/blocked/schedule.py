@@ -29,7 +29,6 @@ class BlockedSchedule(CpuSchedule[P]):
         require(c.nr in (lanes, 2 * lanes, 4 * lanes), f"nr={c.nr} must be 1, 2 or 4 vectors of {lanes}")
         require(panel % c.nr == 0, f"nr={c.nr} must divide the {panel} columns of the prepacked panels")
         self.require_registers((c.mr + 1) * (c.nr // lanes) + 1)
-        require(c.mc % c.mr == 0, f"mc={c.mc} must be a multiple of mr={c.mr}")
         require(c.nc % c.nr == 0, f"nc={c.nc} must be a multiple of nr={c.nr}")
         scratch = self.sizes.sums_offset * self.dtype.itemsize + self.sums.nbytes
         require(scratch <= SCRATCH_BYTES, f"the blocks take {scratch:,} bytes a thread, of {SCRATCH_BYTES:,}")
@@ -79,7 +78,7 @@ class BlockedSchedule(CpuSchedule[P]):
     def sums(self) -> Tile:
         """One microtile, or all of the block's if they must wait for another depth."""
         c = self.choices
-        down, across = (c.mc // c.mr, c.nc // c.nr) if self.extents[3] > self.kc else (1, 1)
+        down, across = (ceil_div(c.mc, c.mr), c.nc // c.nr) if self.extents[3] > self.kc else (1, 1)
         layout = Layout(((c.mr, down), (c.nr, across)), ((c.nr, c.mr * c.nc), (1, c.mr * c.nr)))
         return Tile("sums", "L3" if down * across > 1 else "L1", self.dtype, layout)
 
