@@ -12,7 +12,7 @@ def test_gemv(m, block_m, block_n, block_k):
     check_matmul((2, m, 2600), (2, 2600, 77), bias=(77,), residual="dense", overrides=overrides, **BF16)
 
 
-@pytest.mark.parametrize(("pixels", "filters"), [(7, 8), (4, 2), (1, 1)])
+@pytest.mark.parametrize(("pixels", "filters"), [(2, 8), (4, 2), (1, 1)])
 @pytest.mark.parametrize("w", [(48, 1, 3, 3), (96, 1, 2, 5), (48, 4, 3, 3), (48, 8, 3, 3)])
 def test_direct(w, pixels, filters):
     overrides = {"kernel": "direct", "block_m": pixels, "block_n": filters}

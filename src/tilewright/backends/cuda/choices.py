@@ -23,4 +23,3 @@ class GpuChoices(Choices, frozen=True, kw_only=True):
     patches: bool = False  # a convolution loads each pixel once for all taps, and keeps its filters resident
     permute: bool = False  # gives each thread of the portable kernel adjacent columns, for wide stores
     dependent_launch: bool = True
-    prefetch: int = 0

@@ -20,9 +20,9 @@ from tilewright.tiling.problem import Conv, Problem
 from tilewright.tiling.schedule import Price, require
 from tilewright.tiling.tensor import MAX_ALIGNMENT, ceil_div
 
-_THREADS = 128
+_THREADS, _BLOCKS_PER_SM = 128, 4
 _STATIC_SHARED_BYTES = 48 << 10
-_VALUE_REGISTERS = 160  # for a thread's sums and the pixels that it holds
+_VALUE_REGISTERS = 64  # with room for those blocks, for a thread's sums and the pixels that it holds
 _WIDEST_GROUP = 16  # from here on a group fills a tensor-core instruction
 
 
@@ -32,7 +32,7 @@ def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
         filters, group_filters = problem.b.shape[0], problem.extents[2]
         for run in (8, 4, 2, 1) if problem.a.is_contiguous_along(1) else (gcd(group_filters, 4),):
             if filters % run == 0:
-                yield from (GpuChoices(kernel="direct", block_m=pixels, block_n=run) for pixels in (8, 7, 4, 2, 1))
+                yield from (GpuChoices(kernel="direct", block_m=pixels, block_n=run) for pixels in (8, 4, 2, 1))
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class DirectSchedule(GpuSchedule):
     def blocks_in_slab(self) -> int:
         """Each block loads the weights, so it should take several rounds of strips."""
         needed = max(1, ceil_div(self.strips, self.team.m))
-        return ceil_div(needed, ceil_div(needed * self.slabs, self.machine.sms * (self.choices.prefetch or 4)))
+        return ceil_div(needed, ceil_div(needed * self.slabs, self.machine.sms * _BLOCKS_PER_SM))
 
     @property
     def parts(self) -> list[Tile | Group]:
@@ -123,7 +123,7 @@ class DirectSchedule(GpuSchedule):
         instructions = depth * c.block_n * (c.block_m + 0.5) + loads * (1 + 8 / self.load_run) + 20 * c.block_m + 60
         threads = self.strips * self.slabs * self.team.n
         limits = {
-            "FMA units": 1.3 * instructions * max(threads / machine.sms / 128, 1) / machine.clock_hz,
+            "FMA units": 1.6 * instructions * max(threads / machine.sms / 128, 1) / machine.clock_hz,
             "memory": self.conv.least_bytes / machine.memory_bandwidth,
         }
         return self.priced(limits, overlap=2)
@@ -135,9 +135,9 @@ class DirectSchedule(GpuSchedule):
             codegen.aliases(Image=conv.a.dtype, Weight=conv.b.dtype),
             codegen.constants(THREADS=self.team.size, SLAB=self.team.n, PIXELS=c.block_m, FILTERS=c.block_n),
             codegen.constants(GROUP_CHANNELS=channels, GROUP_FILTERS=conv.extents[2], LOAD_RUN=self.load_run),
-            codegen.constants(TAPS_DOWN=r, TAPS_ACROSS=s, UNROLLED_LINES=c.stages),
+            codegen.constants(TAPS_DOWN=r, TAPS_ACROSS=s),
             codegen.constants(STRIDE=conv.horizontal.stride, DILATION=conv.horizontal.dilation),
-            codegen.constants(PIECE=self.piece, WEIGHTS_PITCH=self.weights.shape[0], PREFETCH=c.permute),
+            codegen.constants(PIECE=self.piece, WEIGHTS_PITCH=self.weights.shape[0]),
             *output.definitions(run=c.block_n),
         ]
         fields = output.fields() | {

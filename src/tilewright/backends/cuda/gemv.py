@@ -24,11 +24,11 @@ _WARP_DEPTH = 32  # four lanes of eight elements
 
 
 def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
-    _, m, n, _ = problem.extents
-    if isinstance(problem, Matmul) and problem.dtype.itemsize == 2 and (m <= 16 or m * n <= 64 * machine.sms * 2):
-        for block_n in (8, 16, 32):
-            for block_k in (128, 256, 512):
-                yield GpuChoices(kernel="gemv", block_m=8 if m <= 8 else 16, block_n=block_n, block_k=block_k, stages=4)
+    _, m, n, k = problem.extents
+    if isinstance(problem, Matmul) and problem.dtype.itemsize == 2 and (m <= 16 or m * n <= 128 * machine.sms):
+        block_m, stages = 8 if m <= 8 else 16, 8 if 1024 < k <= 2048 else 4  # one round of loads, if that covers k
+        for block_n in 8, 16:
+            yield GpuChoices(kernel="gemv", block_m=block_m, block_n=block_n, block_k=256, stages=stages)
 
 
 @dataclass(frozen=True)
@@ -72,11 +72,11 @@ class GemvSchedule(GpuSchedule):
         c, machine, k = self.choices, self.machine, self.product.depth
         loaded = (min(c.block_m, self.product.output.extents[1]) + c.block_n) * k * 2
         limits = {
-            "latency": ceil_div(k, c.stages * c.block_k) * 0.3e-6,
-            "L2": ceil_div(self.grid.tiles, machine.sms) * loaded / 40 / machine.clock_hz,
+            "latency": ceil_div(k, c.stages * c.block_k) * 0.25e-6,
+            "L2": ceil_div(self.grid.tiles, machine.sms) * loaded / 44 / machine.clock_hz,
             "memory": self.problem.least_bytes / machine.memory_bandwidth,
         }
-        return self.priced(limits, overlap=2)
+        return self.priced(limits, overlap=1.15)
 
     def launch(self) -> Launch:
         c, product, instruction = self.choices, self.product, Instruction(self.problem.dtype)
@@ -88,7 +88,9 @@ class GemvSchedule(GpuSchedule):
             *product.output.definitions(run=1),
         ]
         fields = product.view_fields() | product.output.fields() | self.grid.fields(self.machine.sms)
-        fields["prefetch_depth"] = params.int32(min(product.depth, c.prefetch * c.block_k))
+        fields["prefetch_depth"] = params.int32(
+            product.depth * (c.dependent_launch and product.depth <= c.stages * c.block_k)
+        )
         return Launch(
             "contraction", "gemv.cuh", definitions, fields, self.grid.tiles, threads, dependent=c.dependent_launch
         )

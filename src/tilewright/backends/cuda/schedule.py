@@ -7,6 +7,7 @@ from tilewright.backends.cuda.choices import GpuChoices
 from tilewright.backends.cuda.launch import Launch
 from tilewright.backends.cuda.operands import Operand
 from tilewright.backends.cuda.product import Product
+from tilewright.hardware.calibration import hopper_costs
 from tilewright.hardware.machine import Gpu
 from tilewright.tiling.problem import Problem
 from tilewright.tiling.schedule import Price, Schedule
@@ -45,10 +46,12 @@ class GpuSchedule(Schedule[Problem, Gpu, GpuChoices]):
     def workspace_bytes(self) -> int:
         return max((operand.workspace_end for operand in self.operands), default=0)
 
-    def priced(self, limits: dict[str, float], overlap: float, exposed: float = 0.0) -> Price:
-        """Resources overlap the better the higher `overlap` is: 1 adds their times, infinity takes the longest."""
-        fixed = {"launch": 1.3e-6 + exposed}
-        if copies := [operand.copy.seconds(self.machine) for operand in self.operands if operand.copy]:
-            fixed["copies"] = sum(copies)
+    def with_copies(self, seconds: float, limits: dict[str, float]) -> Price:
+        copies = sum(operand.copy.seconds(self.machine) for operand in self.operands if operand.copy)
+        return Price(seconds + copies, limits | {"copies": copies} if copies else limits)
+
+    def priced(self, limits: dict[str, float], overlap: float) -> Price:
+        """Limits overlap the better the higher `overlap` is: 1 adds their times, infinity takes the longest."""
+        launch = hopper_costs().launch / self.machine.clock_hz  # the one GPU on which it was measured
         overlapped = sum(seconds**overlap for seconds in limits.values()) ** (1 / overlap)
-        return Price(overlapped + sum(fixed.values()), limits | fixed)
+        return self.with_copies(overlapped + launch, limits | {"launch": launch})

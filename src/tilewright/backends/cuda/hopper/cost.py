@@ -1,32 +1,161 @@
-"""Predicts the time of the wgmma kernel."""
+"""Predicts the time of the wgmma kernel.
+
+`demand` counts what a schedule asks of the machine, and `cycles` prices that. The latter is plain arithmetic,
+so that calibration can run it over arrays of demands.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from functools import lru_cache
+from math import prod
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tilewright.hardware.calibration import HopperCosts, hopper_costs
+from tilewright.scalar.expr import Expr, nodes
+from tilewright.tiling.problem import Problem
 from tilewright.tiling.schedule import Price
 from tilewright.tiling.tensor import ceil_div
 
 if TYPE_CHECKING:
     from tilewright.backends.cuda.hopper.schedule import HopperSchedule
 
+_KIB, _SHARED_BYTES_PER_CYCLE = 1024, 128
+_ARITHMETIC, _FUNCTION_OPERATIONS = ("add", "sub", "mul", "max"), 8
+_GATHER_OPERATIONS = 24  # a load from global memory in the accumulator's scattered order
+
+
+class Demand(NamedTuple):
+    """Traffic is given as the cycles that it would take at the machine's bandwidths."""
+
+    waves: int
+    steps: int  # of one tile
+    stages: int
+    occupancy: float  # the share of the SMs' waves that have a tile
+    clustered: bool
+    multicast: bool
+    co_resident: bool
+    pingpong: bool
+    # One step
+    tensor: float
+    shared: float
+    instructions: int
+    box_rows: int
+    gathered_rows: int
+    patch_rows: int
+    stage_kib: float
+    # The whole launch
+    l2_a: float
+    l2_b: float
+    l2_multicast_a: float
+    l2_multicast_b: float
+    memory_read: float
+    memory_write: float
+    cold: float  # the share of the loads that go to memory
+    # One tile's epilogue
+    slots: int
+    staged_kib: float
+    copied_kib: float
+    direct_kib: float
+    operations: float
+    reduced_kib: float
+
+
+@lru_cache(64)
+def _operations(expr: Expr) -> int:
+    return sum(1 if node.op in _ARITHMETIC else _FUNCTION_OPERATIONS for node in nodes(expr) if node.args)
+
+
+@lru_cache(64)
+def _traffic(problem: Problem) -> tuple[int, int]:
+    """The bytes of the inputs and of the output."""
+    return problem.least_bytes - problem.out.distinct_bytes, problem.out.distinct_bytes
+
+
+def demand(schedule: HopperSchedule) -> Demand:
+    c, machine, block, patches = schedule.choices, schedule.machine, schedule.block, schedule.patches
+    (_, m, n), grid, group = schedule.product.output.extents, schedule.grid, block.group
+    waves, steps = ceil_div(schedule.tiles, schedule.resident), ceil_div(schedule.k_steps, c.split_k)
+    taps, atoms = block.a.tile.shape[2] if patches else 1, c.block_m // 64
+    instructions = taps * c.block_k // 16
+    a_rows, b_rows, row_bytes = c.block_m // group.sharing_a, c.block_n // group.sharing_b, 2 * c.block_k
+    if patches:
+        a_rows, b_rows, m = atoms * prod(patches.box[1:]), 0, grid.down * grid.rows
+
+    # Rows past an edge are not loaded.
+    loads = schedule.tiles * group.size * steps * row_bytes
+    a_bytes = loads * a_rows * m / (grid.down * grid.rows or 1)
+    b_bytes = loads * b_rows * n / (grid.across * grid.columns or 1)
+    per_l2_byte, per_memory_byte = machine.clock_hz / machine.l2_bandwidth, machine.clock_hz / machine.memory_bandwidth
+    read, written = _traffic(schedule.problem)
+    stored_kib = min(c.block_m, m) * min(c.block_n, n) * schedule.problem.out.dtype.itemsize / c.split_k / _KIB
+    operations = _operations(schedule.problem.epilogue.expr) + _GATHER_OPERATIONS * schedule.accesses.count("gathered")
+    is_gathered = bool(schedule.product.gather) and not patches
+    return Demand(
+        waves=waves,
+        steps=steps,
+        stages=c.stages,
+        occupancy=schedule.tiles * group.size / (machine.sms * waves or 1),
+        clustered=group.size > 1,
+        multicast=group.multicast,
+        co_resident=schedule.blocks_per_sm > 1,
+        pingpong=c.pingpong,
+        tensor=2 * c.block_m * c.block_n * c.block_k * taps / machine.tensor_flops_per_cycle,
+        shared=(instructions * atoms * (64 + c.block_n) * 32 + block.ring.stage_bytes / 2) / _SHARED_BYTES_PER_CYCLE,
+        instructions=instructions * block.warps.atoms,
+        box_rows=min(b_rows, n) + min(a_rows, m) * (not schedule.product.gather),
+        gathered_rows=min(a_rows, m) * is_gathered,
+        patch_rows=a_rows * bool(patches),
+        stage_kib=(a_bytes + b_bytes) / (schedule.tiles * group.size * steps or 1) / _KIB,
+        l2_a=a_bytes * per_l2_byte * (group.sharing_a == 1),
+        l2_b=b_bytes * per_l2_byte * (group.sharing_b == 1),
+        l2_multicast_a=a_bytes * per_l2_byte * (group.sharing_a > 1),
+        l2_multicast_b=b_bytes * per_l2_byte * (group.sharing_b > 1),
+        memory_read=read * per_memory_byte,
+        memory_write=written * min(1, written / machine.l2_bytes) * per_memory_byte,  # a small output stays in L2
+        cold=min(1, read / (a_bytes + b_bytes or 1)),
+        slots=block.chunks * (c.slots > 0),
+        staged_kib=stored_kib * schedule.tma_store,
+        copied_kib=stored_kib * (c.slots > 0 and not schedule.tma_store),
+        direct_kib=stored_kib * (c.slots == 0),
+        operations=operations * c.block_m * c.block_n / 128 / c.split_k,
+        reduced_kib=c.block_m * c.block_n * 4 / _KIB * (c.split_k > 1),
+    )
+
+
+def _longest(p: float, *times: Any) -> Any:
+    """A maximum with a rounded corner: limits that are close to each other cost more than either."""
+    return sum(time**p for time in times) ** (1 / p)
+
+
+def cycles(d: Demand, k: HopperCosts) -> tuple[Any, dict[str, Any]]:
+    """The total, and each limit alone."""
+    tensor = _longest(k.step_overlap, k.tensor_scale * d.tensor, k.shared_scale * d.shared)
+    issue = k.step + k.instruction * d.instructions
+    tma = k.box_row * d.box_rows + k.gathered_row * d.gathered_rows + k.patch_row * d.patch_rows
+    latency = (k.l2_latency + k.memory_latency * d.cold + k.multicast_latency * d.multicast) / (d.stages - 1)
+    feeding = _longest(k.step_overlap, issue, tma, latency, k.sm_per_kib * d.stage_kib * d.cold)
+    main_loop = d.steps * _longest(k.step_overlap, tensor, feeding) * (1 + k.crowding * d.co_resident * d.occupancy**2)
+
+    stores = k.staged_per_kib * d.staged_kib + k.copied_per_kib * d.copied_kib + k.direct_per_kib * d.direct_kib
+    reduction = k.reduction * (d.reduced_kib > 0) + k.reduction_per_kib * d.reduced_kib
+    epilogue = k.tile + k.slot * d.slots + stores + k.operation * d.operations + reduction
+    in_turns = _longest(k.step_overlap, main_loop + k.pingpong_leak * epilogue, (main_loop + epilogue) / 2)
+    later_tiles = (d.waves - 1) * (d.pingpong * in_turns + (1 - d.pingpong) * (main_loop + epilogue))
+
+    l2 = k.l2_a * d.l2_a + k.l2_b * d.l2_b + k.l2_multicast_a * d.l2_multicast_a + k.l2_multicast_b * d.l2_multicast_b
+    energy = d.waves * d.steps * d.occupancy * (k.power_tensor * d.tensor + k.power_shared * d.shared)
+    overlapping = {
+        "SMs": main_loop + later_tiles,
+        "L2": l2,
+        "memory": k.memory_read * d.memory_read + k.memory_write * d.memory_write,
+        "power": energy + k.power_l2 * (d.l2_a + d.l2_b + d.l2_multicast_a + d.l2_multicast_b),
+    }
+    setup = k.launch + k.cluster_setup * d.clustered + k.late_setup * (1 - d.co_resident)
+    ends = {"launch": setup + k.first_stage_per_kib * d.stage_kib, "the last epilogue": epilogue}
+    return _longest(k.kernel_overlap, *overlapping.values()) + sum(ends.values()), overlapping | ends
+
 
 def price(schedule: HopperSchedule) -> Price:
-    c, machine, block = schedule.choices, schedule.machine, schedule.block
-    waves, steps = ceil_div(schedule.tiles, schedule.resident), ceil_div(schedule.k_steps, c.split_k)
-    tensor = 2 * c.block_m * c.block_n * c.block_k / machine.tensor_flops_per_cycle
-    shared = (block.a.tile.nbytes + c.block_m // 64 * block.b.tile.nbytes + block.ring.stage_bytes / 2) / 128
-    if c.patches:
-        tensor, shared = tensor * block.a.tile.shape[2], 1.5 * tensor * block.a.tile.shape[2] * 64 / c.block_n
-    main_loop = steps * max(tensor, shared, block.ring.stage_bytes / 64, 120) * (1.08 if c.stages < 4 else 1)
-    epilogue = 300 + c.block_m * c.block_n / (24 if schedule.tma_store else 8) + 500 * (c.split_k > 1)
-    epilogue += c.block_m * c.block_n / 4 * schedule.accesses.count("gathered")
-    cycles = waves * max(main_loop, epilogue) + epilogue if c.pingpong else waves * (main_loop + epilogue)
-    loaded = block.a.tile.nbytes / block.a.sharers + block.b.tile.nbytes / block.b.sharers
-    loaded = block.ring.stage_bytes if c.patches else loaded
-    limits = {
-        "tensor cores": cycles / machine.clock_hz,
-        "L2": schedule.tiles * block.group.size * steps * loaded / machine.l2_bandwidth / 1.4,
-        "memory": schedule.problem.least_bytes / machine.memory_bandwidth,
-    }
-    return schedule.priced(limits, overlap=4, exposed=0.5e-6 + 0.5e-6 * (schedule.blocks_per_sm == 1))
+    total, limits = cycles(demand(schedule), hopper_costs())
+    hertz = schedule.machine.clock_hz
+    return schedule.with_copies(total / hertz, {name: limit / hertz for name, limit in limits.items()})

@@ -80,7 +80,7 @@ def _definitions(schedule: HopperSchedule) -> list[str]:
         codegen.constants(
             STAGES=block.ring.stages,
             STAGE_PITCH=block.stage_pitch,
-            STAGE_BYTES=patches.nbytes * c.block_m // ATOM_ROWS if patches else block.ring.stage_bytes,
+            PATCH_BYTES=patches.nbytes if patches else 0,
             WEIGHTS_OFFSET=block.weights_offset,
             TAPS=block.a.tile.shape[2] if patches else 1,
             RING_OFFSET=block.ring_offset,
@@ -103,13 +103,33 @@ def _definitions(schedule: HopperSchedule) -> list[str]:
     ]
 
 
-def _operand_fields(name: str, operand: Operand, tile: OperandTile) -> dict[str, Field]:
+def _boxes(tile: OperandTile, rows: int) -> list[tuple[int, int]]:
+    """The box of a whole part of the tile, and that of the operand's last part."""
+    return [tile.box, (tile.box[0], rows % tile.box_rows or tile.box_rows) if tile.k_major else tile.box]
+
+
+def _matrix_fields(name: str, operand: Operand, tile: OperandTile) -> dict[str, Field]:
     tensor = operand.tensor.permuted(*((3, 2) if operand.k_major else (2, 3)), 1, 0)
+    maps = [tensor_map.tiled(operand.address, tensor, box) for box in _boxes(tile, operand.tensor.shape[2])]
     batched = [params.int32(stride != 0) for stride in operand.tensor.strides[:2]]
-    return {
-        name: tensor_map.tiled(operand.address, tensor, tile.box),
-        f"{name}_batched": params.array(batched),
-    }
+    return {name: params.array(maps), f"{name}_batched": params.array(batched)}
+
+
+def _a_fields(schedule: HopperSchedule) -> dict[str, Field]:
+    product, tile = schedule.product, schedule.block.a
+    if not product.gather:
+        return _matrix_fields("a", product.a, tile)
+    address, images = product.a.address, product.a.tensor.permuted(3, 2, 1, 0)
+    fields = product.gather.fields(schedule.choices.block_k)
+    if schedule.patches:
+        _, down, across = map(params.divisor, schedule.squares)
+        maps = [tensor_map.tiled(address, images, schedule.patches.box)] * 2
+        fields |= {"squares_down": down, "squares_across": across}
+    else:
+        maps = [
+            tensor_map.im2col(address, images, box, product.gather) for box in _boxes(tile, product.output.extents[1])
+        ]
+    return fields | {"a": params.array(maps)}
 
 
 def _slot_maps(schedule: HopperSchedule) -> dict[str, Field]:
@@ -131,15 +151,7 @@ def _slot_maps(schedule: HopperSchedule) -> dict[str, Field]:
 
 def launch(schedule: HopperSchedule) -> Launch:
     block, product = schedule.block, schedule.product
-    fields = _operand_fields("a", product.a, block.a) | _operand_fields("b", product.b, block.b)
-    if gather := product.gather:
-        images, (_, down, across) = product.a.tensor.permuted(3, 2, 1, 0), schedule.squares
-        fields |= gather.fields(schedule.choices.block_k)
-        if schedule.patches:
-            fields["a"] = tensor_map.tiled(product.a.address, images, schedule.patches.box)
-            fields |= {"squares_down": params.divisor(down), "squares_across": params.divisor(across)}
-        else:
-            fields["a"] = tensor_map.im2col(product.a.address, images, block.a.box, gather)
+    fields = _a_fields(schedule) | _matrix_fields("b", product.b, block.b)
     fields |= _slot_maps(schedule) | product.output.fields() | schedule.grid.fields(schedule.resident)
     fields |= {"steps": params.int32(schedule.k_steps), "prefetch_steps": params.int32(schedule.prefetch_steps)}
     return Launch(

@@ -133,12 +133,10 @@ class HopperSchedule(GpuSchedule):
 
     @property
     def prefetch_steps(self) -> int:
-        """Warming L2 pays only in a short kernel that sets up early. Elsewhere it holds up the real loads."""
+        """A block that sets up early has time to warm L2, but in a long kernel that holds up the real loads."""
         c = self.choices
-        if c.prefetch:
-            return c.prefetch - 1
         is_short = self.tiles <= self.resident and self.k_steps <= _SHORT_STEPS * c.split_k
-        return _PREFETCHED_STEPS * (c.dependent_launch and self.blocks_per_sm == 2 and is_short)
+        return c.dependent_launch * (_PREFETCHED_STEPS * is_short if self.blocks_per_sm == 2 else 1)
 
     @property
     def tma_store(self) -> bool:

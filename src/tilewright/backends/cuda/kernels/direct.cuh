@@ -36,15 +36,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) contraction(const __grid_c
     const auto [image, y] = p.lines_in_image.divide(line);
     const int x = in_line * PIXELS, left = x * STRIDE - p.padding[1];
     Sum sums[PIXELS][FILTERS] = {};
-    if constexpr (PREFETCH) {
-      const auto [line, in_line] = p.strips_in_line.divide(min(strip + p.strips_at_once, p.strips - 1));
-      const auto [image, y] = p.lines_in_image.divide(line);
-      const Image* first = images + image * p.x_strides[0] + min(y * p.vertical_stride, p.height - 1) * p.x_strides[2];
-#pragma unroll
-      for (int i = 0; i < PIXELS * STRIDE; ++i) asm volatile("prefetch.global.L2 [%0];" ::"l"(first + min(in_line * PIXELS * STRIDE + i, p.width - 1) * p.x_strides[3]));
-    }
 
-#pragma unroll UNROLLED_LINES
+#pragma unroll 1
     for (int down = 0; down < TAPS_DOWN; ++down) {
       const int from_y = y * p.vertical_stride + down * p.vertical_dilation - p.padding[0];
       const Image* first = images + image * p.x_strides[0] + from_y * p.x_strides[2] + left * p.x_strides[3];

@@ -8,7 +8,7 @@
 // and multicasts it. A cluster of SPLIT_K blocks instead shares the depth of one tile.
 //
 // Barriers
-//   full[stage]    the stage has landed: the producer's arrival, and STAGE_BYTES from this block and its peers
+//   full[stage]    the stage has landed: the producer's arrival, and the bytes from this block and its peers
 //   empty[stage]   every warp that reads the stage, in every block that it is multicast to, is done
 //   turn[consumer] the other consumer has issued its tile's last wgmma
 //   landed[warp]   the warp's staged tensor, or (for warp 0) the peers' partial sums, are here
@@ -153,8 +153,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) contraction
   const Share share(p);
 
   if (warp == CONSUMER_WARPS && elect_one()) {
-    tma::prefetch_map(p.a);
-    tma::prefetch_map(p.b);
+    tma::prefetch_map(p.a[p.m < Part<A>::ROWS]);
+    tma::prefetch_map(p.b[p.n < Part<B>::ROWS]);
     if constexpr (TMA_STORE) tma::prefetch_map(p.out_map);
   }
   if (warp == 0) smem.full(0).init<STAGES>(1);

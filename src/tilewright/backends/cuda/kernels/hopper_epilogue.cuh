@@ -175,8 +175,12 @@ struct Epilogue {
       }
       if constexpr (TMA_STORE) tma::fence();
       __syncwarp();
-      if constexpr (!TMA_STORE) copy_out(address, atom, chunk);
-      else if (elect_one()) tma::store(address, p.out_map, slot_box(atom, chunk));
+      if constexpr (!TMA_STORE) {
+        copy_out(address, atom, chunk);
+      } else if (elect_one()) {
+        if (PATCH_BYTES || in_bounds(p, origin, warp_row(atom), chunk * SLOT_COLUMNS)) tma::store(address, p.out_map, slot_box(atom, chunk));
+        tma::commit_stores();
+      }
     }
   }
 

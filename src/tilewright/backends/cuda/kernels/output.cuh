@@ -46,11 +46,11 @@ template <int COUNT> DEVICE void store_run(const Params& p, const Origin& origin
   Output* first = element<Output>(p, p.out, origin, row, column);
 #pragma unroll
   for (int i = 0; i < COUNT; i += STORE_RUN) {
+    if (!in_bounds(p, origin, row, column + i)) return;
     Vector<Output, STORE_RUN> run;
 #pragma unroll
     for (int j = 0; j < STORE_RUN; ++j) run.at[j] = convert<Output>(values[i + j]);
-    if (in_bounds(p, origin, row, column + i))
-      *reinterpret_cast<Vector<Output, STORE_RUN>*>(first + (STORE_RUN > 1 ? i : i * p.out.column)) = run;
+    *reinterpret_cast<Vector<Output, STORE_RUN>*>(first + (STORE_RUN > 1 ? i : i * p.out.column)) = run;
   }
 }
 

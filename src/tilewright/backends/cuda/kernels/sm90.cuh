@@ -107,11 +107,13 @@ DEVICE void gather_multicast(u32 to, Barrier landed, const TensorMap& map, int4 
 }
 
 DEVICE void store(u32 from, const TensorMap& map, int4 at) {
-  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];\n\tcp.async.bulk.commit_group;"
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];"
                ::"r"(from), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w) : "memory");
 }
 
-// Waits until all but this thread's last PENDING stores have left shared memory.
+DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but this thread's last PENDING commits have left shared memory.
 template <int PENDING> DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
 
 // Makes this thread's writes to shared memory visible to TMA.

@@ -1,0 +1,63 @@
+"""Costs that no datasheet gives, fitted to measurements by benchmarks/calibrate.py."""
+
+from functools import cache
+from pathlib import Path
+
+import msgspec
+
+from tilewright.hardware.catalog import read_toml
+from tilewright.hardware.machine import Record
+
+HOPPER_FILE = Path(__file__).parent / "calibrations" / "hopper.toml"
+
+
+class HopperCosts(Record, frozen=True):
+    """In cycles of one SM, unless a comment says otherwise. The file's values are the fitted ones."""
+
+    # Once in a launch
+    launch: float
+    cluster_setup: float
+    late_setup: float  # more, when a block has to wait for the previous kernel's shared memory
+    first_stage_per_kib: float
+    # One step along k
+    tensor_scale: float  # a ratio to the peak rate's time
+    shared_scale: float  # a ratio to the time at 128 bytes a cycle
+    step: float
+    instruction: float
+    box_row: float  # for TMA to issue it
+    gathered_row: float
+    patch_row: float
+    l2_latency: float
+    memory_latency: float
+    multicast_latency: float
+    # Traffic, as ratios to the time at the machine's bandwidths
+    l2_a: float
+    l2_b: float
+    l2_multicast_a: float
+    l2_multicast_b: float
+    memory_read: float
+    memory_write: float
+    sm_per_kib: float  # for one SM to draw from memory
+    # One tile's epilogue
+    tile: float
+    slot: float
+    staged_per_kib: float
+    copied_per_kib: float
+    direct_per_kib: float
+    operation: float  # for each operation on a thread's value
+    reduction: float
+    reduction_per_kib: float
+    pingpong_leak: float  # the share of the hidden work that still shows
+    crowding: float  # the slowdown when two blocks of one launch land on one SM
+    # Under the power limit, as ratios to the peak rate's time and to L2's
+    power_tensor: float
+    power_l2: float
+    power_shared: float
+    # How fully limits overlap: the p of a p-norm
+    step_overlap: float
+    kernel_overlap: float
+
+
+@cache
+def hopper_costs() -> HopperCosts:
+    return msgspec.convert(read_toml(HOPPER_FILE), HopperCosts)
