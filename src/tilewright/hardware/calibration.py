@@ -18,7 +18,6 @@ class HopperCosts(Record, frozen=True):
     launch: float
     cluster_setup: float
     late_setup: float  # more, when a block has to wait for the previous kernel's shared memory
-    first_stage_per_kib: float
     # One step along k
     tensor_scale: float  # a ratio to the peak rate's time
     shared_scale: float  # a ratio to the time at 128 bytes a cycle
@@ -30,12 +29,16 @@ class HopperCosts(Record, frozen=True):
     l2_latency: float
     memory_latency: float
     multicast_latency: float
+    latency_per_kib: float
     # Traffic, as ratios to the time at the machine's bandwidths
     l2_a: float
     l2_b: float
     l2_multicast_a: float
     l2_multicast_b: float
+    l2_write: float
     memory_read: float
+    repeated_read: float
+    idle_sms: float  # for the share of the SMs that ask for nothing
     memory_write: float
     sm_per_kib: float  # for one SM to draw from memory
     # One tile's epilogue
@@ -50,9 +53,8 @@ class HopperCosts(Record, frozen=True):
     pingpong_leak: float  # the share of the hidden work that still shows
     crowding: float  # the slowdown when two blocks of one launch land on one SM
     # Under the power limit, as ratios to the peak rate's time and to L2's
-    power_tensor: float
+    power: float
     power_l2: float
-    power_shared: float
     # How fully limits overlap: the p of a p-norm
     step_overlap: float
     kernel_overlap: float

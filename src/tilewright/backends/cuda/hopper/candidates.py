@@ -56,7 +56,9 @@ def _shapes(seen: Product, machine: Gpu, swap: bool) -> Iterator[GpuChoices]:
                 yield replace(base, split_k=split)
         base = replace(base, slots=int(row_major and block_n % 16 == 0))
         pairs = [(2, 1)] * (down > 1) + [(1, 2)] * (across > 1) if tiles >= machine.sms / 4 else []
-        for group_m, group_n in [(1, 1), *pairs]:
+        # Over many waves, multicast was never measured to lose, unless it leaves a block without a partner.
+        is_free = tiles > 2 * machine.sms and down * across % 2 == 0
+        for group_m, group_n in [(1, 1)] * (not is_free) + pairs:
             yield replace(base, group_m=group_m, group_n=group_n)
             if tiles > machine.sms and block_m <= 128:
                 yield replace(base, group_m=group_m, group_n=group_n, pingpong=True)

@@ -48,8 +48,10 @@ class Demand(NamedTuple):
     l2_b: float
     l2_multicast_a: float
     l2_multicast_b: float
+    l2_write: float
     memory_read: float
     memory_write: float
+    repeated_read: float  # the reading of lines that other clusters ask for too
     cold: float  # the share of the loads that go to memory
     # One tile's epilogue
     slots: int
@@ -86,7 +88,10 @@ def demand(schedule: HopperSchedule) -> Demand:
     a_bytes = loads * a_rows * m / (grid.down * grid.rows or 1)
     b_bytes = loads * b_rows * n / (grid.across * grid.columns or 1)
     per_l2_byte, per_memory_byte = machine.clock_hz / machine.l2_bandwidth, machine.clock_hz / machine.memory_bandwidth
-    read, written = _traffic(schedule.problem)
+    (read, written), depth = _traffic(schedule.problem), schedule.k_steps * c.block_k
+    repeated = sum(
+        min(read, 2 * rows * depth) * (1 - 1 / (askers or 1)) for rows, askers in ((m, grid.across), (n, grid.down))
+    )
     stored_kib = min(c.block_m, m) * min(c.block_n, n) * schedule.problem.out.dtype.itemsize / c.split_k / _KIB
     operations = _operations(schedule.problem.epilogue.expr) + _GATHER_OPERATIONS * schedule.accesses.count("gathered")
     is_gathered = bool(schedule.product.gather) and not patches
@@ -110,8 +115,10 @@ def demand(schedule: HopperSchedule) -> Demand:
         l2_b=b_bytes * per_l2_byte * (group.sharing_b == 1),
         l2_multicast_a=a_bytes * per_l2_byte * (group.sharing_a > 1),
         l2_multicast_b=b_bytes * per_l2_byte * (group.sharing_b > 1),
+        l2_write=written * per_l2_byte,
         memory_read=read * per_memory_byte,
         memory_write=written * min(1, written / machine.l2_bytes) * per_memory_byte,  # a small output stays in L2
+        repeated_read=repeated * per_memory_byte,
         cold=min(1, read / (a_bytes + b_bytes or 1)),
         slots=block.chunks * (c.slots > 0),
         staged_kib=stored_kib * schedule.tma_store,
@@ -132,9 +139,11 @@ def cycles(d: Demand, k: HopperCosts) -> tuple[Any, dict[str, Any]]:
     tensor = _longest(k.step_overlap, k.tensor_scale * d.tensor, k.shared_scale * d.shared)
     issue = k.step + k.instruction * d.instructions
     tma = k.box_row * d.box_rows + k.gathered_row * d.gathered_rows + k.patch_row * d.patch_rows
-    latency = (k.l2_latency + k.memory_latency * d.cold + k.multicast_latency * d.multicast) / (d.stages - 1)
+    waits = k.memory_latency * d.cold + k.multicast_latency * d.multicast + k.latency_per_kib * d.stage_kib
+    latency = (k.l2_latency + waits) / (d.stages - 1)
     feeding = _longest(k.step_overlap, issue, tma, latency, k.sm_per_kib * d.stage_kib * d.cold)
-    main_loop = d.steps * _longest(k.step_overlap, tensor, feeding) * (1 + k.crowding * d.co_resident * d.occupancy**2)
+    crowding = 1 + k.crowding * d.co_resident * d.occupancy**3
+    main_loop = d.steps * _longest(k.step_overlap, tensor, feeding) * crowding
 
     stores = k.staged_per_kib * d.staged_kib + k.copied_per_kib * d.copied_kib + k.direct_per_kib * d.direct_kib
     reduction = k.reduction * (d.reduced_kib > 0) + k.reduction_per_kib * d.reduced_kib
@@ -143,15 +152,17 @@ def cycles(d: Demand, k: HopperCosts) -> tuple[Any, dict[str, Any]]:
     later_tiles = (d.waves - 1) * (d.pingpong * in_turns + (1 - d.pingpong) * (main_loop + epilogue))
 
     l2 = k.l2_a * d.l2_a + k.l2_b * d.l2_b + k.l2_multicast_a * d.l2_multicast_a + k.l2_multicast_b * d.l2_multicast_b
-    energy = d.waves * d.steps * d.occupancy * (k.power_tensor * d.tensor + k.power_shared * d.shared)
+    reading = d.memory_read * (k.memory_read + k.idle_sms * (1 - d.occupancy) * (1 - d.co_resident))
+    reading += k.repeated_read * d.repeated_read
+    energy = d.waves * d.steps * d.occupancy * k.power * d.tensor
     overlapping = {
         "SMs": main_loop + later_tiles,
-        "L2": l2,
-        "memory": k.memory_read * d.memory_read + k.memory_write * d.memory_write,
-        "power": energy + k.power_l2 * (d.l2_a + d.l2_b + d.l2_multicast_a + d.l2_multicast_b),
+        "L2": l2 + k.l2_write * d.l2_write,
+        "memory": reading + k.memory_write * d.memory_write,
+        "power": energy + k.power_l2 * l2,
     }
     setup = k.launch + k.cluster_setup * d.clustered + k.late_setup * (1 - d.co_resident)
-    ends = {"launch": setup + k.first_stage_per_kib * d.stage_kib, "the last epilogue": epilogue}
+    ends = {"launch": setup, "the last epilogue": epilogue}
     return _longest(k.kernel_overlap, *overlapping.values()) + sum(ends.values()), overlapping | ends
 
 
