@@ -90,7 +90,8 @@ class _Prepared:
         workspace = Tensor.dense(DType.u8, [schedule.workspace_bytes])
         self.new_workspace = self.library.allocator(workspace, device) if workspace.size else None
         self.offsets = lowered.offsets() if lowered.repeats else None
-        self.spans = [tensor.span for tensor in tensors if tensor]
+        # Prepacked weights are ours alone, and their strides do not give their span.
+        self.spans = [range(0) if tensor.panel else tensor.span for tensor in tensors if tensor]
         out = lowered.problem.out
         # An addend that is the output itself is read just before each element is written.
         self.may_be_out = [

@@ -1,3 +1,5 @@
+import dataclasses
+
 import msgspec
 import numpy as np
 import pytest
@@ -79,3 +81,11 @@ def test_many_cores_all_get_work_and_tiny_products_wake_none(tmp_path, workload)
     launch = tw.plan(workload, machine=machine)._schedule.launches[0]
     assert launch.tasks >= launch.threads == 32
     assert tw.plan("16x16x16", machine=machine)._schedule.choices.threads == 1
+
+
+def test_out_may_lie_just_after_prepacked_filters():
+    packed = tw.prepack(np.ones((64, 16, 1, 1), np.float32))
+    memory = np.zeros(2 * 4096, np.uint8)
+    memory[:4096] = packed.storage[packed.offset :][:4096]
+    moved, out = dataclasses.replace(packed, storage=memory, offset=0), memory[4096:].view("f4").reshape(1, 64, 4, 4)
+    assert (tw.conv2d(np.ones((1, 16, 4, 4), np.float32), moved, out=out) == 16).all()
