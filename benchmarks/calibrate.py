@@ -11,7 +11,8 @@ Only `measure` needs a GPU. `fit` needs SciPy.
 import json
 import random
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -65,8 +66,8 @@ def measure(file: Path, machine: str = "cuda", suites: bool = False, cheapest: i
         rng.shuffle(picked)  # a GPU's clock depends on what ran just before
         jobs.append((text, options, [backend.schedule(first.problem, first.machine, each.choices) for each in picked]))
     sources = {launch.source for *_, schedules in jobs for schedule in schedules for launch in schedule.launches()}
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda source: nvrtc.cubin(source, 90), sources))
+    with get_context("spawn").Pool() as pool:
+        pool.map(partial(nvrtc.cubin, capability=90), sources, chunksize=1)
     with file.open("w") as lines:
         for text, options, schedules in jobs:
             bed = Testbed(schedules[0].problem, device=0)

@@ -38,7 +38,7 @@ def test_edited_and_truncated_plans_are_checked_again():
         ({"blockn": 64}, "did you mean 'block_n'"),
         ({"block_n": "wide"}, "Expected `int`"),
         ({"block_n": 100}, r"multiple of 8.*block_n=\d+ would work"),
-        ({"block_m": 128, "block_n": 256, "stages": 9}, "shared memory, of 232,448.*would work"),
+        ({"block_m": 128, "block_n": 256, "stages": 20}, "shared memory, of 232,448.*would work"),
     ],
 )
 def test_an_impossible_override_names_one_that_works(overrides, message):
