@@ -15,6 +15,7 @@ from tilewright.runtime.samples import check_fits_in_memory, normal_memory
 from tilewright.runtime.timing import Stopwatch, host_stopwatch, interleaved_medians
 from tilewright.tiling.schedule import AnySchedule
 from tilewright.tiling.search import Decision
+from tilewright.tiling.tensor import Tensor
 
 _MOST_CANDIDATES = 12
 _BUDGET_SECONDS = 15.0  # for compiling and a first timing; the rounds then take at most as long again
@@ -34,6 +35,9 @@ def timer_for(schedule: AnySchedule) -> Callable[[Any], Stopwatch]:
         return lambda each: bed.stopwatch(bed.calls(each), each.price.seconds)
     memories = [normal_memory(tensor, seed) for seed, tensor in enumerate(problem.tensors)]
 
+    if panel := problem.b.panel:  # whose strides do not give its span: each group's last panel is whole
+        _, _, n, k = problem.extents
+        memories[1] = normal_memory(Tensor.dense(problem.b.dtype, [getattr(problem, "groups", 1), n + panel, k]), 1)
     addresses = [m.ctypes.data - t.span.start for m, t in zip(memories, problem.tensors, strict=True)]
 
     def run(kernel: Any, workspace: Any, _kept_alive: object) -> None:
