@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from msgspec import Struct
@@ -13,8 +13,11 @@ T = TypeVar("T")
 class Expr(Struct, frozen=True, omit_defaults=True, cache_hash=True, forbid_unknown_fields=True):
     """An operation on `args`, or a leaf.
 
-    The leaves are `const` (its `value`), `acc` (a contraction's sum), `tensor` (an element of the
-    tensor at `index`) and `scalar` (the run-time number at `index`).
+    The leaves are `const` (its `value`), `int` (its `index`), `acc` (a contraction's sum), `tensor` (an
+    element of the tensor at `index`) and `scalar` (the run-time number at `index`). A `gather` is a `tensor`
+    with more axes than the others: its `args` index those, each clamped into range.
+
+    A value is a real or a 64-bit integer, and a comparison gives the integer 0 or 1.
     """
 
     op: str
@@ -34,8 +37,14 @@ class Expr(Struct, frozen=True, omit_defaults=True, cache_hash=True, forbid_unkn
     def __truediv__(self, other: Expr | float) -> Expr:
         return apply("div", self, other)
 
+    def __neg__(self) -> Expr:
+        return apply("mul", self, -1)
+
 
 ACC = Expr("acc")
+READS = ("tensor", "gather")
+# Each combines its argument over a whole row, by the operation that it maps to.
+REDUCTIONS = {"row_sum": "add", "row_product": "mul", "row_max": "max", "row_min": "min"}
 
 
 def tensor(index: int) -> Expr:
@@ -46,27 +55,50 @@ def scalar(index: int) -> Expr:
     return Expr("scalar", index=index)
 
 
+def const(value: float) -> Expr:
+    return Expr("const", value=float(value))
+
+
+def integer(value: int) -> Expr:
+    return Expr("int", index=value)
+
+
 def apply(op: str, *args: Expr | float) -> Expr:
-    return Expr(op, tuple(arg if isinstance(arg, Expr) else Expr("const", value=float(arg)) for arg in args))
+    return Expr(op, tuple(arg if isinstance(arg, Expr) else const(arg) for arg in args))
+
+
+def with_args(node: Expr, args: Sequence[Expr]) -> Expr:
+    return Expr(node.op, tuple(args), node.index, node.value) if args else node
+
+
+def fold(expr: Expr, visit: Callable[[Expr, list[T]], T], known: dict[Expr, T] | None = None) -> T:
+    """Visits each distinct node that is not yet `known` once, with its arguments' results, and records it there."""
+    values = {} if known is None else known
+    if expr not in values:
+        values[expr] = visit(expr, [fold(arg, visit, values) for arg in expr.args])
+    return values[expr]
 
 
 def nodes(expr: Expr) -> list[Expr]:
     """Each distinct node once, arguments before their users."""
     seen: dict[Expr, None] = {}
-
-    def visit(node: Expr) -> None:
-        if node not in seen:
-            for arg in node.args:
-                visit(arg)
-            seen[node] = None
-
-    visit(expr)
+    fold(expr, lambda *_: None, seen)
     return list(seen)
+
+
+def substitute(expr: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    return fold(expr, with_args, dict(replacements))
+
+
+def renumber(expr: Expr, indices: Mapping[int, int] | Sequence[int]) -> Expr:
+    """The same expression, reading tensor `indices[i]` where it read tensor i."""
+
+    def visit(node: Expr, args: list[Expr]) -> Expr:
+        return Expr(node.op, tuple(args), indices[node.index]) if node.op in READS else with_args(node, args)
+
+    return fold(expr, visit)
 
 
 def interpret(expr: Expr, operations: Mapping[str, Callable[..., T]], leaf: Callable[[Expr], T]) -> T:
     """Evaluates `expr` over arrays, vector registers or source text. A shared node is evaluated once."""
-    values: dict[Expr, T] = {}
-    for node in nodes(expr):
-        values[node] = operations[node.op](*(values[arg] for arg in node.args)) if node.args else leaf(node)
-    return values[expr]
+    return fold(expr, lambda node, args: operations[node.op](*args) if args else leaf(node))

@@ -9,12 +9,36 @@ from numpy.typing import NDArray
 
 from tilewright.scalar.expr import Expr, interpret
 
+
+def _quotient(x: Any, y: Any) -> Any:
+    return (x - np.fmod(x, y)) // y
+
+
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,
+    "quotient": _quotient,  # of integers, rounded towards zero; by zero it is zero
+    "remainder": np.fmod,  # has the dividend's sign; of integers, by zero it is zero
     "max": np.maximum,
+    "min": np.minimum,
+    "abs": np.abs,
+    "floor": np.floor,
+    "round": np.rint,
+    "sqrt": np.sqrt,
+    "pow": np.power,
+    "log": np.log,
+    "sin": np.sin,
+    "cos": np.cos,
+    "less": lambda x, y: np.int64(1) * (x < y),
+    "at_most": lambda x, y: np.int64(1) * (x <= y),
+    "equal": lambda x, y: np.int64(1) * (x == y),
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "select": np.where,
+    "to_int": lambda x: np.asarray(x).astype(np.int64),
     "exp": np.exp,
     "tanh": np.tanh,
     "erf": np.vectorize(math.erf, otypes=[float]),

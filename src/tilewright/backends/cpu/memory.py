@@ -1,16 +1,19 @@
-"""Vector loads and stores of any float type and stride, converting on the way."""
+"""Vector loads and stores of any type and stride, converting on the way."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilewright.backends.cpu.ir import F16, F32, F64, I16, I32, I64, POINTER, VOID, Number, Value, vector
-from tilewright.dtypes import DType
+from tilewright.backends.cpu.ir import BIT, F16, F32, F64, I8, I16, I32, I64, POINTER, VOID, Number, Value, vector
+from tilewright.dtypes import FLOATS, DType
 
 STORAGE = {DType.bf16: I16, DType.f16: F16, DType.f32: F32, DType.f64: F64}
+STORAGE |= {DType.bool: I8, DType.i8: I8, DType.u8: I8, DType.i32: I32, DType.i64: I64}
 
 
 def _widen(value: Value, stored: DType, to: DType) -> Value:
+    if stored not in FLOATS:
+        return value.convert("sext" if stored in (DType.i8, DType.i32) else "zext", STORAGE[to])
     if stored is DType.bf16:
         value = (value.convert("zext", I32) << 16).convert("bitcast", F32)
     if value.element == STORAGE[to]:
@@ -19,6 +22,8 @@ def _widen(value: Value, stored: DType, to: DType) -> Value:
 
 
 def _narrow(value: Value, to: DType) -> Value:
+    if to not in FLOATS:
+        return value.convert("trunc", STORAGE[to])
     # LLVM goes straight to 16 bits only by calling a run-time library, which the JIT lacks.
     value = _widen(value, DType.f32, DType.f64 if to is DType.f64 else DType.f32)
     if to is DType.bf16:
@@ -71,6 +76,17 @@ class Pointer:
             )
             raw = function.intrinsic(name, [type_, where.raw.type], type_, where, live, zero)
         return _widen(raw, self.dtype, to)
+
+    def gather(self, to: DType, offsets: Value) -> Value:
+        function, type_, where = (
+            self.address.function,
+            vector(STORAGE[self.dtype], offsets.lanes),
+            self._offset(offsets),
+        )
+        live, zero = function.constant(1, BIT, offsets.lanes), function.constant(0, STORAGE[self.dtype], offsets.lanes)
+        return _widen(
+            function.intrinsic("masked.gather", [type_, where.raw.type], type_, where, live, zero), self.dtype, to
+        )
 
     def store(self, value: Value, count: Value | None = None, stride: Number = 1) -> None:
         function, raw = self.address.function, _narrow(value, self.dtype)

@@ -3,12 +3,12 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.backends.cpu.ir import F32, F64, I32, I64, Type, Value
+from tilewright.backends.cpu.ir import F32, F64, I32, I64, Type, Value, vector
 
 
 class _Format(NamedTuple):
@@ -88,12 +88,50 @@ def erf(x: Value) -> Value:
     return _expm1(size * p).intrinsic("copysign", x)
 
 
+def _divide_integers(instruction: str, x: Value, y: Value) -> Value:
+    """Division by 0, or of the least integer by −1, would trap."""
+    by_zero, by_minus_one = y.compare("==", 0), y.compare("==", -1)
+    result = x.function.emit(instruction, x, (by_zero | by_minus_one).select(y.like(1), y))
+    if instruction == "srem":
+        return result
+    return by_zero.select(x.like(0), by_minus_one.select(x * -1, result))
+
+
+def _to_int(x: Value) -> Value:
+    """A plain conversion out of range would be poison, which no clamp could make a safe index."""
+    integers = vector(I64, x.lanes)
+    return x.function.intrinsic("fptosi.sat", [integers, x.raw.type], integers, x)
+
+
+def _truth(relation: str) -> Callable[[Value, Value], Value]:
+    return lambda x, y: x.compare(relation, y).convert("zext", I64)
+
+
+def _intrinsic(name: str) -> Callable[..., Value]:
+    return lambda x, *others: x.intrinsic(name, *others)
+
+
+# All the arguments of an operation have the same number of lanes.
 OPERATIONS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
     "div": operator.truediv,
     "max": lambda x, y: y.compare("==", y).select(x.at_least(y), y),
+    "min": lambda x, y: y.compare("==", y).select(x.at_most(y), y),
+    "quotient": partial(_divide_integers, "sdiv"),
+    "remainder": lambda x, y: x.function.emit("frem", x, y) if x.is_float else _divide_integers("srem", x, y),
+    "abs": lambda x: x.intrinsic("fabs") if x.is_float else x.at_least(x * -1),
+    "round": _intrinsic("rint"),
+    **{name: _intrinsic(name) for name in ("floor", "sqrt", "pow", "log", "sin", "cos")},
+    "less": _truth("<"),
+    "at_most": _truth("<="),
+    "equal": _truth("=="),
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": lambda x, y: x.function.emit("xor", x, y),
+    "select": lambda condition, x, y: condition.compare("!=", 0).select(x, y),
+    "to_int": _to_int,
     "exp": exp,
     "tanh": tanh,
     "erf": erf,

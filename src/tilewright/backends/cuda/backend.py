@@ -82,4 +82,5 @@ def prepack(weights: Tensor, groups: int, machine: Gpu, device: int) -> tuple[Te
         copy = aligned_copy("w", "it is prepacked", batched, weights.dtype, k_major=True)
         strides = copy.target.strides[2:]
     launches = [copy.launch(Address(0), Address(1), dependent=False)] if weights.size else []
-    return Tensor(weights.dtype, weights.shape, strides), copy.nbytes, launch.kernel(launches, device)
+    packed = Tensor(weights.dtype, weights.shape, strides)
+    return packed, copy.nbytes, lambda *call: launch.kernel(launches, device)(*call)  # planning needs no driver

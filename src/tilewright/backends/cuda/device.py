@@ -44,20 +44,20 @@ class Buffer:
         with driver.current(self.device) as cuda:
             check(cuda.cuMemsetD8(self.address, byte, self.nbytes))
 
-    def read(self) -> NDArray[np.uint8]:
-        memory = np.empty(self.nbytes, np.uint8)
+    def read(self, memory: NDArray[np.uint8] | None = None) -> NDArray[np.uint8]:
+        memory = np.empty(self.nbytes, np.uint8) if memory is None else memory
         with driver.current(self.device) as cuda:
             check(cuda.cuMemcpyDtoH(memory.ctypes.data, self.address, self.nbytes))
         return memory
 
 
 class Stream:
-    """It keeps order with the default stream, and so with a Buffer's reads and writes. It is never freed."""
+    """A `blocking` one keeps order with the default stream, and so with a Buffer's copies. It is never freed."""
 
-    def __init__(self, device: int) -> None:
+    def __init__(self, device: int, blocking: bool = True) -> None:
         self.device = device
         with driver.current(device) as cuda:
-            self.native = check(cuda.cuStreamCreate(0))
+            self.native = check(cuda.cuStreamCreate(0 if blocking else cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self.handle = int(self.native)
 
 
@@ -99,3 +99,19 @@ class Graph:
             return float(milliseconds) / 1e3 / calls
 
         return measure
+
+
+def synchronize(device: int) -> None:
+    with driver.current(device) as cuda:
+        check(cuda.cuCtxSynchronize())
+
+
+def is_capturing(stream: int, device: int) -> bool:
+    with driver.current(device) as cuda:
+        return bool(check(cuda.cuStreamIsCapturing(stream)))
+
+
+@cache
+def capture_stream(device: int) -> Stream:
+    """Capturing on it does not stop other threads from using the default stream."""
+    return Stream(device, blocking=False)

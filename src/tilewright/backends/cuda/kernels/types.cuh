@@ -1,8 +1,11 @@
-// Element types, run-time arguments and scalar operations. NVRTC gets no other headers.
+// Element types and run-time arguments. NVRTC gets no other headers.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
 
+using i8 = signed char;
+using u8 = unsigned char;
+using i32 = int;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
@@ -87,47 +90,7 @@ DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
-// The scalar operations that are not plain arithmetic.
-namespace exact {
-template <class T> DEVICE T maximum(T x, T y) { return x > y || x != x ? x : y; }
-DEVICE f32 maximum(f32 x, f32 y) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
-  return x;
-}
-template <class T> DEVICE T divide(T x, T y) { return x / y; }
-template <class T> DEVICE T exp(T x) { return ::exp(x); }
-template <class T> DEVICE T tanh(T x) { return ::tanh(x); }
-template <class T> DEVICE T erf(T x) { return ::erf(x); }
-template <class T> DEVICE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
-}  // namespace exact
-
-// For results that are rounded to 16 bits. Absolute errors stay below 1e-6.
-namespace quick {
-using exact::maximum;
-constexpr f32 LOG2_E = 1.44269504f;
-
-DEVICE f32 power_of_two(f32 x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-DEVICE f32 reciprocal(f32 x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-DEVICE f32 divide(f32 x, f32 y) { return __fdividef(x, y); }
-DEVICE f32 exp(f32 x) { return power_of_two(x * LOG2_E); }
-DEVICE f32 sigmoid(f32 x) { return reciprocal(1 + power_of_two(x * -LOG2_E)); }
-DEVICE f32 tanh(f32 x) {
-  // Near zero the subtraction would cancel, and tanh(x) is x to within half a 16-bit rounding.
-  return fabsf(x) < 0.015f ? x : 1 - 2 * reciprocal(1 + power_of_two(x * (2 * LOG2_E)));
-}
-DEVICE f32 erf(f32 x) {
-  // A least-squares fit of log2(erfc(t)) / t. It falls without bound, so large t needs no clamp.
-  const f32 t = fabsf(x);
-  const f32 slope = (((-0.0029669464f * t + 0.029669735f) * t - 0.14875628f) * t - 0.91847146f) * t - 1.6278935f;
-  return copysignf(1 - power_of_two(t * slope), x);
-}
-}  // namespace quick
+#include "math.cuh"
 
 // How a kernel fetches one of the epilogue's tensors.
 enum class Access { gathered, per_row, per_column, staged };

@@ -1,0 +1,143 @@
+"""Maps and reduces on a GPU: how threads share the rows, and the code in front of kernels/sweep.cuh."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+from math import gcd, inf, prod
+
+from tilewright.backends.cuda import codegen, launch, nvrtc, params
+from tilewright.backends.cuda.launch import Launch
+from tilewright.backends.cuda.params import Address
+from tilewright.dtypes import FLOATS, DType
+from tilewright.hardware.machine import Gpu
+from tilewright.scalar.expr import READS, Expr
+from tilewright.tiling.schedule import Kernel, require
+from tilewright.tiling.sweep import Sweep
+from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor, ceil_div
+
+_LAUNCH_SECONDS = 2e-6
+_HELD_ELEMENTS = 32  # of a row, by one thread; more would cost resident warps
+_SERIAL_ROW = 16  # so few vectors are not worth sharing: this is a pooling window
+_BUSY_THREADS = 512  # on each SM
+_IDENTITIES = {"add": (0, "0"), "mul": (1, "1"), "max": (-inf, "1ull << 63"), "min": (inf, "~0ull >> 1")}
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (max(at_least, 1) - 1).bit_length()
+
+
+@dataclass(frozen=True)
+class _Sharing:
+    """`extents` count vectors along the vector axis. The rest is explained in sweep.cuh."""
+
+    width: int
+    extents: tuple[int, ...]
+    rows: int
+    row_length: int
+    team: int
+    spread: int
+    unroll: int
+    threads: int
+
+
+def _share(sweep: Sweep, machine: Gpu) -> _Sharing:
+    axis = sweep.vector_axis
+    narrowest = min((t.dtype.itemsize for t in sweep.tensors if t.strides[axis] == 1), default=MAX_ALIGNMENT)
+    width = gcd(MAX_ALIGNMENT // max(narrowest, 2), sweep.shape[axis])
+    extents = tuple(extent // width if each == axis else extent for each, extent in enumerate(sweep.shape))
+    rows, length = prod(extents[: sweep.kept_rank]), prod(extents[sweep.kept_rank :])
+    require(max(rows, length) < 2**31, f"{sweep} has over 2³¹ rows, or vectors in a row; split it into batches")
+    held = min(8, _HELD_ELEMENTS // width)
+    to_fill = min(_power_of_two(ceil_div(machine.sms * _BUSY_THREADS, rows)), _power_of_two(length))
+    if axis >= sweep.kept_rank:
+        team, spread = min(1024, max(_power_of_two(ceil_div(length, held)), to_fill)), 1
+        threads = max(team, 128)
+    else:
+        team = 1 if length <= _SERIAL_ROW else min(32, to_fill)
+        spread, threads = 256 // team, 256
+        held = _SERIAL_ROW if length <= _SERIAL_ROW else held
+    return _Sharing(width, extents, rows, length, team, spread, min(held, ceil_div(length, team)), threads)
+
+
+def _operand(slot: int, tensor: Tensor, sweep: Sweep, width: int) -> str:
+    axis, size = sweep.vector_axis, tensor.dtype.itemsize
+    moves = sum(1 << each for each, stride in enumerate(tensor.strides[: len(sweep.shape)]) if stride)
+    is_dense = tensor.strides[axis] == 1
+    alignment = max(size, gcd(tensor.row_alignment(axis), width * size)) if is_dense else size
+    value = "Real" if tensor.dtype in FLOATS else "i64"
+    form = f"Form<{tensor.dtype}, {value}, {moves:#b}, {str(is_dense).lower()}, {alignment}>"
+    return f"template <> struct Operand<{slot}> : {form} {{}};"
+
+
+def _lambda(op: str, arity: int) -> str:
+    names = "xyz"[:arity]
+    return f"[]({', '.join(f'auto {name}' for name in names)}) {{ return {codegen.SPELLINGS[op].format(*names)}; }}"
+
+
+def _evaluate(sweep: Sweep) -> str:
+    lines, numbers = ["template <class Row> DEVICE void evaluate(const Row& row) {"], count()
+
+    def emit(place: str, node: Expr, args: list[str]) -> str:
+        if node.op in READS:
+            value = f"load<{node.index}>({', '.join([place, *args])})"
+        elif args:
+            value = f"each({_lambda(node.op, len(args))}, {', '.join(args)})"
+        else:
+            integer = f"i64({node.index % 2**64:#x}ull)" if abs(node.index) >= 2**31 else f"i64({node.index})"
+            return f"uniform({integer if node.op == 'int' else codegen.literal(node.value, 'Real')})"
+        name = f"v{next(numbers)}"
+        lines.append(f"{'  ' if place == 'at' else ''}  const auto {name} = {value};")
+        return name
+
+    def over_row(call: str, body: Callable[[str], str]) -> None:
+        lines.append(f"  {call}[&](const auto& at) {{")
+        result = body("at")
+        lines.extend([f"    return {result};", "  });"])
+
+    def reduce(op: str, body: Callable[[str], str]) -> str:
+        name, (real, integer) = f"v{next(numbers)}", _IDENTITIES[op]
+        over_row(f"const auto {name} = row.reduce({codegen.literal(real, 'Real')}, {integer}, {_lambda(op, 2)}, ", body)
+        return name
+
+    over_row("row.write(", sweep.trace("row.start", emit, reduce))
+    return "\n".join([*lines, "}"])
+
+
+def launch_of(sweep: Sweep, machine: Gpu) -> Launch:
+    s, rank, tensors = _share(sweep, machine), len(sweep.shape), sweep.tensors
+    lookups = max(1, *(len(tensor.shape) - rank for tensor in tensors))  # C++ has no empty arrays
+    axes = [[*tensor.axes, *[(1, 0)] * lookups][: rank + lookups] for tensor in tensors]
+    definitions = [
+        codegen.aliases(Real=sweep.real),
+        codegen.constants(
+            RANK=rank, KEPT_RANK=sweep.kept_rank, LOOKUPS=lookups, VECTOR_AXIS=sweep.vector_axis, OUT=len(sweep.inputs)
+        ),
+        codegen.constants(WIDTH=s.width, THREADS=s.threads, TEAM=s.team, SPREAD=s.spread, UNROLL=s.unroll),
+        codegen.constants(LONG_ROWS=s.row_length > s.team * s.unroll, WRITES_ROWS=sweep.varies_in_row(sweep.out)),
+        codegen.math_namespace(sweep.out.dtype if sweep.real is DType.f32 else sweep.real),
+        '#include "lanes.cuh"',
+        "\n".join(_operand(slot, tensor, sweep, s.width) for slot, tensor in enumerate(tensors)),
+        _evaluate(sweep),
+    ]
+    fields = {
+        "data": params.array([params.pointer(Address(slot)) for slot in range(len(tensors))]),
+        "strides": params.array([params.int64(stride) for each in axes for _, stride in each]),
+        "limits": params.array([params.int64(extent) for each in axes for extent, _ in each[rank:]]),
+        "extents": params.array([params.divisor(extent) for extent in s.extents]),
+        "rows": params.int32(s.rows),
+        "row_length": params.int32(s.row_length),
+    }
+    return Launch("sweep", "sweep.cuh", definitions, fields, ceil_div(s.rows, s.threads // s.team), s.threads)
+
+
+def seconds(sweep: Sweep, machine: Gpu) -> float:
+    return _LAUNCH_SECONDS + sweep.least_bytes / machine.memory_bandwidth
+
+
+def sources(sweep: Sweep, machine: Gpu) -> dict[str, str]:
+    source = launch_of(sweep, machine).source
+    return {"sweep.cu": source} | nvrtc.headers(source)
+
+
+def build(sweep: Sweep, machine: Gpu, device: int) -> Kernel:
+    return launch.kernel([launch_of(sweep, machine)], device)

@@ -1,0 +1,101 @@
+"""Elementwise functions that models use, in terms of the operations that back ends have."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from tilewright.scalar.activations import ACTIVATIONS
+from tilewright.scalar.expr import Expr, apply, const
+
+Term = Expr | float
+select = partial(apply, "select")
+less = partial(apply, "less")
+equal = partial(apply, "equal")
+
+
+def logical_not(x: Term) -> Expr:
+    return equal(x, 0)
+
+
+def truth(x: Term) -> Expr:
+    return logical_not(logical_not(x))
+
+
+def clamp(x: Expr, low: Term | None = None, high: Term | None = None) -> Expr:
+    x = x if low is None else apply("max", x, low)
+    return x if high is None else apply("min", x, high)
+
+
+def rsqrt(x: Expr) -> Expr:
+    return const(1) / apply("sqrt", x)
+
+
+def power(x: Expr, exponent: Expr) -> Expr:
+    """Small constant exponents are products and roots, which are quicker and exact on integers."""
+    match {"const": exponent.value, "int": exponent.index}.get(exponent.op):
+        case 0.5:
+            return apply("sqrt", x)
+        case -0.5:
+            return rsqrt(x)
+        case 1:
+            return x
+        case 2 | 3 | 4 as count:
+            return power(x, const(count - 1)) * x
+    return apply("pow", x, exponent)
+
+
+def modulo(x: Expr, y: Expr) -> Expr:
+    """The remainder that has the divisor's sign."""
+    rest = apply("remainder", x, y)
+    return select(apply("and", truth(rest), apply("xor", less(rest, 0), less(y, 0))), rest + y, rest)
+
+
+def log1p(x: Expr) -> Expr:
+    """Kahan's correction for the rounding of 1 + x."""
+    grown = x + 1
+    corrected = apply("log", grown) * (x / (grown - 1))
+    return select(apply("or", equal(grown, 1), equal(x, math.inf)), x, corrected)
+
+
+def expm1(x: Expr) -> Expr:
+    half = apply("tanh", x * 0.5)
+    return select(less(apply("abs", x), 0.5), half * 2 / (const(1) - half), apply("exp", x) - 1)
+
+
+def softplus(x: Expr) -> Expr:
+    return apply("max", x, 0) + log1p(apply("exp", -apply("abs", x)))
+
+
+def leaky_relu(x: Expr, slope: Term) -> Expr:
+    return select(less(x, 0), x * slope, x)
+
+
+def hard_sigmoid(x: Expr, slope: Term = 1 / 6, offset: Term = 0.5) -> Expr:
+    return clamp(x * slope + offset, 0, 1)
+
+
+FUNCTIONS: dict[str, Callable[..., Expr]] = {
+    **{
+        name: partial(apply, name)
+        for name in "add sub mul div max min abs floor round sqrt exp log sin cos erf less at_most equal select".split()  # noqa: SIM905
+    },
+    **ACTIVATIONS,
+    "neg": lambda x: -x,
+    "reciprocal": lambda x: const(1) / x,
+    "rsqrt": rsqrt,
+    "ceil": lambda x: -apply("floor", -x),
+    "sign": lambda x: less(0, x) - less(x, 0),
+    "tan": lambda x: apply("sin", x) / apply("cos", x),
+    "pow": power,
+    "log1p": log1p,
+    "expm1": expm1,
+    "softplus": softplus,
+    "hard_sigmoid": hard_sigmoid,
+    "hard_swish": lambda x: x * hard_sigmoid(x),
+    "greater": lambda x, y: less(y, x),
+    "at_least": lambda x, y: apply("at_most", y, x),
+    "unequal": lambda x, y: logical_not(equal(x, y)),
+    "is_nan": lambda x: logical_not(equal(x, x)),
+    "not": logical_not,
+    **{name: partial(apply, name) for name in ("and", "or", "xor")},
+}
