@@ -18,7 +18,7 @@ def differences(choices: Choices, chosen: Choices) -> str:
     return " ".join(f"{key}={str(value).lower()}" for key, value in changed.items())
 
 
-def _section(title: str, lines: Iterable[object]) -> list[str]:
+def section(title: str, lines: Iterable[object]) -> list[str]:
     body = [f"  {line}" for line in lines]
     return ["", title, *body] if body else []
 
@@ -45,16 +45,16 @@ def explain(decision: Decision, runs: int = 1) -> str:
     lines = [
         f"{problem} on {schedule.machine.name}",
         f"predicted {duration(price.seconds * runs)} ({rate}), bound by {price.bound}",
-        *_section(
+        *section(
             f"Choices, the fastest of {decision.timed} timed" if decision.timed else "Choices", [schedule.choices]
         ),
-        *_section("Steps", [*schedule.steps, *repeated]),
-        *_section("Tiles, rings and groups", schedule.parts),
-        *_section(
+        *section("Steps", [*schedule.steps, *repeated]),
+        *section("Tiles, rings and groups", schedule.parts),
+        *section(
             "Limits, each alone",
             (f"{duration(seconds):>10}  {name}" for name, seconds in price.limits.items()),
         ),
-        *_section(f"Runners-up, of {len(others)} other legal plans{rounded}", losers),
-        *_section(f"Rejected, {len(decision.rejected)} in all", _rejections(decision)),
+        *section(f"Runners-up, of {len(others)} other legal plans{rounded}", losers),
+        *section(f"Rejected, {len(decision.rejected)} in all", _rejections(decision)),
     ]
     return "\n".join(lines)

@@ -1,0 +1,60 @@
+"""One block of memory for all intermediate buffers, shared between those that are never alive together."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from tilewright.graph.nodes import Graph
+from tilewright.graph.views import Buffer
+from tilewright.tiling.tensor import round_up
+
+ALIGNMENT = 128  # a cache line on a GPU, and two on a CPU
+Lifetimes = Mapping[Buffer, range]
+
+
+@dataclass(frozen=True)
+class Arena:
+    offsets: Mapping[Buffer, int]
+    nbytes: int
+    peak_bytes: int  # of the largest set of buffers alive at once, which no placement can beat
+
+
+def lifetimes(graph: Graph) -> dict[Buffer, range]:
+    """The positions of the nodes during which each intermediate buffer holds something."""
+    fixed = graph.fixed
+    spans = {buffer: range(users[0], users[-1] + 1) for buffer, users in graph.users().items()}
+    return {buffer: span for buffer, span in spans.items() if not buffer.constant and buffer not in fixed}
+
+
+def _first_fit(lives: Lifetimes, priority: Callable[[Buffer], tuple[int, int]]) -> dict[Buffer, int]:
+    offsets = {}
+    taken: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for buffer in sorted(lives, key=priority):
+        size, offset = round_up(buffer.nbytes, ALIGNMENT), 0
+        for start, stop in sorted({extent for position in lives[buffer] for extent in taken[position]}):
+            if offset + size <= start:
+                break
+            offset = max(offset, stop)
+        offsets[buffer] = offset
+        for position in lives[buffer]:
+            taken[position].append((offset, offset + size))
+    return offsets
+
+
+def place(lives: Lifetimes) -> Arena:
+    """First fit, in whichever of a few orders packs tightest."""
+    alive: dict[int, int] = defaultdict(int)
+    for buffer, span in lives.items():
+        for position in span:
+            alive[position] += round_up(buffer.nbytes, ALIGNMENT)
+    priorities: list[Callable[[Buffer], tuple[int, int]]] = [
+        lambda buffer: (-buffer.nbytes, lives[buffer].start),
+        lambda buffer: (-max(alive[position] for position in lives[buffer]), -buffer.nbytes),
+        lambda buffer: (-len(lives[buffer]), -buffer.nbytes),
+    ]
+
+    def arena(offsets: dict[Buffer, int]) -> Arena:
+        end = max((offset + buffer.nbytes for buffer, offset in offsets.items()), default=0)
+        return Arena(offsets, round_up(end, ALIGNMENT), max(alive.values(), default=0))
+
+    return min((arena(_first_fit(lives, priority)) for priority in priorities), key=lambda each: each.nbytes)

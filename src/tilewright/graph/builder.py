@@ -1,0 +1,237 @@
+"""Builds a graph from the few primitives that both front ends reduce their operators to.
+
+Layouts are chosen on the way: a convolution writes channels-last, and a map writes in the order of its input.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from math import isqrt, prod
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tilewright.dtypes import FLOATS, DType, accumulator
+from tilewright.errors import InputError
+from tilewright.graph.constants import Constant, constant, folded, value_of
+from tilewright.graph.nodes import Contraction, Graph, Map, Node
+from tilewright.graph.views import Buffer, View, memory_order
+from tilewright.scalar.expr import ACC, Expr, apply, const, integer, tensor
+from tilewright.scalar.kinds import settle
+from tilewright.tiling.problem import Window
+from tilewright.tiling.tensor import Tensor, merge_axes
+
+Operand: TypeAlias = View | float
+CHANNELS_LAST = (0, 2, 3, 1)
+FEW_CHANNELS = 4  # back ends have their own way with a photograph's channels, whatever its layout
+_EMPTY_ROW = {"row_sum": 0, "row_product": 1, "row_max": -np.inf, "row_min": np.inf}
+_LONG_ROW, _FEW_ROWS = 1 << 16, 32  # one worker takes a row, so such rows are reduced in two rounds
+
+
+def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise InputError(f"shapes {', '.join(map(str, shapes))} do not broadcast together") from None
+
+
+def full(shape: Sequence[int], value: Any, dtype: DType) -> View:
+    if dtype not in FLOATS and abs(value) == np.inf:
+        value = value > 0 if dtype is DType.bool else getattr(np.iinfo(dtype.numpy), "max" if value > 0 else "min")
+    with np.errstate(all="ignore"):
+        return constant(np.asarray(value).astype(dtype.numpy)).broadcast(tuple(shape))
+
+
+def _literal(operand: Operand) -> Expr | None:
+    """A number, or a constant of one value, as part of an expression."""
+    if not isinstance(operand, View):
+        return const(operand) if isinstance(operand, float) else integer(int(operand))
+    if not operand.is_constant or any(operand.strides) or not operand.size:
+        return None
+    value = value_of(operand.with_axes([]))
+    return const(float(value)) if operand.dtype in FLOATS else integer(int(value))
+
+
+class Builder:
+    def __init__(self, precision: str | None = None) -> None:
+        self.nodes: list[Node] = []
+        self.inputs: dict[str, View] = {}
+        self.name = ""  # of the operator being imported; new nodes and buffers take it
+        self.precision = precision
+        self._owners: dict[Buffer, object] = {}
+
+    def input(self, name: str, layout: Tensor, known: Constant | None = None) -> View:
+        self.inputs[name] = view = View.allocate(name, layout, known)
+        self.reserve(view)
+        return view
+
+    def reserve(self, view: View) -> None:
+        """Keeps the outputs out of a buffer that is not ours to give away."""
+        self._owners[view.buffer] = self
+
+    def output(self, x: View, layout: Tensor, storage: object = None, offset: int = 0) -> View:
+        """`x` as the caller wants it laid out. It is a whole buffer, unless it names a `storage` to be a part of."""
+        wanted, owner = View.allocate(self.name, layout, offset=offset), storage or object()
+        fits = x.dtype is wanted.dtype and x[1:] == wanted[1:] and (storage or x.buffer.size == wanted.buffer.size)
+        if fits and not x.is_constant and self._owners.setdefault(x.buffer, owner) == owner:
+            return x
+        self._owners[wanted.buffer] = owner
+        return self.copy_into(wanted, x, fold=False)
+
+    def graph(self, outputs: Mapping[str, View]) -> Graph:
+        return Graph(self.inputs, outputs, self.nodes)
+
+    def new(self, dtype: DType, shape: Sequence[int], order: Sequence[int] = ()) -> View:
+        return View.allocate(self.name, Tensor.dense(dtype, shape, order))
+
+    def _add(self, *writers: Map, fold: bool = True) -> None:
+        """All the writers of one buffer. If they read only constants, so is the buffer."""
+        out, work = writers[0].out, [writer for writer in writers if writer.out.size]
+        if fold and all(view.is_constant for writer in work for view in writer.operands):
+            out.buffer.constant = folded(work)
+        else:
+            self.nodes += work
+
+    def _map(self, out: View, expr: Expr, operands: Sequence[View], row_axes: tuple[int, ...] = ()) -> Map:
+        expr = settle(expr, [view.dtype for view in operands], out.dtype)
+        return Map(self.name, out, expr, (), row_axes).computing(expr, operands)
+
+    def map(self, function: Callable[..., Expr], *operands: Operand, dtype: DType | None = None) -> View:
+        """An elementwise function of broadcast operands. The result has the first view's dtype by default."""
+        given = [operand for operand in operands if isinstance(operand, View)]
+        shape = broadcast_shapes(*(view.shape for view in given))
+        views: list[View] = []
+        terms = []
+        for operand in operands:
+            terms.append(_literal(operand) or tensor(len(views)))
+            if isinstance(operand, View) and terms[-1].op == "tensor":
+                views.append(operand.broadcast(shape))
+        # Along an axis where nothing varies, the result is computed once.
+        needed = [e if not e or any(view.strides[axis] for view in views) else 1 for axis, e in enumerate(shape)]
+        views = [view.with_axes(list(zip(needed, view.strides, strict=True))) for view in views]
+        guides = sorted((view for view in views if not view.repeats), key=lambda view: view.is_constant)
+        out = self.new(dtype or given[0].dtype, needed, memory_order(guides[0].strides) if guides else ())
+        self._add(self._map(out, function(*terms), views))
+        return out.broadcast(shape)
+
+    def cast(self, x: View, dtype: DType) -> View:
+        return x if x.dtype is dtype else self.map(lambda value: value, x, dtype=dtype)
+
+    def copy_into(self, out: View, x: View, fold: bool = True) -> View:
+        """Fills a new buffer. Unless it may `fold`, even a constant is copied on every run."""
+        target, source = (view.without(out.repeats) for view in (out, x))
+        self._add(self._map(target, tensor(0), [source]), fold=fold)
+        return out
+
+    def copy(self, x: View, order: Sequence[int] = ()) -> View:
+        return self.copy_into(self.new(x.dtype, x.shape, order), x)
+
+    def reshape(self, x: View, shape: Sequence[int]) -> View:
+        """One extent may be −1."""
+        known = -prod(shape)
+        shape = [x.size // known if extent == -1 and known > 0 else extent for extent in shape]
+        return x.reshaped(shape) or self.reshape(self.copy(x), shape)
+
+    def reduce(self, op: str, x: View, axes: Sequence[int], dtype: DType | None = None) -> View:
+        """The reduced axes remain, with one element."""
+        axes, dtype = sorted({x.axis(axis) for axis in axes if x.rank}), dtype or x.dtype
+        shape = [1 if axis in axes else extent for axis, extent in enumerate(x.shape)]
+        row_axes = tuple(axis for axis in axes if x.shape[axis] > 1)
+        if not x.size:
+            return full(shape, _EMPTY_ROW[op], dtype)
+        if not row_axes:
+            return self.cast(x, dtype)
+        if (
+            x.size >= _LONG_ROW * prod(shape)
+            and prod(shape) < _FEW_ROWS
+            and (parts := self._reduce_parts(op, x, row_axes))
+        ):
+            return self.reshape(self.reduce(op, parts, range(-1, 0), dtype), shape)
+        out = self.new(dtype, shape, memory_order(x.strides))
+        self._add(self._map(out.broadcast(x.shape), apply(op, tensor(0)), [x], row_axes))
+        return out
+
+    def _reduce_parts(self, op: str, x: View, row_axes: tuple[int, ...]) -> View | None:
+        """Each row cut into equal parts along its slowest axes, and reduced to one value for each, on a last axis."""
+        length = prod(x.shape[axis] for axis in row_axes)
+        order = [axis for axis in memory_order(x.strides) if axis in row_axes]
+        rows = x.permute([axis for axis in range(x.rank) if axis not in row_axes] + order)
+        kept = rows.shape[: -len(order)]
+        parts = next(count for count in range(min(isqrt(length), 512), 0, -1) if length % count == 0)
+        cut = rows.reshaped([*kept, parts, length // parts]) if parts > 1 else None
+        wide = accumulator(x.dtype) if x.dtype in FLOATS else DType.i64
+        return cut and self.reduce(op, cut, [-1], wide).select(-1, 0)
+
+    def lookup(self, table: View, indices: Sequence[View], order: Sequence[int] = ()) -> View:
+        """table[..., indices[0][...], indices[1][...]], where every index is clamped into range."""
+        out = self.new(table.dtype, table.shape[: table.rank - len(indices)], order)
+        if out.size and not table.size:
+            raise InputError("cannot gather from an empty axis")
+        gather = Expr("gather", tuple(tensor(slot + 1) for slot in range(len(indices))), index=0)
+        self._add(self._map(out, gather, [table, *(index.broadcast(out.shape) for index in indices)]))
+        return out
+
+    def concat(self, parts: Sequence[View], axis: int, dtype: DType | None = None) -> View:
+        axis, largest = parts[0].axis(axis), max(parts, key=lambda part: (not part.repeats, part.size))
+        if len({(part.rank, part.without([axis]).shape) for part in parts}) > 1:
+            raise InputError(f"shapes {[part.shape for part in parts]} do not join along axis {axis}")
+        shape = [*largest.shape[:axis], sum(part.shape[axis] for part in parts), *largest.shape[axis + 1 :]]
+        if shape[axis] == largest.shape[axis] and largest.size:
+            return self.cast(largest, dtype or largest.dtype)
+        out = self.new(dtype or largest.dtype, shape, memory_order(largest.strides))
+        start, writers = 0, []
+        for part in parts:
+            writers.append(self._map(out.slice(axis, start, start + part.shape[axis]), tensor(0), [part]))
+            start += part.shape[axis]
+        self._add(*writers)
+        return out
+
+    def matmul(self, a: View, b: View, dtype: DType | None = None) -> View:
+        """By NumPy's rules."""
+        if not (a.rank and b.rank) or a.shape[-1] != b.shape[-min(b.rank, 2)]:
+            raise InputError(f"shapes {a.shape} and {b.shape} cannot be multiplied")
+        if a.rank == 1:
+            return self.matmul(a.unsqueeze(0), b, dtype).select(-min(b.rank, 2), 0)
+        if b.rank == 1:
+            return self.matmul(a, b.unsqueeze(1), dtype).select(-1, 0)
+        batch, (m, k), n = broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2:], b.shape[-1]
+        a, b, dtype = a.broadcast((*batch, m, k)), b.swap().broadcast((*batch, n, k)), dtype or a.dtype
+        if a.dtype not in FLOATS or not (a.size and b.size):
+            products = self.map(Expr.__mul__, a.unsqueeze(-2), b.unsqueeze(-3), dtype=dtype)
+            return self.reduce("row_sum", products, [-1]).select(-1, 0)
+        if not any(b.strides[:-2]):  # one matrix for all, so the batch is only more rows
+            a, b = self.reshape(a, (1, 1, -1, k)), b.without(range(len(batch))).unsqueeze(0, 1)
+        else:
+            runs = [extent for extent, _ in merge_axes(batch, [a.strides[:-2], b.strides[:-2]])]
+            pair = batch if len(batch) == 2 else (prod(runs[:-1]), runs[-1])
+            a, b = self.reshape(a, (*pair, m, k)), self.reshape(b, (*pair, n, k))
+        out = self.new(dtype, (*a.shape[:3], n))
+        self.nodes.append(Contraction(self.name, out, ACC, (), a, b, precision=self._precision(a)))
+        return self.reshape(out, (*batch, m, n))
+
+    def conv(self, x: View, w: View, windows: Sequence[Window], groups: int = 1) -> View:
+        """Over one or two axes."""
+        if (
+            x.rank != w.rank
+            or x.rank != len(windows) + 2
+            or groups < 1
+            or x.shape[1] != w.shape[1] * groups
+            or w.shape[0] % groups
+        ):
+            raise InputError(f"images of shape {x.shape} do not fit filters of shape {w.shape} in {groups} groups")
+        if x.rank == 3:
+            return self.conv(x.unsqueeze(2), w.unsqueeze(2), [Window(), *windows], groups).select(2, 0)
+        vertical, horizontal = windows
+        positions = vertical.positions(x.shape[2], w.shape[2]), horizontal.positions(x.shape[3], w.shape[3])
+        if min(positions) < 1:
+            raise InputError(f"filters of shape {w.shape} are larger than the padded images, of shape {x.shape}")
+        if not (x.size and w.size):
+            return full((x.shape[0], w.shape[0], *positions), 0, x.dtype)
+        if x.shape[1] > FEW_CHANNELS and not x.tensor.is_contiguous_along(1):
+            x = self.copy(x, CHANNELS_LAST)
+        out = self.new(x.dtype, (x.shape[0], w.shape[0], *positions), CHANNELS_LAST)
+        self.nodes.append(
+            Contraction(self.name, out, ACC, (), x, w, (vertical, horizontal), groups, self._precision(x))
+        )
+        return out
+
+    def _precision(self, a: View) -> str | None:
+        return self.precision if a.dtype is DType.f32 else None

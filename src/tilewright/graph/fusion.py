@@ -1,0 +1,175 @@
+"""Fusion: maps into the epilogues of contractions, and maps and reduces into each other.
+
+Two moves do all of it. `inline` evaluates a producer at its consumer's indices, and `absorb` the reverse.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from tilewright.dtypes import FLOATS, DType
+from tilewright.graph.nodes import Contraction, Graph, Map, Node
+from tilewright.graph.views import Buffer, View, memory_order
+from tilewright.scalar.expr import Expr, fold, nodes, renumber, substitute, tensor
+
+Producer = TypeVar("Producer", Map, Contraction)
+_MOST_OPERANDS, _MOST_TERMS, _MOST_DEPTH = 16, 4096, 96
+_CHEAP_TERMS = 12  # so few may be computed again for each element that they are broadcast to
+_COSTLY = {"exp", "log", "pow", "sin", "cos", "tanh", "erf", "sigmoid", "sqrt", "div", "quotient", "remainder"}
+
+
+def _terms(expr: Expr) -> int:
+    return fold(expr, lambda _, counts: 1 + sum(counts))
+
+
+def _modest(node: Producer) -> Producer | None:
+    depth: int = fold(node.expr, lambda _, depths: 1 + max(depths, default=0))
+    return (
+        node
+        if len(node.operands) <= _MOST_OPERANDS and _terms(node.expr) <= _MOST_TERMS and depth <= _MOST_DEPTH
+        else None
+    )
+
+
+def _slots(producer: Map | Contraction, consumer: Map) -> list[int] | None:
+    """Which of the consumer's operands the producer writes. None if they must pass through memory."""
+    slots = [slot for slot, view in enumerate(consumer.operands) if view.buffer is producer.out.buffer]
+    is_gathered = any(consumer.operands[slot].rank > consumer.out.rank for slot in slots)
+    return None if is_gathered or producer.out.dtype in (DType.i8, DType.u8) else slots  # bytes wrap when stored
+
+
+def _all(views: list[View | None]) -> list[View] | None:
+    return None if None in views else [view for view in views if view]
+
+
+def _at(read: View, producer: Map, operand: View) -> View | None:
+    """A producer's operand at the indices of `read`. The producer's row lies along the axes where `read` repeats."""
+    matched = read.through(producer.out, operand)
+    if matched is None or not producer.row_axes:
+        return matched
+    axes = matched.axes
+    for axis, own in zip(read.repeats, producer.row_axes, strict=True):
+        axes[axis] = operand.axes[own]
+    return matched.with_axes(axes)
+
+
+def _is_worth_repeating(producer: Map, read: View, consumer: Map) -> bool:
+    """Kernels compute once what stays the same along a row or a vector."""
+    fastest = [axis for axis in memory_order(consumer.out.strides) if consumer.out.shape[axis] > 1][-1:]
+    if (
+        not read.repeats
+        or read.repeats == consumer.row_axes
+        or (not consumer.row_axes and set(fastest) <= set(read.repeats))
+    ):
+        return True
+    terms = nodes(producer.expr)
+    return len(terms) <= _CHEAP_TERMS and not any(term.op in _COSTLY for term in terms)
+
+
+def inline(producer: Map, consumer: Map) -> Map | None:
+    slots, row_axes = _slots(producer, consumer), consumer.row_axes
+    operands: list[View] = list(consumer.operands)
+    if slots is None:
+        return None
+    replacements: dict[Expr, Expr] = {}
+    for slot in slots:
+        read = consumer.operands[slot]
+        if producer.row_axes:
+            row = [producer.out.shape[axis] for axis in producer.row_axes]
+            is_same_row = [read.shape[axis] for axis in read.repeats] == row and row_axes in ((), read.repeats)
+            if not is_same_row or producer.out.repeats != producer.row_axes:
+                return None
+            row_axes = read.repeats
+        elif not _is_worth_repeating(producer, read, consumer):
+            return None
+        matched = _all([_at(read, producer, operand) for operand in producer.operands])
+        if matched is None:
+            return None
+        replacements[tensor(slot)] = renumber(producer.expr, range(len(operands), len(operands) + len(matched)))
+        operands += matched
+    return _modest(replace(consumer, row_axes=row_axes).computing(substitute(consumer.expr, replacements), operands))
+
+
+def absorb(producer: Producer, consumer: Map) -> Producer | None:
+    slots = _slots(producer, consumer)
+    if consumer.row_axes or not slots or len(slots) > 1:
+        return None
+    read, count = consumer.operands[slots[0]], len(producer.operands)
+    if not read.is_rearrangement_of(producer.out):
+        return None
+    matched = _all([producer.out.through(read, view) for view in (*consumer.operands, consumer.out)])
+    if matched is None:
+        return None
+    shifted = renumber(consumer.expr, range(count, count + len(consumer.operands)))
+    expr = substitute(shifted, {tensor(count + slots[0]): producer.expr})
+    return _modest(replace(producer, out=matched.pop()).computing(expr, [*producer.operands, *matched]))
+
+
+def _as_epilogue(producer: Node, consumer: Map) -> Node | None:
+    """Only what the contraction kernels do at full speed: reals, vectors, and one tensor laid out like the output."""
+    if not isinstance(producer, Contraction) or not (fused := absorb(producer, consumer)):
+        return None
+    allowed = FLOATS if producer.a.dtype is DType.f64 else [dtype for dtype in FLOATS if dtype is not DType.f64]
+    if any(view.dtype not in allowed for view in (fused.out, *fused.operands)):
+        return None
+    if any(term.op in ("int", "to_int", "to_real", "gather") for term in nodes(fused.expr)):
+        return None
+    axis = fused.column_axis
+    whole = [side for side in fused.operands if side.strides[axis] and side.strides[2]]
+    is_dense = all(view.tensor.is_contiguous_along(axis) for view in (fused.out, *whole))
+    return fused if is_dense and len(whole) <= 1 else None
+
+
+def _as_one_map(producer: Node, consumer: Map) -> Node | None:
+    if not isinstance(producer, Map) or producer.row_axes or consumer.row_axes:
+        return None
+    if any(view.repeats for view in consumer.operands if view.buffer is producer.out.buffer):
+        return None  # a vector is better kept whole, in case the consumer becomes an epilogue
+    return inline(producer, consumer)
+
+
+def _as_one_sweep(producer: Node, consumer: Map) -> Node | None:
+    return (inline(producer, consumer) or absorb(producer, consumer)) if isinstance(producer, Map) else None
+
+
+def _fuse(graph: Graph, join: Callable[[Node, Map], Node | None]) -> Graph:
+    """Joins each node to its only reader, in the reader's place, and drops nodes that nothing reads.
+
+    Going backwards, the branches of a diamond have become one node by the time that its top is reached.
+    """
+    kept: dict[int, Node] = {}
+    readers: dict[Buffer, set[int]] = defaultdict(set)
+    writers: dict[Buffer, int] = defaultdict(int)
+    for node in graph.nodes:
+        for view in node.writes:
+            writers[view.buffer] += 1
+    outputs = {view.buffer for view in graph.outputs.values()}
+    for position, node in reversed(list(enumerate(graph.nodes))):
+        if node.writes and not any(readers[view.buffer] or view.buffer in outputs for view in node.writes):
+            continue
+        reads, place = node.reads, position
+        while len(node.writes) == 1:
+            buffer = node.writes[0].buffer
+            if buffer in outputs or writers[buffer] > 1 or len(readers[buffer]) != 1:
+                break
+            (next_place,) = readers[buffer]
+            consumer = kept[next_place]
+            if not isinstance(consumer, Map) or not (joined := join(node, consumer)):
+                break
+            if place != position:
+                for view in kept.pop(place).reads:
+                    readers[view.buffer].discard(place)
+            node, place = joined, next_place
+            kept[place], reads = node, node.reads
+        kept[place] = node
+        for view in reads:
+            readers[view.buffer].add(place)
+    return replace(graph, nodes=[kept[place] for place in sorted(kept)])
+
+
+def fuse(graph: Graph) -> Graph:
+    """Epilogues go first, so that a bias or a residual is not swept into a map that no epilogue could take."""
+    for join in (_as_epilogue, _as_one_map, _as_epilogue, _as_one_sweep):
+        graph = _fuse(graph, join)
+    return graph

@@ -1,0 +1,149 @@
+"""The graph: a list of nodes in the order in which they run. Each is one launch."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeAlias
+
+from tilewright.graph.views import Buffer, View
+from tilewright.scalar.expr import READS, Expr, nodes, renumber
+from tilewright.tiling.problem import Conv, Epilogue, Matmul, Problem, Window
+from tilewright.tiling.sweep import Sweep
+
+Remap: TypeAlias = Callable[[View], View]
+
+
+@dataclass(frozen=True, eq=False)
+class Computation:
+    """Stores `expr` into `out`. The expression's tensors are the `operands`, which have `out`'s shape."""
+
+    name: str
+    out: View
+    expr: Expr
+    operands: tuple[View, ...]
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return self.operands
+
+    @property
+    def writes(self) -> tuple[View, ...]:
+        return (self.out,)
+
+    def remapped(self, remap: Remap) -> Self:
+        return replace(self, out=remap(self.out), operands=tuple(map(remap, self.operands)))
+
+    def computing(self, expr: Expr, operands: Sequence[View]) -> Self:
+        """With another expression. Operands that it does not read, or that repeat another, are dropped."""
+        used = dict.fromkeys(node.index for node in nodes(expr) if node.op in READS)
+        slots: dict[View, int] = {}
+        indices = {index: slots.setdefault(operands[index], len(slots)) for index in used}
+        return replace(self, expr=renumber(expr, indices), operands=tuple(slots))
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Computation):
+    """A map or, if it has `row_axes`, a reduce: see `Sweep`."""
+
+    row_axes: tuple[int, ...] = ()
+
+    @property
+    def problem(self) -> Sweep:
+        return Sweep.simplest(self.expr, self.out.tensor, [view.tensor for view in self.operands], self.row_axes)
+
+
+@dataclass(frozen=True, eq=False)
+class Contraction(Computation):
+    """A `Conv` if it has `windows`, and otherwise a `Matmul`. The expression is its epilogue."""
+
+    a: View
+    b: View
+    windows: tuple[Window, Window] | None = None
+    groups: int = 1
+    precision: str | None = None
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return (self.a, self.b, *self.operands)
+
+    def remapped(self, remap: Remap) -> Self:
+        return replace(super().remapped(remap), a=remap(self.a), b=remap(self.b))
+
+    @property
+    def column_axis(self) -> int:
+        """The axis of `out` that counts columns, or filters."""
+        return 1 if self.windows else 3
+
+    @property
+    def weight_axis(self) -> int:
+        """The axis of `b` that counts the same."""
+        return 0 if self.windows else 2
+
+    def per_column(self, side: View) -> View | None:
+        """One of the operands as a vector, if it varies only from column to column."""
+        others = [axis for axis in range(4) if axis != self.column_axis]
+        return None if any(side.strides[axis] for axis in others) else side.without(others)
+
+    def spread(self, vector: View) -> View:
+        """The reverse of `per_column`."""
+        return vector.unsqueeze(*(axis for axis in range(4) if axis != self.column_axis)).broadcast(self.out.shape)
+
+    @property
+    def problem(self) -> Problem:
+        epilogue = Epilogue(self.expr, tuple(view.tensor for view in self.operands))
+        common = (self.a.tensor, self.b.tensor, self.out.tensor, epilogue, self.precision)
+        return Conv(*common, *self.windows, self.groups) if self.windows else Matmul(*common)
+
+
+@dataclass(frozen=True, eq=False)
+class Foreign:
+    """An operator that is left to the front end's library, which also allocates what it writes.
+
+    `call` takes that library's arrays for `reads`, and returns those for `writes`.
+    """
+
+    name: str
+    reads: tuple[View, ...]
+    writes: tuple[View, ...]
+    operator: str
+    call: Callable[..., Sequence[Any]]
+    is_plain: bool  # it reads any pitch, and can be captured in a CUDA graph
+
+    def remapped(self, remap: Remap) -> Self:
+        return replace(self, reads=tuple(map(remap, self.reads)))
+
+
+Node: TypeAlias = Map | Contraction | Foreign
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Only a concatenation's buffer has several writers. The caller lays out `inputs` and `outputs`."""
+
+    inputs: Mapping[str, View]
+    outputs: Mapping[str, View]
+    nodes: Sequence[Node]
+
+    @property
+    def fixed(self) -> set[Buffer]:
+        """The buffers whose layout is not ours to change."""
+        foreign = (view for node in self.nodes if isinstance(node, Foreign) for view in node.writes)
+        return {view.buffer for view in (*self.inputs.values(), *self.outputs.values(), *foreign)}
+
+    def users(self) -> dict[Buffer, list[int]]:
+        """The positions of the nodes that write or read each buffer, in order."""
+        users = defaultdict(list)
+        for position, node in enumerate(self.nodes):
+            for buffer in dict.fromkeys(view.buffer for view in (*node.reads, *node.writes)):
+                users[buffer].append(position)
+        return users
+
+
+def relocated(node: Node, old: View, new: View) -> Node | None:
+    """`node`, once what lay in `old` lies in `new`. None if one of its views could not follow."""
+    moves = {view: view.through(old, new) for view in (*node.reads, *node.writes) if view.buffer is old.buffer}
+    if isinstance(node, Foreign) and not node.is_plain:
+        return None
+    return None if None in moves.values() else node.remapped(lambda view: moves.get(view) or view)

@@ -1,0 +1,61 @@
+"""Padding that costs no copy: a producer writes straight onto the pitch that its consumer wants."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tilewright.graph.builder import FEW_CHANNELS
+from tilewright.graph.nodes import Contraction, Graph, relocated
+from tilewright.graph.views import Buffer, View
+from tilewright.hardware.machine import Machine
+from tilewright.tiling.padding import Pitch, preferred_pitch
+
+
+@dataclass(frozen=True)
+class Padding:
+    """`obstacle` says why the pitch that was wanted could not be had."""
+
+    tensor: str
+    consumer: str
+    row: int
+    pitch: Pitch
+    obstacle: str | None = None
+
+
+def _rows(node: Contraction) -> Iterator[tuple[View, int]]:
+    """Each operand that is read in dense rows, and the pitch that those have now."""
+    if node.windows:
+        pitch = min((stride for axis, stride in enumerate(node.a.strides) if stride and axis != 1), default=0)
+        if node.a.strides[1] == 1 and node.a.shape[1] > FEW_CHANNELS and pitch > 1:
+            yield node.a, pitch
+        return
+    for operand in (node.a, node.b):
+        fast, slow = sorted(operand.strides[2:])
+        if fast == 1 < slow:
+            yield operand, slow
+
+
+def pad_rows(graph: Graph, machine: Machine) -> tuple[Graph, list[Padding]]:
+    users, fixed, nodes = graph.users(), graph.fixed, list(graph.nodes)
+    paddings: dict[Buffer, Padding] = {}
+    for consumer in graph.nodes:
+        if not isinstance(consumer, Contraction):
+            continue
+        for operand, row in _rows(consumer):
+            buffer, (_, m, n, _) = operand.buffer, consumer.problem.extents
+            pitch = preferred_pitch(machine, buffer.dtype, row, m, n)
+            if not pitch.pad_bytes or buffer.constant or buffer in paddings:
+                continue
+            rows, obstacle = -(-buffer.size // row), None
+            dense = View(buffer, (), ()).with_axes([(rows, row), (row, 1)])
+            padded = View(replace(buffer, size=rows * pitch.elements), (), ()).with_axes(
+                [(rows, pitch.elements), (row, 1)]
+            )
+            if buffer in fixed:
+                obstacle = "its layout is the caller's"
+            elif None in (moved := {user: relocated(nodes[user], dense, padded) for user in users[buffer]}).values():
+                obstacle = "another operator reads or writes it across rows"
+            else:
+                for user, node in moved.items():
+                    nodes[user] = node or nodes[user]
+            paddings[buffer] = Padding(buffer.name, consumer.name, row, pitch, obstacle)
+    return replace(graph, nodes=nodes), list(paddings.values())

@@ -1,0 +1,104 @@
+"""Passes that rewrite constant weights: scales are folded into them, and those that share an input are joined."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from tilewright.dtypes import accumulator
+from tilewright.graph.builder import Builder
+from tilewright.graph.nodes import Contraction, Graph, Node, relocated
+from tilewright.graph.operators import along
+from tilewright.graph.views import View, memory_order
+from tilewright.scalar.expr import ACC, Expr, apply, const, nodes, substitute, tensor
+from tilewright.tiling.tensor import MAX_ALIGNMENT
+
+
+def _constant_vectors(node: Contraction) -> dict[Expr, View]:
+    vectors = {tensor(slot): node.per_column(side) for slot, side in enumerate(node.operands) if side.is_constant}
+    return {leaf: vector for leaf, vector in vectors.items() if vector}
+
+
+def _affine_start(node: Contraction, vectors: dict[Expr, View]) -> tuple[Expr, Expr]:
+    """The largest part of the epilogue that is `scale` · sum + a constant, and through which alone the sum is used."""
+    terms, part, scale = nodes(node.expr), ACC, const(1)
+    while len(users := [term for term in terms if part in term.args]) == 1:
+        (user,) = users
+        if user.op not in ("add", "sub", "mul", "div") or (user.op in ("sub", "div") and user.args[0] != part):
+            break
+        other = user.args[user.args[0] == part]
+        if any(not term.args and term.op != "const" and term not in vectors for term in nodes(other)):
+            break
+        part, scale = user, apply(user.op, scale, other) if user.op in ("mul", "div") else scale
+    return part, scale
+
+
+def _fold_scale(node: Node) -> Node:
+    if not isinstance(node, Contraction) or not node.b.is_constant:
+        return node
+    vectors = _constant_vectors(node)
+    part, scale = _affine_start(node, vectors)
+    if not any(term in vectors for term in nodes(scale)):
+        return node
+    g = Builder()
+    g.name = node.b.buffer.name
+
+    def evaluate(expr: Expr) -> View:
+        leaves = [ACC, *vectors]
+        return g.map(
+            lambda *terms: substitute(expr, dict(zip(leaves, terms, strict=True))),
+            0.0,
+            *vectors.values(),
+            dtype=accumulator(node.b.dtype),
+        )
+
+    weights = g.map(Expr.__mul__, node.b, along(evaluate(scale), node.weight_axis, 4))
+    expr = substitute(node.expr, {part: ACC + tensor(len(node.operands))})
+    return replace(node, b=weights).computing(expr, [*node.operands, node.spread(evaluate(part))])
+
+
+def fold_scales(graph: Graph) -> Graph:
+    """Batch norm, or any other constant scale for each column, moves from the epilogue into the weights."""
+    return replace(graph, nodes=[_fold_scale(node) for node in graph.nodes])
+
+
+def _joined(products: list[Contraction]) -> Contraction:
+    g, first = Builder(), products[0]
+    g.name = " + ".join(product.name for product in products)
+    b = g.concat([product.b for product in products], first.weight_axis)
+    shape = list(first.out.shape)
+    shape[first.column_axis] = b.shape[first.weight_axis]
+    whole = replace(first, name=g.name, b=b, out=g.new(first.out.dtype, shape, memory_order(first.out.strides)))
+    sides = zip(*(_constant_vectors(product).values() for product in products), strict=True)
+    return replace(whole, operands=tuple(whole.spread(g.concat(vectors, 0)) for vectors in sides))
+
+
+def merge_products(graph: Graph) -> Graph:
+    """Products of one input with constant weights, such as attention's Q, K and V, become one wider product."""
+    users, fixed, work = graph.users(), graph.fixed, dict(enumerate(graph.nodes))
+    alike: dict[object, list[int]] = defaultdict(list)
+    for position, node in work.items():
+        if (
+            isinstance(node, Contraction)
+            and node.b.is_constant
+            and node.groups == 1
+            and len(_constant_vectors(node)) == len(node.operands)
+            and node.out.buffer not in fixed
+            and node.out.size == node.out.buffer.size
+            and node.out.shape[node.column_axis] * node.out.dtype.itemsize % MAX_ALIGNMENT == 0
+        ):
+            types = tuple(view.dtype for view in (node.b, node.out, *node.operands))
+            alike[node.a, node.b.without([node.weight_axis]).shape, node.windows, node.expr, types].append(position)
+    for positions in (positions for positions in alike.values() if len(positions) > 1):
+        products = [node for position in positions if isinstance(node := work[position], Contraction)]
+        whole, start = _joined(products), 0
+        changed: dict[int, Node | None] = {}
+        for position, product in zip(positions, products, strict=True):
+            stop = start + product.out.shape[whole.column_axis]
+            part, start = whole.out.slice(whole.column_axis, start, stop), stop
+            for user in users[product.out.buffer]:
+                if user != position and (reader := changed.get(user, work.get(user))):
+                    changed[user] = relocated(reader, product.out, part)
+        if None not in changed.values():
+            work |= {user: node for user, node in changed.items() if node} | {positions[0]: whole}
+            for position in positions[1:]:
+                del work[position]
+    return replace(graph, nodes=list(work.values()))

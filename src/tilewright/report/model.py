@@ -1,0 +1,73 @@
+"""A model's program as plain text."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from tilewright.graph.nodes import Foreign
+from tilewright.graph.padding import Padding
+from tilewright.graph.program import Program, Step
+from tilewright.report.text import section
+from tilewright.report.units import duration
+from tilewright.scalar.expr import nodes
+from tilewright.tiling.sweep import Sweep
+
+
+def launches(program: Program) -> int:
+    """Our own, counting the copies that a schedule makes."""
+    return sum(1 if isinstance(s.work, Sweep) else len(s.work.steps) for s in program.steps if s.work)
+
+
+def describe(step: Step) -> list[str]:
+    """What a step computes, and then each launch that it takes if that is more than the obvious one."""
+    node, work = step.node, step.work
+    if isinstance(node, Foreign) or work is None:
+        return [f"PyTorch's {getattr(node, 'operator', '')}"]
+    operations = " ".join(dict.fromkeys(term.op for term in nodes(node.expr) if term.args))
+    if isinstance(work, Sweep):
+        return [f"{work}: {operations or 'copy'}"]
+    prepacked = ", prepacked" * bool(step.weights)
+    return [
+        f"{work.problem}{prepacked}{', then ' * bool(operations)}{operations}",
+        *(work.steps if work.steps[1:] else ()),
+    ]
+
+
+def _step_lines(program: Program) -> list[str]:
+    lines = []
+    for step in program.steps:
+        first, *more = describe(step)
+        time = duration(program.seconds(step)) if step.work else ""
+        lines += [f"{time:>10}  {first}  [{step.node.name}]", *(f"{'':14}{line}" for line in more)]
+    return lines
+
+
+def padding_lines(paddings: Sequence[Padding]) -> list[str]:
+    def line(padding: Padding) -> str:
+        change = f"rows of {padding.row} on a pitch of {padding.pitch.elements} (+{padding.pitch.pad_bytes} bytes)"
+        refusal = f"; not done, as {padding.obstacle}" if padding.obstacle else ""
+        return f"{padding.tensor}: {change} for {padding.consumer}: {padding.pitch.reason}{refusal}"
+
+    return [line(padding) for padding in paddings]
+
+
+def explain_program(program: Program) -> str:
+    graph, arena = program.graph, program.arena
+    foreign = Counter(node.operator for node in graph.nodes if isinstance(node, Foreign))
+    seconds = sum(map(program.seconds, program.steps))
+    ends = [("in", name, view) for name, view in graph.inputs.items() if not view.is_constant]
+    ends += [("out", name, view) for name, view in graph.outputs.items()]
+    lines = [
+        f"model of {launches(program)} launches on {program.target.machine.name}",
+        f"predicted {duration(seconds)}{', without what is left to PyTorch' * bool(foreign)}",
+        f"activations take {arena.nbytes:,} bytes; the most alive at once is {arena.peak_bytes:,}",
+        *section("Inputs and outputs", (f"{way:<4}{name}: {view.dtype} {view.shape}" for way, name, view in ends)),
+        *section("Steps", _step_lines(program)),
+        *section("Padded tensors, written in place by their producers", padding_lines(program.paddings)),
+        *section("Left to PyTorch", (f"{count} × {operator}" for operator, count in foreign.items())),
+    ]
+    return "\n".join(lines)
+
+
+def explain_advice(machine: str, paddings: Sequence[Padding]) -> str:
+    advice = padding_lines(paddings) or ["none: no intermediate operand of a product would gain"]
+    return "\n".join([f"model on {machine}, which has padding advice only", *section("Padding advice", advice)])
