@@ -1,5 +1,6 @@
 """Tilewright: a tile compiler for matmul, convolution and the models made of them."""
 
+from tilewright.api.compile import compile
 from tilewright.api.conv2d import conv2d
 from tilewright.api.matmul import matmul
 from tilewright.api.packed import prepack
@@ -16,6 +17,7 @@ __all__ = [
     "PlanError",
     "SimulationError",
     "advise_padding",
+    "compile",
     "conv2d",
     "matmul",
     "pad_rows",

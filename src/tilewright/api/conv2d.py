@@ -1,5 +1,6 @@
 """Two-dimensional convolution, by PyTorch's rules."""
 
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -7,6 +8,7 @@ from tilewright.api.call import Operation, call
 from tilewright.api.lowering import Lowered, addend, result_tensor
 from tilewright.api.machines import MachineName
 from tilewright.api.plan import Plan
+from tilewright.api.tracking import is_tracked
 from tilewright.errors import InputError
 from tilewright.tiling.problem import Conv, Epilogue, Window
 from tilewright.tiling.tensor import Tensor
@@ -39,6 +41,10 @@ def conv2d(
     "same" or "valid". `bias` has one value for each filter. `w` may come from `prepack`.
     """
     sizes = [tuple(value) if isinstance(value, list) else value for value in (stride, padding, dilation)]
+    if is_tracked(x, w, bias, residual):
+        from tilewright.api.pytorch import ops
+
+        return ops.conv2d(x, w, out, bias, residual, sizes, groups, activation, out_dtype, precision, machine, plan)
     options = (*sizes, groups, activation, out_dtype, precision)
     return call(CONV2D, (x, w, out, bias, residual), options, (), machine, plan)
 
@@ -54,7 +60,7 @@ def _integers(name: str, value: object, least: int, lengths: tuple[int, ...] = (
     return tuple(map(int, items))
 
 
-def _windows(taps: tuple[int, ...], stride: object, padding: object, dilation: object) -> list[Window]:
+def windows_of(taps: tuple[int, ...], stride: object, padding: object, dilation: object) -> list[Window]:
     strides, dilations = _integers("stride", stride, 1), _integers("dilation", dilation, 1)
     if padding == "same":
         if strides != (1, 1):
@@ -69,9 +75,9 @@ def _windows(taps: tuple[int, ...], stride: object, padding: object, dilation: o
     return [Window(step, gap, *side) for step, gap, side in zip(strides, dilations, sides, strict=True)]
 
 
-def _is_channels_last(images: Tensor) -> bool:
+def is_channels_last(strides: Sequence[int]) -> bool:
     """Where both formats would give the same addresses, the strides of the axes of one element decide."""
-    _, channel, row, column = map(abs, images.strides)
+    channel, row, column = map(abs, strides)
     return 0 < channel <= column and channel < max(row, column)
 
 
@@ -104,7 +110,7 @@ def lower_conv2d(
             f"groups={groups!r} does not fit x's {channels} channels and w's {filters} filters "
             f"of {group_channels} channels; {fix} would work"
         )
-    windows = _windows(tuple(taps), stride, padding, dilation)
+    windows = windows_of(tuple(taps), stride, padding, dilation)
     positions = []
     for side, window, extent, count in zip(("tall", "wide"), windows, extents, taps, strict=True):
         reach, padded = (count - 1) * window.dilation + 1, extent + window.before + window.after
@@ -116,7 +122,7 @@ def lower_conv2d(
         positions.append(window.positions(extent, count))
 
     shape = (images, filters, *positions)[lone:]
-    order = CHANNELS_LAST if _is_channels_last(batched(x)) else CHANNELS_FIRST
+    order = CHANNELS_LAST if is_channels_last(x.strides[-3:]) else CHANNELS_FIRST
     result = result_tensor(x, w, out, out_dtype, shape, [axis - lone for axis in order[lone:]])
     if bias and len(bias.shape) == 1:
         bias = addend("bias", bias, (filters,)).with_axes([*bias.axes, (1, 0), (1, 0)])

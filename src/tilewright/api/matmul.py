@@ -11,6 +11,7 @@ from tilewright.api.call import Operation, call
 from tilewright.api.lowering import Lowered, addend, result_tensor
 from tilewright.api.machines import MachineName
 from tilewright.api.plan import Plan
+from tilewright.api.tracking import is_tracked
 from tilewright.errors import InputError
 from tilewright.tiling.problem import Epilogue, Matmul
 from tilewright.tiling.tensor import Tensor, merge_axes
@@ -38,6 +39,10 @@ def matmul(
     """
     if not isinstance(alpha, float | Real):
         raise InputError(f"alpha={alpha!r} must be a real number, such as 1.0")
+    if is_tracked(a, b, bias, residual):
+        from tilewright.api.pytorch import ops
+
+        return ops.matmul(a, b, out, bias, residual, alpha, activation, out_dtype, precision, machine, plan)
     scalars = () if alpha == 1 else (float(alpha),)
     options = (activation, out_dtype, precision, bool(scalars))
     return call(MATMUL, (a, b, out, bias, residual), options, scalars, machine, plan)

@@ -63,6 +63,14 @@ class Plan:
     def __repr__(self) -> str:
         return f"<Plan for {self._schedule.problem} on {self._schedule.machine.name}: {self._schedule.choices}>"
 
+    def _facts(self) -> dict[str, Any]:
+        price, saved = self._schedule.price, msgspec.json.decode(self.to_json())
+        facts = {"predicted_seconds": price.seconds, "bound": price.bound, "limits": price.limits}
+        return {**facts, "steps": self._schedule.steps, "plan": saved}
+
+    def _files(self) -> dict[str, str]:
+        return self._sources() | {"plan.json": self.to_json()}
+
     def _sources(self) -> dict[str, str]:
         return dict(backend_of(self._schedule.machine).sources(self._schedule))
 

@@ -1,11 +1,13 @@
 """Plans for workloads of every kind."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from inspect import signature
 from math import prod
 from typing import Any
 
 from tilewright.api.call import describe, inspect
+from tilewright.api.compile import compile, is_model_path
 from tilewright.api.lowering import Lowered
 from tilewright.api.machines import MachineName, backend_of, find_machine
 from tilewright.api.plan import Plan
@@ -23,22 +25,35 @@ def plan(
     *,
     machine: MachineName = None,
     dtype: Any = None,
+    shapes: Mapping[str, Any] | None = None,
     overrides: Mapping[str, Any] | None = None,
     tune: bool = False,
 ) -> Plan:
-    """Plans a workload string, or `matmul` or `conv2d` on example `args` and `kwargs`.
+    """Plans a workload string or an .onnx file; or `matmul`, `conv2d` or a PyTorch module on `args` and `kwargs`.
 
     A named machine need not be present. `overrides` fix some of the back end's choices.
-    Nothing runs, unless `tune` asks for the cheapest few candidates to be timed.
+    `shapes` fixes the open sizes of an ONNX model's inputs. No kernel runs, unless `tune` asks for the
+    cheapest few candidates to be timed.
     """
     if not isinstance(overrides, Mapping | None):
         raise InputError(f"overrides={overrides!r} must be a mapping, such as {{'block_n': 128}}")
+    is_module = callable(workload) and workload not in OPERATIONS and "torch" in sys.modules
+    if tune and (is_module or is_model_path(workload)):
+        raise InputError("tune applies to one matmul or convolution, not to a model; leave it out")
+    if is_model_path(workload):
+        return compile(workload, machine=machine, dtype=dtype, shapes=shapes, overrides=overrides).plan
+    if shapes is not None:
+        raise InputError(f"shapes={shapes!r} applies to the inputs of an .onnx model; leave it out")
+    if dtype is not None and callable(workload):
+        raise InputError(f"dtype={dtype!r} applies to workload strings and files; example operands bring their own")
+    if is_module:
+        from tilewright.api.pytorch.backend import plan_module
+
+        return plan_module(workload, args, kwargs or {}, machine, overrides or {})
     if isinstance(workload, str):
         target = find_machine(machine)
         lowered = parse_workload(workload, target, dtype).lower()
     elif callable(workload) and workload in OPERATIONS:
-        if dtype is not None:
-            raise InputError(f"dtype={dtype!r} applies to workload strings; example operands bring their own")
         lowered, target = _lower_example(workload, args, kwargs or {}, machine)
     else:
         raise InputError(f"cannot plan {workload!r}; give a string such as '4096x4096x4096', or tilewright.matmul")

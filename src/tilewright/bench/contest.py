@@ -22,7 +22,7 @@ from tilewright.tiling.problem import Conv, Problem
 
 OURS = "Tilewright"
 _POISON = 0xFF  # a NaN in every float type
-_PAUSE_SECONDS = 0.15  # OpenBLAS and OpenMP threads spin for about 0.1 s after a call
+PAUSE_SECONDS = 0.15  # OpenBLAS and OpenMP threads spin for about 0.1 s after a call
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def _on_host(
         if isinstance(problem, Conv):
             dense = [tensor.contiguous() for tensor in _inputs(workload, peers.torch_view, memories)]
             calls["PyTorch NCHW"] = partial(peer, *dense)
-    return error, {name: host_stopwatch(call, pause=_PAUSE_SECONDS) for name, call in calls.items()}
+    return error, {name: host_stopwatch(call, pause=PAUSE_SECONDS) for name, call in calls.items()}
 
 
 def _on_gpu(workload: Workload, plan: Plan) -> tuple[float, dict[str, Stopwatch]]:

@@ -18,30 +18,36 @@ from tilewright.runtime.files import write_atomically
 from tilewright.tiling.tensor import Tensor
 
 WorkloadText = Annotated[
-    str, Argument(metavar="WORKLOAD", help="MxNxK for A (M, K) times B (N, K) transposed, or conv:n=1,c=64,...")
+    str,
+    Argument(
+        metavar="WORKLOAD", help="MxNxK for A (M, K) times B (N, K) transposed, conv:n=1,c=64,..., or a .onnx file."
+    ),
 ]
 MachineName = Annotated[
     str | None, Option("--machine", help="A name or a .toml file. The best device present by default.")
 ]
-Dtype = Annotated[str | None, Option("--dtype", help="f32 on a CPU and bf16 elsewhere by default.")]
+Dtype = Annotated[str | None, Option("--dtype", help="A model's own by default; else f32 on a CPU and bf16 elsewhere.")]
 Precision = Annotated[str | None, Option("--precision", help="tf32 on NVIDIA GPUs.")]
 Bias = Annotated[bool, Option("--bias", help="Fuse a bias.")]
 Activation = Annotated[str | None, Option("--activation", help="Fuse an activation, such as relu or gelu.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Fix one of the plan's choices.")]
 OverridesFile = Annotated[Path | None, Option("--overrides", metavar="FILE.toml", help="Fix the choices in a file.")]
+Shapes = Annotated[list[str] | None, Option("--shape", metavar="NAME=8x128", help="Fix the shape of a model's input.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def pairs(flag: str, texts: list[str] | None, example: str) -> dict[str, str]:
+    for text in texts or ():
+        if "=" not in text:
+            raise InputError(f"{flag} {text!r} must be KEY=VALUE, such as {example}")
+    return {key.strip(): value.strip() for key, value in (text.split("=", 1) for text in texts or ())}
 
 
 def read_overrides(path: Path | None, settings: list[str] | None) -> dict[str, Any]:
     overrides = read_toml(path) if path else {}
     if (version := overrides.pop("version", 1)) != 1:
         raise InputError(f"{path} has version = {version!r}; this release reads version 1")
-    for setting in settings or ():
-        key, equals, value = setting.partition("=")
-        if not equals:
-            raise InputError(f"--set {setting!r} must be KEY=VALUE, such as block_n=128")
-        overrides[key.strip()] = value.strip()
-    return overrides
+    return overrides | pairs("--set", settings, "block_n=128")
 
 
 @dataclass(frozen=True)

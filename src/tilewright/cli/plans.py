@@ -1,11 +1,11 @@
 """The commands that plan and run nothing."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
+from tilewright.cli import models
 from tilewright.cli import options as o
 
 
@@ -16,22 +16,16 @@ def explain(
     precision: o.Precision = None,
     bias: o.Bias = False,
     activation: o.Activation = None,
+    shapes: o.Shapes = None,
     settings: o.Settings = None,
     overrides: o.OverridesFile = None,
     as_json: o.Json = False,
 ) -> None:
     """Show the plan, its predicted time and bound, and why the runners-up lost."""
     request = o.Request(machine, dtype, precision, bias, activation, o.read_overrides(overrides, settings))
-    _, plan = request.plan(workload)
+    plan = models.plan(workload, request, shapes) or request.plan(workload)[1]
     if as_json:
-        price, steps = plan._schedule.price, plan._schedule.steps
-        facts = {
-            "predicted_seconds": price.seconds,
-            "bound": price.bound,
-            "limits": price.limits,
-            "steps": steps,
-        }
-        o.print_json({**facts, "plan": json.loads(plan.to_json())})
+        o.print_json(plan._facts())
     else:
         print(plan.explain())
 
@@ -44,14 +38,15 @@ def emit(
     precision: o.Precision = None,
     bias: o.Bias = False,
     activation: o.Activation = None,
+    shapes: o.Shapes = None,
     settings: o.Settings = None,
     overrides: o.OverridesFile = None,
     as_json: o.Json = False,
 ) -> None:
     """Write the kernels' source and the plan."""
     request = o.Request(machine, dtype, precision, bias, activation, o.read_overrides(overrides, settings))
-    _, plan = request.plan(workload)
-    files = {folder / name: text for name, text in (plan._sources() | {"plan.json": plan.to_json()}).items()}
+    plan = models.plan(workload, request, shapes) or request.plan(workload)[1]
+    files = {folder / name: text for name, text in plan._files().items()}
     o.write_files(files)
     if as_json:
         o.print_json({"files": list(map(str, files))})

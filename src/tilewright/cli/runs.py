@@ -12,11 +12,13 @@ from rich.progress import track
 from rich.table import Table
 from typer import Argument, Option
 
+from tilewright.api.compile import is_model_path
 from tilewright.api.machines import device_of
 from tilewright.api.plan import Plan
 from tilewright.bench.contest import Outcome, contest
 from tilewright.bench.simulation import Rehearsal, rehearse
 from tilewright.bench.tables import workloads_of
+from tilewright.cli import models
 from tilewright.cli import options as o
 from tilewright.errors import InputError
 from tilewright.report.units import duration, flop_rate
@@ -42,12 +44,19 @@ def run(
     pin: Annotated[Path | None, Option("--plan", metavar="FILE", help="Use a saved plan's choices.")] = None,
     trace: Annotated[Path | None, Option(metavar="FILE", help="Save a simulation's timeline for Perfetto.")] = None,
     timing_only: Annotated[bool, Option("--timing-only", help="Simulate without data, for large shapes.")] = False,
+    inputs: Annotated[list[str] | None, Option("--input", metavar="NAME=FILE.npy", help="A model's input.")] = None,
+    shapes: o.Shapes = None,
     settings: o.Settings = None,
     overrides: o.OverridesFile = None,
     as_json: o.Json = False,
 ) -> None:
     """Plan, run, check against float64, and time beside the peers that are installed."""
     request = o.Request(machine, dtype, precision, bias, activation, o.read_overrides(overrides, settings))
+    if is_model_path(workload):
+        models.refuse(prepack=prepack, tune=tune, save=save, plan=pin, trace=trace, timing_only=timing_only)
+        models.run(workload, request, inputs, shapes, as_json)
+        return
+    models.require_none(input=inputs, shape=shapes)
     if pin and (tune or request.overrides):
         raise InputError("--plan fixes every choice, so it goes with neither --tune nor overrides")
     with Console(stderr=True).status("Compiling, checking and timing"):

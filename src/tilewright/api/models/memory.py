@@ -1,0 +1,98 @@
+"""Where a running model keeps its constants, and the store that shares them between its shapes."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.graph.constants import elements_of
+from tilewright.graph.program import Target
+from tilewright.graph.views import Buffer, View
+from tilewright.runtime.arrays import Device, aligned_bytes
+
+
+@dataclass(frozen=True)
+class Block:
+    """Bytes at `address`, for as long as `owner` lives."""
+
+    owner: Any
+    address: int
+
+
+class Memory(ABC):
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Block: ...
+
+    @abstractmethod
+    def upload(self, elements: NDArray[Any]) -> Block: ...
+
+    def stream(self) -> int:
+        """The one that is in order with uploads."""
+        return 0
+
+    def synchronize(self) -> None:
+        return
+
+    def array(self, owner: Any, view: View, offset: int) -> Any:
+        """For a foreign node: a view of the buffer that lies `offset` bytes into `owner`."""
+        raise NotImplementedError
+
+
+class HostMemory(Memory):
+    def allocate(self, nbytes: int) -> Block:
+        memory = aligned_bytes(nbytes)
+        return Block(memory, memory.ctypes.data)
+
+    def upload(self, elements: NDArray[Any]) -> Block:
+        elements = np.require(elements, requirements="A")
+        return Block(elements, elements.ctypes.data)
+
+
+class GpuMemory(Memory):
+    def allocate(self, nbytes: int) -> Block:
+        from tilewright.backends.cuda.device import Buffer
+
+        buffer = Buffer(nbytes, self.device.number)
+        return Block(buffer, buffer.address)
+
+    def upload(self, elements: NDArray[Any]) -> Block:
+        block = self.allocate(elements.nbytes)
+        block.owner.write(elements)
+        return block
+
+    def synchronize(self) -> None:
+        from tilewright.backends.cuda.device import synchronize
+
+        synchronize(self.device.number)
+
+
+class Constants:
+    """A constant stays in memory for as long as an executable uses it."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+        self._held: WeakValueDictionary[object, Block] = WeakValueDictionary()
+
+    def plain(self, buffer: Buffer) -> Block:
+        assert buffer.constant is not None
+        key = buffer.constant.key
+        return self._held.get(key) or self._held.setdefault(key, self.memory.upload(elements_of(buffer)))
+
+    def prepacked(self, weights: View, groups: int, target: Target) -> Block:
+        assert weights.buffer.constant is not None
+        key = (weights.buffer.constant.key, weights[1:], groups)
+        if (block := self._held.get(key)) is None:
+            _, nbytes, copy = target.contractions.prepack(
+                weights.tensor, groups, target.machine, self.memory.device.number
+            )
+            source, block = self.plain(weights.buffer), self.memory.allocate(nbytes)
+            copy((source.address + weights.offset * weights.dtype.itemsize, block.address), (), self.memory.stream())
+            self.memory.synchronize()  # before the source is freed
+            self._held[key] = block
+        return block

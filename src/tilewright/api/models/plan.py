@@ -1,0 +1,98 @@
+"""The public face of a model's program."""
+
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from typing import Any, NoReturn, cast
+
+from tilewright.api.machines import backend_of
+from tilewright.api.plan import Plan
+from tilewright.errors import InputError
+from tilewright.graph.nodes import Graph
+from tilewright.graph.padding import pad_rows
+from tilewright.graph.passes import optimise
+from tilewright.graph.program import Program, Target, schedule_graph
+from tilewright.hardware.machine import AmdGpu, Cpu, Gpu, Machine
+from tilewright.report.model import describe, explain_advice, explain_program, launches, padding_lines
+from tilewright.tiling.sweep import SweepBackend
+
+
+class ModelPlan(Plan):
+    """A machine that is described only for padding advice gets that, and no program."""
+
+    def __init__(self, graph: Graph, machine: Machine, overrides: Mapping[str, Any] | None = None) -> None:
+        if not isinstance(machine, Cpu | Gpu | AmdGpu):
+            raise InputError(f"whole models are planned for CPUs and GPUs, not for {machine.name!r}")
+        self._machine, self._scheduled = machine, None
+        graph, self._paddings = pad_rows(optimise(graph), machine)
+        if not isinstance(machine, AmdGpu):
+            sweeps = cast(SweepBackend, import_module(f"tilewright.backends.{machine.kind}.sweep"))
+            target = Target(machine, backend_of(machine), sweeps)
+            self._scheduled = schedule_graph(graph, self._paddings, target, overrides or {})
+
+    @property
+    def _program(self) -> Program:
+        if self._scheduled is None:
+            raise InputError(f"machine {self._machine.name!r} has padding advice only, which explain gives")
+        return self._scheduled
+
+    @property
+    def predicted_seconds(self) -> float:
+        return sum(map(self._program.seconds, self._program.steps))
+
+    def explain(self) -> str:
+        """Every launch, each padded tensor with its reason, the memory, and the operators left to PyTorch."""
+        return (
+            explain_program(self._scheduled) if self._scheduled else explain_advice(self._machine.name, self._paddings)
+        )
+
+    def to_json(self) -> str:
+        raise InputError("a model's plan is not saved: it is derived from the model, and its kernels are cached")
+
+    def __repr__(self) -> str:
+        return f"<Plan for a {self.explain().splitlines()[0]}>"
+
+    def _files(self) -> dict[str, str]:
+        return self._sources() | {"plan.txt": self.explain()}
+
+    def _pinned(self, *_: object) -> NoReturn:
+        raise InputError("plan is a whole model's; pass one from tilewright.plan(tilewright.matmul, ...)")
+
+    def _facts(self) -> dict[str, Any]:
+        facts: dict[str, Any] = {"machine": self._machine.name, "padding": padding_lines(self._paddings)}
+        if program := self._scheduled:
+            facts |= {
+                "predicted_seconds": self.predicted_seconds,
+                "launches": launches(program),
+                "activation_bytes": program.arena.nbytes,
+                "peak_live_bytes": program.arena.peak_bytes,
+                "steps": [f"{step.node.name}: {'; '.join(describe(step))}" for step in program.steps],
+            }
+        return facts
+
+    def _sources(self) -> dict[str, str]:
+        """Each distinct file once. A kernel's is numbered by the first step that uses it."""
+        names: dict[str, str] = {}
+        for number, step in enumerate(self._program.steps, 1):
+            for name, text in self._program.sources(step.work).items() if step.work else ():
+                names.setdefault(text, name if name.endswith(".cuh") else f"step{number}_{name}")
+        return {name: text for text, name in names.items()}
+
+
+class SplitPlan(ModelPlan):
+    """The plans of a PyTorch function whose graph breaks into several."""
+
+    def __init__(self, parts: Sequence[ModelPlan]) -> None:
+        self._parts = parts
+
+    @property
+    def predicted_seconds(self) -> float:
+        return sum(part.predicted_seconds for part in self._parts)
+
+    def explain(self) -> str:
+        graphs = (f"graph {number}: {part.explain()}" for number, part in enumerate(self._parts, 1))
+        return "\n\n".join([f"model of {len(self._parts)} graphs, with Python between them", *graphs])
+
+    def _sources(self) -> dict[str, str]:
+        return {
+            f"graph{i}_{name}": text for i, part in enumerate(self._parts, 1) for name, text in part._sources().items()
+        }

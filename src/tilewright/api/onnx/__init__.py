@@ -1,0 +1,1 @@
+"""The ONNX front end. Only this folder imports `onnx`."""

@@ -1,0 +1,1 @@
+"""The PyTorch front end: the torch.compile back end, and matmul and conv2d as operators. Only it imports `torch`."""

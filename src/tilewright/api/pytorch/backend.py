@@ -1,0 +1,97 @@
+"""`torch.compile(module, backend="tilewright")`, and the plan of what it would run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+
+from tilewright.api.machines import MachineName, find_machine
+from tilewright.api.models.plan import ModelPlan, SplitPlan
+from tilewright.api.plan import Plan
+from tilewright.api.pytorch.aten import DECOMPOSED
+from tilewright.api.pytorch.compiled import Compiled, device_of
+from tilewright.api.pytorch.importer import import_graph, is_ours, known
+from tilewright.errors import InputError, unknown
+from tilewright.runtime.arrays import library_of
+
+_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+@cache
+def _decompositions() -> Any:
+    return get_decompositions(
+        [getattr(torch.ops.aten, name) for name in DECOMPOSED.split() if hasattr(torch.ops.aten, name)]
+    )
+
+
+def _weights() -> list[int]:
+    """The positions of the parameters and buffers that the graph being compiled leaves unchanged."""
+    facts = torch._guards.TracingContext.get().fw_metadata
+    inputs = facts.input_info
+    return [at for at in facts.static_input_indices if at < len(inputs) and not inputs[at].mutates_data]
+
+
+def backend(
+    module: Any, example_inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Any:
+    if mode not in (None, *_MODES):
+        raise unknown("mode", mode, _MODES)
+    for key in (options or {}).keys() - {"freeze"}:
+        raise unknown("option", key, ["freeze"])
+    freezes, may_capture = bool((options or {}).get("freeze")), "no-cudagraphs" not in (mode or "")
+
+    def compile_graph(is_inference: bool, graph: Any, _: Sequence[Any]) -> Compiled:
+        return Compiled(graph, _weights() if freezes and is_inference else (), is_inference, may_capture)
+
+    training, inference = partial(compile_graph, False), partial(compile_graph, True)
+    compiler = aot_autograd(
+        fw_compiler=training,
+        bw_compiler=lambda *traced: training(*traced),
+        inference_compiler=inference,
+        decompositions=_decompositions(),
+    )
+    return compiler(module, example_inputs)
+
+
+def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+def plan_module(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    machine: MachineName,
+    overrides: Mapping[str, Any],
+) -> Plan:
+    """PyTorch runs the function once, without gradients: tracing needs real values wherever the graph breaks."""
+    choices, plans = {key: value for key, value in overrides.items() if key != "freeze"}, []
+    traced: list[tuple[Any, list[Any], Sequence[int]]] = []
+
+    def record(graph: Any, _: Sequence[Any]) -> Any:
+        frozen = _weights() if overrides.get("freeze") else ()
+
+        def run(*arguments: Any) -> Any:
+            traced.append((graph, list(arguments), frozen))
+            return graph(*arguments)
+
+        return torch._functorch.aot_autograd.make_boxed_func(run)
+
+    # Dynamo allows each code object only a few compilations, which planning must not use up.
+    fresh = FunctionType(_call.__code__.replace(), globals())
+    with torch.no_grad():
+        torch.compile(fresh, backend=aot_autograd(fw_compiler=record, decompositions=_decompositions()), dynamic=False)(
+            getattr(function, "_orig_mod", function), args, kwargs
+        )
+    for graph, arguments, frozen in traced:
+        device = device_of(graph)
+        constants = {at: known(arguments[at]) for at in frozen if is_ours(arguments[at], device)}
+        target = find_machine(machine, library_of(torch.Tensor).device(device))
+        plans.append(ModelPlan(import_graph(graph, arguments, constants, device).graph, target, choices))
+    if not plans:
+        raise InputError(f"{function!r} does nothing with PyTorch tensors that could be planned")
+    return plans[0] if len(plans) == 1 else SplitPlan(plans)

@@ -1,0 +1,149 @@
+"""One traced graph as something to call. It is planned again for each set of sizes, from the same kernels."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial, reduce
+from operator import or_
+from typing import Any
+
+import torch
+
+from tilewright.api.machines import find_machine
+from tilewright.api.models.executable import Executable
+from tilewright.api.models.memory import Constants
+from tilewright.api.models.plan import ModelPlan
+from tilewright.api.models.replay import Recent, Replay, Replays
+from tilewright.api.pytorch.foreign import Boxed, TorchMemory
+from tilewright.api.pytorch.importer import Alias, Imported, Opaque, Output, import_graph, is_ours, known
+from tilewright.graph.constants import Constant
+from tilewright.graph.nodes import Foreign
+from tilewright.runtime.arrays import HOST, library_of
+from tilewright.runtime.log import CHOICES, log
+from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor
+
+_REMEMBERED_SIZES, _REMEMBERED_WEIGHTS = 256, 8
+
+
+def device_of(module: Any) -> Any:
+    """The accelerator that the graph uses, if any."""
+    devices = (node.meta["val"].device for node in module.graph.nodes if torch.is_tensor(node.meta.get("val")))
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+class _Specialised:
+    def __init__(
+        self, imported: Imported, constants: Constants, memory: TorchMemory, may_capture: bool, idle_arenas: list[Any]
+    ) -> None:
+        graph, self.results, self.opaque = imported
+        machine = find_machine(None, memory.device if memory.device.kind in ("cpu", "cuda") else HOST)
+        plan = ModelPlan(graph, machine)
+        log(CHOICES, plan)
+        self.executable, self.memory, self.idle_arenas = Executable(plan._program, constants), memory, idle_arenas
+        self.positions, self.arena_bytes = [int(name) for name in graph.inputs], plan._program.arena.nbytes
+        self.slots = {buffer: len(self.positions) + slot for slot, buffer in enumerate(self.executable.results)}
+        whole = {each.view.buffer: each for each in self.results if isinstance(each, Output) and each.is_whole}
+        layouts = [whole[b].layout if b in whole else Tensor.dense(b.dtype, [b.size]) for b in self.slots]
+        self.whole = set(whole.values())
+        self.allocators = [library_of(torch.Tensor).allocator(layout, memory.device) for layout in layouts]
+        is_plain = all(node.is_plain for node in plan._program.graph.nodes if isinstance(node, Foreign))
+        is_plain &= not any(isinstance(result, Opaque) for result in self.results)
+        self.replays = Replays() if may_capture and is_plain and memory.device.kind == "cuda" else None
+
+    def _capture(self, addresses: list[int], owners: list[Any]) -> Replay:
+        """Not through torch.cuda.graph, which empties the allocator's cache and so changes the next addresses."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(torch.cuda.Stream(self.memory.native)):
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                self.executable.run(addresses, self.memory.stream(), owners)
+            finally:
+                graph.capture_end()
+        replay: Replay = graph.replay
+        return replay
+
+    def _arena(self) -> Any:
+        """On a GPU the allocator reuses memory in stream order. On the host, fresh pages would cost a fault each."""
+        try:
+            arena = self.idle_arenas.pop()
+        except IndexError:
+            arena = None
+        return (
+            arena
+            if arena is not None and len(arena) >= self.arena_bytes
+            else self.memory.allocate(self.arena_bytes).owner
+        )
+
+    def __call__(self, arguments: Sequence[Any], addresses: list[int]) -> list[Any]:
+        """`addresses` are those of the arguments that are ours."""
+        fresh = [*(allocate() for allocate in self.allocators), self._arena()]
+        owners = [*map(arguments.__getitem__, self.positions), *fresh]
+        if self.opaque:
+            owners[: len(self.positions)] = [
+                Boxed(arguments[at]) if at in self.opaque else arguments[at] for at in self.positions
+            ]
+            addresses = [0 if at in self.opaque else arguments[at].data_ptr() for at in self.positions]
+        addresses += [array.data_ptr() for array in fresh]
+        stream = self.memory.stream()
+        if self.replays and not torch.cuda.is_current_stream_capturing():
+            directly = partial(self.executable.run, addresses, stream, owners)
+            self.replays.run((stream, *addresses), directly, partial(self._capture, addresses, owners))
+        else:
+            owners = self.executable.run(addresses, stream, owners)
+        if self.memory.device == HOST:
+            self.idle_arenas.append(fresh[-1])
+        return [self._result(result, arguments, owners) for result in self.results]
+
+    def _result(self, result: Any, arguments: Sequence[Any], owners: Sequence[Any]) -> Any:
+        if isinstance(result, Output):
+            owner, layout = owners[self.slots[result.view.buffer]], result.layout
+            return owner if result in self.whole else owner.as_strided(layout.shape, layout.strides, result.view.offset)
+        if isinstance(result, Alias):
+            base, part = arguments[result.argument], result.layout
+            return base.as_strided(part.shape, part.strides, base.storage_offset() + result.offset) if part else base
+        return owners[self.slots[result.view.buffer]].value if isinstance(result, Opaque) else result
+
+
+class Compiled:
+    """`frozen` are the positions of the arguments whose values never change."""
+
+    def __init__(self, module: Any, frozen: Sequence[int], is_inference: bool, may_capture: bool) -> None:
+        self.module, self.may_capture = module, may_capture and is_inference
+        self._boxed_call = True  # AOTAutograd then passes one list
+        self.memory = TorchMemory(device_of(module))
+        self.constants = Constants(self.memory)
+        traced = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+        self.tensors = [position for position, value in enumerate(traced) if is_ours(value, self.memory.native)]
+        self.frozen = [slot for slot, position in enumerate(self.tensors) if position in frozen]
+        self.numbers = [
+            position
+            for position, value in enumerate(traced)
+            if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
+        ]
+        # Dynamo's guards hold what was traced as a fixed size. Gradients come with no guards.
+        self.varying = [position for position in self.tensors if not is_inference or _is_symbolic(traced[position])]
+        self.specialised, self.weights = (
+            Recent[_Specialised](_REMEMBERED_SIZES),
+            Recent[Mapping[int, Constant]](_REMEMBERED_WEIGHTS),
+        )
+        self.idle_arenas: list[Any] = []
+
+    def _specialise(self, arguments: Sequence[Any], weights_key: tuple[int, ...]) -> _Specialised:
+        positions = [self.tensors[slot] for slot in self.frozen]
+        frozen = self.weights.get(weights_key, lambda: {position: known(arguments[position]) for position in positions})
+        imported = import_graph(self.module, arguments, frozen, self.memory.native)
+        return _Specialised(imported, self.constants, self.memory, self.may_capture, self.idle_arenas)
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        addresses = [arguments[position].data_ptr() for position in self.tensors]
+        # Dynamo reuses a graph for other modules of one class, so frozen weights are told apart by their addresses.
+        weights_key = tuple(map(addresses.__getitem__, self.frozen))
+        key = (
+            weights_key,
+            reduce(or_, addresses, 0) % MAX_ALIGNMENT and tuple(address % MAX_ALIGNMENT for address in addresses),
+            *(arguments[position] for position in self.numbers),
+            *((arguments[position].shape, arguments[position].stride()) for position in self.varying),
+        )
+        return self.specialised.get(key, partial(self._specialise, arguments, weights_key))(arguments, addresses)
+
+
+def _is_symbolic(traced: Any) -> bool:
+    return any(isinstance(size, torch.SymInt) for size in (*traced.shape, *traced.stride()))

@@ -1,0 +1,129 @@
+"""Operators that stay with PyTorch, and the memory that it shares with our kernels."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils import _pytree as pytree
+
+from tilewright.api.models.memory import Block, Memory
+from tilewright.graph.views import View
+from tilewright.runtime.arrays import Device, library_of
+from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor
+
+# Known never to wait for the GPU, and to take tensors of any pitch. Pointwise operators are too.
+_PLAIN = (
+    "aten::_scaled_dot_product",
+    "aten::convolution",
+    "aten::cumsum",
+    "aten::index_copy",
+    "aten::scatter",
+    "aten::topk",
+    "aten::upsample",
+    "aten::max",
+    "aten::min",
+    "aten::_adaptive",
+    "aten::rand",
+    "aten::native_dropout",
+)
+
+
+@dataclass(frozen=True)
+class Boxed:
+    """A value that our kernels never read: a tensor of another type or device, say."""
+
+    value: Any
+
+
+def is_plain(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and (
+        target.name().startswith(_PLAIN) or torch.Tag.pointwise in target.tags
+    )
+
+
+def may_alias(target: Any) -> bool:
+    return not isinstance(target, torch._ops.OpOverload) or bool(target.is_view)
+
+
+def _laid_out(result: Any, layout: Tensor | None, must_copy: bool) -> Any:
+    """What an operator returned, as later kernels were planned to read it."""
+    if layout is None:
+        return Boxed(result.clone() if must_copy and torch.is_tensor(result) else result)
+    is_as_planned = all(
+        own == stride for own, (extent, stride) in zip(result.stride(), layout.axes, strict=True) if extent > 1
+    )
+    if is_as_planned and not must_copy and result.data_ptr() % MAX_ALIGNMENT == 0:
+        return result
+    return result.new_empty_strided(layout.shape, layout.strides).copy_(result)
+
+
+@dataclass(frozen=True)
+class Argument:
+    """A tensor argument's strides and device as traced. Our views forget the stride of an axis of one element."""
+
+    strides: tuple[int, ...] | None
+    device: Any
+
+    def restore(self, array: Any) -> Any:
+        if self.strides is None:
+            return array
+        axes = zip(array.shape, array.stride(), self.strides, strict=True)
+        return array.as_strided(array.shape, [own if extent > 1 else traced for extent, own, traced in axes]).to(
+            self.device
+        )
+
+
+def caller(
+    target: Any, arguments: Any, layouts: Sequence[Tensor | None], copies: bool = True
+) -> Callable[..., list[Any]]:
+    """`arguments` is a tree of args and kwargs, with an Argument in the place of each value that a run brings."""
+    leaves, structure = pytree.tree_flatten(arguments)
+    must_copy = copies and may_alias(target)  # or the result would lie in the arena, and be overwritten
+    is_asynchronous = copies and "c10d" in str(target) and "wait" not in str(target)  # it would read the arena too late
+
+    def call(*arrays: Any) -> list[Any]:
+        given = (array.clone() if is_asynchronous else array for array in arrays)
+        args, kwargs = pytree.tree_unflatten(
+            [leaf.restore(next(given)) if isinstance(leaf, Argument) else leaf for leaf in leaves], structure
+        )
+        results = target(*args, **kwargs)
+        results = results if isinstance(results, list | tuple) else [results]
+        return [_laid_out(result, layout, must_copy) for result, layout in zip(results, layouts, strict=False)]
+
+    return call
+
+
+class TorchMemory(Memory):
+    def __init__(self, native: Any) -> None:
+        library = library_of(torch.Tensor)
+        super().__init__(library.device(native))
+        self.native, self._stream = native, library.stream_getter(self.device)
+
+    def allocate(self, nbytes: int) -> Block:
+        memory = torch.empty(nbytes, dtype=torch.uint8, device=self.native)
+        return Block(memory, memory.data_ptr())
+
+    def upload(self, elements: NDArray[Any]) -> Block:
+        memory = torch.from_numpy(np.require(elements, requirements="W").view(np.uint8)).to(self.native)
+        return Block(memory, memory.data_ptr())
+
+    def stream(self) -> int:
+        return self._stream()
+
+    def synchronize(self) -> None:
+        if self.device != Device("cpu"):
+            torch.cuda.current_stream(self.native).synchronize()
+
+    def array(self, owner: Any, view: View, offset: int) -> Any:
+        if isinstance(owner, Boxed):
+            return owner.value
+        dtype = getattr(torch, view.dtype.long_name)
+        if not view.size:
+            return torch.empty(view.shape, dtype=dtype, device=self.native)
+        typed = owner if owner.dtype is dtype else owner.view(dtype)
+        return typed.as_strided(
+            view.shape, view.strides, typed.storage_offset() + offset // dtype.itemsize + view.offset
+        )

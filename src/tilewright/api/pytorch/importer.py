@@ -1,0 +1,281 @@
+"""From a graph of ATen operators, and the sizes of one call, to a graph of ours."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _pytree as pytree
+
+from tilewright.api.pytorch.aten import OPERATORS, Call, Declined
+from tilewright.api.pytorch.foreign import Argument, caller, is_plain, may_alias
+from tilewright.dtypes import DType
+from tilewright.graph.builder import Builder
+from tilewright.graph.constants import Constant
+from tilewright.graph.nodes import Foreign, Graph
+from tilewright.graph.views import View
+from tilewright.runtime.arrays import library_of
+from tilewright.runtime.log import CHOICES, log
+from tilewright.tiling.tensor import Tensor
+
+_DTYPES = {getattr(torch, dtype.long_name): dtype for dtype in DType}
+_NO_BYTES = Tensor.dense(DType.u8, [0])
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """A value that only PyTorch handles. Its empty view orders the nodes that use it."""
+
+    view: View
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    view: View
+    layout: Tensor
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.layout.span) == self.view.buffer.nbytes
+
+
+class Alias(NamedTuple):
+    """An output that is a view of an argument."""
+
+    argument: int
+    layout: Tensor | None = None  # None for the argument itself
+    offset: int = 0
+
+
+class Imported(NamedTuple):
+    """Inputs are named by their arguments' positions. Each result is an Output, an Alias, Opaque, or plain."""
+
+    graph: Graph
+    results: Sequence[Any]
+    opaque_arguments: set[int]
+
+
+class _Untranslatable(Exception):
+    """PyTorch must run the whole graph."""
+
+
+def known(tensor: Any) -> Constant:
+    """A tensor that will never change. Its elements come to the host only if something is derived from them."""
+
+    def load() -> Any:
+        elements = tensor.detach().as_strided([len(_describe(tensor).span) // tensor.itemsize], [1]).cpu()
+        return elements.view(torch.uint8).numpy().view(_DTYPES[tensor.dtype].numpy)
+
+    return Constant(load=load)
+
+
+def is_ours(value: Any, device: Any = None) -> bool:
+    return (
+        isinstance(value, torch.Tensor)
+        and value.dtype in _DTYPES
+        and value.layout is torch.strided
+        and device in (None, value.device)
+    )
+
+
+def _describe(tensor: Any) -> Tensor:
+    library = library_of(torch.Tensor)
+    return library.describe(library.inspect(tensor)[2], "tensor")[0]
+
+
+def _name(node: Any) -> str:
+    """The path of the innermost module, if there is one, and the node's own name."""
+    path = next(reversed(node.meta.get("nn_module_stack", {}).values()), [""])[0]
+    parts = path.replace("_modules", "").translate(str.maketrans("[]'()", ".....")).split(".")
+    return ".".join([*[part for part in parts if part][2:], node.name])
+
+
+class _Importer:
+    def __init__(self, module: Any, device: Any, precision: str | None) -> None:
+        self.module, self.device, self.g = module, device, Builder(precision)
+        self.values: dict[Any, Any] = {}
+        self.sizes: dict[Any, int] = {}  # of symbols, and of the expressions in them met so far
+        self.storages: dict[Any, int] = {}  # which argument each traced storage belongs to
+        self.opaque_arguments: set[int] = set()
+
+    def size(self, traced: Any) -> int:
+        if isinstance(traced, int):
+            return traced
+        expr = traced.node.expr
+        if expr not in self.sizes:
+            try:
+                self.sizes[expr] = int(expr.xreplace(self.sizes))
+            except TypeError:
+                raise _Untranslatable("a size depends on the data") from None
+        return self.sizes[expr]
+
+    def layout(self, traced: Any) -> Tensor:
+        return Tensor(
+            _DTYPES[traced.dtype], tuple(map(self.size, traced.shape)), tuple(map(self.size, traced.stride()))
+        )
+
+    def opaque_argument(self, position: int) -> Opaque:
+        self.opaque_arguments.add(position)
+        return Opaque(self.g.input(str(position), _NO_BYTES))
+
+    def argument(self, node: Any, position: int, given: Any, frozen: Constant | None) -> Any:
+        traced = node.meta.get("val")
+        pairs = [(traced, given)]
+        if not isinstance(given, torch.Tensor | int | float):
+            return self.opaque_argument(position)
+        if isinstance(given, torch.Tensor) and given.layout is torch.strided:
+            pairs = [*zip(traced.shape, given.shape, strict=True), *zip(traced.stride(), given.stride(), strict=True)]
+            pairs += [(traced.storage_offset(), given.storage_offset())]
+            self.storages.setdefault(StorageWeakRef(traced.untyped_storage()).cdata, position)
+        self.sizes |= {symbol.node.expr: size for symbol, size in pairs if isinstance(symbol, torch.SymInt)}
+        if not isinstance(given, torch.Tensor):
+            return given
+        return (
+            self.g.input(str(position), _describe(given), frozen)
+            if is_ours(given, self.device)
+            else self.opaque_argument(position)
+        )
+
+    def attribute(self, node: Any) -> Any:
+        value = operator.attrgetter(node.target)(self.module)
+        return View.allocate(node.name, _describe(value), known(value)) if is_ours(value) else value
+
+    def call(self, node: Any) -> Any:
+        traced, target = node.meta.get("val"), node.target
+        if node.meta.get("unbacked_bindings"):
+            raise _Untranslatable("a size depends on the data")
+        if isinstance(traced, torch.SymInt):
+            return self.size(traced)
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        inputs = [self.values[each] for each in node.all_input_nodes]
+        if target is operator.getitem:
+            return args[0][args[1]]
+        if isinstance(target, torch._ops.OpOverload):
+            if target._schema.is_mutable or "as_strided" in target.name():
+                raise _Untranslatable(f"{target} works on raw storage")
+        elif not isinstance(traced, torch.Tensor | list | tuple) and not any(
+            isinstance(each, View | Opaque) for each in inputs
+        ):
+            return target(*args, **kwargs)  # arithmetic on sizes
+        try:
+            return self._translated(node, args, kwargs, inputs)
+        except Declined:
+            return self._foreign(node)
+
+    def _translated(self, node: Any, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: Sequence[Any]) -> Any:
+        name = node.target.name().removeprefix("aten::") if isinstance(node.target, torch._ops.OpOverload) else ""
+        translate, traced = OPERATORS.get(name if "." in name else f"{name}.default"), node.meta.get("val")
+        outputs = list(traced) if isinstance(traced, list | tuple) else [traced] * (traced is not None)
+        # Constants belong to no device, so PyTorch's scalars on the host fold too.
+        device = None if all(each.is_constant for each in inputs if isinstance(each, View)) else self.device
+        if (
+            not translate
+            or not all(is_ours(each, device) for each in outputs)
+            or any(isinstance(each, Opaque | torch.Tensor) for each in inputs)
+        ):
+            raise Declined
+        layouts = [self.layout(each) for each in outputs] or [_NO_BYTES]
+        results = translate(Call(self.g, layouts[0].dtype, layouts[0].shape), *args, **kwargs)
+        if results is None:
+            return None
+        views: list[View | None] = [results] if isinstance(results, View) else list(results)
+        used = {user.args[1] for user in node.users if user.users} if len(views) > 1 else {0}
+        if any(not (view := views[index]) or view.shape != layouts[index].shape for index in used):
+            raise Declined
+        views = [view and self.g.cast(view, layout.dtype) for view, layout in zip(views, layouts, strict=True)]
+        return views if isinstance(traced, list | tuple) else views[0]
+
+    def _as_traced(self, view: View, layout: Tensor) -> View:
+        """PyTorch chose its kernel, and the layout of the results, for the strides that it traced."""
+        wanted = View.allocate(self.g.name, layout)
+        return view if view.strides == wanted.strides else self.g.copy_into(wanted, view)
+
+    def _foreign(self, node: Any) -> Any:
+        reads, stays_on_device = [], True
+
+        def argument(source: Any) -> Any:
+            nonlocal stays_on_device
+            value, traced = self.values[source], source.meta.get("val")
+            if isinstance(value, View):
+                layout = self.layout(traced)
+                reads.append(self._as_traced(value, layout))
+                stays_on_device &= traced.device == self.device
+                return Argument(layout.strides, traced.device)
+            if isinstance(value, Opaque):
+                reads.append(value.view)
+                stays_on_device = False
+                return Argument(None, None)
+            return value
+
+        arguments, traced = torch.fx.map_arg((node.args, node.kwargs), argument), node.meta.get("val")
+        outputs = list(traced) if isinstance(traced, list | tuple) else [traced] * (traced is not None)
+        layouts = [self.layout(each) if is_ours(each, self.device) else None for each in outputs]
+        if may_alias(node.target):
+            layouts = [layout and Tensor.dense(layout.dtype, layout.shape) for layout in layouts]
+        call = caller(node.target, arguments, layouts)
+        results = self.add_foreign(str(node.target), call, reads, layouts, is_plain(node.target) and stays_on_device)
+        return results if isinstance(traced, list | tuple) else next(iter(results), None)
+
+    def add_foreign(
+        self, name: str, call: Any, reads: Sequence[View], layouts: Sequence[Tensor | None], plain: bool
+    ) -> list[View | Opaque]:
+        writes = tuple(View.allocate(self.g.name, layout or _NO_BYTES) for layout in layouts)
+        for view in writes:
+            self.g.reserve(view)
+        self.g.nodes.append(Foreign(self.g.name, tuple(reads), writes, name, call, plain))
+        return [view if layout else Opaque(view) for view, layout in zip(writes, layouts, strict=True)]
+
+    def result(self, node: Any) -> Any:
+        if not isinstance(node, torch.fx.Node):
+            return node
+        value, traced, self.g.name = self.values[node], node.meta.get("val"), _name(node)
+        if node.op == "placeholder":
+            return Alias(list(self.values).index(node))
+        if not isinstance(value, View):
+            return value
+        storage, offset = StorageWeakRef(traced.untyped_storage()).cdata, self.size(traced.storage_offset())
+        if storage in self.storages:
+            position = self.storages[storage]
+            return Alias(
+                position,
+                self.layout(traced),
+                offset - self.size(list(self.values)[position].meta["val"].storage_offset()),
+            )
+        if traced.device != self.device:
+            call = caller(torch.clone, ((Argument(self.layout(traced).strides, traced.device),), {}), [None])
+            return self.add_foreign(
+                f"copy to {traced.device}", call, [self._as_traced(value, self.layout(traced))], [None], False
+            )[0]
+        return Output(self.g.output(value, self.layout(traced), storage, offset), self.layout(traced))
+
+    def imported(self, results: Sequence[Any]) -> Imported:
+        outputs = {f"result {i}": each.view for i, each in enumerate(results) if isinstance(each, Output | Opaque)}
+        return Imported(self.g.graph(outputs), results, self.opaque_arguments)
+
+
+def _whole(module: Any, count: int, reason: str) -> Imported:
+    log(CHOICES, f"a whole graph is left to PyTorch: {reason}")
+    importer = _Importer(module, None, None)
+    reads = [importer.opaque_argument(position).view for position in range(count)]
+    layouts = [None] * len(pytree.arg_tree_leaves(*module.graph.output_node().args))
+    call = caller(module, ([Argument(None, None)] * count, {}), layouts, copies=False)
+    return importer.imported(importer.add_foreign(f"whole graph, as {reason}", call, reads, layouts, False))
+
+
+def import_graph(module: Any, arguments: Sequence[Any], frozen: Mapping[int, Constant], device: Any) -> Imported:
+    if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
+        return _whole(module, len(arguments), f"it runs on {device}")
+    allows_tf32 = device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32
+    importer = _Importer(module, device, "tf32" if allows_tf32 else None)
+    try:
+        for position, node in enumerate(module.graph.nodes):
+            importer.g.name = _name(node)
+            if node.op == "placeholder":
+                importer.values[node] = importer.argument(node, position, arguments[position], frozen.get(position))
+            elif node.op != "output":
+                importer.values[node] = importer.attribute(node) if node.op == "get_attr" else importer.call(node)
+        return importer.imported([importer.result(each) for each in module.graph.output_node().args[0]])
+    except _Untranslatable as reason:
+        return _whole(module, len(arguments), str(reason))

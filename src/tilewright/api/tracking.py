@@ -1,0 +1,24 @@
+"""Tells, without importing PyTorch, whether it must see a call. Most calls skip its dispatcher, which is slow."""
+
+import sys
+from typing import Any
+
+_modules = sys.modules
+
+
+def is_tracked(*arrays: Any) -> bool:
+    """For gradients, for tracing, or for a tensor subclass such as DTensor."""
+    if (torch := _modules.get("torch")) is None:
+        return False
+    plain = torch.Tensor
+    if torch.compiler.is_dynamo_compiling():
+        return isinstance(arrays[0], plain)
+    for array in arrays:
+        if type(array) is plain:
+            if array.requires_grad and torch.is_grad_enabled():
+                return True
+        elif array is not None and isinstance(array, plain):
+            is_wrapper = type(array).__torch_dispatch__ is not plain.__torch_dispatch__
+            if is_wrapper or (array.requires_grad and torch.is_grad_enabled()):
+                return True
+    return False

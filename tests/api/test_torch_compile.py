@@ -1,0 +1,182 @@
+import copy
+import tomllib
+from pathlib import Path
+from pkgutil import resolve_name
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import tilewright as tw
+
+PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+BACKEND = resolve_name(PROJECT["entry-points"]["torch_dynamo_backends"]["tilewright"])
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    torch.backends.cudnn.allow_tf32 = False
+
+
+def compiled(function, **options):
+    return torch.compile(function, backend=BACKEND, **options)
+
+
+def check(function, *args, tolerance=2e-5, calls=1, **options):
+    ours = compiled(function, **options)
+    with torch.no_grad():
+        expected = function(*args)
+        for _ in range(calls):
+            torch.testing.assert_close(ours(*args), expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+class Block(nn.Module):
+    def __init__(self, width=32):
+        super().__init__()
+        self.q, self.k, self.v, self.out = (nn.Linear(width, width) for _ in range(4))
+        self.norm = nn.LayerNorm(width)
+        self.mlp = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
+
+    def forward(self, x):
+        q, k, v = (layer(x).unflatten(-1, (2, -1)).transpose(1, 2) for layer in (self.q, self.k, self.v))
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = self.norm(x + self.out(attended.transpose(1, 2).flatten(2)))
+        return x + self.mlp(x)
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+        self.branch = nn.Sequential(nn.Conv2d(16, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16))
+        for norm in (self.stem[1], self.branch[1]):
+            for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+                nn.init.uniform_(tensor, 0.5, 1.5)
+
+    def forward(self, x):
+        x = self.stem(x)
+        return torch.relu(x + self.branch(x)).mean((2, 3))
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize(("kind", "shape"), [(Block, (2, 9, 32)), (Residual, (2, 3, 13, 12))])
+def test_models_agree_with_eager(device, kind, shape, freeze):
+    check(kind().eval().to(device), torch.randn(shape, device=device), calls=4, options={"freeze": freeze})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "shape"), [(Block, (2, 9, 32)), (Residual, (2, 3, 13, 12))])
+def test_replays_see_new_inputs_and_keep_old_results(kind, shape):
+    model = kind().eval().to("cuda", torch.bfloat16)
+    ours, x = compiled(model, options={"freeze": True}), torch.zeros(shape, device="cuda", dtype=torch.bfloat16)
+    with torch.no_grad():
+        previous = expected = None
+        for _ in range(8):
+            result = ours(x.normal_())
+            torch.testing.assert_close(previous, expected, rtol=0.05, atol=0.05)
+            previous, expected = result, model(x)
+
+
+def test_plans_list_fused_launches_and_what_is_left():
+    text = tw.plan(Block().eval(), (torch.randn(2, 9, 32),), overrides={"freeze": True}).explain()
+    assert "model of 5 launches" in text
+    assert "matmul 18x96x32" in text
+    assert "Left to PyTorch\n  1 × aten._scaled_dot_product" in text
+    plan = tw.plan(Residual().eval().bfloat16(), (torch.randn(2, 3, 16, 16).bfloat16(),), machine="h100")
+    assert "wait_for_previous_kernel" in plan.source()
+
+
+def test_weights_are_read_again_unless_frozen():
+    layers, x = [nn.Linear(8, 8) for _ in range(2)], torch.randn(3, 8)
+    live = compiled(lambda x: layers[0](x))
+    with torch.no_grad():
+        live(x)
+        layers[0].weight.data += 1
+        torch.testing.assert_close(live(x), layers[0](x))
+        frozen = compiled(lambda layer, x: layer(x), options={"freeze": True})
+        for layer in layers:
+            torch.testing.assert_close(frozen(layer, x), layer(x))
+
+
+def test_sizes_may_change(device):
+    model = Block().eval().to(device)
+    ours = compiled(model, options={"freeze": True}, dynamic=True)
+    with torch.no_grad():
+        for shape in ((2, 9, 32), (3, 5, 32), (2, 17, 32), (2, 9, 32)):
+            x = torch.randn(shape, device=device)
+            torch.testing.assert_close(ours(x), model(x), rtol=2e-5, atol=2e-5)
+
+
+def test_mutation_aliasing_and_strides_are_as_in_eager(device):
+    def function(x, y):
+        x[1:].mul_(2)
+        return x.t(), y.clone(), (y + x).t(), y[2]
+
+    x, y = torch.randn(5, 4, device=device), torch.randn(4, 5, device=device).t()
+    own = x.clone()
+    results, expected = compiled(function, mode="reduce-overhead")(own, y), function(x, y)
+    torch.testing.assert_close((own, *results), (x, *expected), check_stride=True)
+    assert [result.data_ptr() for result in results[::3]] == [own.data_ptr(), y[2].data_ptr()]
+    assert results[1].data_ptr() != y.data_ptr()
+
+
+@pytest.mark.parametrize(("kind", "shape"), [(Block, (2, 9, 32)), (Residual, (2, 3, 8, 8))])
+def test_gradients_agree_with_eager(device, kind, shape):
+    theirs, x = kind().to(device), torch.randn(shape, device=device)
+    ours = copy.deepcopy(theirs)
+    for model in (compiled(ours), theirs):
+        model(x).square().mean().backward()
+    for own, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+        torch.testing.assert_close(own.grad, other.grad, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_elementwise_and_indexing_operators(device):
+    def function(x, i):
+        return (
+            torch.where((x > 0) & ~(i == 1), x.sin() * i, x.abs().log1p()).clamp(-0.5, 2) + F.leaky_relu(x) ** 3,
+            (i // -2 + i % -3, torch.div(i, 2, rounding_mode="trunc"), (x * 3).long(), i.bool() | (x < 0)),
+            (x[i[0].abs()], x[:, i[0]], x.gather(1, i.abs()), x[i[0], i[1]], F.embedding(i.abs(), x)),
+            (torch.cat([x, i, x.flip(0)], 1).tril(1), F.pad(x, (2, -1), value=7), x.repeat(2, 1, 2)),
+            (x.argmax(1), x.var(0), x.amin(), i.sum(0), (x > 1).any(1), x.log_softmax(0), x.logsumexp(1)),
+        )
+
+    check(function, torch.randn(6, 7, device=device), torch.randint(-5, 6, (6, 7), device=device))
+
+
+def test_image_operators(device):
+    def function(x, w):
+        return (
+            F.silu(F.group_norm(x, 3, w, w)),
+            F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+            F.max_pool2d(x, 2, 1, 1, dilation=2),
+            F.interpolate(x, scale_factor=2),
+            F.pad(x, (1, 2, 0, 1), mode="reflect"),
+        )
+
+    x = torch.randn(2, 12, 8, 6, device=device).contiguous(memory_format=torch.channels_last)
+    check(function, x, torch.randn(12, device=device))
+
+
+def test_what_we_lack_stays_with_pytorch(device):
+    def function(x):
+        spectrum = torch.fft.rfft(x * 2)
+        return spectrum, spectrum.abs() + 1, (x + 1).unfold(1, 3, 1) * 2, x.exp().sort(1).indices + 1, x.cpu() + 1
+
+    x = torch.randn(4, 8, device=device)
+    check(function, x, calls=3)
+    check(lambda x: (x + 1).as_strided((2, 2), (1, 3), 1) * 2, x)
+
+
+def test_an_index_out_of_range_is_clamped(device):
+    table = torch.randn(5, 8, device=device)
+    result = compiled(F.embedding)(torch.tensor([2**40, -(2**40), 1], device=device), table)
+    assert torch.equal(result, table[[4, 0, 1]])
+
+
+def test_unknown_options_are_refused():
+    with pytest.raises(Exception, match="did you mean 'freeze'"):
+        compiled(torch.sin, options={"freze": True})(torch.ones(2))
