@@ -103,7 +103,8 @@ def absorb(producer: Producer, consumer: Map) -> Producer | None:
         return None
     shifted = renumber(consumer.expr, range(count, count + len(consumer.operands)))
     expr = substitute(shifted, {tensor(count + slots[0]): producer.expr})
-    return _modest(replace(producer, out=matched.pop()).computing(expr, [*producer.operands, *matched]))
+    *sides, out = matched
+    return _modest(replace(producer, out=out).computing(expr, [*producer.operands, *sides]))
 
 
 def _as_epilogue(producer: Node, consumer: Map) -> Node | None:
