@@ -50,8 +50,7 @@ def evaluate(
     expr: Expr, acc: NDArray[Any], tensors: Sequence[NDArray[Any]] = (), scalars: Sequence[float] = ()
 ) -> NDArray[Any]:
     def leaf(node: Expr) -> Any:
-        if node.op in ("tensor", "scalar"):
-            return (tensors if node.op == "tensor" else scalars)[node.index]
-        return acc if node.op == "acc" else node.value
+        inputs: dict[str, Any] = {"tensor": tensors, "scalar": scalars, "acc": [acc], "const": [node.value]}
+        return inputs[node.op][node.index]
 
     return np.asarray(interpret(expr, OPERATIONS, leaf))

@@ -8,9 +8,11 @@ from math import gcd, prod
 from msgspec.structs import replace
 
 from tilewright.dtypes import DType
+from tilewright.errors import InputError
 from tilewright.hardware.machine import Count, Record
 from tilewright.layout import Layout
 
+_ADDRESS_BITS = 58
 MAX_ALIGNMENT = 16  # no kernel depends on more, so more would only split the caches
 
 
@@ -36,7 +38,9 @@ class Tensor(Record, frozen=True, omit_defaults=True):
 
     def __post_init__(self) -> None:
         if len(self.shape) != len(self.strides) or min(self.shape, default=0) < 0:
-            raise ValueError(f"shape {self.shape} and strides {self.strides} describe no tensor")
+            raise InputError(f"shape {self.shape} and strides {self.strides} describe no tensor")
+        if sum((extent or 1) * (abs(stride) or 1) for extent, stride in self.axes) >> _ADDRESS_BITS:
+            raise InputError(f"a tensor of shape {self.shape} spans over the limit of 2^{_ADDRESS_BITS} elements")
 
     @staticmethod
     def dense(dtype: DType, shape: Sequence[int], order: Sequence[int] = (), pitch_multiple: int = 1) -> Tensor:
