@@ -1,3 +1,7 @@
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 from support import run_python
 
 from tilewright.runtime.cache import compiled
@@ -29,3 +33,33 @@ assert (tw.matmul(a, a) == 256).all()
     assert (first.returncode, second.returncode) == (0, 0)
     assert "compiled" in first.stderr
     assert "compiled" not in second.stderr
+
+
+CHECKED_CALL = """
+import numpy as np, tilewright as tw
+a = np.ones((64, 64), np.float32)
+assert (tw.matmul(a, a) == 64).all()
+"""
+
+
+def test_eight_processes_on_one_empty_cache(tmp_path):
+    with ThreadPoolExecutor(8) as pool:
+        runs = pool.map(lambda _: run_python("-c", CHECKED_CALL, TILEWRIGHT_CACHE_DIR=str(tmp_path)), range(8))
+    assert [run.returncode for run in runs] == [0] * 8
+    assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize("action", ["SIG_DFL", "SIG_IGN"], ids=["killed while it writes", "folder full"])
+def test_a_write_that_stops_halfway(tmp_path, action):
+    # Past this limit on a file's size a write raises SIGXFSZ or, if that is ignored, fails as on a full disk.
+    limit = f"""
+import resource, signal, sys
+sys.dont_write_bytecode = True
+signal.signal(signal.SIGXFSZ, signal.{action})
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
+"""
+    first = run_python("-c", limit + CHECKED_CALL, TILEWRIGHT_CACHE_DIR=str(tmp_path))
+    assert first.returncode == (-signal.SIGXFSZ if action == "SIG_DFL" else 0)
+    assert not list(tmp_path.glob("[0-9a-f]*"))
+    assert run_python("-c", CHECKED_CALL, TILEWRIGHT_CACHE_DIR=str(tmp_path)).returncode == 0

@@ -56,6 +56,8 @@ def contest(
     check_fits_in_memory(problem)
     if device == HOST:
         error, stopwatches = _on_host(workload, plan if pinned else None, machine, prepacked)
+    elif prepacked:
+        raise InputError("--prepack is for the CPU: a GPU reads aligned weights where they lie, so leave it out")
     else:
         error, stopwatches = _on_gpu(workload, plan)
     # A GPU's clock follows its power draw from round to round, so it takes more of them.

@@ -1,7 +1,8 @@
 """Enumerate, check, price, pick. Nothing is timed."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache, partial
 
 import msgspec
 from msgspec.structs import asdict, replace
@@ -25,14 +26,25 @@ class Decision:
 def search(
     backend: Backend, problem: Problem, machine: Machine, overrides: Mapping[str, object] | None = None
 ) -> Decision:
-    priced = problem if overrides else backend.representative(problem)
-    candidates = list(backend.candidates(priced, machine))
-    pinned = _parse_overrides(candidates[0], overrides or {})
+    if overrides:
+        return _decide(backend, problem, machine, overrides)
+    priced = backend.representative(problem)
+    decision = _default_decision(backend, priced, machine)
+    if priced == problem:
+        return decision
+    return Decision(
+        backend.schedule(problem, machine, decision.schedule.choices), decision.runners_up, decision.rejected
+    )
+
+
+def _decide(backend: Backend, problem: Problem, machine: Machine, overrides: Mapping[str, object]) -> Decision:
+    candidates = list(backend.candidates(problem, machine))
+    pinned = _parse_overrides(candidates[0], overrides)
     if pinned:
         # Those that already agree come first, so that a refusal gives the most telling reason.
         candidates.sort(key=lambda choices: sum(getattr(choices, key) != pinned[key] for key in pinned))
         candidates = [replace(choices, **pinned) for choices in candidates]
-    legal, rejected = _check(backend, priced, machine, dict.fromkeys(candidates))
+    legal, rejected = _check(backend, problem, machine, dict.fromkeys(candidates))
     if not legal:
         reason = f"no legal plan for {problem} on {machine.name}: {rejected[0][1]}"
         if pinned:
@@ -40,9 +52,11 @@ def search(
             reason += f"; {', '.join(f'{key}={getattr(default, key)}' for key in pinned)} would work"
         raise PlanError(reason)
     best, *others = sorted(legal, key=lambda schedule: schedule.price.seconds)
-    if priced is not problem:
-        best = backend.schedule(problem, machine, best.choices)
     return Decision(best, tuple(others), tuple(rejected))
+
+
+# Sizes that change from call to call mostly share a representative.
+_default_decision: Callable[..., Decision] = lru_cache(32)(partial(_decide, overrides={}))
 
 
 def _check(
