@@ -5,14 +5,18 @@ from __future__ import annotations
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
 
 from tilewright.api.machines import MachineName, backend_of, check_runs_on, find_machine
 from tilewright.errors import InputError, PlanError
 from tilewright.hardware.catalog import AnyMachine
 from tilewright.hardware.machine import Record
+from tilewright.report.figures import decision_figures
+from tilewright.report.page import page
 from tilewright.report.text import explain
 from tilewright.runtime.arrays import Device
-from tilewright.tiling.problem import Problem
+from tilewright.scalar.meaning import evaluate
+from tilewright.tiling.problem import Epilogue, Problem
 from tilewright.tiling.schedule import AnySchedule
 from tilewright.tiling.search import Decision
 
@@ -24,6 +28,13 @@ class _Saved(Record, frozen=True):
     problem: Problem
     machine: AnyMachine
     choices: dict[str, Any]
+
+
+def _try_out(epilogue: Epilogue) -> None:
+    """Fails if the expression names an operation or an input that does not exist."""
+    one = np.ones(1)
+    with np.errstate(all="ignore"):
+        evaluate(epilogue.expr, one, [one] * len(epilogue.tensors), range(epilogue.scalars))
 
 
 class Plan:
@@ -56,7 +67,8 @@ class Plan:
             saved = msgspec.json.decode(text, type=_Saved)
             backend = backend_of(saved.machine)
             choices = msgspec.convert(saved.choices, backend.CHOICES)
-        except (msgspec.DecodeError, TypeError, RecursionError) as error:
+            _try_out(saved.problem.epilogue)
+        except (msgspec.DecodeError, TypeError, LookupError, RecursionError) as error:
             raise InputError(f"this is not a whole version-1 plan, as Plan.to_json writes: {error}") from None
         return Plan(Decision(backend.schedule(saved.problem, saved.machine, choices)))
 
@@ -67,6 +79,9 @@ class Plan:
         price, saved = self._schedule.price, msgspec.json.decode(self.to_json())
         facts = {"predicted_seconds": price.seconds, "bound": price.bound, "limits": price.limits}
         return {**facts, "steps": self._schedule.steps, "plan": saved}
+
+    def _page(self) -> str:
+        return page(self.explain(), decision_figures(self._decision), self._sources())
 
     def _files(self) -> dict[str, str]:
         return self._sources() | {"plan.json": self.to_json()}

@@ -19,11 +19,14 @@ def explain(
     shapes: o.Shapes = None,
     settings: o.Settings = None,
     overrides: o.OverridesFile = None,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Also draw the plan, in one HTML file.")] = None,
     as_json: o.Json = False,
 ) -> None:
     """Show the plan, its predicted time and bound, and why the runners-up lost."""
     request = o.Request(machine, dtype, precision, bias, activation, o.read_overrides(overrides, settings))
     plan = models.plan(workload, request, shapes) or request.plan(workload)[1]
+    if html:
+        o.write_files({html: plan._page()})
     if as_json:
         o.print_json(plan._facts())
     else:

@@ -61,6 +61,17 @@ class Schedule(ABC, Generic[P, M, C]):
         """Every launch and copy, in order."""
 
     @property
+    def output_tile(self) -> tuple[int, int]:
+        """The rows and columns of the output that one worker takes at a time."""
+        _, m, n, _ = self.problem.extents
+        return max(m, 1), max(n, 1)
+
+    @property
+    def peak_flops(self) -> float:
+        """The most that the machine's arithmetic could do each second, in this problem's type."""
+        return self.problem.flops / self.price.seconds
+
+    @property
     def workspace_bytes(self) -> int:
         """Memory that the caller lends to each run."""
         return 0

@@ -13,6 +13,8 @@ from tilewright.graph.passes import optimise
 from tilewright.graph.program import Program, Target, schedule_graph
 from tilewright.hardware.machine import AmdGpu, Cpu, Gpu, Machine
 from tilewright.report.model import describe, explain_advice, explain_program, launches, padding_lines
+from tilewright.report.model_figures import program_figures
+from tilewright.report.page import page
 from tilewright.tiling.sweep import SweepBackend
 
 
@@ -50,6 +52,10 @@ class ModelPlan(Plan):
 
     def __repr__(self) -> str:
         return f"<Plan for a {self.explain().splitlines()[0]}>"
+
+    def _page(self) -> str:
+        program = self._scheduled
+        return page(self.explain(), *((program_figures(program), self._sources()) if program else ([], {})))
 
     def _files(self) -> dict[str, str]:
         return self._sources() | {"plan.txt": self.explain()}

@@ -103,6 +103,16 @@ class CpuSchedule(Schedule[P, Cpu, CpuChoices]):
         return [f"{each.step}: {each.tasks} tasks on {each.threads} threads" for each in self.launches]
 
     @property
+    def output_tile(self) -> tuple[int, int]:
+        c = self.choices
+        return (c.nc, c.mc) if c.swap else (c.mc, c.nc)
+
+    @property
+    def peak_flops(self) -> float:
+        machine = self.machine
+        return 2 * machine.fma_bytes_per_cycle / self.dtype.itemsize * machine.cores * machine.clock_hz
+
+    @property
     def workspace_bytes(self) -> int:
         lent = [operand for each in self.launches for operand in each.operands if operand.slot == WORKSPACE]
         # A line to spare at each end: one for alignment, one for a last whole vector.

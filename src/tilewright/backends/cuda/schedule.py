@@ -7,6 +7,7 @@ from tilewright.backends.cuda.choices import GpuChoices
 from tilewright.backends.cuda.launch import Launch
 from tilewright.backends.cuda.operands import Operand
 from tilewright.backends.cuda.product import Product
+from tilewright.dtypes import DType
 from tilewright.hardware.calibration import hopper_costs
 from tilewright.hardware.machine import Gpu
 from tilewright.tiling.problem import Problem
@@ -41,6 +42,26 @@ class GpuSchedule(Schedule[Problem, Gpu, GpuChoices]):
     @property
     def steps(self) -> list[str]:
         return [*(str(operand.copy) for operand in self.operands if operand.copy), self.summary]
+
+    @property
+    def output_tile(self) -> tuple[int, int]:
+        c = self.choices
+        return (c.block_n, c.block_m) if c.swap else (c.block_m, c.block_n)
+
+    @property
+    def flops_per_cycle(self) -> float:
+        """Of one SM, at best."""
+        machine, dtype = self.machine, self.problem.dtype
+        if dtype is DType.f64:
+            return machine.f64_flops_per_cycle
+        if dtype is DType.f32 and self.problem.precision is None:
+            return machine.f32_flops_per_cycle
+        rate = machine.tensor_flops_per_cycle if self.choices.kernel == "wgmma" else machine.mma_sync_flops_per_cycle
+        return rate * 2 / dtype.itemsize
+
+    @property
+    def peak_flops(self) -> float:
+        return self.flops_per_cycle * self.machine.sms * self.machine.clock_hz
 
     @property
     def workspace_bytes(self) -> int:

@@ -85,15 +85,10 @@ class PortableSchedule(GpuSchedule):
     @cached_property
     def price(self) -> Price:
         c, machine, dtype = self.choices, self.machine, self.problem.dtype
-        if dtype is DType.f64:
-            unit, rate = "tensor cores", float(machine.f64_flops_per_cycle)
-        elif self.instruction.tensor_core:
-            unit, rate = "tensor cores", machine.mma_sync_flops_per_cycle * 2 / dtype.itemsize
-        else:
-            unit, rate = "FMA units", machine.f32_flops_per_cycle
+        unit = "tensor cores" if self.instruction.tensor_core else "FMA units"
         steps, waves = self.product.steps(c.block_k), ceil_div(self.grid.tiles, machine.sms)
         # Each step ends in a barrier, and no other work hides a tile's first loads or its stores.
-        step = 2 * c.block_m * c.block_n * c.block_k / rate + self.stage_bytes / 256 + 60
+        step = 2 * c.block_m * c.block_n * c.block_k / self.flops_per_cycle + self.stage_bytes / 256 + 60
         cycles = waves * (steps * step + 1500 + c.block_m * c.block_n * accumulator(dtype).itemsize / 64)
         limits = {
             unit: cycles / machine.clock_hz,

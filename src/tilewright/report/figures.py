@@ -1,0 +1,121 @@
+"""The pictures of one decision: its tiling, its buffers, its limits and its rivals."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from math import floor, log10
+
+from tilewright.report.drawing import WIDTH, Box, Figure, Label, Line, Span, lanes
+from tilewright.report.text import differences
+from tilewright.report.units import duration, flop_rate
+from tilewright.tiling.parts import Ring, Tile
+from tilewright.tiling.schedule import AnySchedule
+from tilewright.tiling.search import Decision
+from tilewright.tiling.tensor import ceil_div
+
+_MOST_TILES_DOWN, _MOST_TILES_ACROSS, _MOST_CANDIDATES = 40, 60, 12
+
+
+def tiling(schedule: AnySchedule) -> Figure:
+    (_, m, n, _), (rows, columns) = schedule.problem.extents, schedule.output_tile
+    down, across = ceil_div(m, rows), ceil_div(n, columns)
+    shown_m, shown_n = min(m, rows * _MOST_TILES_DOWN) or 1, min(n, columns * _MOST_TILES_ACROSS) or 1
+    # To scale, unless that would make one side too thin to see.
+    scale = min(WIDTH / shown_n, 300 / shown_m)
+    x_scale, y_scale = max(scale, 60 / shown_n), max(scale, 24 / shown_m)
+    cut = "; only the top left corner is drawn" * ((shown_m, shown_n) != (m, n))
+    caption = (
+        f"The {m:,} × {n:,} output in {down:,} × {across:,} tiles of {rows} × {columns}{cut}. Grey ones are part full."
+    )
+    figure = Figure("Tiling", shown_m * y_scale, caption)
+    for top in range(0, shown_m, rows):
+        for left in range(0, shown_n, columns):
+            height, width = min(rows, m - top), min(columns, n - left)
+            colour = (top // rows + left // columns) % 2 if (height, width) == (rows, columns) else None
+            detail = f"rows {top} to {top + height - 1}, columns {left} to {left + width - 1}"
+            figure.boxes.append(
+                Box(left * x_scale, top * y_scale, width * x_scale, height * y_scale, colour, "", detail)
+            )
+    return figure
+
+
+def buffers(schedule: AnySchedule) -> Figure:
+    rings = [part for part in schedule.parts if isinstance(part, Ring)]
+    in_rings = [tile for ring in rings for tile in ring.tiles]
+    tiles = [part for part in schedule.parts if isinstance(part, Tile) and part not in in_rings]
+    tiles += [tile for ring in rings for tile in ring.tiles * ring.stages]
+    colours = {name: index for index, name in enumerate(dict.fromkeys(tile.name for tile in tiles))}
+    memories: dict[str, list[Span]] = defaultdict(list)
+    for tile in tiles:
+        spans = memories[tile.memory]
+        start = spans[-1].start + spans[-1].length if spans else 0
+        spans.append(Span(start, tile.nbytes, tile.name, str(tile), colours[tile.name]))
+    rows = [(name, spans, f"{spans[-1].start + spans[-1].length:,} bytes") for name, spans in memories.items()]
+    return lanes("Buffers", rows, caption="What one worker keeps in each memory, stage by stage.")
+
+
+def limits(schedule: AnySchedule) -> Figure:
+    price = schedule.price
+    rows = [
+        (name, [Span(0, seconds, "", colour=1 if name == price.bound else 0)], duration(seconds))
+        for name, seconds in price.limits.items()
+    ]
+    rows.append(("predicted", [Span(0, price.seconds, "")], duration(price.seconds)))
+    return lanes("Limits", rows, max(price.seconds, *price.limits.values()), "The time that each would take alone.")
+
+
+def roofline(schedules: Sequence[AnySchedule]) -> Figure:
+    """Each schedule's predicted rate, under the roofs of the first one's machine."""
+    working = [each for each in schedules if each.problem.flops]
+    figure = Figure("Roofline", 270 * bool(working), "Predicted rates against FLOP for each byte that must move.")
+    if not working:
+        return figure
+    peak, bandwidth = max(each.peak_flops for each in working), working[0].machine.memory_bandwidth
+    points = [
+        (each.problem.flops / each.problem.least_bytes, each.problem.flops / each.price.seconds) for each in working
+    ]
+    ridge = peak / bandwidth
+    first, last = (
+        floor(log10(min(ridge / 10, *(x for x, _ in points)))),
+        floor(log10(max(ridge, *(x for x, _ in points)))) + 1,
+    )
+    lowest, highest = floor(log10(min(10**first * bandwidth, *(y for _, y in points)))), log10(peak) + 0.3
+
+    def place(intensity: float, rate: float) -> tuple[float, float]:
+        x = 130 + (log10(intensity) - first) / (last - first) * (WIDTH - 170)
+        return x, 240 * (highest - log10(rate)) / (highest - lowest)
+
+    for power in range(first, last + 1):
+        x, y = place(10.0**power, 10.0**lowest)
+        figure.lines.append(Line([(x, 0), (x, y)]))
+        figure.labels.append(Label(x, y + 18, f"{10.0**power:g}", "middle"))
+    for power in range(lowest, floor(highest) + 1):
+        x, y = place(10.0**first, 10.0**power)
+        figure.lines.append(Line([(x, y), (WIDTH - 40, y)]))
+        figure.labels.append(Label(x - 8, y + 4, flop_rate(10**power, 1), "end"))
+    roof = [place(10.0**first, 10**first * bandwidth), place(ridge, peak), place(10.0**last, peak)]
+    figure.lines.append(
+        Line(roof, 3, 0, f"memory gives {bandwidth / 1e9:,.0f} GB/s, and the peak is {flop_rate(int(peak), 1)}")
+    )
+    for each, point in zip(working, points, strict=True):
+        x, y = place(*point)
+        detail = f"{each.problem}: {flop_rate(each.problem.flops, each.price.seconds)}, bound by {each.price.bound}"
+        figure.boxes.append(Box(x - 5, y - 5, 10, 10, 1, "", detail))
+    return figure
+
+
+def rivals(decision: Decision) -> Figure:
+    chosen, shown = decision.schedule, decision.runners_up[: _MOST_CANDIDATES - 1]
+
+    def row(name: str, each: AnySchedule) -> tuple[str, list[Span], str]:
+        span = Span(
+            0, each.price.seconds, differences(each.choices, chosen.choices), str(each.choices), int(each is chosen)
+        )
+        return name, [span], duration(each.price.seconds)
+
+    rows = [row("chosen", chosen), *(row(f"bound by {each.price.bound}", each) for each in shown)]
+    return lanes("Candidates", rows, max(each.price.seconds for each in (chosen, *shown)), "The cheapest legal plans.")
+
+
+def decision_figures(decision: Decision) -> list[Figure]:
+    schedule = decision.schedule
+    return [tiling(schedule), buffers(schedule), roofline([schedule]), limits(schedule), rivals(decision)]

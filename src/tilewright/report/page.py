@@ -1,0 +1,18 @@
+"""The report: one HTML file that needs nothing else."""
+
+from collections.abc import Mapping, Sequence
+
+from tilewright.report.drawing import WIDTH, Figure
+
+
+def page(explanation: str, figures: Sequence[Figure], sources: Mapping[str, str]) -> str:
+    """The explanation's first line is the title, and the rest of its first paragraph the summary."""
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    loader = PackageLoader(__package__, ".")
+    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    (title, *summary), *sections = (paragraph.splitlines() for paragraph in explanation.strip().split("\n\n"))
+    drawn = [figure for figure in figures if figure.boxes]
+    return environment.get_template("page.html").render(
+        title=title, summary=summary, sections=sections, figures=drawn, sources=sources, width=WIDTH
+    )
