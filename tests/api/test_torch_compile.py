@@ -169,6 +169,20 @@ def test_what_we_lack_stays_with_pytorch(device):
     x = torch.randn(4, 8, device=device)
     check(function, x, calls=3)
     check(lambda x: (x + 1).as_strided((2, 2), (1, 3), 1) * 2, x)
+    check(lambda x: (x + 1)[0].as_strided((2, 2), (8, 1)) * 2, x)
+
+
+def test_constant_masks_are_dropped_and_others_kept(device):
+    def function(q, hidden):
+        positions = torch.ones(6, device=q.device).cumsum(0)
+        causal = positions[:, None] >= positions
+        masks = causal, (positions > 0)[:, None].expand(6, 6), causal.T, causal & hidden, causal.float()
+        return [F.scaled_dot_product_attention(q, q * 2, q + 1, mask).transpose(1, 2).flatten(2) for mask in masks]
+
+    args = torch.randn(2, 3, 6, 8, device=device), torch.tensor([1, 1, 0, 1, 0, 1], device=device).bool()
+    check(function, *args, calls=3)
+    steps = tw.plan(function, args)._program.steps
+    assert [len(step.node.reads) for step in steps if not step.work] == [3, 3, 4, 4, 4]
 
 
 def test_an_index_out_of_range_is_clamped(device):

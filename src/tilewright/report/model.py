@@ -1,15 +1,18 @@
 """A model's program as plain text."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tilewright.graph.nodes import Foreign
 from tilewright.graph.padding import Padding
 from tilewright.graph.program import Program, Step
+from tilewright.graph.views import View
 from tilewright.report.text import section
 from tilewright.report.units import duration
 from tilewright.scalar.expr import nodes
 from tilewright.tiling.sweep import Sweep
+
+_SHOWN_PORTS = 8
 
 
 def launches(program: Program) -> int:
@@ -50,17 +53,21 @@ def padding_lines(paddings: Sequence[Padding]) -> list[str]:
     return [line(padding) for padding in paddings]
 
 
+def _ports(views: Mapping[str, View]) -> list[str]:
+    lines = [f"{name}: {view.dtype} {view.shape}" for name, view in views.items() if view.size and not view.is_constant]
+    return lines[:_SHOWN_PORTS] + [f"and {len(lines) - _SHOWN_PORTS} more"] * (len(lines) > _SHOWN_PORTS)
+
+
 def explain_program(program: Program) -> str:
     graph, arena = program.graph, program.arena
     foreign = Counter(node.operator for node in graph.nodes if isinstance(node, Foreign))
     seconds = sum(map(program.seconds, program.steps))
-    ends = [("in", name, view) for name, view in graph.inputs.items() if not view.is_constant]
-    ends += [("out", name, view) for name, view in graph.outputs.items()]
     lines = [
         f"model of {launches(program)} launches on {program.target.machine.name}",
         f"predicted {duration(seconds)}{', without what is left to PyTorch' * bool(foreign)}",
         f"activations take {arena.nbytes:,} bytes; the most alive at once is {arena.peak_bytes:,}",
-        *section("Inputs and outputs", (f"{way:<4}{name}: {view.dtype} {view.shape}" for way, name, view in ends)),
+        *section("Inputs", _ports(graph.inputs)),
+        *section("Outputs", _ports(graph.outputs)),
         *section("Steps", _step_lines(program)),
         *section("Padded tensors, written in place by their producers", padding_lines(program.paddings)),
         *section("Left to PyTorch", (f"{count} × {operator}" for operator, count in foreign.items())),

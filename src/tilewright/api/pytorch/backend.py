@@ -13,6 +13,7 @@ from tilewright.api.machines import MachineName, find_machine
 from tilewright.api.models.plan import ModelPlan, SplitPlan
 from tilewright.api.plan import Plan
 from tilewright.api.pytorch.aten import DECOMPOSED
+from tilewright.api.pytorch.attention import defer_masks
 from tilewright.api.pytorch.compiled import Compiled, device_of
 from tilewright.api.pytorch.importer import import_graph, is_ours, known
 from tilewright.errors import InputError, unknown
@@ -35,6 +36,19 @@ def _weights() -> list[int]:
     return [at for at in facts.static_input_indices if at < len(inputs) and not inputs[at].mutates_data]
 
 
+def _trace(
+    module: Any, example_inputs: Sequence[Any], training: Callable[..., Any], inference: Callable[..., Any]
+) -> Any:
+    """From Dynamo's graph to functional graphs of ATen operators, each of which goes to one of the two compilers."""
+    defer_masks(module)
+    compilers = {
+        "fw_compiler": training,
+        "bw_compiler": lambda *traced: training(*traced),
+        "inference_compiler": inference,
+    }
+    return aot_autograd(**compilers, decompositions=_decompositions())(module, example_inputs)
+
+
 def backend(
     module: Any, example_inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Any:
@@ -47,14 +61,7 @@ def backend(
     def compile_graph(is_inference: bool, graph: Any, _: Sequence[Any]) -> Compiled:
         return Compiled(graph, _weights() if freezes and is_inference else (), is_inference, may_capture)
 
-    training, inference = partial(compile_graph, False), partial(compile_graph, True)
-    compiler = aot_autograd(
-        fw_compiler=training,
-        bw_compiler=lambda *traced: training(*traced),
-        inference_compiler=inference,
-        decompositions=_decompositions(),
-    )
-    return compiler(module, example_inputs)
+    return _trace(module, example_inputs, partial(compile_graph, False), partial(compile_graph, True))
 
 
 def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -84,7 +91,7 @@ def plan_module(
     # Dynamo allows each code object only a few compilations, which planning must not use up.
     fresh = FunctionType(_call.__code__.replace(), globals())
     with torch.no_grad():
-        torch.compile(fresh, backend=aot_autograd(fw_compiler=record, decompositions=_decompositions()), dynamic=False)(
+        torch.compile(fresh, backend=partial(_trace, training=record, inference=record), dynamic=False)(
             getattr(function, "_orig_mod", function), args, kwargs
         )
     for graph, arguments, frozen in traced:

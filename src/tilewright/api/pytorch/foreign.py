@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch.utils import _pytree as pytree
 
 from tilewright.api.models.memory import Block, Memory
+from tilewright.graph.constants import elements_of
 from tilewright.graph.views import View
 from tilewright.runtime.arrays import Device, library_of
 from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor
@@ -17,6 +18,7 @@ from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor
 # Known never to wait for the GPU, and to take tensors of any pitch. Pointwise operators are too.
 _PLAIN = (
     "aten::_scaled_dot_product",
+    "tilewright::scaled",
     "aten::convolution",
     "aten::cumsum",
     "aten::index_copy",
@@ -44,7 +46,23 @@ def is_plain(target: Any) -> bool:
     )
 
 
+def is_pure(target: Any) -> bool:
+    is_aten = isinstance(target, torch._ops.OpOverload) and target.namespace == "aten" and target._schema.returns
+    return bool(is_aten) and torch.Tag.nondeterministic_seeded not in target.tags
+
+
+def is_attention(target: Any) -> bool:
+    """Its forward kernels' other results are scratch, whose devices and shapes tracing gets wrong."""
+    return "_scaled_dot_product" in str(target) and "backward" not in str(target)
+
+
+def host_tensor(view: View) -> Any:
+    elements = np.array(elements_of(view.buffer)).view(np.uint8)
+    return TorchMemory(torch.device("cpu")).array(torch.from_numpy(elements), view, 0)
+
+
 def may_alias(target: Any) -> bool:
+    """Such a result is copied, or it could lie in the arena and be overwritten."""
     return not isinstance(target, torch._ops.OpOverload) or bool(target.is_view)
 
 
@@ -77,12 +95,12 @@ class Argument:
 
 
 def caller(
-    target: Any, arguments: Any, layouts: Sequence[Tensor | None], copies: bool = True
+    target: Any, arguments: Any, layouts: Sequence[Tensor | None], must_copy: bool = False
 ) -> Callable[..., list[Any]]:
     """`arguments` is a tree of args and kwargs, with an Argument in the place of each value that a run brings."""
     leaves, structure = pytree.tree_flatten(arguments)
-    must_copy = copies and may_alias(target)  # or the result would lie in the arena, and be overwritten
-    is_asynchronous = copies and "c10d" in str(target) and "wait" not in str(target)  # it would read the arena too late
+    name = target.name() if isinstance(target, torch._ops.OpOverload) else ""
+    is_asynchronous = "c10d" in name and "wait" not in name  # it would read the arena too late
 
     def call(*arrays: Any) -> list[Any]:
         given = (array.clone() if is_asynchronous else array for array in arrays)

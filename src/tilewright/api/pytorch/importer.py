@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
 from tilewright.api.pytorch.aten import OPERATORS, Call, Declined
-from tilewright.api.pytorch.foreign import Argument, caller, is_plain, may_alias
+from tilewright.api.pytorch.attention import ATTENTION, attend, hides_only
+from tilewright.api.pytorch.foreign import Argument, caller, host_tensor, is_attention, is_plain, is_pure, may_alias
 from tilewright.dtypes import DType
 from tilewright.graph.builder import Builder
 from tilewright.graph.constants import Constant
@@ -21,6 +23,7 @@ from tilewright.runtime.log import CHOICES, log
 from tilewright.tiling.tensor import Tensor
 
 _DTYPES = {getattr(torch, dtype.long_name): dtype for dtype in DType}
+_MOST_FOLDED = 1 << 20  # elements of a constant that PyTorch works on while we plan
 _NO_BYTES = Tensor.dense(DType.u8, [0])
 
 
@@ -85,6 +88,29 @@ def _describe(tensor: Any) -> Tensor:
     return library.describe(library.inspect(tensor)[2], "tensor")[0]
 
 
+def _constant(name: str, tensor: Any) -> View:
+    return View.allocate(name, _describe(tensor), known(tensor))
+
+
+def _differs(traced: Any, given: Any) -> bool:
+    """What attention saves for its gradient is not always as traced."""
+    if not isinstance(given, torch.Tensor):
+        return False
+    fixed = (own != size for own, size in zip(traced.shape, given.shape, strict=False) if isinstance(own, int))
+    return (traced.device, traced.dim()) != (given.device, given.dim()) or any(fixed)
+
+
+def _outputs(node: Any) -> list[Any]:
+    traced = node.meta.get("val")
+    return list(traced) if isinstance(traced, list | tuple) else [traced] * (traced is not None)
+
+
+def _used(node: Any) -> set[int]:
+    if isinstance(node.meta.get("val"), list | tuple):
+        return {user.args[1] for user in node.users if user.users}
+    return set(range(len(_outputs(node))))
+
+
 def _name(node: Any) -> str:
     """The path of the innermost module, if there is one, and the node's own name."""
     path = next(reversed(node.meta.get("nn_module_stack", {}).values()), [""])[0]
@@ -99,6 +125,7 @@ class _Importer:
         self.sizes: dict[Any, int] = {}  # of symbols, and of the expressions in them met so far
         self.storages: dict[Any, int] = {}  # which argument each traced storage belongs to
         self.opaque_arguments: set[int] = set()
+        self._hides_only = cache(hides_only)  # layers share their mask
 
     def size(self, traced: Any) -> int:
         if isinstance(traced, int):
@@ -123,7 +150,7 @@ class _Importer:
     def argument(self, node: Any, position: int, given: Any, frozen: Constant | None) -> Any:
         traced = node.meta.get("val")
         pairs = [(traced, given)]
-        if not isinstance(given, torch.Tensor | int | float):
+        if not isinstance(given, torch.Tensor | int | float) or _differs(traced, given):
             return self.opaque_argument(position)
         if isinstance(given, torch.Tensor) and given.layout is torch.strided:
             pairs = [*zip(traced.shape, given.shape, strict=True), *zip(traced.stride(), given.stride(), strict=True)]
@@ -140,7 +167,7 @@ class _Importer:
 
     def attribute(self, node: Any) -> Any:
         value = operator.attrgetter(node.target)(self.module)
-        return View.allocate(node.name, _describe(value), known(value)) if is_ours(value) else value
+        return _constant(node.name, value) if is_ours(value) else value
 
     def call(self, node: Any) -> Any:
         traced, target = node.meta.get("val"), node.target
@@ -152,6 +179,10 @@ class _Importer:
         inputs = [self.values[each] for each in node.all_input_nodes]
         if target is operator.getitem:
             return args[0][args[1]]
+        if target is torch.ops.aten.as_strided.default:
+            return self._restrided(node, *args, **kwargs)
+        if target is ATTENTION:
+            return self._attention(node)
         if isinstance(target, torch._ops.OpOverload):
             if target._schema.is_mutable or "as_strided" in target.name():
                 raise _Untranslatable(f"{target} works on raw storage")
@@ -162,12 +193,12 @@ class _Importer:
         try:
             return self._translated(node, args, kwargs, inputs)
         except Declined:
-            return self._foreign(node)
+            return self._foreign(node, target, node.args)
 
     def _translated(self, node: Any, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: Sequence[Any]) -> Any:
         name = node.target.name().removeprefix("aten::") if isinstance(node.target, torch._ops.OpOverload) else ""
         translate, traced = OPERATORS.get(name if "." in name else f"{name}.default"), node.meta.get("val")
-        outputs = list(traced) if isinstance(traced, list | tuple) else [traced] * (traced is not None)
+        outputs = _outputs(node)
         # Constants belong to no device, so PyTorch's scalars on the host fold too.
         device = None if all(each.is_constant for each in inputs if isinstance(each, View)) else self.device
         if (
@@ -181,8 +212,7 @@ class _Importer:
         if results is None:
             return None
         views: list[View | None] = [results] if isinstance(results, View) else list(results)
-        used = {user.args[1] for user in node.users if user.users} if len(views) > 1 else {0}
-        if any(not (view := views[index]) or view.shape != layouts[index].shape for index in used):
+        if any(not (view := views[index]) or view.shape != layouts[index].shape for index in _used(node)):
             raise Declined
         views = [view and self.g.cast(view, layout.dtype) for view, layout in zip(views, layouts, strict=True)]
         return views if isinstance(traced, list | tuple) else views[0]
@@ -192,8 +222,30 @@ class _Importer:
         wanted = View.allocate(self.g.name, layout)
         return view if view.strides == wanted.strides else self.g.copy_into(wanted, view)
 
-    def _foreign(self, node: Any) -> Any:
-        reads, stays_on_device = [], True
+    def _restrided(
+        self, node: Any, x: Any, shape: Sequence[int], strides: Sequence[int], offset: int | None = None
+    ) -> View:
+        """as_strided indexes the storage that was traced, which `x` stands for only as far as its own elements go."""
+        traced = node.args[0].meta["val"]
+        if isinstance(x, View):
+            start = self.size(traced.storage_offset())
+            stored = View.allocate("", self.layout(traced), offset=start)
+            wanted = stored.with_axes(list(zip(shape, strides, strict=True)), 0 if offset is None else offset - start)
+            if view := wanted.through(stored, x) or wanted.through(stored, self._as_traced(x, self.layout(traced))):
+                return view
+        raise _Untranslatable("as_strided reaches past its tensor")
+
+    def _attention(self, node: Any) -> Any:
+        q, k, v, mask, is_causal, *options = node.args
+        if isinstance(view := self.values[mask], View):
+            lengths = (self.size(each.meta["val"].shape[2]) for each in (q, k))
+            if hidden := self._hides_only(view, *lengths):
+                mask, is_causal = None, hidden == "the future" or is_causal
+        return self._foreign(node, attend, (q, k, v, mask, is_causal, *options))
+
+    def _foreign(self, node: Any, function: Any, args: Sequence[Any]) -> Any:
+        reads: list[View] = []
+        stays_on_device = True
 
         def argument(source: Any) -> Any:
             nonlocal stays_on_device
@@ -209,13 +261,32 @@ class _Importer:
                 return Argument(None, None)
             return value
 
-        arguments, traced = torch.fx.map_arg((node.args, node.kwargs), argument), node.meta.get("val")
-        outputs = list(traced) if isinstance(traced, list | tuple) else [traced] * (traced is not None)
-        layouts = [self.layout(each) if is_ours(each, self.device) else None for each in outputs]
+        arguments, traced = torch.fx.map_arg((args, node.kwargs), argument), node.meta.get("val")
+        used = _used(node) & {0} if is_attention(node.target) else _used(node)
+        layouts = [
+            self.layout(each) if index in used and is_ours(each, self.device) else None
+            for index, each in enumerate(_outputs(node))
+        ]
         if may_alias(node.target):
             layouts = [layout and Tensor.dense(layout.dtype, layout.shape) for layout in layouts]
-        call = caller(node.target, arguments, layouts)
-        results = self.add_foreign(str(node.target), call, reads, layouts, is_plain(node.target) and stays_on_device)
+        call, results = caller(function, arguments, layouts, may_alias(node.target)), list[View | Opaque | None]()
+        if (
+            is_pure(node.target)
+            and all(view.is_constant and view.size <= _MOST_FOLDED for view in reads)
+            and all(layouts[index] for index in used)
+        ):
+            results += [
+                layout and _constant(self.g.name, value)
+                for layout, value in zip(layouts, call(*map(host_tensor, reads)), strict=True)
+            ]
+        else:
+            results += self.add_foreign(
+                str(node.target).removeprefix("tilewright."),
+                call,
+                reads,
+                layouts,
+                is_plain(node.target) and stays_on_device,
+            )
         return results if isinstance(traced, list | tuple) else next(iter(results), None)
 
     def add_foreign(
@@ -260,7 +331,7 @@ def _whole(module: Any, count: int, reason: str) -> Imported:
     importer = _Importer(module, None, None)
     reads = [importer.opaque_argument(position).view for position in range(count)]
     layouts = [None] * len(pytree.arg_tree_leaves(*module.graph.output_node().args))
-    call = caller(module, ([Argument(None, None)] * count, {}), layouts, copies=False)
+    call = caller(module, ([Argument(None, None)] * count, {}), layouts)
     return importer.imported(importer.add_foreign(f"whole graph, as {reason}", call, reads, layouts, False))
 
 
