@@ -1,0 +1,113 @@
+"""Published models on the CPU, in fp32: each is checked against its peer, and then timed beside it.
+
+    python benchmarks/real_models.py [minilm-onnx] [resnet50-onnx] [resnet50] [bert] [gpt2] [generate] [unet]
+
+It needs transformers, diffusers and onnxruntime, and downloads the weights from Hugging Face. The UNet's are random.
+"""
+
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+
+import tilewright as tw
+from tilewright.api.pytorch.backend import backend
+from tilewright.bench.contest import OURS, PAUSE_SECONDS
+from tilewright.bench.models import PEER, contest
+from tilewright.runtime.timing import host_stopwatch, interleaved_medians
+
+TOKENS = torch.randint(1000, 30000, (8, 128), generator=torch.manual_seed(0))
+MASK = (torch.arange(128) < torch.tensor([128, 128, 100, 128, 64, 128, 17, 128])[:, None]).long()
+
+
+def report(peer, ours, theirs, error, note):
+    print(f"{ours * 1e3:7.1f} ms, {peer} {theirs * 1e3:7.1f} ms: {theirs / ours:.2f}×, error {error:.1e}, {note}")
+
+
+def with_onnx_runtime(path, **inputs):
+    model = tw.compile(path, machine="cpu")
+    outcome, arena = contest(model, inputs), model.plan._program.arena
+    note = f"activations {arena.nbytes / arena.peak_bytes:.2f}× the most alive"
+    report(PEER, outcome.seconds[OURS], outcome.seconds[PEER], outcome.error, note)
+
+
+def beside_eager(ours, eager):
+    start = time.perf_counter()
+    actual, first_call = ours().double(), time.perf_counter() - start
+    expected = eager().double()
+    error = ((actual - expected).norm() / expected.norm()).item()
+    assert error < 1e-4, error
+    times = interleaved_medians([host_stopwatch(call, pause=PAUSE_SECONDS) for call in (ours, eager)], rounds=5)
+    report("eager", *times, error, f"first call {first_call:.1f} s")
+
+
+def with_eager(model, *args, **kwargs):
+    ours = torch.compile(model.eval(), backend=backend, options={"freeze": True})
+    beside_eager(lambda: ours(*args, **kwargs)[0], lambda: model(*args, **kwargs)[0])
+
+
+def resnet50():
+    return transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+
+
+def gpt2():
+    return transformers.GPT2LMHeadModel.from_pretrained("openai-community/gpt2")
+
+
+def minilm_onnx():
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    with_onnx_runtime(path, input_ids=TOKENS.numpy(), attention_mask=MASK.numpy(), token_type_ids=np.zeros_like(MASK))
+
+
+def resnet50_onnx():
+    image = torch.randn(1, 3, 224, 224)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "resnet50.onnx"
+        torch.onnx.export(resnet50(), (image,), path, input_names=["pixels"], dynamo=False)
+        with_onnx_runtime(path, pixels=image.numpy())
+
+
+def generate():
+    """32 greedy tokens after a prompt of 16. The error is that of the token ids."""
+    models = gpt2(), gpt2()
+    models[0].forward = torch.compile(models[0].forward, backend=backend, options={"freeze": True})
+    options = {"attention_mask": MASK[:1, :16], "min_new_tokens": 32, "max_new_tokens": 32, "pad_token_id": 0}
+    beside_eager(*(partial(model.generate, TOKENS[:1, :16], do_sample=False, **options) for model in models))
+
+
+def unet():
+    import diffusers
+
+    blocks = {"down_block_types": ["DownBlock2D", "AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D", "UpBlock2D"]}
+    with_eager(
+        diffusers.UNet2DModel(32, block_out_channels=[64, 128], **blocks),
+        torch.randn(2, 3, 32, 32),
+        torch.tensor([10, 500]),
+    )
+
+
+CASES = {
+    "minilm-onnx": minilm_onnx,
+    "resnet50-onnx": resnet50_onnx,
+    "resnet50": lambda: with_eager(resnet50(), torch.randn(1, 3, 224, 224)),
+    "bert": lambda: with_eager(
+        transformers.BertModel.from_pretrained("google-bert/bert-base-uncased"), TOKENS[2:4], MASK[2:4]
+    ),
+    "gpt2": lambda: with_eager(gpt2(), TOKENS[:2]),
+    "generate": generate,
+    "unet": unet,
+}
+
+if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    with torch.no_grad():
+        for name in sys.argv[1:] or CASES:
+            print(f"{name:<15}", end="", flush=True)
+            CASES[name]()
