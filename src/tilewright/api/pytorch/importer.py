@@ -276,7 +276,7 @@ class _Importer:
             and all(layouts[index] for index in used)
         ):
             results += [
-                layout and _constant(self.g.name, value)
+                _constant(self.g.name, value) if layout else None
                 for layout, value in zip(layouts, call(*map(host_tensor, reads)), strict=True)
             ]
         else:
