@@ -21,8 +21,9 @@ class Box(NamedTuple):
 
     @property
     def fitted_label(self) -> str:
+        """Names in a model differ at their ends."""
         room = int((self.width - 4) / _CHARACTER_WIDTH) if self.height >= 12 else 0
-        return self.label if len(self.label) <= room else f"{self.label[: room - 1]}…" if room > 3 else ""
+        return self.label if len(self.label) <= room else f"…{self.label[1 - room :]}" if room > 5 else ""
 
 
 class Line(NamedTuple):

@@ -50,7 +50,8 @@ def evaluate(
     expr: Expr, acc: NDArray[Any], tensors: Sequence[NDArray[Any]] = (), scalars: Sequence[float] = ()
 ) -> NDArray[Any]:
     def leaf(node: Expr) -> Any:
-        inputs: dict[str, Any] = {"tensor": tensors, "scalar": scalars, "acc": [acc], "const": [node.value]}
-        return inputs[node.op][node.index]
+        if node.op in ("tensor", "scalar"):
+            return (tensors if node.op == "tensor" else scalars)[node.index]
+        return {"acc": acc, "const": node.value, "int": node.index}[node.op]
 
     return np.asarray(interpret(expr, OPERATIONS, leaf))

@@ -6,6 +6,7 @@ from math import prod
 from tilewright.backends.cuda import codegen, params
 from tilewright.backends.cuda.launch import Launch
 from tilewright.backends.cuda.params import Address
+from tilewright.hardware.calibration import hopper_costs
 from tilewright.hardware.machine import Gpu
 from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor, ceil_div
 
@@ -33,7 +34,8 @@ class Copy:
         return len(self.target.span) + MAX_ALIGNMENT
 
     def seconds(self, machine: Gpu) -> float:
-        return 2e-6 + (self.source.distinct_bytes + self.nbytes) / machine.memory_bandwidth
+        traffic = self.source.distinct_bytes + self.nbytes
+        return hopper_costs().launch / machine.clock_hz + traffic / machine.memory_bandwidth
 
     def launch(self, source: Address, target: Address, dependent: bool) -> Launch:
         extents = [extent if stride else 1 for extent, stride in self.target.axes]

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 
 from tilewright.backends.cuda import codegen, params
 from tilewright.backends.cuda.params import Address, Field
-from tilewright.dtypes import DType, accumulator
+from tilewright.dtypes import accumulator
 from tilewright.tiling.problem import Conv, Problem
 from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor, merge_axes
 
@@ -81,13 +81,13 @@ class Output:
     def run(self) -> int:
         """How many adjacent columns can always be stored at once."""
         out, size = self.out, self.out.dtype.itemsize
-        return (
-            gcd(out.row_alignment(-1), MAX_ALIGNMENT, out.shape[-1] * size) // size or 1 if out.strides[-1] == 1 else 1
-        )
+        if out.strides[-1] != 1:
+            return 1
+        return max(1, gcd(out.row_alignment(-1), MAX_ALIGNMENT, out.shape[-1] * size) // size)
 
     def definitions(self, run: int, accesses: list[Access] | None = None) -> list[str]:
         """`run` is how many adjacent columns the kernel would like to store at once."""
-        dtype: DType = self.problem.dtype
+        dtype = self.problem.dtype
         return [
             codegen.aliases(Input=dtype, Sum=accumulator(dtype), Output=self.out.dtype),
             codegen.constants(SIDES=len(self.sides), SCATTERED=self.scattered, STORE_RUN=gcd(run, self.run)),

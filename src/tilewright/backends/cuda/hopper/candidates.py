@@ -71,24 +71,24 @@ def _depth(seen: Product) -> int:
     return min((64, 32, 16), key=lambda depth: ceil_div(seen.depth, depth) * (depth + 16))
 
 
-def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
-    plain = product(problem)
-    groups, m, n = plain.output.extents
-    if plain.gather and groups == 1 and n <= _WIDTHS[-1]:
-        base = GpuChoices(
-            block_m=64, block_n=round_up(max(n, 1), 16), block_k=_depth(plain), stages=2, slots=1, patches=True
-        )
+def _on_patches(seen: Product) -> Iterator[GpuChoices]:
+    groups, _, n = seen.output.extents
+    if seen.gather and groups == 1 and 0 < n <= _WIDTHS[-1]:
+        base = GpuChoices(block_m=64, block_n=round_up(n, 16), block_k=_depth(seen), stages=2, slots=1, patches=True)
         for block_m, pingpong in (64, True), (128, True), (128, False), (192, False):
-            shape, stages_side = (
-                replace(base, block_m=block_m, pingpong=pingpong),
-                stageable_side(plain.output) is not None,
-            )
-            yield _filled(shape, problem.out.dtype, machine.shared_bytes, stages_side, plain.gather)
+            yield replace(base, block_m=block_m, pingpong=pingpong)
+
+
+def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
+    plain, dtype = product(problem), problem.out.dtype
+    _, m, n = plain.output.extents
     may_swap = not plain.gather and (m < min(n, 129) or not plain.output.out.is_contiguous_along(-1))
     for swap in (False, True) if may_swap else (False,):
         seen = product(problem, swap)
         stages_side = stageable_side(seen.output) is not None
+        for shape in _on_patches(seen):
+            yield _filled(shape, dtype, machine.shared_bytes, stages_side, seen.gather)
         for shape in _shapes(seen, machine, swap):
-            yield _filled(shape, problem.out.dtype, machine.shared_bytes, stages_side)
-            if shape.block_m + shape.block_n <= 192 and not shape.pingpong:
-                yield _filled(shape, problem.out.dtype, half_of_shared(machine.shared_bytes), stages_side)
+            yield _filled(shape, dtype, machine.shared_bytes, stages_side)
+            if shape.block_m + shape.block_n <= 192 and not shape.pingpong:  # leaves room for the next launch
+                yield _filled(shape, dtype, half_of_shared(machine.shared_bytes), stages_side)
