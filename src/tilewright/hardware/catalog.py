@@ -11,8 +11,9 @@ import msgspec
 
 from tilewright.errors import InputError, unknown
 from tilewright.hardware.machine import AmdGpu, Cpu, Gpu, Machine
+from tilewright.hardware.tensix import Tensix
 
-AnyMachine: TypeAlias = Cpu | Gpu | AmdGpu
+AnyMachine: TypeAlias = Cpu | Gpu | AmdGpu | Tensix
 _FOLDER = Path(__file__).parent / "machines"
 
 

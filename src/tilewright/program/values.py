@@ -34,6 +34,12 @@ class Value:
     def __floordiv__(self, other: Int) -> Int:
         return apply("/", self, other)
 
+    def __rfloordiv__(self, other: int) -> Int:
+        return apply("/", other, self)
+
+    def __rmod__(self, other: int) -> Int:
+        return apply("%", other, self)
+
     def __mod__(self, other: Int) -> Int:
         return apply("%", self, other)
 

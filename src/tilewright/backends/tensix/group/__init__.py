@@ -1,0 +1,1 @@
+"""One matmul shared by a group of cores: its plan, kernels, cost and simulation."""

@@ -1,0 +1,248 @@
+"""The reader, compute and writer kernels of a group. Every member runs the same three, with its own arguments.
+
+A shared block moves in a rendezvous. Each receiver reserves its pages and adds one to the leader's ready semaphore.
+The leader reads the block, waits for all of them, multicasts it, and then multicasts the number of blocks so far
+to every arrival semaphore, its own too. Both counts only rise, so nothing is ever reset.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from tilewright.backends.tensix.device import buffers, dataflow, matrix
+from tilewright.backends.tensix.device.metalium import INTEGER
+from tilewright.backends.tensix.group.blocking import BUFFER_NUMBERS, CONTROL, STAGES, Blocking
+from tilewright.backends.tensix.group.team import INPUTS, READER_NOC, WRITER_NOC, Side
+from tilewright.program.routine import Routine, Writer
+from tilewright.program.values import Call, Constant, Int, minimum
+
+PREFIXES: dict[Side, str] = {"activation": "a", "weight": "b", "output": "out"}
+NOCS = {"reader": READER_NOC, "writer": WRITER_NOC}
+
+
+class _Span(NamedTuple):
+    first: Int
+    size: Int
+
+
+class _Block(NamedTuple):
+    number: Int
+    rows: _Span
+    columns: _Span
+
+
+class _Kernel:
+    """The walk over blocks and sub-blocks that the three kernels must agree on."""
+
+    def __init__(self, name: str, blocking: Blocking) -> None:
+        self.code, self.blocking = Writer(name, INTEGER), blocking
+        self.block = Constant("BLOCK_M", blocking.block_m), Constant("BLOCK_N", blocking.block_n)
+        self.subblock = Constant("SUB_M", blocking.subblock[0]), Constant("SUB_N", blocking.subblock[1])
+        self.depth = Constant("DEPTH", blocking.depth)
+        self.m_blocks, self.n_blocks, self.steps = (self.code.parameter(f"{axis}_blocks") for axis in "mnk")
+        self.whole_subblocks = [
+            blocking.is_even(axis) and self.block[axis].value % self.subblock[axis].value == 0 for axis in (0, 1)
+        ]
+
+    def buffer(self, side: Side) -> Constant:
+        return Constant(f"CB_{PREFIXES[side].upper()}", BUFFER_NUMBERS[side])
+
+    def pages(self, side: Side) -> Int:
+        return self.block[INPUTS.index(side)] * self.depth
+
+    @contextmanager
+    def blocks(self) -> Iterator[_Block]:
+        code = self.code
+        with code.loop("m", self.m_blocks) as m, code.loop("n", self.n_blocks) as n:
+            yield _Block(m * self.n_blocks + n, self._span(0, m), self._span(1, n))
+
+    def _span(self, axis: int, index: Int) -> _Span:
+        """A narrow member's last block may be short, or empty."""
+        name, size = ("row", "column")[axis], self.block[axis]
+        if self.blocking.is_even(axis):
+            return _Span(index * size, size)
+        total = self.code.parameter(f"{name}_count")
+        return _Span(index * size, self.code.let(f"{name}s", minimum(total - minimum(total, index * size), size)))
+
+    @contextmanager
+    def subblocks(self, block: _Block) -> Iterator[tuple[_Span, _Span]]:
+        code, (tall, wide) = self.code, self.subblock
+        with code.loop("row", block.rows.size, step=tall) as row:
+            rows = tall if self.whole_subblocks[0] else code.let("tall", minimum(block.rows.size - row, tall))
+            with code.loop("column", block.columns.size, step=wide) as column:
+                rest = block.columns.size - column
+                columns = wide if self.whole_subblocks[1] else code.let("wide", minimum(rest, wide))
+                yield _Span(row, rows), _Span(column, columns)
+
+
+class _Mover(_Kernel):
+    """The reader or the writer. Each moves the operands that travel on its NoC."""
+
+    def routine(self, name: str) -> Routine:
+        code, team = self.code, self.blocking.team
+        inputs = [side for side in INPUTS if team.noc(side) == NOCS[name]]
+        code.do(dataflow.guard_waits(self.word(f"{name} status"), self.word("stop flag"), code.parameter("spin_limit")))
+        self.bases = {
+            side: code.let(f"{PREFIXES[side]}_base", buffers.write_pointer(self.buffer(side)))
+            for side in filter(team.shares, inputs)
+        }
+        with self.blocks() as block:
+            if inputs:
+                with code.loop("k", self.steps) as k:
+                    self.fetch(inputs, block, k)
+            if team.noc("output") == NOCS[name]:
+                self.store(block)
+        code.do(dataflow.finish_writes())
+        return code.routine()
+
+    def word(self, name: str) -> Int:
+        return self.code.parameter("control") + Constant(name.upper().replace(" ", "_"), CONTROL[name])
+
+    def argument(self, side: Side, name: str) -> Int:
+        return self.code.parameter(f"{PREFIXES[side]}_{name}")
+
+    def tile_bytes(self, side: Side) -> Constant:
+        return Constant(f"{PREFIXES[side].upper()}_TILE_BYTES", self.blocking.format(side).tile_bytes)
+
+    def address(self, side: Side, row: Int, column: Int) -> Call:
+        """Of a tile, by its place in the member's part of the operand."""
+        operand, base = self.blocking.operand(side), self.argument(side, "address")
+        pitch = Constant(f"{PREFIXES[side].upper()}_PAGE_BYTES", operand.page_bytes)
+        if side == "activation" and operand.place == "l1":
+            held = Constant("SHARD_DEPTH", self.blocking.shard_depth)
+            column = self.code.let("depth", column)
+            owner = self.code.parameter("a_owners_x")[column // held]
+            return dataflow.noc_address(owner, self.argument(side, "y"), base + (row * held + column % held) * pitch)
+        steps = row * self.argument(side, "row_step") + column * self.argument(side, "column_step")
+        page = self.code.let("page", self.argument(side, "first_page") + steps)
+        if operand.place == "interleaved":
+            return dataflow.interleaved_page(base, page, pitch)
+        return dataflow.noc_address(self.argument(side, "x"), self.argument(side, "y"), base + page * pitch)
+
+    def fetch(self, sides: list[Side], block: _Block, k: Int) -> None:
+        """One step's blocks, of which at most one is shared."""
+        code, depth = self.code, _Span(k * self.depth, self.depth)
+        spans = {"activation": (block.rows, depth), "weight": (depth, block.columns)}
+        slots = {}
+        for side in sides:
+            code.do(buffers.reserve_back(self.buffer(side), self.pages(side)))
+            slots[side] = code.let(f"{PREFIXES[side]}_slot", buffers.write_pointer(self.buffer(side)))
+            if side not in self.bases:
+                self.read(side, slots[side], *spans[side])
+                continue
+            with code.when(self.argument(side, "leads")):
+                self.read(side, slots[side], *spans[side])
+            with code.otherwise():
+                leader = self.argument(side, "leader_x"), self.argument(side, "leader_y")
+                code.do(dataflow.signal(dataflow.noc_address(*leader, self.word(f"{side} ready"))))
+        code.do(dataflow.read_barrier())
+        for side in self.bases:
+            step, (rows, columns) = code.let("step", block.number * self.steps + k), spans[side]
+            with code.when(self.argument(side, "leads")):
+                self.lead(side, slots[side], rows.size * columns.size, step)
+            code.do(dataflow.wait_for_count(self.word(f"{side} arrival"), step + 1))
+        code.do(*(buffers.push_back(self.buffer(side), self.pages(side)) for side in sides))
+
+    def read(self, side: Side, slot: Int, rows: _Span, columns: _Span) -> None:
+        code, nbytes = self.code, self.tile_bytes(side)
+        with code.loop("i", rows.size) as i, code.loop("j", columns.size) as j:
+            source = self.address(side, rows.first + i, columns.first + j)
+            code.do(dataflow.read(source, slot + (i * columns.size + j) * nbytes, nbytes))
+
+    def lead(self, side: Side, slot: Int, tiles: Int, step: Int) -> None:
+        code, nbytes, count = self.code, self.tile_bytes(side), self.argument(side, "destinations")
+        corners = [self.argument(side, f"{corner}_{axis}") for corner in ("start", "end") for axis in "xy"]
+        arrival = dataflow.multicast_address(*corners, self.word(f"{side} arrival"))
+        code.comment("The receivers' pages are at this address too, as long as it follows from the step.")
+        code.do(
+            dataflow.check_pointer(slot, self.bases[side] + step % STAGES * self.pages(side) * nbytes),
+            dataflow.wait_for_count(self.word(f"{side} ready"), (step + 1) * self.argument(side, "receivers")),
+            dataflow.multicast(slot, dataflow.multicast_address(*corners, slot), tiles * nbytes, count),
+            dataflow.multicast_count(self.word(f"{side} valid"), arrival, step + 1, count),
+        )
+
+    def store(self, block: _Block) -> None:
+        code, buffer = self.code, self.buffer("output")
+        with (
+            self.subblocks(block) as (rows, columns),
+            code.loop("i", rows.size) as i,
+            code.loop("j", columns.size) as j,
+        ):
+            target = self.address("output", block.rows.first + rows.first + i, block.columns.first + columns.first + j)
+            code.do(
+                buffers.wait_front(buffer, 1),
+                dataflow.write(buffers.read_pointer(buffer), target, self.tile_bytes("output")),
+                dataflow.flush(),
+                buffers.pop_front(buffer, 1),
+            )
+
+
+class _Compute(_Kernel):
+    def routine(self) -> Routine:
+        code, out, spills = self.code, self.buffer("output"), self.blocking.depth < self.blocking.kt
+        self.inputs = [self.buffer(side) for side in INPUTS]
+        self.partials = Constant("CB_PARTIALS", BUFFER_NUMBERS["partial sums"])
+        pages = self.block[0] * self.block[1]
+        code.do(matrix.start_up(*self.inputs, out))
+        with self.blocks() as block:
+            if spills:
+                code.comment("All steps but the last add their products to the partial sums in L1.")
+                code.do(buffers.reserve_back(self.partials, pages), matrix.pack_into(self.partials))
+                with code.loop("k", self.steps - 1) as k:
+                    self.accumulate(block, k)
+                code.do(buffers.push_back(self.partials, pages), buffers.wait_front(self.partials, pages))
+                code.comment("The last step starts from them, and hands the results to the writer.")
+                code.do(matrix.pack_into(out))
+            self.finish(block, spills)
+            if spills:
+                code.do(buffers.pop_front(self.partials, pages))
+        return code.routine()
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        self.code.do(*(buffers.wait_front(self.buffer(side), self.pages(side)) for side in INPUTS))
+        yield
+        self.code.do(*(buffers.pop_front(self.buffer(side), self.pages(side)) for side in INPUTS))
+
+    def prepare(self, rows: Int, columns: Int) -> Call:
+        return matrix.prepare_multiply(*self.inputs, rows, columns, self.depth)
+
+    def multiply(self, block: _Block, rows: _Span, columns: _Span) -> Call:
+        sizes = rows.size, columns.size, self.depth, block.columns.size
+        return matrix.multiply(*self.inputs, rows.first, columns.first, *sizes)
+
+    def partial(self, rows: _Span, columns: _Span) -> tuple[Int, Int, Int]:
+        """The buffer, first tile and tiles of a sub-block's sums, which lie together."""
+        return self.partials, rows.first * self.block[1] + columns.first * rows.size, rows.size * columns.size
+
+    def accumulate(self, block: _Block, k: Int) -> None:
+        code, alike = self.code, all(self.whole_subblocks)
+        if alike:
+            code.do(self.prepare(*self.subblock))
+        with self.step(), self.subblocks(block) as (rows, columns):
+            if not alike:
+                code.do(self.prepare(rows.size, columns.size))
+            code.do(matrix.acquire(), self.multiply(block, rows, columns), matrix.hand_to_packer())
+            code.do(matrix.spill(*self.partial(rows, columns), k > 0), matrix.release())
+
+    def finish(self, block: _Block, spilled: bool) -> None:
+        code, out = self.code, self.buffer("output")
+        with self.step(), self.subblocks(block) as (rows, columns):
+            code.do(matrix.acquire())
+            if spilled:
+                code.do(matrix.reload(*self.partial(rows, columns), self.buffer("weight")))
+            code.do(self.prepare(rows.size, columns.size), self.multiply(block, rows, columns))
+            if self.blocking.function:
+                code.do(matrix.FUNCTIONS[self.blocking.function](rows.size * columns.size))
+            code.do(matrix.hand_to_packer())
+            with code.loop("tile", rows.size * columns.size) as tile:
+                code.do(buffers.reserve_back(out, 1), matrix.pack_tile(tile, out), buffers.push_back(out, 1))
+            code.do(matrix.release())
+
+
+def routines(blocking: Blocking) -> dict[str, Routine]:
+    return {
+        "reader": _Mover("reader", blocking).routine("reader"),
+        "compute": _Compute("compute", blocking).routine(),
+        "writer": _Mover("writer", blocking).routine("writer"),
+    }

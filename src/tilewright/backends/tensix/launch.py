@@ -1,0 +1,138 @@
+"""Launches a group's kernels on a card, through the user's own ttnn."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from tilewright.backends.tensix.device.dataflow import WORD_BYTES, Status
+from tilewright.backends.tensix.device.metalium import argument_words
+from tilewright.backends.tensix.formats import FIDELITIES, FP32
+from tilewright.backends.tensix.group.blocking import BUFFER_NUMBERS, CONTROL, CONTROL_BYTES
+from tilewright.backends.tensix.group.kernels import NOCS, PREFIXES
+from tilewright.backends.tensix.group.plan import GroupPlan
+from tilewright.backends.tensix.group.team import SIDES
+from tilewright.errors import DeviceError, InputError
+from tilewright.hardware.catalog import load_machine
+from tilewright.hardware.tensix import Tensix
+
+TTNN_DTYPES = {"bf16": "bfloat16", "fp32": "float32", "bfp8_b": "bfloat8_b", "bfp4_b": "bfloat4_b"}
+_CIRCULAR_BUFFERS = 64  # ttnn wants an unpack mode for as many as any chip has
+
+
+def machine_of(device: Any) -> Tensix:
+    """The built-in machine that is most like the device, cut down to the grid that it offers."""
+    grid, banks, name = device.compute_with_storage_grid_size(), device.dram_grid_size().x, device.arch().name.lower()
+    alike = {"wormhole_b0": "n150" if grid.y >= 8 else "n300", "blackhole": "p150" if banks >= 8 else "p100"}
+    if name not in alike or device.get_num_devices() != 1:
+        raise InputError(f"the tensors are on {device.get_num_devices()} of {name}; use one Wormhole or Blackhole chip")
+    machine = load_machine(alike[name])
+    assert isinstance(machine, Tensix)
+    return replace(machine, grid=(min(grid.y, len(machine.worker_rows)), min(grid.x, len(machine.worker_columns))))
+
+
+class Launch:
+    """The plan's operands must be interleaved or block-sharded, as the tensors are.
+
+    The device has the last word on addresses, on coordinates, which harvesting shifts, and on the number of banks.
+    """
+
+    def __init__(self, plan: GroupPlan, device: Any) -> None:
+        self.ttnn = ttnn = sys.modules["ttnn"]
+        self.plan, self.device, self.blocking, self.sources = plan, device, plan._blocking, plan.sources()
+        machine = self.blocking.team.machine
+        self.cores = [
+            ttnn.CoreCoord(machine.worker_columns.index(x), machine.worker_rows.index(y))
+            for x, y in self.blocking.team.cores
+        ]
+        self.ranges = ttnn.CoreRangeSet([]).merge(
+            ttnn.CoreRangeSet([ttnn.CoreRange(core, core) for core in self.cores])
+        )
+        self.translated: dict[str, dict[int, int]] = {"_x": {}, "_y": {}}
+        for (x, y), core in zip(self.blocking.team.cores, self.cores, strict=True):
+            actual = device.worker_core_from_logical_core(core)
+            self.translated["_x"][x], self.translated["_y"][y] = actual.x, actual.y
+
+    def __call__(self, a: Any, b: Any, out: Any, stopped: bool = False) -> None:
+        """Returns when the kernels have ended, since it reads their status. `stopped` sets the stop flag first."""
+        ttnn, words = self.ttnn, np.zeros((len(self.cores), CONTROL_BYTES // WORD_BYTES), np.uint32)
+        words[:, CONTROL["stop flag"] // WORD_BYTES] = stopped
+        shards = ttnn.ShardSpec(self.ranges, [1, words.shape[1]], ttnn.ShardOrientation.ROW_MAJOR)
+        in_l1 = ttnn.MemoryConfig(ttnn.TensorMemoryLayout.HEIGHT_SHARDED, ttnn.BufferType.L1, shards)
+        try:
+            control = ttnn.to_device(ttnn.Tensor(words, ttnn.uint32), self.device, memory_config=in_l1)
+            tensors = zip(SIDES, (a, b, out), strict=True)
+            addresses = {f"{PREFIXES[side]}_address": tensor.buffer_address() for side, tensor in tensors}
+            ttnn.generic_op([a, b, control, out], self._program({**addresses, "control": control.buffer_address()}))
+            self._check(np.reshape(control.cpu().to_list(), words.shape))
+        except RuntimeError as error:
+            raise DeviceError(
+                f"ttnn could not run the kernels: {str(error).partition('backtrace')[0].strip()}"
+            ) from error
+
+    def _check(self, words: Any) -> None:
+        by_rows = sorted(self.blocking.team.cores, key=lambda core: core[::-1])  # as the shards lie
+        faults = [
+            f"{kernel} of core {core}: {Status(status).name.lower().replace('_', ' ')}"
+            for core, own in zip(by_rows, words, strict=True)
+            for kernel in NOCS
+            if (status := own[CONTROL[f"{kernel} status"] // WORD_BYTES])
+        ]
+        if faults:
+            raise DeviceError(f"{len(faults)} kernels gave up, so the result is void; {'; '.join(faults[:4])}")
+
+    def _program(self, addresses: Mapping[str, int]) -> Any:
+        ttnn = self.ttnn
+        buffers = [
+            ttnn.CBDescriptor(
+                buffer.nbytes,
+                self.ranges,
+                [
+                    ttnn.CBFormatDescriptor(
+                        buffer.number, getattr(ttnn, TTNN_DTYPES[buffer.format.name]), buffer.format.tile_bytes
+                    )
+                ],
+            )
+            for buffer in self.plan.buffers
+        ]
+        return ttnn.ProgramDescriptor(
+            kernels=[self._kernel(name, addresses) for name in self.plan._routines], cbs=buffers
+        )
+
+    def _kernel(self, name: str, addresses: Mapping[str, int]) -> Any:
+        ttnn, arguments = self.ttnn, self.ttnn.RuntimeArgs()
+        for member, core in zip(self.plan.members, self.cores, strict=True):
+            own = {key: self._on_device(key, value) for key, value in getattr(member, name).items()}
+            arguments[core.x][core.y] = argument_words(self.plan._routines[name], {**own, **addresses})
+        return ttnn.KernelDescriptor(
+            kernel_source=self.sources[f"{name}.cpp"],
+            source_type=ttnn.KernelDescriptor.SourceType.SOURCE_CODE,
+            core_ranges=self.ranges,
+            runtime_args=arguments,
+            config=self._mover(NOCS[name]) if name in NOCS else self._compute(),
+        )
+
+    def _on_device(self, name: str, value: Any) -> Any:
+        """The arguments that are coordinates end in _x or _y."""
+        if isinstance(value, list):
+            return [self._on_device(name, each) for each in value]
+        return self.translated[name[-2:]][value] if name[-2:] in self.translated else value
+
+    def _mover(self, noc: int) -> Any:
+        ttnn = self.ttnn
+        processor = getattr(ttnn.DataMovementProcessor, f"RISCV_{1 - noc}")
+        return ttnn.DataMovementConfigDescriptor(processor, getattr(ttnn.NOC, f"NOC_{noc}"))
+
+    def _compute(self) -> Any:
+        ttnn, arithmetic = self.ttnn, self.blocking.arithmetic
+        config = ttnn.ComputeConfigDescriptor(
+            math_fidelity=getattr(ttnn.MathFidelity, FIDELITIES[arithmetic.phases - 1]),
+            fp32_dest_acc_en=arithmetic.sums is FP32,
+        )
+        if arithmetic.sums is FP32:  # or partial sums would lose bits on their way back through a source register
+            modes = [ttnn.UnpackToDestMode.Default] * _CIRCULAR_BUFFERS
+            modes[BUFFER_NUMBERS["partial sums"]] = ttnn.UnpackToDestMode.UnpackToDestFp32
+            config.unpack_to_dest_mode = modes
+        return config

@@ -1,0 +1,119 @@
+"""The printed kernels, compiled and run by Tenstorrent's own stack, on a card or an instruction-level simulator."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tilewright.backends.tensix.launch import Launch, machine_of
+from tilewright.scalar.activations import ACTIVATIONS
+from tilewright.scalar.expr import ACC
+from tilewright.scalar.meaning import evaluate
+from tilewright.tensix import Operand, plan_group
+
+ttnn = pytest.importorskip("ttnn", reason="needs Tenstorrent's ttnn")
+
+
+@pytest.fixture(scope="module")
+def card():
+    device = ttnn.open_device(device_id=0)
+    yield device
+    ttnn.close_device(device)
+
+
+def integers(seed, *shape, most=2):
+    return np.random.default_rng(seed).integers(-most, most + 1, shape).astype(np.float32)
+
+
+def upload(card, array, dtype="bfloat16", memory=None):
+    tensor = ttnn.Tensor(array.ravel().tolist(), list(array.shape), getattr(ttnn, dtype), ttnn.TILE_LAYOUT)
+    return ttnn.to_device(tensor, card, memory_config=memory or ttnn.DRAM_MEMORY_CONFIG)
+
+
+def download(tensor):
+    return np.array(tensor.cpu().to_list(), np.float32).reshape(list(tensor.shape))
+
+
+def group(card, mode, tiles, grid, **options):
+    machine = machine_of(card)
+    places = {"activation": Operand.interleaved(), "weight": Operand.interleaved()}
+    options = {**places, "output": Operand.interleaved(format="fp32"), "prefetch_tiles": 1, **options}
+    return plan_group(*tiles, machine.rectangle(*grid), mode=mode, machine=machine.name, **options)
+
+
+def run(card, plan, tiles, memory=None, **options):
+    m, k, n = (32 * count for count in tiles)
+    a, b, copies = integers(0, m, k), integers(1, k, n), len(plan.members) if plan.mode == "independent" else 1
+    out = upload(card, np.full((copies * m, n), 7, np.float32), "float32", memory and memory(m, n))
+    Launch(plan, card)(upload(card, a, memory=memory and memory(m, k)), upload(card, b), out, **options)
+    np.testing.assert_array_equal(download(out), np.tile(a @ b, (copies, 1)))
+
+
+@pytest.mark.parametrize(
+    ("mode", "tiles", "grid", "options"),
+    [
+        ("independent", (1, 2, 2), (1, 2), {"prefetch_tiles": 2}),
+        ("split", (2, 2, 3), (1, 2), {}),
+        ("cooperative", (1, 3, 4), (2, 2), {"leader": 2}),
+        ("cooperative", (3, 2, 5), (1, 2), {"ragged": True}),
+        ("cooperative_2d", (2, 4, 3), (2, 3), {"prefetch_tiles": 2}),
+        ("cooperative_2d", (3, 3, 3), (2, 2), {"ragged": True, "leader": 3}),
+    ],
+    ids=["independent", "split", "cooperative", "ragged", "2d", "ragged-2d"],
+)
+def test_every_mode_equals_numpy(card, mode, tiles, grid, options):
+    run(card, group(card, mode, tiles, grid, **options), tiles)
+
+
+def test_block_sharded_operands(card):
+    def memory(rows, columns):
+        cores = ttnn.CoreRangeSet([ttnn.CoreRange(ttnn.CoreCoord(0, 0), ttnn.CoreCoord(1, 1))])
+        shards = ttnn.ShardSpec(cores, [rows // 2, columns // 2], ttnn.ShardOrientation.ROW_MAJOR)
+        return ttnn.MemoryConfig(ttnn.TensorMemoryLayout.BLOCK_SHARDED, ttnn.BufferType.L1, shards)
+
+    places = {"activation": Operand.block_sharded(), "output": Operand.block_sharded(format="fp32")}
+    run(card, group(card, "cooperative_2d", (2, 4, 4), (2, 2), **places), (2, 4, 4), memory)
+
+
+@pytest.mark.parametrize(("argument", "status"), [("a_receivers", "semaphore timeout"), (None, "stopped")])
+def test_a_fault_leaves_a_status_and_no_hang(card, argument, status):
+    plan = group(card, "cooperative", (1, 2, 2), (1, 2))
+    for member in plan.members:
+        member.reader["spin_limit"] = 300
+    if argument:
+        plan.members[0].reader[argument] += 1
+    with pytest.raises(tw.DeviceError, match=rf"reader of core \(1, \d\): {status}"):
+        run(card, plan, (1, 2, 2), stopped=not argument)
+
+
+def test_matmul_on_ttnn_tensors(card):
+    for seed in (0, 1):  # the second call finds the program in ttnn's cache, and its operands elsewhere
+        a, b = integers(seed, 2, 20, 70), integers(seed + 2, 70, 50)
+        kept = upload(card, a), upload(card, b, "bfloat8_b")
+        np.testing.assert_array_equal(download(tw.matmul(*kept, activation="relu")), np.maximum(a @ b, 0))
+
+
+def test_pinned_blocks_keep_every_bit_of_the_sums(card):
+    """Three blocks for each core, of which one core's last is empty, and sums too long for a source register."""
+    a, b = integers(0, 32, 96, most=100), integers(1, 96, 160, most=100)
+    blocks = {"mode": "cooperative", "grid": "1x2", "block_n": 1, "block_k": 1}
+    plan = tw.plan("32x160x96", machine=machine_of(card).name, overrides=blocks)
+    out = tw.matmul(upload(card, a), upload(card, b), out_dtype="float32", plan=plan)
+    expected = a @ b  # the matrix unit aligns its products to the largest, and drops what falls off
+    np.testing.assert_allclose(download(out), expected, atol=abs(expected).max() * 2**-11)
+
+
+@pytest.mark.parametrize("activation", sorted(set(ACTIVATIONS) - {"relu"}))
+def test_activations(card, activation):
+    a, b = integers(0, 32, 32) / 4, integers(1, 32, 32) / 2
+    out = tw.matmul(upload(card, a), upload(card, b), activation=activation)
+    np.testing.assert_allclose(download(out), evaluate(ACTIVATIONS[activation](ACC), a @ b), rtol=1e-2, atol=1e-3)
+
+
+def test_tensors_that_cannot_be_read_are_refused(card):
+    a = upload(card, integers(0, 32, 32))
+    with pytest.raises(tw.InputError, match="b must be interleaved in DRAM"):
+        tw.matmul(a, upload(card, integers(0, 32, 32), memory=ttnn.L1_MEMORY_CONFIG))
+    with pytest.raises(tw.InputError, match="b must be a ttnn tensor"):
+        tw.matmul(a, integers(0, 32, 32))
+    with pytest.raises(tw.InputError, match="neither a nor b"):
+        tw.matmul(a, a, out=a)
