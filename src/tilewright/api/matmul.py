@@ -1,5 +1,6 @@
 """Matrix multiplication, by NumPy's rules."""
 
+import sys
 from math import gcd
 from numbers import Real
 from typing import Any
@@ -44,6 +45,11 @@ def matmul(
 
         return ops.matmul(a, b, out, bias, residual, alpha, activation, out_dtype, precision, machine, plan)
     scalars = () if alpha == 1 else (float(alpha),)
+    if "ttnn" in sys.modules and isinstance(a, sys.modules["ttnn"].Tensor):
+        from tilewright.api.ttnn_matmul import ttnn_matmul
+
+        has_addends = bias is not None or residual is not None or bool(scalars)
+        return ttnn_matmul(a, b, out, has_addends, activation, out_dtype, precision, machine, plan)
     options = (activation, out_dtype, precision, bool(scalars))
     return call(MATMUL, (a, b, out, bias, residual), options, scalars, machine, plan)
 

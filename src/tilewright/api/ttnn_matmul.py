@@ -1,0 +1,125 @@
+"""Matmul on ttnn tensors, which lie tile by tile on a Tenstorrent card and so have no strides to read."""
+
+import sys
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+from msgspec.structs import asdict
+
+from tilewright.api.machines import MachineName, find_machine
+from tilewright.api.plan import Plan
+from tilewright.backends.tensix import backend
+from tilewright.backends.tensix.formats import FORMATS, TILE
+from tilewright.backends.tensix.group.team import SIDES
+from tilewright.backends.tensix.launch import TTNN_DTYPES, Launch, machine_of
+from tilewright.backends.tensix.schedule import TensixSchedule
+from tilewright.dtypes import DType
+from tilewright.errors import InputError, PlanError, unknown
+from tilewright.hardware.tensix import Tensix
+from tilewright.runtime.log import CHOICES, log
+from tilewright.tiling.problem import Epilogue, Matmul
+from tilewright.tiling.search import search
+from tilewright.tiling.tensor import Tensor
+
+
+def ttnn_matmul(
+    a: Any,
+    b: Any,
+    out: Any,
+    has_addends: bool,
+    activation: str | None,
+    out_dtype: Any,
+    precision: str | None,
+    machine: MachineName,
+    plan: Plan | None,
+) -> Any:
+    ttnn = sys.modules["ttnn"]
+    if has_addends:
+        raise PlanError("Tenstorrent kernels fuse an activation, but no bias, residual or alpha")
+    for name, tensor in {"a": a, "b": b, "out": a if out is None else out}.items():
+        _check(name, tensor, a)
+    (*rows, depth), (*batch, b_depth, columns) = a.shape, b.shape
+    if depth != b_depth or prod(batch) != 1:
+        raise InputError(f"b of shape {tuple(b.shape)} must be one matrix, with as many rows as a's {depth} columns")
+    shape = [*[1] * (len(batch) + 1 - len(rows)), *rows, columns]
+    if out is not None and (
+        list(out.shape) != shape or out.buffer_address() in (a.buffer_address(), b.buffer_address())
+    ):
+        raise InputError(f"out of shape {tuple(out.shape)} must have shape {tuple(shape)}, and be neither a nor b")
+    natural = out.dtype if out is not None else a.dtype if a.dtype == b.dtype else _widest(a.dtype, b.dtype)
+    formats = tuple(map(_format, (a.dtype, b.dtype, natural if out_dtype is None else out_dtype)))
+    if out is not None and formats[2] != _format(out.dtype):
+        raise InputError(f"out is {_format(out.dtype)} but out_dtype is {formats[2]}; leave out_dtype out")
+
+    device, sizes = a.device(), (prod(list(a.padded_shape)[:-1]), columns, depth)
+    schedule = _schedule(_machine(device, machine), sizes, formats, activation, precision, plan)
+    if out is None:
+        dtype = getattr(ttnn, TTNN_DTYPES[formats[2]])
+        out = ttnn.allocate_tensor_on_device(
+            ttnn.Shape(shape), dtype, ttnn.TILE_LAYOUT, device, ttnn.DRAM_MEMORY_CONFIG
+        )
+    if depth % TILE:  # ttnn leaves the padding of a tile undefined, and along k it would be summed
+        a, b = (ttnn.fill_implicit_tile_padding(tensor, 0.0) for tensor in (a, b))
+    Launch(schedule.plan, device)(a, b, out)
+    return out
+
+
+def _check(name: str, tensor: Any, first: Any) -> None:
+    ttnn = sys.modules["ttnn"]
+    if not isinstance(tensor, ttnn.Tensor) or tensor.device() is None or tensor.device().id() != first.device().id():
+        raise InputError(f"{name} must be a ttnn tensor on the same device as the others; use ttnn.to_device")
+    if tensor.layout != ttnn.TILE_LAYOUT or list(tensor.tile.tile_shape) != [TILE, TILE]:
+        raise InputError(f"{name} must be in tiles of {TILE} × {TILE}; use ttnn.to_layout({name}, ttnn.TILE_LAYOUT)")
+    if tensor.is_sharded() or tensor.memory_config().buffer_type != ttnn.BufferType.DRAM:
+        raise InputError(f"{name} must be interleaved in DRAM; use ttnn.to_memory_config with DRAM_MEMORY_CONFIG")
+    if len(tensor.shape) < 2 or 0 in list(tensor.shape):
+        raise InputError(f"{name} has shape {tuple(tensor.shape)}; it needs at least two axes, and none empty")
+
+
+def _format(dtype: Any) -> str:
+    for name, theirs in TTNN_DTYPES.items():
+        if dtype in (name, theirs) if isinstance(dtype, str) else dtype == getattr(sys.modules["ttnn"], theirs):
+            return name
+    raise unknown("dtype", dtype, TTNN_DTYPES.values())
+
+
+def _widest(*dtypes: Any) -> Any:
+    return max(dtypes, key=lambda dtype: FORMATS[_format(dtype)].precision)
+
+
+def _machine(device: Any, name: MachineName) -> Tensix:
+    present = machine_of(device)
+    named = present if name is None else find_machine(name)
+    if not isinstance(named, Tensix) or named.architecture != present.architecture:
+        raise InputError(f"machine {named.name!r} is not like the {present.architecture} that holds a; leave it out")
+    return present
+
+
+@lru_cache(256)
+def _schedule(
+    machine: Tensix,
+    sizes: tuple[int, int, int],
+    formats: tuple[str, ...],
+    activation: str | None,
+    precision: str | None,
+    plan: Plan | None,
+) -> TensixSchedule:
+    """The tensors fix their own places and formats. A plan pins the other choices."""
+    m, n, k = sizes
+    a, b, out = (
+        Tensor.dense(FORMATS[format].dtype or DType.bf16, (1, 1, *shape))
+        for format, shape in zip(formats, ((m, k), (n, k), (m, n)), strict=True)
+    )
+    problem, pinned = Matmul(a, b, out, Epilogue.standard(activation=activation), precision), {}
+    if plan is not None:
+        own = plan._schedule if isinstance(plan, Plan) else None
+        if not isinstance(own, TensixSchedule) or own.problem.extents[2:] != (n, k):
+            raise PlanError(f"plan={plan!r} must be a Tenstorrent plan for {problem}; only m may differ")
+        pinned = asdict(own.choices)
+    for side, format in zip(SIDES, formats, strict=True):
+        pinned |= {side: "interleaved", f"{side}_format": format}
+    schedule = search(backend, problem, machine, pinned).schedule
+    log(CHOICES, f"{problem} on {machine.name}: {schedule.choices}")
+    assert isinstance(schedule, TensixSchedule)
+    return schedule
