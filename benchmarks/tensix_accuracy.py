@@ -33,7 +33,7 @@ def matmul(row, most_gflop):
     """The row fixes the grid, places, formats and fidelity. Where it gives no blocking, the planner chooses."""
     columns, rows = map(int, row["grid"].split("x"))
     m, n, k = (int(row[name]) for name in "mnk")
-    overrides = {"mode": "cooperative_2d", "grid": f"{rows}x{columns}", "accumulate": "bf16"}
+    overrides = {"mode": "cooperative_2d", "grid": f"{rows}x{columns}", "accumulate": "bf16", "packer_adds": True}
     for side, column in (("activation", "in0"), ("weight", "in1"), ("output", "out")):
         overrides |= {side: PLACES[row[column]], f"{side}_format": row["dtype"]}
     if row["in0_block_w"]:

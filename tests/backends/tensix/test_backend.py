@@ -52,8 +52,10 @@ def test_lower_fidelity_is_faster_and_coarser():
     assert times == sorted(set(times))
 
 
-def test_a_saved_plan_serves_another_m():
-    overrides = {"mode": "cooperative_2d", "grid": "3x2", "block_n": 1, "block_k": 1, "activation": "l1"}
+@pytest.mark.parametrize("packer_adds", [False, True])
+def test_a_saved_plan_serves_another_m(packer_adds):
+    overrides = {"mode": "cooperative_2d", "grid": "3x2", "block_m": 3, "block_n": 2, "block_k": 1, "activation": "l1"}
+    overrides["packer_adds"] = packer_adds
     plan = tw.Plan.from_json(tw.plan("256x160x96", machine="n300", overrides=overrides).to_json())
     assert "noc_async_write_multicast" in plan.source()
     for m in (5, 300):

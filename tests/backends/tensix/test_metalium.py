@@ -92,7 +92,7 @@ def test_matmul_on_ttnn_tensors(card):
         np.testing.assert_array_equal(download(tw.matmul(*kept, activation="relu")), np.maximum(a @ b, 0))
 
 
-def test_pinned_blocks_keep_every_bit_of_the_sums(card):
+def test_pinned_blocks_and_long_sums(card):
     """Three blocks for each core, of which one core's last is empty, and sums too long for a source register."""
     a, b = integers(0, 32, 96, most=100), integers(1, 96, 160, most=100)
     blocks = {"mode": "cooperative", "grid": "1x2", "block_n": 1, "block_k": 1}

@@ -26,7 +26,7 @@ from tilewright.tiling.tensor import Tensor, ceil_div
 CHOICES = TensixChoices
 _FORMATS: dict[DType, FormatName] = {DType.bf16: "bf16", DType.f32: "fp32"}
 _MODES: tuple[Mode, ...] = ("cooperative_2d", "cooperative", "cooperative_rows", "split")
-_BLOCK_LIMITS, _DEPTH_LIMITS = (24, 16, 8, 4), (16, 8, 4, 2)
+_BLOCK_LIMITS, _DEPTH_LIMITS = (24, 16, 8, 4), (32, 16, 8, 4, 2)
 
 
 @lru_cache(16)

@@ -47,6 +47,7 @@ class TensixChoices(Choices, frozen=True):
     weight_format: FormatName
     output_format: FormatName
     accumulate: Literal["fp32", "bf16"]
+    packer_adds: bool = False
 
 
 def tile_counts(problem: Matmul) -> tuple[int, int, int]:
@@ -120,7 +121,7 @@ class TensixSchedule(SimulatedSchedule[Matmul, Tensix, TensixChoices]):
         enough = max(FORMATS[operand.format].phases for operand in (a, b))
         phases = parse_fidelity(self.problem.precision) if self.problem.precision else enough
         block = min(choices.block_m, ceil_div(mt, team.group.m)), min(choices.block_n, ceil_div(nt, team.group.n))
-        arithmetic = Arithmetic(machine.matrix, phases, FORMATS[choices.accumulate])
+        arithmetic = Arithmetic(machine.matrix, phases, FORMATS[choices.accumulate], choices.packer_adds)
         return Blocking(
             team, mt, kt, nt, *block, choices.block_k, a, b, out, arithmetic, EPILOGUES[self.problem.epilogue]
         )

@@ -24,11 +24,15 @@ LEFT_BITS, RIGHT_BITS = (6, 10), (4, 9)
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """How a compute kernel is built: its fidelity's phases, and the format of the sums in DEST."""
+    """How a compute kernel is built: its fidelity's phases, and the format of the sums in DEST.
+
+    Between steps along k the sums wait in L1. Each step reloads them, unless the packer adds to them there.
+    """
 
     unit: MatrixUnit
     phases: int
     sums: Format
+    packer_adds: bool = False
 
     @property
     def dest_tiles(self) -> int:

@@ -146,7 +146,8 @@ class Blocking:
             "output": (self.format("output"), 1, 1, STAGES),
         }
         if self.depth < self.kt:
-            stages["partial sums"] = (self.arithmetic.sums, self.block_m, self.block_n, 1)
+            count = ceil_div(self.block_m, self.subblock[0]) * ceil_div(self.block_n, self.subblock[1])
+            stages["partial sums"] = (self.arithmetic.sums, *self.subblock, count)
         return stages
 
     @cached_property

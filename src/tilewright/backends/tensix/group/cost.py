@@ -118,8 +118,10 @@ def _block(blocking: Blocking, rows: int, columns: int) -> _Block:
 
     left, right, result = map(blocking.format, SIDES)
     compute = block_cycles(arithmetic, left, right, (rows, columns, depth), blocking.subblock)
-    last = compute + arithmetic.unpack_cycles(arithmetic.sums, tiles) * (steps > 1)
-    last += tiles * arithmetic.unit.function_cycles * bool(blocking.function)
+    reload = arithmetic.unpack_cycles(arithmetic.sums, tiles)
+    last = compute + reload * (steps > 1) + tiles * arithmetic.unit.function_cycles * bool(blocking.function)
+    if steps > 2 and not arithmetic.packer_adds:  # the first step has nothing to reload
+        compute += reload * (steps - 2) / (steps - 1)
     writing = max(out.alone, out.link, out.bank, arithmetic.pack_cycles(result, tiles))
     overlap = 1 - min(1, arithmetic.dest_tiles / tiles)  # nothing is written beside the first sub-block
     ending = last + writing - overlap * min(last, writing)

@@ -14,7 +14,7 @@ from tilewright.backends.tensix.device.metalium import INTEGER
 from tilewright.backends.tensix.group.blocking import BUFFER_NUMBERS, CONTROL, STAGES, Blocking
 from tilewright.backends.tensix.group.team import INPUTS, READER_NOC, WRITER_NOC, Side
 from tilewright.program.routine import Routine, Writer
-from tilewright.program.values import Call, Constant, Int, minimum
+from tilewright.program.values import Call, Constant, Instruction, Int, minimum
 
 PREFIXES: dict[Side, str] = {"activation": "a", "weight": "b", "output": "out"}
 NOCS = {"reader": READER_NOC, "writer": WRITER_NOC}
@@ -35,7 +35,7 @@ class _Kernel:
     """The walk over blocks and sub-blocks that the three kernels must agree on."""
 
     def __init__(self, name: str, blocking: Blocking) -> None:
-        self.code, self.blocking = Writer(name, INTEGER), blocking
+        self.name, self.code, self.blocking = name, Writer(name, INTEGER), blocking
         self.block = Constant("BLOCK_M", blocking.block_m), Constant("BLOCK_N", blocking.block_n)
         self.subblock = Constant("SUB_M", blocking.subblock[0]), Constant("SUB_N", blocking.subblock[1])
         self.depth = Constant("DEPTH", blocking.depth)
@@ -78,8 +78,8 @@ class _Kernel:
 class _Mover(_Kernel):
     """The reader or the writer. Each moves the operands that travel on its NoC."""
 
-    def routine(self, name: str) -> Routine:
-        code, team = self.code, self.blocking.team
+    def routine(self) -> Routine:
+        code, team, name = self.code, self.blocking.team, self.name
         inputs = [side for side in INPUTS if team.noc(side) == NOCS[name]]
         code.do(dataflow.guard_waits(self.word(f"{name} status"), self.word("stop flag"), code.parameter("spin_limit")))
         self.bases = {
@@ -178,24 +178,41 @@ class _Mover(_Kernel):
 
 
 class _Compute(_Kernel):
-    def routine(self) -> Routine:
-        code, out, spills = self.code, self.buffer("output"), self.blocking.depth < self.blocking.kt
-        self.inputs = [self.buffer(side) for side in INPUTS]
+    """All steps but the last leave partial sums in L1. The last starts from them, and hands its results to the writer.
+
+    Sums that every step reloads pass through their buffer as a queue of sub-blocks. Those that the packer adds to
+    must stay where they are, so then the buffer is taken and given back whole.
+    """
+
+    def __init__(self, blocking: Blocking) -> None:
+        super().__init__("compute", blocking)
+        self.inputs, self.out = [self.buffer(side) for side in INPUTS], self.buffer("output")
         self.partials = Constant("CB_PARTIALS", BUFFER_NUMBERS["partial sums"])
-        pages = self.block[0] * self.block[1]
-        code.do(matrix.start_up(*self.inputs, out))
+        self.spills = blocking.depth < blocking.kt
+        self.in_place = self.spills and blocking.arithmetic.packer_adds
+        whole = Constant("PARTIAL_PAGES", blocking.buffers[-1].pages)
+        self.held = self.partials, whole if self.in_place else self.subblock[0] * self.subblock[1]
+
+    def routine(self) -> Routine:
+        code = self.code
+        code.do(matrix.start_up(*self.inputs, self.out))
         with self.blocks() as block:
-            if spills:
-                code.comment("All steps but the last add their products to the partial sums in L1.")
-                code.do(buffers.reserve_back(self.partials, pages), matrix.pack_into(self.partials))
-                with code.loop("k", self.steps - 1) as k:
-                    self.accumulate(block, k)
-                code.do(buffers.push_back(self.partials, pages), buffers.wait_front(self.partials, pages))
-                code.comment("The last step starts from them, and hands the results to the writer.")
-                code.do(matrix.pack_into(out))
-            self.finish(block, spills)
-            if spills:
-                code.do(buffers.pop_front(self.partials, pages))
+            if self.in_place:
+                code.do(buffers.reserve_back(*self.held))
+            if self.spills:
+                code.comment("All steps but the last leave their sums in L1.")
+                code.do(matrix.pack_into(self.partials))
+                with code.loop("k", self.steps - 1) as k, self.step(), self.subblocks(block) as (rows, columns):
+                    self.multiply(block, rows, columns, resumes=False if self.in_place else k > 0)
+                    self.spill(rows, columns, k)
+                code.do(matrix.pack_into(self.out))
+            if self.in_place:
+                code.do(buffers.push_back(*self.held), buffers.wait_front(*self.held))
+            with self.step(), self.subblocks(block) as (rows, columns):
+                self.multiply(block, rows, columns, resumes=self.spills)
+                self.finish(rows.size * columns.size)
+            if self.in_place:
+                code.do(buffers.pop_front(*self.held))
         return code.routine()
 
     @contextmanager
@@ -204,45 +221,44 @@ class _Compute(_Kernel):
         yield
         self.code.do(*(buffers.pop_front(self.buffer(side), self.pages(side)) for side in INPUTS))
 
-    def prepare(self, rows: Int, columns: Int) -> Call:
-        return matrix.prepare_multiply(*self.inputs, rows, columns, self.depth)
+    def sums(self, rows: _Span, columns: _Span) -> tuple[Int, Int, Int]:
+        """The buffer, first tile and number of tiles of a sub-block's partial sums."""
+        first = rows.first * self.block[1] + columns.first * rows.size if self.in_place else 0
+        return self.partials, first, rows.size * columns.size
 
-    def multiply(self, block: _Block, rows: _Span, columns: _Span) -> Call:
-        sizes = rows.size, columns.size, self.depth, block.columns.size
-        return matrix.multiply(*self.inputs, rows.first, columns.first, *sizes)
+    def multiply(self, block: _Block, rows: _Span, columns: _Span, resumes: Int) -> None:
+        code, shape = self.code, (rows.size, columns.size, self.depth)
+        code.do(matrix.acquire())
+        if resumes is not False:
+            with code.when(resumes):
+                reload = matrix.reload(*self.sums(rows, columns), self.buffer("weight"))
+                code.do(*self.queued(buffers.wait_front, reload, buffers.pop_front))
+        code.do(
+            matrix.prepare_multiply(*self.inputs, *shape),
+            matrix.multiply(*self.inputs, rows.first, columns.first, *shape, block.columns.size),
+        )
 
-    def partial(self, rows: _Span, columns: _Span) -> tuple[Int, Int, Int]:
-        """The buffer, first tile and tiles of a sub-block's sums, which lie together."""
-        return self.partials, rows.first * self.block[1] + columns.first * rows.size, rows.size * columns.size
+    def spill(self, rows: _Span, columns: _Span, k: Int) -> None:
+        spill = matrix.spill(*self.sums(rows, columns), k > 0 if self.in_place else False)
+        packing = self.queued(buffers.reserve_back, spill, buffers.push_back)
+        self.code.do(matrix.hand_to_packer(), *packing, matrix.release())
 
-    def accumulate(self, block: _Block, k: Int) -> None:
-        code, alike = self.code, all(self.whole_subblocks)
-        if alike:
-            code.do(self.prepare(*self.subblock))
-        with self.step(), self.subblocks(block) as (rows, columns):
-            if not alike:
-                code.do(self.prepare(rows.size, columns.size))
-            code.do(matrix.acquire(), self.multiply(block, rows, columns), matrix.hand_to_packer())
-            code.do(matrix.spill(*self.partial(rows, columns), k > 0), matrix.release())
+    def queued(self, take: Instruction, use: Call, give: Instruction) -> list[Call]:
+        return [use] if self.in_place else [take(*self.held), use, give(*self.held)]
 
-    def finish(self, block: _Block, spilled: bool) -> None:
-        code, out = self.code, self.buffer("output")
-        with self.step(), self.subblocks(block) as (rows, columns):
-            code.do(matrix.acquire())
-            if spilled:
-                code.do(matrix.reload(*self.partial(rows, columns), self.buffer("weight")))
-            code.do(self.prepare(rows.size, columns.size), self.multiply(block, rows, columns))
-            if self.blocking.function:
-                code.do(matrix.FUNCTIONS[self.blocking.function](rows.size * columns.size))
-            code.do(matrix.hand_to_packer())
-            with code.loop("tile", rows.size * columns.size) as tile:
-                code.do(buffers.reserve_back(out, 1), matrix.pack_tile(tile, out), buffers.push_back(out, 1))
-            code.do(matrix.release())
+    def finish(self, tiles: Int) -> None:
+        code, out = self.code, self.out
+        if self.blocking.function:
+            code.do(matrix.FUNCTIONS[self.blocking.function](tiles))
+        code.do(matrix.hand_to_packer())
+        with code.loop("tile", tiles) as tile:
+            code.do(buffers.reserve_back(out, 1), matrix.pack_tile(tile, out), buffers.push_back(out, 1))
+        code.do(matrix.release())
 
 
 def routines(blocking: Blocking) -> dict[str, Routine]:
     return {
-        "reader": _Mover("reader", blocking).routine("reader"),
-        "compute": _Compute("compute", blocking).routine(),
-        "writer": _Mover("writer", blocking).routine("writer"),
+        "reader": _Mover("reader", blocking).routine(),
+        "compute": _Compute(blocking).routine(),
+        "writer": _Mover("writer", blocking).routine(),
     }
