@@ -185,6 +185,10 @@ def test_constant_masks_are_dropped_and_others_kept(device):
     assert [len(step.node.reads) for step in steps if not step.work] == [3, 3, 4, 4, 4]
 
 
+def test_a_detour_through_f64_keeps_its_precision(device):
+    check(lambda x: ((x.double() + 1e9) - 1e9).float(), torch.randn(9, device=device))
+
+
 def test_an_index_out_of_range_is_clamped(device):
     table = torch.randn(5, 8, device=device)
     result = compiled(F.embedding)(torch.tensor([2**40, -(2**40), 1], device=device), table)

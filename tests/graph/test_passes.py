@@ -48,6 +48,13 @@ def test_batch_norm_folds_into_the_weights(tmp_path, device):
     assert conv.node.out.strides[1] == 1
 
 
+def test_a_pad_of_zeros_folds_into_the_convolution(tmp_path, device):
+    text = """(float[1,3,7,7] x) => (float[1,8,1,1] y) <int64[8] pads = {0,0,0,1,0,0,2,1}> {
+        p = Pad(x, pads)  c = Conv<strides=[2,2]>(p, w)  y = GlobalMaxPool(c)
+    }"""
+    assert len(run(tmp_path, text, {"w": normal(8, 3, 3, 3)}, device, x=normal(1, 3, 7, 7)).steps) == 2
+
+
 def test_products_of_one_input_merge(tmp_path, device):
     text = """(float[6,8] x) => (float[6,6] y) {
         q = Gemm(x, wq, bq)  k = Gemm(x, wk, bk)  t = Transpose(k)  y = MatMul(q, t)

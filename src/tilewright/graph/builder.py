@@ -27,6 +27,8 @@ _LONG_ROW, _FEW_ROWS = 1 << 16, 32  # one worker takes a row, so such rows are r
 
 
 def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
+    if len(set(map(tuple, shapes))) == 1:
+        return tuple(shapes[0])
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:
@@ -56,6 +58,7 @@ class Builder:
         self.inputs: dict[str, View] = {}
         self.name = ""  # of the operator being imported; new nodes and buffers take it
         self.precision = precision
+        self.zero_padded: dict[View, tuple[View, int, int, int]] = {}  # from what, on which axis, before and after
         self._owners: dict[Buffer, object] = {}
 
     def input(self, name: str, layout: Tensor, known: Constant | None = None) -> View:
@@ -80,7 +83,8 @@ class Builder:
         return Graph(self.inputs, outputs, self.nodes)
 
     def new(self, dtype: DType, shape: Sequence[int], order: Sequence[int] = ()) -> View:
-        return View.allocate(self.name, Tensor.dense(dtype, shape, order))
+        dense = Tensor.dense(dtype, shape, order)
+        return View(Buffer(self.name, dtype, dense.size), (), ()).with_axes(dense.axes)
 
     def _add(self, *writers: Map, fold: bool = True) -> None:
         """All the writers of one buffer. If they read only constants, so is the buffer."""
@@ -91,7 +95,7 @@ class Builder:
             self.nodes += work
 
     def _map(self, out: View, expr: Expr, operands: Sequence[View], row_axes: tuple[int, ...] = ()) -> Map:
-        expr = settle(expr, [view.dtype for view in operands], out.dtype)
+        expr = settle(expr, tuple(view.dtype for view in operands), out.dtype)
         return Map(self.name, out, expr, (), row_axes).computing(expr, operands)
 
     def map(self, function: Callable[..., Expr], *operands: Operand, dtype: DType | None = None) -> View:
@@ -217,6 +221,10 @@ class Builder:
             or w.shape[0] % groups
         ):
             raise InputError(f"images of shape {x.shape} do not fit filters of shape {w.shape} in {groups} groups")
+        while (padded := self.zero_padded.get(x)) and padded[1] >= 2:  # the kernel pads for nothing
+            (x, axis, before, after), windows = padded, list(windows)
+            own = windows[axis - 2]
+            windows[axis - 2] = Window(own.stride, own.dilation, own.before + before, own.after + after)
         if x.rank == 3:
             return self.conv(x.unsqueeze(2), w.unsqueeze(2), [Window(), *windows], groups).select(2, 0)
         vertical, horizontal = windows

@@ -6,12 +6,13 @@ Two moves do all of it. `inline` evaluates a producer at its consumer's indices,
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 from typing import TypeVar
 
 from tilewright.dtypes import FLOATS, DType
 from tilewright.graph.nodes import Contraction, Graph, Map, Node
 from tilewright.graph.views import Buffer, View, memory_order
-from tilewright.scalar.expr import Expr, fold, nodes, renumber, substitute, tensor
+from tilewright.scalar.expr import REMEMBERED, Expr, fold, nodes, renumber, substitute, tensor
 
 Producer = TypeVar("Producer", Map, Contraction)
 _MOST_OPERANDS, _MOST_TERMS, _MOST_DEPTH = 16, 4096, 96
@@ -19,17 +20,19 @@ _CHEAP_TERMS = 12  # so few may be computed again for each element that they are
 _COSTLY = {"exp", "log", "pow", "sin", "cos", "tanh", "erf", "sigmoid", "sqrt", "div", "quotient", "remainder"}
 
 
-def _terms(expr: Expr) -> int:
-    return fold(expr, lambda _, counts: 1 + sum(counts))
+@lru_cache(REMEMBERED)
+def _is_modest(expr: Expr) -> bool:
+    terms: int = fold(expr, lambda _, counts: 1 + sum(counts))
+    depth: int = fold(expr, lambda _, depths: 1 + max(depths, default=0))
+    return terms <= _MOST_TERMS and depth <= _MOST_DEPTH
 
 
-def _modest(node: Producer) -> Producer | None:
-    depth: int = fold(node.expr, lambda _, depths: 1 + max(depths, default=0))
-    return (
-        node
-        if len(node.operands) <= _MOST_OPERANDS and _terms(node.expr) <= _MOST_TERMS and depth <= _MOST_DEPTH
-        else None
+def _checked(fused: Producer, between: View) -> Producer | None:
+    """A kernel computes in f64 only if it has a tensor of that type, which the one `between` may have been."""
+    keeps_precision = between.dtype is not DType.f64 or any(
+        view.dtype is DType.f64 for view in (fused.out, *fused.reads)
     )
+    return fused if keeps_precision and len(fused.operands) <= _MOST_OPERANDS and _is_modest(fused.expr) else None
 
 
 def _slots(producer: Map | Contraction, consumer: Map) -> list[int] | None:
@@ -88,7 +91,8 @@ def inline(producer: Map, consumer: Map) -> Map | None:
             return None
         replacements[tensor(slot)] = renumber(producer.expr, range(len(operands), len(operands) + len(matched)))
         operands += matched
-    return _modest(replace(consumer, row_axes=row_axes).computing(substitute(consumer.expr, replacements), operands))
+    fused = replace(consumer, row_axes=row_axes).computing(substitute(consumer.expr, replacements), operands)
+    return _checked(fused, producer.out)
 
 
 def absorb(producer: Producer, consumer: Map) -> Producer | None:
@@ -104,7 +108,7 @@ def absorb(producer: Producer, consumer: Map) -> Producer | None:
     shifted = renumber(consumer.expr, range(count, count + len(consumer.operands)))
     expr = substitute(shifted, {tensor(count + slots[0]): producer.expr})
     *sides, out = matched
-    return _modest(replace(producer, out=out).computing(expr, [*producer.operands, *sides]))
+    return _checked(replace(producer, out=out).computing(expr, [*producer.operands, *sides]), producer.out)
 
 
 def _as_epilogue(producer: Node, consumer: Map) -> Node | None:

@@ -39,7 +39,9 @@ class Computation:
         """With another expression. Operands that it does not read, or that repeat another, are dropped."""
         used = dict.fromkeys(node.index for node in nodes(expr) if node.op in READS)
         slots: dict[View, int] = {}
-        indices = {index: slots.setdefault(operands[index], len(slots)) for index in used}
+        for index in used:
+            slots.setdefault(operands[index], len(slots))
+        indices = tuple(slots.get(view, 0) for view in operands)
         return replace(self, expr=renumber(expr, indices), operands=tuple(slots))
 
 

@@ -147,7 +147,10 @@ def pad(g: Builder, x: View, axis: int, before: int, after: int, mode: str = "co
         return take(g, x, axis, [constant(sources)])
     fill = g.reshape(value, ()) if isinstance(value, View) else full((), value, x.dtype)
     first, last = (fill.broadcast((*x.shape[:axis], count, *x.shape[axis + 1 :])) for count in (before, after))
-    return g.concat([first, x, last], axis, x.dtype)
+    padded = g.concat([first, x, last], axis, x.dtype)
+    if x.size and fill.is_constant and value_of(fill) == 0:
+        g.zero_padded[padded] = (x, axis, before, after)
+    return padded
 
 
 def tile(g: Builder, x: View, repeats: Sequence[int]) -> View:
@@ -210,16 +213,15 @@ def pool(
     return g.map(Expr.__truediv__, g.reduce(op, patches, rows, wide(x)).without(rows), divisors, dtype=x.dtype)
 
 
-def resample(g: Builder, x: View, axis: int, sources: NDArray[Any], linear: bool) -> View:
-    """`x` at the coordinates `sources`, which must be whole unless it is to interpolate between them."""
-    sources = sources.clip(0, x.shape[axis] - 1)
-    if np.array_equal(sources, np.arange(x.shape[axis])):
-        return x
-    below, above = (take(g, x, axis, [constant(ends(sources).astype(np.int64))]) for ends in (np.floor, np.ceil))
-    if not linear:
-        return below
-    weights = along(constant((sources % 1).astype(wide(x).numpy)), axis, x.rank)
-    return g.map(lambda below, above, weight: below + (above - below) * weight, below, above, weights)
+def resample(g: Builder, x: View, axis: int, sources: NDArray[Any], weights: NDArray[Any]) -> View:
+    """Element i along `axis` becomes Σ weights[i, tap] · x[sources[i, tap]]. Past an edge, the edge is read."""
+    sources = sources.clip(0, x.shape[axis] - 1).astype(np.int64)
+    heaviest = np.take_along_axis(sources, weights.argmax(1)[:, None], 1)[:, 0]
+    if ((weights != 0).sum(1) == 1).all():
+        return x if np.array_equal(heaviest, np.arange(x.shape[axis])) else take(g, x, axis, [constant(heaviest)])
+    factors = constant(weights.astype(wide(x).numpy)).unsqueeze(*range(2, x.rank + 1 - axis))
+    terms = g.map(Expr.__mul__, take(g, x, axis, [constant(sources)]), factors, dtype=wide(x))
+    return g.reduce("row_sum", terms, [axis + 1], x.dtype).select(axis + 1, 0)
 
 
 def conv_transpose(

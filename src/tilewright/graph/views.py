@@ -78,8 +78,8 @@ class View(NamedTuple):
         return tuple(axis for axis, (extent, stride) in enumerate(self.axes) if extent > 1 and not stride)
 
     def with_axes(self, axes: Sequence[tuple[int, int]], moved: int = 0) -> View:
-        strides = tuple(stride if extent > 1 else 0 for extent, stride in axes)
-        return View(self.buffer, tuple(extent for extent, _ in axes), strides, self.offset + moved)
+        strides = tuple([stride if extent > 1 else 0 for extent, stride in axes])
+        return View(self.buffer, tuple([extent for extent, _ in axes]), strides, self.offset + moved)
 
     def axis(self, axis: int, new_axes: int = 0) -> int:
         """A valid axis counted from the front, among this view's and some new ones."""
@@ -156,6 +156,8 @@ class View(NamedTuple):
         This view and `written` are of one buffer. Axes that only `other` has come last, unchanged. The answer is
         None if this view leaves `written`, or the matches do not lie on even strides.
         """
+        if self == written and not self.repeats:
+            return other
         moving = sorted(
             (axis for axis, stride in enumerate(written.strides) if stride), key=written.strides.__getitem__
         )

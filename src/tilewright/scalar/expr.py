@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import TypeVar
 
 from msgspec import Struct
 
 T = TypeVar("T")
+REMEMBERED = 4096  # results of rewriting expressions: a model repeats the same few in every layer
 
 
 class Expr(Struct, frozen=True, omit_defaults=True, cache_hash=True, forbid_unknown_fields=True):
@@ -79,18 +81,20 @@ def fold(expr: Expr, visit: Callable[[Expr, list[T]], T], known: dict[Expr, T] |
     return values[expr]
 
 
-def nodes(expr: Expr) -> list[Expr]:
+@lru_cache(REMEMBERED)
+def nodes(expr: Expr) -> tuple[Expr, ...]:
     """Each distinct node once, arguments before their users."""
     seen: dict[Expr, None] = {}
     fold(expr, lambda *_: None, seen)
-    return list(seen)
+    return tuple(seen)
 
 
 def substitute(expr: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
     return fold(expr, with_args, dict(replacements))
 
 
-def renumber(expr: Expr, indices: Mapping[int, int] | Sequence[int]) -> Expr:
+@lru_cache(REMEMBERED)
+def renumber(expr: Expr, indices: Sequence[int]) -> Expr:
     """The same expression, reading tensor `indices[i]` where it read tensor i."""
 
     def visit(node: Expr, args: list[Expr]) -> Expr:

@@ -1,9 +1,10 @@
 """Makes every change between integers and reals explicit, so that back ends need no rules of promotion."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from tilewright.dtypes import FLOATS, DType
-from tilewright.scalar.expr import READS, REDUCTIONS, Expr, apply, const, fold, integer, with_args
+from tilewright.scalar.expr import READS, REDUCTIONS, REMEMBERED, Expr, apply, const, fold, integer, with_args
 
 _COMPARISONS = {"less", "at_most", "equal"}
 _ON_EITHER = {"add", "sub", "mul", "max", "min", "abs", "remainder", *REDUCTIONS, *_COMPARISONS}
@@ -38,7 +39,8 @@ def _alike(args: Sequence[_Typed]) -> tuple[list[Expr], bool]:
     return [*map(_as_real if is_real else _as_integer, args)], is_real
 
 
-def settle(expr: Expr, dtypes: Sequence[DType], result: DType) -> Expr:
+@lru_cache(REMEMBERED)
+def settle(expr: Expr, dtypes: tuple[DType, ...], result: DType) -> Expr:
     """`expr` over tensors of `dtypes`, with conversions added, as a value to be stored as `result`."""
 
     def visit(node: Expr, args: list[_Typed]) -> _Typed:

@@ -12,6 +12,7 @@ from tilewright.scalar.expr import READS, REDUCTIONS, Expr, fold, nodes
 from tilewright.tiling.schedule import Kernel
 from tilewright.tiling.tensor import Tensor, merge_axes
 
+_SHORT_AXIS = 8
 T = TypeVar("T")
 Place = TypeVar("Place")
 
@@ -28,7 +29,7 @@ class Sweep:
     out: Tensor
     inputs: tuple[Tensor, ...]
     row_rank: int
-    vector_axis: int  # the last of the row, unless the largest tensor is dense across rows
+    vector_axis: int  # the last of the row, unless that is short or the largest tensor is dense across rows
 
     @staticmethod
     def simplest(expr: Expr, out: Tensor, inputs: Sequence[Tensor], row_axes: Sequence[int] = ()) -> Sweep:
@@ -47,7 +48,8 @@ class Sweep:
             for slot, tensor in enumerate(tensors)
         )
         dense = [strides[tensors.index(largest)] == 1 for _, strides in (kept[-1], *row[-1:])]
-        return Sweep(expr, out, tuple(inputs), len(row), len(kept) - 1 + len(row) * (dense != [True, False]))
+        is_across = not row or dense == [True, False] or row[-1][0] < _SHORT_AXIS <= kept[-1][0]
+        return Sweep(expr, out, tuple(inputs), len(row), len(kept) - 1 + (0 if is_across else len(row)))
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

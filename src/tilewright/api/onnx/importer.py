@@ -11,7 +11,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx.reference import ReferenceEvaluator
 
-from tilewright.api.onnx import elementwise, layers, shapes  # noqa: F401  (they fill OPERATORS)
+from tilewright.api.onnx import elementwise, layers, resize, shapes  # noqa: F401  (they fill OPERATORS)
 from tilewright.api.onnx.context import OPERATORS, Context
 from tilewright.api.onnx.loading import ModelFile, Unsupported, dtype_of, in_running_order
 from tilewright.dtypes import FLOATS, DType

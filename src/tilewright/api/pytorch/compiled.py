@@ -16,17 +16,37 @@ from tilewright.api.pytorch.foreign import Boxed, TorchMemory
 from tilewright.api.pytorch.importer import Alias, Imported, Opaque, Output, import_graph, is_ours, known
 from tilewright.graph.constants import Constant
 from tilewright.graph.nodes import Foreign
-from tilewright.runtime.arrays import HOST, library_of
+from tilewright.runtime.arrays import HOST, Device, library_of
 from tilewright.runtime.log import CHOICES, log
 from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor
 
-_REMEMBERED_SIZES, _REMEMBERED_WEIGHTS = 256, 8
+_REMEMBERED_SIZES, _REMEMBERED_WEIGHTS = 1024, 8
 
 
 def device_of(module: Any) -> Any:
     """The accelerator that the graph uses, if any."""
     devices = (node.meta["val"].device for node in module.graph.nodes if torch.is_tensor(node.meta.get("val")))
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+# For each stream that graphs are replayed on: the stream to capture on, and a graph whose memory later ones share.
+_captures: dict[tuple[Device, int], tuple[Any, Any]] = {}
+
+
+def _capture(executable: Executable, memory: TorchMemory, addresses: list[int], owners: list[Any]) -> Replay:
+    """Not through torch.cuda.graph, which empties the allocator's cache and so changes the next addresses."""
+    graph = torch.cuda.CUDAGraph()
+    key, alone = (memory.device, memory.stream()), (torch.cuda.Stream(memory.native), None)
+    side, first = _captures.get(key, alone)
+    with torch.cuda.stream(side):
+        graph.capture_begin(pool=first and first.pool(), capture_error_mode="thread_local")
+        try:
+            executable.run(addresses, memory.stream(), owners)
+        finally:
+            graph.capture_end()
+    _captures.setdefault(key, (side, graph))
+    replay: Replay = graph.replay
+    return replay
 
 
 class _Specialised:
@@ -46,19 +66,8 @@ class _Specialised:
         self.allocators = [library_of(torch.Tensor).allocator(layout, memory.device) for layout in layouts]
         is_plain = all(node.is_plain for node in plan._program.graph.nodes if isinstance(node, Foreign))
         is_plain &= not any(isinstance(result, Opaque) for result in self.results)
+        is_plain &= len(plan._program.steps) > 1  # a lone launch gains nothing
         self.replays = Replays() if may_capture and is_plain and memory.device.kind == "cuda" else None
-
-    def _capture(self, addresses: list[int], owners: list[Any]) -> Replay:
-        """Not through torch.cuda.graph, which empties the allocator's cache and so changes the next addresses."""
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(torch.cuda.Stream(self.memory.native)):
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                self.executable.run(addresses, self.memory.stream(), owners)
-            finally:
-                graph.capture_end()
-        replay: Replay = graph.replay
-        return replay
 
     def _arena(self) -> Any:
         """On a GPU the allocator reuses memory in stream order. On the host, fresh pages would cost a fault each."""
@@ -85,7 +94,9 @@ class _Specialised:
         stream = self.memory.stream()
         if self.replays and not torch.cuda.is_current_stream_capturing():
             directly = partial(self.executable.run, addresses, stream, owners)
-            self.replays.run((stream, *addresses), directly, partial(self._capture, addresses, owners))
+            self.replays.run(
+                (stream, *addresses), directly, partial(_capture, self.executable, self.memory, addresses, owners)
+            )
         else:
             owners = self.executable.run(addresses, stream, owners)
         if self.memory.device == HOST:

@@ -69,6 +69,13 @@ def _operand(slot: int, tensor: Tensor, sweep: Sweep, width: int) -> str:
     return f"template <> struct Operand<{slot}> : {form} {{}};"
 
 
+def _fixed_extents(sweep: Sweep, s: _Sharing) -> str:
+    """Those of a row that one thread unrolls whole. Its taps then share their index arithmetic. Others are 0."""
+    axes = range(sweep.kept_rank, len(s.extents)) if s.unroll == s.row_length else ()
+    cases = "".join(f"axis == {axis} ? {s.extents[axis]} : " for axis in axes)
+    return f"DEVICE constexpr u32 fixed_extent(int axis) {{ return {cases}0; }}"
+
+
 def _lambda(op: str, arity: int) -> str:
     names = "xyz"[:arity]
     return f"[]({', '.join(f'auto {name}' for name in names)}) {{ return {codegen.SPELLINGS[op].format(*names)}; }}"
@@ -115,6 +122,7 @@ def launch_of(sweep: Sweep, machine: Gpu) -> Launch:
         codegen.constants(WIDTH=s.width, THREADS=s.threads, TEAM=s.team, SPREAD=s.spread, UNROLL=s.unroll),
         codegen.constants(LONG_ROWS=s.row_length > s.team * s.unroll, WRITES_ROWS=sweep.varies_in_row(sweep.out)),
         codegen.math_namespace(sweep.out.dtype if sweep.real is DType.f32 else sweep.real),
+        _fixed_extents(sweep, s),
         '#include "lanes.cuh"',
         "\n".join(_operand(slot, tensor, sweep, s.width) for slot, tensor in enumerate(tensors)),
         _evaluate(sweep),

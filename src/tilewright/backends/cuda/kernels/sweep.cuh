@@ -13,8 +13,9 @@ struct Place {
     Place place = *this;
 #pragma unroll
     for (int axis = LAST - 1; axis >= FIRST; --axis) {
-      const auto [quotient, remainder] = axis > FIRST ? p.extents[axis].divide(number) : Divisor::Result{0, int(number)};
-      place.index[axis] = remainder;
+      const u32 fixed = fixed_extent(axis);
+      const u32 quotient = axis == FIRST ? 0 : fixed ? number / fixed : p.extents[axis].divide(number).quotient;
+      place.index[axis] = number - quotient * (fixed ? fixed : p.extents[axis].value);
       number = quotient;
     }
     return place;
@@ -22,19 +23,24 @@ struct Place {
 
   template <int SLOT> DEVICE i64 stride(int axis) const { return p.strides[SLOT * (RANK + LOOKUPS) + axis]; }
 
+  // The clamp keeps any index from leaving the tensor.
+  template <int SLOT> DEVICE i64 lookup(int axis, i64 index) const {
+    return max(i64(0), min(index, p.limits[SLOT * LOOKUPS + axis] - 1)) * stride<SLOT>(RANK + axis);
+  }
+
   template <int SLOT> DEVICE auto* element() const {
     using Tensor = Operand<SLOT>;
     i64 offset = 0;
 #pragma unroll
     for (int axis = 0; axis < RANK; ++axis) {
-      if (axis == VECTOR_AXIS && Tensor::moves(axis)) offset += index[axis] * (Tensor::dense ? 1 : stride<SLOT>(axis)) * WIDTH;
-      else if (Tensor::moves(axis)) offset += index[axis] * stride<SLOT>(axis);
+      const i64 step = axis != VECTOR_AXIS ? stride<SLOT>(axis) : Tensor::dense ? WIDTH : WIDTH * stride<SLOT>(axis);
+      if (Tensor::moves(axis)) offset += index[axis] * step;
     }
     return static_cast<typename Tensor::Element*>(p.data[SLOT]) + offset;
   }
 };
 
-// A gathered tensor takes one index for each further axis. The clamp keeps any index from leaving the tensor.
+// A gathered tensor takes one index for each further axis.
 template <int SLOT, class... Indices> DEVICE auto load(const Place& at, const Indices&... indices) {
   using Tensor = Operand<SLOT>;
   constexpr bool SCATTERED = ((Indices::COUNT > 1) || ...);
@@ -42,7 +48,7 @@ template <int SLOT, class... Indices> DEVICE auto load(const Place& at, const In
   const auto lane_start = [&](int lane) {
     const auto* start = first;
     int axis = 0;
-    ((start += max(i64(0), min(indices[lane], at.p.limits[SLOT * LOOKUPS + axis] - 1)) * at.stride<SLOT>(RANK + axis), ++axis), ...);
+    ((start += at.lookup<SLOT>(axis++, indices[lane])), ...);
     return start;
   };
   Lanes<typename Tensor::Value, SCATTERED || Tensor::moves(VECTOR_AXIS) ? WIDTH : 1> values;
@@ -99,7 +105,7 @@ struct Row {
   // Calls take(place, value, inside) for this member's share. Past the end it evaluates the last vector again:
   // with no branch around them, loads are issued together, and are shared between the passes over a short row.
   template <class Body, class Take> DEVICE void walk(Body body, Take take) const {
-    const u32 length = start.p.row_length;
+    const u32 length = TEAM == 1 && !LONG_ROWS ? UNROLL : start.p.row_length;
     const auto place = [&](u32 number) { return start.counted<KEPT_RANK, RANK>(min(number, length - 1)); };
     u32 first = member;
     do {
@@ -111,11 +117,13 @@ struct Row {
     } while (LONG_ROWS && (first += UNROLL * TEAM) < length);
   }
 
-  template <class Combine, class Body> DEVICE auto reduce(Real real_identity, i64 integer_identity, Combine combine, Body body) const {
+  template <class Combine, class Body>
+  DEVICE auto reduce(Real real_identity, i64 integer_identity, Combine combine, Body body) const {
     using T = decltype(body(start)[0]);
     Lanes<T, ALONG_ROW ? 1 : WIDTH> total;
 #pragma unroll
-    for (int lane = 0; lane < total.COUNT; ++lane) total.at[lane] = is_same<T, Real> ? T(real_identity) : T(integer_identity);
+    for (int lane = 0; lane < total.COUNT; ++lane)
+      total.at[lane] = is_same<T, Real> ? T(real_identity) : T(integer_identity);
     walk(body, [&](const Place&, const auto& values, bool inside) {
       auto sum = total;
 #pragma unroll

@@ -1,0 +1,48 @@
+"""One case for each family of operators, against ONNX Runtime. benchmarks/onnx_nodes.py runs ONNX's whole suite."""
+
+import re
+
+import numpy as np
+import pytest
+from models import reference, save
+
+import tilewright as tw
+
+CASES = [
+    "y = Conv<group=2, auto_pad='SAME_LOWER', strides=[2,1]>(x, w)",
+    "y = ConvTranspose<strides=[2,3], pads=[1,0,0,2], output_padding=[1,0]>(x, w)",
+    "y = AveragePool<kernel_shape=[3,2], strides=[2,2], pads=[1,0,1,1], ceil_mode=1>(x)",
+    "y = MaxPool<kernel_shape=[2,3], dilations=[2,1], pads=[1,1,1,1]>(x)",
+    "y = LRN<size=3>(x)",
+    "y = InstanceNormalization(x, v, v)",
+    "y = LogSoftmax<axis=1>(x)",
+    "y = ReduceL2<keepdims=0>(x, [1,3])",
+    "i = ArgMin<axis=2, select_last_index=1>(x)  y = GatherElements<axis=2>(x, i)",
+    "s = Constant<value_floats=[1.0,1.0,1.5,0.6]>()  y = Resize<mode='cubic'>(x, , s)",
+    "y = Resize<mode='nearest'>(x, , , [2,4,9,3])",
+    "y = Pad<mode='reflect'>(x, [0,0,1,2,0,0,2,0])",
+    "y = Slice(x, [-1,1], [-99,99], [3,1], [-2,2])",
+    "a, b = Split<axis=1>(x, [1,3])  y = Concat<axis=1>(b, x, a)",
+    "d = DepthToSpace<blocksize=2>(x)  y = Tile(d, [1,2,1,2])",
+    "y = Einsum<equation='nchw,ndhw->dnc'>(x, x)",
+    "i = Reshape([1], [1,1])  u = Slice(x, [0], [1])  y = ScatterND(x, i, u)",
+    "a = Constant<value_int=2>()  y = CumSum<exclusive=1, reverse=1>(x, a)",
+    "e = Elu<alpha=0.5>(x)  m = Mish(e)  y = Trilu(m)",
+]
+
+
+@pytest.mark.parametrize("nodes", CASES)
+def test_operators_agree_with_onnx_runtime(tmp_path, device, nodes):
+    rng = np.random.default_rng(0)
+    x, w, v = (rng.standard_normal(shape).astype(np.float32) for shape in ((2, 4, 6, 5), (4, 2, 3, 3), (4,)))
+    weights = {"w": w, "v": v}
+
+    def name_list(match):
+        weights[name := f"list{len(weights)}"] = np.array(match[1].split(","), np.int64)
+        return name
+
+    nodes = re.sub(r"(?<!=)\[([-\d,]+)\]", name_list, nodes).replace("'", '"')
+    path = save(tmp_path, f"(float[2,4,6,5] x) => (float[] y) {{ {nodes} }}", weights, opset=18)
+    actual, (expected,) = tw.compile(path, machine=device)(x=x)["y"], reference(path, {"x": x})
+    assert actual.shape == expected.shape
+    np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
