@@ -1,6 +1,7 @@
 """Matmul on ttnn tensors, which lie tile by tile on a Tenstorrent card and so have no strides to read."""
 
 import sys
+from dataclasses import replace
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -11,6 +12,7 @@ from tilewright.api.machines import MachineName, find_machine
 from tilewright.api.plan import Plan
 from tilewright.backends.tensix import backend
 from tilewright.backends.tensix.formats import FORMATS, TILE
+from tilewright.backends.tensix.group.plan import GroupPlan
 from tilewright.backends.tensix.group.team import SIDES
 from tilewright.backends.tensix.launch import TTNN_DTYPES, Launch, machine_of
 from tilewright.backends.tensix.schedule import TensixSchedule
@@ -53,15 +55,13 @@ def ttnn_matmul(
         raise InputError(f"out is {_format(out.dtype)} but out_dtype is {formats[2]}; leave out_dtype out")
 
     device, sizes = a.device(), (prod(list(a.padded_shape)[:-1]), columns, depth)
-    schedule = _schedule(_machine(device, machine), sizes, formats, activation, precision, plan)
+    group = _group(_machine(device, machine), sizes, formats, activation, precision, plan)
     if out is None:
         dtype = getattr(ttnn, TTNN_DTYPES[formats[2]])
         out = ttnn.allocate_tensor_on_device(
             ttnn.Shape(shape), dtype, ttnn.TILE_LAYOUT, device, ttnn.DRAM_MEMORY_CONFIG
         )
-    if depth % TILE:  # ttnn leaves the padding of a tile undefined, and along k it would be summed
-        a, b = (ttnn.fill_implicit_tile_padding(tensor, 0.0) for tensor in (a, b))
-    Launch(schedule.plan, device)(a, b, out)
+    Launch(group, device)(a, b, out)
     return out
 
 
@@ -97,14 +97,14 @@ def _machine(device: Any, name: MachineName) -> Tensix:
 
 
 @lru_cache(256)
-def _schedule(
+def _group(
     machine: Tensix,
     sizes: tuple[int, int, int],
     formats: tuple[str, ...],
     activation: str | None,
     precision: str | None,
     plan: Plan | None,
-) -> TensixSchedule:
+) -> GroupPlan:
     """The tensors fix their own places and formats. A plan pins the other choices."""
     m, n, k = sizes
     a, b, out = (
@@ -122,4 +122,5 @@ def _schedule(
     schedule = search(backend, problem, machine, pinned).schedule
     log(CHOICES, f"{problem} on {machine.name}: {schedule.choices}")
     assert isinstance(schedule, TensixSchedule)
-    return schedule
+    # ttnn leaves the padding of a tile undefined, and along k it would be summed.
+    return GroupPlan(replace(schedule.blocking, k_tail=k % TILE))

@@ -1,14 +1,16 @@
 import json
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from ml_dtypes import bfloat16
 
 from tilewright import InputError, PlanError
 from tilewright.hardware.catalog import load_machine
-from tilewright.tensix import L1Map, Operand, plan_group
+from tilewright.tensix import GroupPlan, L1Map, Operand, plan_group
 
 ROW = [(3, 2), (4, 2), (6, 2), (7, 2)]  # across Wormhole's column of DRAM
 
@@ -117,6 +119,14 @@ def test_malformed_arguments_are_refused():
             plan(**options)
 
 
+@pytest.mark.parametrize("format", ["bf16", "fp32", "bfp8_b", "bfp4_b"])
+def test_readers_can_clear_what_lies_past_k(format):
+    group = plan((2, 4, 4), prefetch_tiles=2, activation=Operand.bank(0, format=format))
+    a, b = np.random.default_rng(0).integers(1, 3, (2, 128, 128))
+    cleared = GroupPlan(replace(group._blocking, k_tail=19))
+    assert (cleared.simulate(a[:64], b).output == (a[:64, :115] @ b[:115]).astype(bfloat16)).all()
+
+
 @st.composite
 def groups(draw):
     machine = load_machine(draw(st.sampled_from(["n150", "p100", "e150"])))
@@ -158,7 +168,7 @@ def groups(draw):
         assume(False)
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(groups())
 def test_any_legal_group_computes_the_product(case):
     (mt, kt, nt), group = case

@@ -25,7 +25,8 @@ def integers(seed, *shape, most=2):
 
 
 def upload(card, array, dtype="bfloat16", memory=None):
-    tensor = ttnn.Tensor(array.ravel().tolist(), list(array.shape), getattr(ttnn, dtype), ttnn.TILE_LAYOUT)
+    values, shape = array.ravel().tolist(), list(array.shape)
+    tensor = ttnn.Tensor(values, shape, getattr(ttnn, dtype), ttnn.TILE_LAYOUT, pad_value=float("inf"))
     return ttnn.to_device(tensor, card, memory_config=memory or ttnn.DRAM_MEMORY_CONFIG)
 
 
@@ -87,8 +88,8 @@ def test_a_fault_leaves_a_status_and_no_hang(card, argument, status):
 
 def test_matmul_on_ttnn_tensors(card):
     for seed in (0, 1):  # the second call finds the program in ttnn's cache, and its operands elsewhere
-        a, b = integers(seed, 2, 20, 70), integers(seed + 2, 70, 50)
-        kept = upload(card, a), upload(card, b, "bfloat8_b")
+        a, b = integers(seed, 2, 20, 51), integers(seed + 2, 51, 50)
+        kept = upload(card, a), upload(card, b, "float32")
         np.testing.assert_array_equal(download(tw.matmul(*kept, activation="relu")), np.maximum(a @ b, 0))
 
 

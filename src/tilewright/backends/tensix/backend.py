@@ -68,8 +68,9 @@ def _shapes(machine: Tensix, mt: int, nt: int) -> Iterator[tuple[Mode, str, int,
             # Blocks far from square move more for the same work, so sizes are paired with their neighbours in rank.
             if abs(i - j) <= 1 or min(len(talls), len(wides)) <= 2:
                 yield team.mode, grid, tall, wide
-    for mode, limit in product(_MODES, _BLOCK_LIMITS[1:]):  # these suit any grid that an override may name
-        yield mode, "{}x{}".format(*machine.grid), limit, limit
+    # Those blocks are cut for their own grids. These suit any grid that an override puts in their place.
+    for mode, limit in product(_MODES, _BLOCK_LIMITS[1:]):
+        yield mode, "1x1", limit, limit
 
 
 def candidates(problem: Problem, machine: Tensix) -> Iterator[TensixChoices]:

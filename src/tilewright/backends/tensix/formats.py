@@ -52,6 +52,15 @@ class Format:
     phases: int
     dtype: DType | None = None  # a block format has none
 
+    @property
+    def exponent_bytes(self) -> int:
+        """They come before a tile's values."""
+        return 0 if self.dtype else _EXPONENTS
+
+    @property
+    def value_bits(self) -> int:
+        return 8 * (self.tile_bytes - self.exponent_bytes) // TILE_VALUES
+
     def encode(self, tiles: Floats, by_packer: bool = False) -> Bytes:
         """The bytes of each tile along the last axis. The host and a core's packer round block formats differently."""
         if self.dtype:

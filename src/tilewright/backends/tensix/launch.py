@@ -33,6 +33,12 @@ def machine_of(device: Any) -> Tensix:
     return replace(machine, grid=(min(grid.y, len(machine.worker_rows)), min(grid.x, len(machine.worker_columns))))
 
 
+def _ascending_corners(arguments: Mapping[str, Any]) -> dict[str, int]:
+    """Only translated coordinates have their multicast corners swapped on NoC 1."""
+    pairs = [(name, name.replace("_start_", "_end_")) for name in arguments if "_start_" in name]
+    return {name: at for pair in pairs for name, at in zip(pair, sorted(map(arguments.__getitem__, pair)), strict=True)}
+
+
 class Launch:
     """The plan's operands must be interleaved or block-sharded, as the tensors are.
 
@@ -54,6 +60,9 @@ class Launch:
         for (x, y), core in zip(self.blocking.team.cores, self.cores, strict=True):
             actual = device.worker_core_from_logical_core(core)
             self.translated["_x"][x], self.translated["_y"][y] = actual.x, actual.y
+        # Translated coordinates lie beyond the torus: those of workers on Wormhole, and of DRAM on Blackhole.
+        dram = device.dram_core_from_logical_core(ttnn.CoreCoord(0, 0))
+        self.translates = max(dram.x, *self.translated["_x"].values()) >= machine.noc.width
 
     def __call__(self, a: Any, b: Any, out: Any, stopped: bool = False) -> None:
         """Returns when the kernels have ended, since it reads their status. `stopped` sets the stop flag first."""
@@ -105,6 +114,8 @@ class Launch:
         ttnn, arguments = self.ttnn, self.ttnn.RuntimeArgs()
         for member, core in zip(self.plan.members, self.cores, strict=True):
             own = {key: self._on_device(key, value) for key, value in getattr(member, name).items()}
+            if not self.translates:
+                own |= _ascending_corners(own)
             arguments[core.x][core.y] = argument_words(self.plan._routines[name], {**own, **addresses})
         return ttnn.KernelDescriptor(
             kernel_source=self.sources[f"{name}.cpp"],

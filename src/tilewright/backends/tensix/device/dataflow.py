@@ -6,8 +6,11 @@ Bytes move at once and in program order; their times are kept beside them, and a
 from enum import IntEnum
 from typing import TypeAlias
 
+import numpy as np
+
 from tilewright.backends.tensix.device.chip import Core, Processor
 from tilewright.backends.tensix.device.noc import Path, Rectangle
+from tilewright.backends.tensix.formats import TILE_VALUES, tilize
 from tilewright.errors import SimulationError
 from tilewright.hardware.tensix import Coordinate
 from tilewright.program.engine import Steps
@@ -18,7 +21,7 @@ NocAddress: TypeAlias = tuple[Coordinate, int]
 MulticastAddress: TypeAlias = tuple[Rectangle, int]
 WORD_BYTES = 4
 _SLACK_CYCLES = 200  # how far out of order links may be booked
-_SPIN_CYCLES = 10
+_SPIN_CYCLES, _CLEAR_CYCLES = 10, 1000
 
 
 class Status(IntEnum):
@@ -153,7 +156,33 @@ def write(mover: Mover, source: int, target: NocAddress, nbytes: int) -> Steps:
 
 @instruction("noc_async_writes_flushed()")
 def flush(mover: Mover) -> None:
-    mover.idle_until(mover.sent_at, "write")
+    mover.idle_until(mover.sent_at, "flush")
+
+
+@instruction(
+    "clear_padding<{3}, {4}>({0}, {1}, {2})",
+    """
+    // Zeroes all of a tile but its first rows and columns. Each line is one row of a face.
+    template <uint32_t EXPONENT_BYTES, uint32_t VALUE_BITS>
+    inline void clear_padding(uint32_t tile, uint32_t rows, uint32_t columns) {
+        constexpr uint32_t LINE_WORDS = 16 * VALUE_BITS / 32;
+        auto* words = reinterpret_cast<volatile tt_l1_ptr uint32_t*>(tile + EXPONENT_BYTES);
+        for (uint32_t line = 0; line < 64; ++line, words += LINE_WORDS) {
+            const uint32_t row = line / 32 * 16 + line % 16, first = line / 16 % 2 * 16;
+            const uint32_t kept = row < rows ? (std::clamp(columns, first, first + 16) - first) * VALUE_BITS : 0;
+            for (uint32_t i = kept / 32; i < LINE_WORDS; ++i) {
+                words[i] = i == kept / 32 ? words[i] & ((1u << kept % 32) - 1) : 0;
+            }
+        }
+    }
+    """,
+)
+def clear_padding(mover: Mover, tile: int, rows: int, columns: int, exponent_bytes: int, value_bits: int) -> None:
+    mover.spend(_CLEAR_CYCLES, "clear padding")
+    if mover.chip.with_data:
+        kept = np.repeat(tilize(np.ones((rows, columns))) > 0, value_bits)
+        values = mover.core.l1.read(tile + exponent_bytes, TILE_VALUES * value_bits // 8)
+        values &= np.packbits(kept, bitorder="little")
 
 
 # Waits that end, and what they guard
@@ -248,9 +277,7 @@ def signal(mover: Mover, target: NocAddress) -> None:
     """
     // The sender lies in the rectangle. It loops back to itself, so it is counted beside the other destinations.
     inline void multicast(uint32_t source, uint64_t target, uint32_t bytes, uint32_t destinations) {
-        if (!healthy() || bytes == 0) return;
-        noc_async_write_multicast_loopback_src(source, target, bytes, destinations + 1);
-        noc_async_writes_flushed();
+        if (healthy() && bytes > 0) noc_async_write_multicast_loopback_src(source, target, bytes, destinations + 1);
     }
     """,
 )
@@ -265,7 +292,6 @@ def multicast(mover: Mover, source: int, target: MulticastAddress, nbytes: int, 
     for core in map(mover.chip.core, cores):
         core.receive(address, nbytes, mover.now, mover.multicast_at)
         mover.copy(mover.core.l1, source, core.l1, address, nbytes, mover.machine.noc.alignment)
-    mover.idle_until(mover.sent_at, "multicast")
 
 
 @instruction(

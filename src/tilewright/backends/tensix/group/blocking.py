@@ -64,6 +64,7 @@ class Blocking:
     arithmetic: Arithmetic
     function: str | None = None
     l1: L1Map = field(default_factory=L1Map)
+    k_tail: int = 0  # how much of K the last tile holds, if the rest may not be zero
 
     def __post_init__(self) -> None:
         machine, group = self.team.machine, self.team.group

@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from tilewright.backends.tensix.device import buffers, dataflow, matrix
 from tilewright.backends.tensix.device.metalium import INTEGER
+from tilewright.backends.tensix.formats import TILE
 from tilewright.backends.tensix.group.blocking import BUFFER_NUMBERS, CONTROL, STAGES, Blocking
 from tilewright.backends.tensix.group.team import INPUTS, READER_NOC, WRITER_NOC, Side
 from tilewright.program.routine import Routine, Writer
-from tilewright.program.values import Call, Constant, Instruction, Int, minimum
+from tilewright.program.values import Call, Constant, Instruction, Int, equal, minimum
 
 PREFIXES: dict[Side, str] = {"activation": "a", "weight": "b", "output": "out"}
 NOCS = {"reader": READER_NOC, "writer": WRITER_NOC}
@@ -136,6 +137,10 @@ class _Mover(_Kernel):
                 leader = self.argument(side, "leader_x"), self.argument(side, "leader_y")
                 code.do(dataflow.signal(dataflow.noc_address(*leader, self.word(f"{side} ready"))))
         code.do(dataflow.read_barrier())
+        for side in sides if self.blocking.k_tail else ():
+            is_last = equal(k + 1, self.steps)
+            with code.when(is_last & self.argument(side, "leads") if side in self.bases else is_last):
+                self.clear_tail(side, slots[side], *spans[side])
         for side in self.bases:
             step, (rows, columns) = code.let("step", block.number * self.steps + k), spans[side]
             with code.when(self.argument(side, "leads")):
@@ -149,6 +154,15 @@ class _Mover(_Kernel):
             source = self.address(side, rows.first + i, columns.first + j)
             code.do(dataflow.read(source, slot + (i * columns.size + j) * nbytes, nbytes))
 
+    def clear_tail(self, side: Side, slot: Int, rows: _Span, columns: _Span) -> None:
+        """The activation's last column of tiles, or the weights' last row."""
+        format, tail, last = self.blocking.format(side), Constant("K_TAIL", self.blocking.k_tail), self.depth - 1
+        with self.code.loop("i", rows.size if side == "activation" else columns.size) as i:
+            tile = i * self.depth + last if side == "activation" else last * columns.size + i
+            kept = (TILE, tail) if side == "activation" else (tail, TILE)
+            address = slot + tile * self.tile_bytes(side)
+            self.code.do(dataflow.clear_padding(address, *kept, format.exponent_bytes, format.value_bits))
+
     def lead(self, side: Side, slot: Int, tiles: Int, step: Int) -> None:
         code, nbytes, count = self.code, self.tile_bytes(side), self.argument(side, "destinations")
         corners = [self.argument(side, f"{corner}_{axis}") for corner in ("start", "end") for axis in "xy"]
@@ -158,6 +172,7 @@ class _Mover(_Kernel):
             dataflow.check_pointer(slot, self.bases[side] + step % STAGES * self.pages(side) * nbytes),
             dataflow.wait_for_count(self.word(f"{side} ready"), (step + 1) * self.argument(side, "receivers")),
             dataflow.multicast(slot, dataflow.multicast_address(*corners, slot), tiles * nbytes, count),
+            dataflow.flush(),  # Blackhole could otherwise let the count overtake the data
             dataflow.multicast_count(self.word(f"{side} valid"), arrival, step + 1, count),
         )
 
