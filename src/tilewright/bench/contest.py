@@ -15,6 +15,7 @@ from tilewright.api.workload import Workload
 from tilewright.bench import peers
 from tilewright.bench.reference import relative_error, tolerance
 from tilewright.errors import DeviceError, InputError
+from tilewright.program.simulated import SimulatedSchedule
 from tilewright.runtime.arrays import HOST, aligned_bytes, array_over
 from tilewright.runtime.samples import check_fits_in_memory, normal_memory
 from tilewright.runtime.timing import Stopwatch, host_stopwatch, interleaved_medians
@@ -51,6 +52,8 @@ def contest(
     """On the host we time the public call, which plans for itself unless `plan` is `pinned`."""
     problem, device = plan._schedule.problem, device_of(plan._schedule.machine)
     check_runs_on(plan._schedule.machine, device)
+    if isinstance(plan._schedule, SimulatedSchedule):
+        raise InputError(f"{plan._schedule.machine.name} is simulated, so it has no peer; use `tilewright run`")
     if not problem.flops:
         raise InputError(f"{workload.name} is empty, so there is nothing to time; every size must be at least 1")
     check_fits_in_memory(problem)

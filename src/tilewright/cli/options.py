@@ -27,7 +27,7 @@ MachineName = Annotated[
     str | None, Option("--machine", help="A name or a .toml file. The best device present by default.")
 ]
 Dtype = Annotated[str | None, Option("--dtype", help="A model's own by default; else f32 on a CPU and bf16 elsewhere.")]
-Precision = Annotated[str | None, Option("--precision", help="tf32 on NVIDIA GPUs.")]
+Precision = Annotated[str | None, Option("--precision", help="tf32 on NVIDIA GPUs; LoFi to HiFi4 on Tenstorrent.")]
 Bias = Annotated[bool, Option("--bias", help="Fuse a bias.")]
 Activation = Annotated[str | None, Option("--activation", help="Fuse an activation, such as relu or gelu.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Fix one of the plan's choices.")]
