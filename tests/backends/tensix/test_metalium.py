@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 import tilewright as tw
-from tilewright.backends.tensix.launch import Launch, machine_of
+from tilewright.backends.tensix.formats import FORMATS, tilize, untilize
+from tilewright.backends.tensix.launch import TTNN_DTYPES, Launch, machine_of
 from tilewright.scalar.activations import ACTIVATIONS
 from tilewright.scalar.expr import ACC
 from tilewright.scalar.meaning import evaluate
@@ -118,3 +120,19 @@ def test_tensors_that_cannot_be_read_are_refused(card):
         tw.matmul(a, integers(0, 32, 32))
     with pytest.raises(tw.InputError, match="neither a nor b"):
         tw.matmul(a, a, out=a)
+
+
+@pytest.mark.parametrize("fidelity", ["LoFi", "HiFi2"])
+def test_our_simulator_drops_the_same_bits(card, fidelity):
+    a, b = np.random.default_rng(0).standard_normal((2, 32, 32)).astype(bfloat16)
+    ours = tw.matmul(a, b, precision=fidelity, out_dtype="f32", machine=machine_of(card).name)
+    a, b = a.astype(np.float32), b.astype(np.float32)
+    theirs = download(tw.matmul(upload(card, a), upload(card, b), precision=fidelity, out_dtype="float32"))
+    assert np.linalg.norm(ours - theirs) < np.linalg.norm(a @ b - theirs) / 5
+
+
+@pytest.mark.parametrize("name", ["bfp8_b", "bfp4_b"])
+def test_block_formats_round_as_ttnn_does(card, name):
+    values, format = np.random.default_rng(0).standard_normal((64, 64), np.float32), FORMATS[name]
+    ours = untilize(format.decode(format.encode(tilize(values))))
+    np.testing.assert_array_equal(download(upload(card, values, TTNN_DTYPES[name])), ours)

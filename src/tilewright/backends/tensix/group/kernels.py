@@ -15,7 +15,7 @@ from tilewright.backends.tensix.formats import TILE
 from tilewright.backends.tensix.group.blocking import BUFFER_NUMBERS, CONTROL, STAGES, Blocking
 from tilewright.backends.tensix.group.team import INPUTS, READER_NOC, WRITER_NOC, Side
 from tilewright.program.routine import Routine, Writer
-from tilewright.program.values import Call, Constant, Instruction, Int, equal, minimum
+from tilewright.program.values import Call, Constant, Instruction, Int, Variable, equal, minimum
 
 PREFIXES: dict[Side, str] = {"activation": "a", "weight": "b", "output": "out"}
 NOCS = {"reader": READER_NOC, "writer": WRITER_NOC}
@@ -99,7 +99,7 @@ class _Mover(_Kernel):
     def word(self, name: str) -> Int:
         return self.code.parameter("control") + Constant(name.upper().replace(" ", "_"), CONTROL[name])
 
-    def argument(self, side: Side, name: str) -> Int:
+    def argument(self, side: Side, name: str) -> Variable:
         return self.code.parameter(f"{PREFIXES[side]}_{name}")
 
     def tile_bytes(self, side: Side) -> Constant:
@@ -139,7 +139,7 @@ class _Mover(_Kernel):
         code.do(dataflow.read_barrier())
         for side in sides if self.blocking.k_tail else ():
             is_last = equal(k + 1, self.steps)
-            with code.when(is_last & self.argument(side, "leads") if side in self.bases else is_last):
+            with code.when(self.argument(side, "leads") & is_last if side in self.bases else is_last):
                 self.clear_tail(side, slots[side], *spans[side])
         for side in self.bases:
             step, (rows, columns) = code.let("step", block.number * self.steps + k), spans[side]
