@@ -23,9 +23,12 @@ wait = torch.cuda.synchronize if DEVICE == "cuda" else lambda: None
 
 
 def in_a_new_process(setup, statement, cache):
+    """The driver's own cache is turned off, because NVRTC would use it."""
     script = f"import time; {setup}; start = time.perf_counter(); {statement}; print(time.perf_counter() - start)"
     return float(
-        subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"TILEWRIGHT_CACHE_DIR": cache})
+        subprocess.check_output(
+            [sys.executable, "-c", script], env=os.environ | {"TILEWRIGHT_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
+        )
     )
 
 

@@ -69,3 +69,9 @@ tw.plan("4096x4096x4096", machine="h100").explain()
 print(threading.active_count(), [name for name in ("cuda", "llvmlite", "torch") if name in sys.modules])
 """
     assert run_python("-c", script).stdout.strip() == "1 []"
+
+
+@pytest.mark.parametrize("machine", ["cpu", "h100", "a100"])
+@pytest.mark.parametrize("workload", ["0x8x8", "8x0x8", "8x8x0", "conv:n=0,c=16,h=6,w=6,k=8,r=3,s=3"])
+def test_empty_problems_have_a_plan(workload, machine):
+    assert 0 <= tw.plan(workload, machine=machine).predicted_seconds < 1e-4

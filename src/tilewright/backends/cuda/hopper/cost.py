@@ -76,7 +76,7 @@ def _traffic(problem: Problem) -> tuple[int, int]:
 def demand(schedule: HopperSchedule) -> Demand:
     c, machine, block, patches = schedule.choices, schedule.machine, schedule.block, schedule.patches
     (_, m, n), grid, group = schedule.product.output.extents, schedule.grid, block.group
-    waves, steps = ceil_div(schedule.tiles, schedule.resident), ceil_div(schedule.k_steps, c.split_k)
+    waves, steps = ceil_div(schedule.tiles, schedule.resident) or 1, ceil_div(schedule.k_steps, c.split_k)
     taps, atoms = block.a.tile.shape[2] if patches else 1, c.block_m // 64
     instructions = taps * c.block_k // 16
     a_rows, b_rows, row_bytes = c.block_m // group.sharing_a, c.block_n // group.sharing_b, 2 * c.block_k
@@ -99,7 +99,7 @@ def demand(schedule: HopperSchedule) -> Demand:
         waves=waves,
         steps=steps,
         stages=c.stages,
-        occupancy=schedule.tiles * group.size / (machine.sms * waves or 1),
+        occupancy=schedule.tiles * group.size / (machine.sms * waves),
         clustered=group.size > 1,
         multicast=group.multicast,
         co_resident=schedule.blocks_per_sm > 1,

@@ -13,9 +13,14 @@ constexpr int PIECE = 16 / sizeof(Input), PIECES = BLOCK_K / PIECE, ROWS_AT_ONCE
 // an XOR, so only the bits within a line need computing, and the rest becomes the instruction's immediate.
 DEVICE u32 displaced(u32 own, u32 constant) { return (own ^ constant % 128) + constant / 128 * 128; }
 
-// Bytes past `wanted` arrive as zeros.
-DEVICE void copy_piece(u32 to, const Input* from, int wanted) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted) : "memory");
+// Copies the first `wanted` elements of a piece, if `inside`. The rest arrive as zeros.
+DEVICE void copy_piece(u32 to, const Input* from, bool inside, int wanted) {
+  if constexpr (WHOLE_PIECES)  // a predicate costs less than a size
+    asm volatile("{\n\t.reg .pred skip;\n\tsetp.eq.u32 skip, %2, 0;\n\tcp.async.cg.shared.global [%0], [%1], 16, skip;\n\t}"
+                 ::"r"(to), "l"(from), "r"(u32(inside && wanted > 0)) : "memory");
+  else
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 ::"r"(to), "l"(from), "r"(inside ? min(max(wanted, 0), PIECE) * int(sizeof(Input)) : 0) : "memory");
 }
 
 template <class T> DEVICE void fetch_registers(T* to, u32 from) {
@@ -38,60 +43,78 @@ DEVICE void wait_for_stage() {
   __syncthreads();
 }
 
-// One thread's column of pieces in each stage.
+// One thread's column of pieces in each stage. Steps past the last are filled with zeros.
 struct Filler {
+  static constexpr int A_COPIES = BLOCK_M / ROWS_AT_ONCE, COPIES = A_COPIES + BLOCK_N / ROWS_AT_ONCE;
   const Params& p;
   const Origin origin;
   const int row = threadIdx.x / PIECES, first_k = threadIdx.x % PIECES * PIECE;
+  const Input *a, *b;  // the next pieces to copy
+  int wanted;
 #ifdef IM2COL
-  Pixel corners[BLOCK_M / ROWS_AT_ONCE];
+  Pixel corners[A_COPIES];
+  int dy, dx;
 #endif
 
   DEVICE Filler(const Params& p, const Origin& origin) : p(p), origin(origin) {
 #ifdef IM2COL
 #pragma unroll
-    for (int i = 0; i < BLOCK_M / ROWS_AT_ONCE; ++i) {
+    for (int i = 0; i < A_COPIES; ++i) {
       const auto [image, y, x] = pixel_of(p, min(origin.row + row + i * ROWS_AT_ONCE, p.m - 1));
       corners[i] = {image, y * p.stride[0] - p.padding[0], x * p.stride[1] - p.padding[1]};
     }
 #endif
   }
 
-  template <class Tile> DEVICE void copy(u32 tile, int rows, const Input* from, int wanted) const {
-    copy_piece(tile + displaced(Tile::offset(row, first_k), Tile::offset(rows, 0)), from, wanted);
+  DEVICE static const Input* at(const View& view, int outer, int inner, int row, int k) {
+    return static_cast<const Input*>(view.data) + outer * view.outer + inner * view.inner + row * view.row + k;
   }
 
-  template <class Tile> DEVICE void copy_rows(u32 tile, const View& view, Origin at, int limit, int wanted) const {
-    const Input* first = static_cast<const Input*>(view.data) + at.outer * view.outer + at.inner * view.inner +
-                         (at.row + row) * view.row + at.column;
-#pragma unroll
-    for (int rows = 0; rows < Tile::ROWS; rows += ROWS_AT_ONCE, first += ROWS_AT_ONCE * view.row)
-      copy<Tile>(tile, rows, first, at.row + row + rows < limit ? wanted : 0);
-  }
-
-  DEVICE int bytes_from(int k) const { return min(max(p.depth - k, 0), PIECE) * sizeof(Input); }
-
-  DEVICE void fill(u32 stage, int step) const {
-    if (step < p.steps) {
+  DEVICE void start(int step) {
 #ifdef IM2COL
-      const auto [tap, step_in_tap] = p.steps_in_tap.divide(step);
-      const auto [down, across] = p.taps_across.divide(tap);
-      const int k = step_in_tap * BLOCK_K + first_k;
-      const Input* channels = static_cast<const Input*>(p.a.data) + origin.inner * p.channels + k;
-#pragma unroll
-      for (int i = 0; i < BLOCK_M / ROWS_AT_ONCE; ++i) {
-        const int y = corners[i].y + down * p.dilation[0], x = corners[i].x + across * p.dilation[1];
-        const bool inside = u32(y) < u32(p.height) && u32(x) < u32(p.width);
-        copy<A>(stage, i * ROWS_AT_ONCE, channels + corners[i].image * p.a.outer + y * p.a.inner + x * p.a.row, inside ? bytes_from(k) : 0);
-      }
-      copy_rows<B>(stage + A::BYTES, p.b, {origin.inner, tap, origin.column, k}, p.n, bytes_from(k));
+    const auto [tap, step_in_tap] = p.steps_in_tap.divide(step);
+    const auto [down, across] = p.taps_across.divide(tap);
+    const int k = step_in_tap * BLOCK_K + first_k;
+    dy = down * p.dilation[0], dx = across * p.dilation[1];
+    a = at(p.a, 0, 0, 0, origin.inner * p.channels + k);
+    b = at(p.b, origin.inner, tap, origin.column + row, k);
 #else
-      const int k = step * BLOCK_K + first_k;
-      copy_rows<A>(stage, p.a, {origin.outer, origin.inner, origin.row, k}, p.m, bytes_from(k));
-      copy_rows<B>(stage + A::BYTES, p.b, {origin.outer, origin.inner, origin.column, k}, p.n, bytes_from(k));
+    const int k = step * BLOCK_K + first_k;
+    a = at(p.a, origin.outer, origin.inner, origin.row + row, k);
+    b = at(p.b, origin.outer, origin.inner, origin.column + row, k);
 #endif
+    wanted = step < p.steps ? p.depth - k : 0;
+  }
+
+  template <class Tile> DEVICE u32 place(u32 tile, int rows) const {
+    return tile + displaced(Tile::offset(row, first_k), Tile::offset(rows, 0));
+  }
+
+  DEVICE void copy(u32 stage, int i) {
+    if (i >= A_COPIES) {
+      const int rows = (i - A_COPIES) * ROWS_AT_ONCE;
+      copy_piece(place<B>(stage + A::BYTES, rows), b, rows < p.n - origin.column - row, wanted);
+      b += ROWS_AT_ONCE * p.b.row;
+      return;
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    const int rows = i * ROWS_AT_ONCE;
+#ifdef IM2COL
+    const int y = corners[i].y + dy, x = corners[i].x + dx;
+    const Input* pixel = a + corners[i].image * p.a.outer + y * p.a.inner + x * p.a.row;
+    copy_piece(place<A>(stage, rows), pixel, u32(y) < u32(p.height) && u32(x) < u32(p.width), wanted);
+#else
+    copy_piece(place<A>(stage, rows), a, rows < p.m - origin.row - row, wanted);
+    a += ROWS_AT_ONCE * p.a.row;
+#endif
+  }
+
+  // Issues one of `parts` equal parts of a step's copies. All at once they would stall the multiplying.
+  DEVICE void fill(u32 stage, int step, int part, int parts) {
+    if (part == 0) start(step);
+#pragma unroll
+    for (int i = 0; i < COPIES; ++i)
+      if (i * parts / COPIES == part) copy(stage, i);
+    if (part == parts - 1) asm volatile("cp.async.commit_group;" ::: "memory");
   }
 };
 
@@ -112,10 +135,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) contraction(const __gri
   extern __shared__ __align__(128) char memory[];
   const u32 ring = __cvta_generic_to_shared(memory);
   const Origin origin = origin_of<BLOCK_M, BLOCK_N>(p, blockIdx.x);
-  const Filler filler(p, origin);
+  Filler filler(p, origin);
   wait_for_previous_kernel();
 #pragma unroll 1
-  for (int step = 0; step < STAGES - 1; ++step) filler.fill(ring + step * STAGE_BYTES, step);
+  for (int step = 0; step < STAGES - 1; ++step) filler.fill(ring + step * STAGE_BYTES, step, 0, 1);
 
   Sum sums[REPEATS_N * REPEATS_M * ATOM_SUMS] = {};
   Fragment<A> a[2];
@@ -135,14 +158,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) contraction(const __gri
       }
       a[(slice + 1) % 2].fetch(stage, (slice + 1) % SLICES);
       b[(slice + 1) % 2].fetch(stage + A::BYTES, (slice + 1) % SLICES);
+      if (slice < SLICES - 1) filler.fill(drained, step + STAGES - 1, slice, SLICES - 1);
 #pragma unroll
       for (int n = 0; n < REPEATS_N; ++n)
 #pragma unroll
         for (int m = 0; m < REPEATS_M; ++m)
           mma(sums + (n * REPEATS_M + m) * ATOM_SUMS, a[slice % 2].at + m * A::ATOM_REGISTERS, b[slice % 2].at + n * B::ATOM_REGISTERS);
-      if (slice == 0) filler.fill(drained, step + STAGES - 1);
     }
   }
+  asm volatile("cp.async.wait_all;" ::: "memory");
 
 #pragma unroll
   for (int first = 0; first < REPEATS_N * REPEATS_M * ATOM_SUMS; first += RUN) {

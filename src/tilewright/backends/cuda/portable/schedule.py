@@ -99,10 +99,11 @@ class PortableSchedule(GpuSchedule):
 
     def launch(self) -> Launch:
         c, product = self.choices, self.product
+        whole_pieces = product.depth * self.problem.dtype.itemsize % MAX_ALIGNMENT == 0
         definitions = [
             *["#define IM2COL"] * bool(product.gather),
             *self.maps.definitions(),
-            codegen.constants(STAGES=c.stages, STAGE_BYTES=self.stage_bytes),
+            codegen.constants(STAGES=c.stages, STAGE_BYTES=self.stage_bytes, WHOLE_PIECES=whole_pieces),
             *product.output.definitions(self.maps.run),
         ]
         fields = product.view_fields() | product.output.fields() | self.grid.fields(self.machine.sms)
