@@ -10,10 +10,11 @@ from typing import Any, TypeAlias
 import msgspec
 
 from tilewright.errors import InputError, unknown
+from tilewright.hardware.ascend import Ascend
 from tilewright.hardware.machine import AmdGpu, Cpu, Gpu, Machine
 from tilewright.hardware.tensix import Tensix
 
-AnyMachine: TypeAlias = Cpu | Gpu | AmdGpu | Tensix
+AnyMachine: TypeAlias = Cpu | Gpu | AmdGpu | Tensix | Ascend
 _FOLDER = Path(__file__).parent / "machines"
 
 

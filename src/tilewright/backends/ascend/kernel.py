@@ -1,0 +1,153 @@
+"""The one kernel that the planner writes: tiles of the output dealt to cores, over chunks in L1 and steps in L0."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+from tilewright.backends.ascend.feeds import Block, Feed, clipped, fit
+from tilewright.backends.ascend.operands import GlobalTensor, Stage, TileRing
+from tilewright.backends.ascend.program import Program
+from tilewright.backends.ascend.tiles import BufferTile, MatrixTile
+from tilewright.dtypes import DType, accumulator
+from tilewright.hardware.ascend import Ascend
+from tilewright.layout.formats import FRACTAL_ROWS
+from tilewright.program.values import Int
+from tilewright.tiling.tensor import ceil_div, round_up
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """Every count and tile of the kernel."""
+
+    machine: Ascend
+    feed: Feed
+    out_dtype: DType
+    has_bias: bool
+    relu: bool
+
+    @property
+    def tiles_in_line(self) -> int:
+        return ceil_div(self.feed.line, self.feed.choices.block_m)
+
+    @property
+    def tiles_across(self) -> int:
+        return ceil_div(self.feed.n, self.feed.choices.block_n)
+
+    @property
+    def tiles(self) -> int:
+        return self.feed.batches * self.feed.lines * self.tiles_in_line * self.tiles_across
+
+    @property
+    def cores(self) -> int:
+        return min(self.feed.choices.cores, self.tiles)
+
+    @property
+    def chunks(self) -> int:
+        return ceil_div(self.feed.depth, self.feed.choices.chunk)
+
+    def steps_in(self, channels: int) -> int:
+        return ceil_div(channels * self.feed.taps, self.feed.choices.block_k)
+
+    @property
+    def steps(self) -> int:
+        """Of one tile."""
+        whole, rest = divmod(self.feed.depth, self.feed.choices.chunk)
+        return whole * self.steps_in(self.feed.choices.chunk) + self.steps_in(rest)
+
+    @cached_property
+    def rings(self) -> Mapping[str, tuple[BufferTile, int]]:
+        """Each tile with its stages. One in L0 has two if they fit."""
+        choices, dtype, buffers = self.feed.choices, self.feed.dtype, self.machine.buffers
+        m, n, k, sums = choices.block_m, choices.block_n, choices.block_k, accumulator(dtype)
+        a, b = self.feed.l1_tiles
+        rings: dict[str, tuple[BufferTile, int]] = {"a": (a, choices.stages), "b": (b, choices.stages)}
+        for tile, capacity in (
+            (MatrixTile("Left", dtype, (m, k), name="left"), buffers.l0a),
+            (MatrixTile("Right", dtype, (k, n), name="right"), buffers.l0b),
+            (MatrixTile("Acc", sums, (m, n), name="acc"), buffers.l0c),
+        ):
+            rings[str(tile.name)] = tile, 2 if 2 * tile.nbytes <= capacity else 1
+        if self.has_bias:
+            rings["bias_l1"] = MatrixTile("Mat", sums, (1, n), "ND", name="bias_l1"), 1
+            rings["bias_row"] = MatrixTile("Bias", sums, (1, n), name="bias_row"), 1
+        return rings
+
+    @property
+    def bias_shape(self) -> tuple[int, int]:
+        return self.feed.groups, round_up(self.feed.n, FRACTAL_ROWS)
+
+
+@contextmanager
+def _repeat(p: Program, name: str, count: Int) -> Iterator[Int]:
+    """A loop, unless it would run once."""
+    if count == 1:
+        yield 0
+    else:
+        with p.loop(name, count) as index:
+            yield index
+
+
+def _stages(p: Program, name: str, turn: Int, *rings: TileRing) -> list[Stage]:
+    """The stage of each ring, under a name in the C++."""
+    counts = dict.fromkeys(ring.declaration.stages for ring in rings)
+    named = {count: p.let(f"{name}_stage", turn % count) for count in counts}
+    return [Stage(ring.declaration, named[ring.declaration.stages]) for ring in rings]
+
+
+def _block(p: Program, blocking: Blocking, tile: Int) -> Block:
+    feed, choices = blocking.feed, blocking.feed.choices
+    counts = blocking.tiles_across, blocking.tiles_in_line, feed.lines, feed.batches
+    across, along, line, batch = (tile // prod(counts[:axis]) % count for axis, count in enumerate(counts))
+    column, in_line = p.let("column", across * choices.block_n), along * choices.block_m
+    row = p.let("row", line * feed.line + in_line)
+    rows = p.let("rows", clipped(feed.line, choices.block_m, in_line if feed.lines > 1 else row))
+    return Block(p.let("batch", batch), row, rows, column, p.let("columns", clipped(feed.n, choices.block_n, column)))
+
+
+def write_kernel(blocking: Blocking, name: str) -> Program:
+    feed, choices, groups = blocking.feed, blocking.feed.choices, blocking.feed.groups
+    p = Program(blocking.machine, "auto", flags="auto", cores=blocking.cores, name=name)
+    sources = [p.input(key, tensor) for key, tensor in feed.tensors.items()]
+    bias = p.input("bias", GlobalTensor(accumulator(feed.dtype), blocking.bias_shape)) if blocking.has_bias else None
+    shape = (feed.batches // groups, feed.lines * feed.line, groups * feed.n)
+    out = p.output("out", GlobalTensor(blocking.out_dtype, shape))
+    rings = {key: p.ring(*ring) for key, ring in blocking.rings.items()}
+
+    with p.loop("tile", blocking.tiles, start=p.core, step=blocking.cores) as tile:
+        block = _block(p, blocking, tile)
+        tile_turn = p.let("tile_turn", tile // blocking.cores)
+        (acc,) = _stages(p, "l0c", tile_turn, rings["acc"])
+        fit(p, acc, block.rows, block.columns)
+        with _repeat(p, "chunk", blocking.chunks) as chunk:
+            a, b = _stages(p, "l1", tile_turn * blocking.chunks + chunk, rings["a"], rings["b"])
+            channels = p.let("channels", clipped(feed.depth, choices.chunk, chunk * choices.chunk))
+            feed.load(p, (a, b), sources, block, chunk, channels)
+            depth = channels * feed.taps
+            with _repeat(p, "step", (depth + (choices.block_k - 1)) // choices.block_k) as step:
+                done = p.let("done", chunk * blocking.steps_in(choices.chunk) + step)
+                left, right = _stages(p, "l0", tile_turn * blocking.steps + done, rings["left"], rings["right"])
+                k = p.let("k", step * choices.block_k)
+                rest = p.let("depth", clipped(depth, choices.block_k, k))
+                fit(p, left, block.rows, rest)
+                fit(p, right, rest, block.columns)
+                feed.fill_left(p, left, a, block, k)
+                p.textract(right, b, k, 0)
+                with p.when(p.equal(done, 0)):
+                    if bias is None:
+                        p.tmatmul(acc, left, right)
+                    else:
+                        staged, row = rings["bias_l1"][0], rings["bias_row"][0]
+                        width = clipped(blocking.bias_shape[1], choices.block_n, block.column)
+                        fit(p, staged, 1, width)
+                        fit(p, row, 1, width)
+                        p.tload(staged, bias.part((block.batch % groups, block.column), (1, width)))
+                        p.tmov(row, staged)
+                        p.tmatmul_bias(acc, left, right, row)
+                if blocking.steps > 1:
+                    with p.otherwise():
+                        p.tmatmul_acc(acc, left, right)
+        corner = (block.batch // groups, block.row, block.batch % groups * feed.n + block.column)
+        p.tstore(out.part(corner, (1, block.rows, block.columns)), acc, relu=blocking.relu)
+    return p

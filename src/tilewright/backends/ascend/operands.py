@@ -1,0 +1,164 @@
+"""What instructions take: tiles that a program has declared, and parts of tensors in global memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from tilewright.backends.ascend.rules import element_type, one_of, whole
+from tilewright.backends.ascend.tiles import BufferTile, Dims, c0_of, check_layout_is_defined
+from tilewright.errors import InputError
+from tilewright.program.values import Constant, Int, Value
+from tilewright.tiling.tensor import Tensor
+
+_RANKS = {
+    "ND": (1, 2, 3, 4, 5),
+    "DN": (2, 3, 4, 5),
+    "NZ": (4, 5),
+    "NCHW": (4,),
+    "NHWC": (4,),
+    "NCDHW": (5,),
+    "NC1HWC0": (5,),
+    "NDC1HWC0": (6,),
+    "FRACTAL_Z": (4, 5),
+    "FRACTAL_Z_3D": (4, 5),
+}
+
+
+def integer(name: str, value: Any) -> Int:
+    """A value of the running program, or a Python integer."""
+    return value if isinstance(value, Value) else whole(name, value, -(2**63))
+
+
+def integers(name: str, values: Any, count: int | None = None) -> tuple[Int, ...]:
+    if not isinstance(values, Sequence) or len(values) != (count or len(values)):
+        raise InputError(f"{name}={values!r} must be a tuple of {count or 'some'} integers")
+    return tuple(integer(f"an entry of {name}", value) for value in values)
+
+
+class GlobalTensor:
+    """A tensor in global memory. `shape` is as stored, and `strides` count elements.
+
+    "ND" is a matrix stored row by row, and "DN" one stored column by column.
+    """
+
+    def __init__(
+        self, dtype: Any, shape: Sequence[int], strides: Sequence[int] | None = None, layout: str = "ND"
+    ) -> None:
+        check_layout_is_defined(layout)
+        one_of("layout", layout, _RANKS, "a GlobalTensor")
+        self.dtype, self.layout = element_type(dtype), layout
+        self.shape = tuple(whole("an extent", extent) for extent in integers("shape", shape))
+        if (rank := len(self.shape)) not in _RANKS[layout]:
+            ranks = " or ".join(map(str, _RANKS[layout]))
+            raise InputError(f"illegal layout {layout} for shape {self.shape}: it has {ranks} axes")
+        order = [*range(rank - 2), rank - 1, rank - 2] if layout == "DN" else list(range(rank))
+        dense = Tensor.dense(self.dtype, self.shape, order).strides
+        self.strides = (
+            dense if strides is None else tuple(whole("a stride", s) for s in integers("strides", strides, rank))
+        )
+        # A transfer skips only whole rows: within one, or within a fractal, the elements are consecutive.
+        joined = order[-2:] if layout.startswith(("NZ", "FRACTAL")) or layout.endswith("C0") else order[-1:]
+        reach = 0
+        for axis in reversed(order):
+            stride, extent = self.strides[axis], self.shape[axis]
+            if extent > 1 and (stride != dense[axis] if axis in joined else stride <= reach):
+                raise InputError(f"strides {self.strides} do not suit {layout} of shape {self.shape}; {dense} would")
+            reach += (extent - 1) * stride
+        if len(joined) == 2 and self.shape[-1] not in (c0_of(self.dtype), 16):
+            raise InputError(f"illegal layout {layout} for shape {self.shape}: C0 is {c0_of(self.dtype)}")
+
+    def __repr__(self) -> str:
+        return f"GlobalTensor('{self.dtype}', {self.shape}, {self.strides}, {self.layout!r})"
+
+
+@dataclass(frozen=True, eq=False)
+class Argument:
+    """A pointer that the kernel takes. Users know it as `key`, and the C++ as `name`."""
+
+    key: str
+    name: str
+    tensor: GlobalTensor
+    is_output: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """A box within an input or an output."""
+
+    argument: Argument
+    start: tuple[Int, ...]
+    shape: tuple[Int, ...]
+
+    def part(self, start: Sequence[Int], shape: Sequence[Int]) -> Part:
+        """The box of `shape` whose first element is at `start`."""
+        steps = integers("start", start, len(self.start))
+        moved = tuple(origin + step for origin, step in zip(self.start, steps, strict=True))
+        return Part(self.argument, moved, integers("shape", shape, len(self.shape)))
+
+
+class Box(NamedTuple):
+    """A part, as the running program finds it."""
+
+    argument: Argument
+    cuts: tuple[slice, ...]
+    shape: Dims
+
+
+@dataclass(eq=False)
+class Declaration:
+    """A variable of the kernel: one tile, or an array of `stages` like it."""
+
+    name: str
+    tile: BufferTile
+    stages: int
+    is_resized: bool = False
+
+    def __getitem__(self, stage: int) -> Slot:
+        if not 0 <= stage < self.stages:
+            raise InputError(f"{self.name} has stages 0 to {self.stages - 1}, and no stage {stage}")
+        return self.slots[stage]
+
+    @cached_property
+    def slots(self) -> list[Slot]:
+        names = [f"{self.name}[{stage}]" for stage in range(self.stages)] if self.stages > 1 else [self.name]
+        return [Slot(name, self.tile) for name in names]
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    name: str
+    tile: BufferTile
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """One tile of a declaration. Which one may be known only when the program runs."""
+
+    declaration: Declaration
+    index: Int = 0
+
+    @property
+    def tile(self) -> BufferTile:
+        return self.declaration.tile
+
+    @property
+    def value(self) -> Value:
+        declared = self.declaration
+        if declared.stages == 1:
+            return Constant(declared.name, declared[0])
+        return Constant(declared.name, declared)[self.index]
+
+
+@dataclass(frozen=True, eq=False)
+class TileRing:
+    """Tiles that are alike and take turns. `ring[turn]` is stage `turn % stages`."""
+
+    declaration: Declaration
+
+    def __getitem__(self, turn: Int) -> Stage:
+        return Stage(self.declaration, integer("a ring's turn", turn) % self.declaration.stages)
+
+    __iter__ = None  # every turn has a stage, so iterating would never end

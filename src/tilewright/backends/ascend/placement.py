@@ -1,0 +1,69 @@
+"""Automatic placement: addresses from lifetimes."""
+
+from collections.abc import Mapping, Sequence
+
+from tilewright.backends.ascend.operands import Declaration, Stage
+from tilewright.backends.ascend.rules import BUFFERS
+from tilewright.backends.ascend.steps import pipe_barrier, tassign
+from tilewright.backends.ascend.tree import Block, touched
+from tilewright.errors import InputError
+from tilewright.hardware.ascend import Ascend
+from tilewright.program.memory import Region
+from tilewright.program.routine import Statement
+from tilewright.tiling.tensor import round_up
+
+
+def stage_pitch(declared: Declaration) -> int:
+    return round_up(declared.tile.nbytes, BUFFERS[declared.tile.location].alignment)
+
+
+def _first_fit(lives: Mapping[Declaration, range]) -> dict[Declaration, Region]:
+    placed: dict[Declaration, Region] = {}
+    for declared, life in lives.items():
+        region = Region(declared.name, 0, declared.stages * stage_pitch(declared))
+        rivals = (
+            placed[other] for other in placed if max(life.start, lives[other].start) < min(life.stop, lives[other].stop)
+        )
+        for rival in sorted(rivals, key=lambda each: each.address):
+            if region.overlaps(rival):
+                region = region._replace(address=rival.end)
+        placed[declared] = region
+    return placed
+
+
+def _fit(machine: Ascend, location: str, lives: Mapping[Declaration, range]) -> dict[Declaration, Region]:
+    """Sharing bytes costs a barrier, so tiles lie apart if they can."""
+    buffer = BUFFERS[location]
+    largest_first = dict(sorted(lives.items(), key=lambda entry: -entry[0].stages * entry[0].tile.nbytes))
+    for attempt in (dict.fromkeys(lives, range(1)), largest_first):
+        placed = _first_fit(attempt)
+        if (end := max((region.end for region in placed.values()), default=0)) <= buffer.capacity(machine):
+            return placed
+    raise InputError(
+        f"tile past its buffer's end: {', '.join(each.name for each in lives)} need {end:,} bytes of {buffer.name} "
+        f"even where their lifetimes let them share, and it has {buffer.capacity(machine):,}"
+    )
+
+
+def place(machine: Ascend, declarations: Sequence[Declaration], body: Block) -> tuple[list[Statement], list[Statement]]:
+    """The assignments, and the body with a barrier wherever a tile takes over another's bytes.
+
+    A tile lives from the first outermost statement that touches it to the last, so through all of any loop.
+    """
+    uses = [touched([statement]) for statement in body]
+    lives = {}
+    for declared in declarations:
+        positions = [position for position, used in enumerate(uses) if declared in used] or [0]
+        lives[declared] = range(positions[0], positions[-1] + 1)
+    assignments: list[Statement] = []
+    takeovers = set()
+    for location in BUFFERS:
+        placed = _fit(machine, location, {each: life for each, life in lives.items() if each.tile.location == location})
+        for declared, region in placed.items():
+            addresses = range(region.address, region.end, stage_pitch(declared))
+            assignments += [tassign(machine, Stage(declared, stage), at) for stage, at in enumerate(addresses)]
+            start = lives[declared].start
+            if any(region.overlaps(placed[other]) and lives[other].stop <= start for other in placed):
+                takeovers.add(start)
+    barriers = ([pipe_barrier()] * (position in takeovers) for position in range(len(body)))
+    return assignments, [each for before, own in zip(barriers, body, strict=True) for each in (*before, own)]

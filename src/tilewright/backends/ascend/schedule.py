@@ -1,0 +1,172 @@
+"""A matmul or a convolution on Ascend: what is refused, its price, and its run in the simulator."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from math import sqrt
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.backends.ascend import cost
+from tilewright.backends.ascend.choices import AscendChoices
+from tilewright.backends.ascend.feeds import feed_of
+from tilewright.backends.ascend.kernel import Blocking, write_kernel
+from tilewright.backends.ascend.program import Program
+from tilewright.backends.ascend.rules import BUFFERS, MOST_SIDE, MULTIPLIED, STORED_AS
+from tilewright.backends.ascend.simulation import global_memory, run_cores, timing_of
+from tilewright.backends.ascend.tiles import c0_of
+from tilewright.dtypes import EPSILON, FLOATS, DType, accumulator
+from tilewright.errors import InputError, PlanError
+from tilewright.hardware.ascend import Ascend
+from tilewright.layout.formats import FRACTAL_ROWS
+from tilewright.program.routine import Routine
+from tilewright.program.simulated import SimulatedSchedule, Timing
+from tilewright.program.trace import Trace
+from tilewright.scalar.activations import ACTIVATIONS
+from tilewright.tiling.parts import Group, Ring, Tile
+from tilewright.tiling.problem import Conv, Epilogue, Problem
+from tilewright.tiling.schedule import Price, require
+
+# Each is a few minutes of simulating.
+MOST_STEPS, MOST_STEPS_WITH_DATA, MOST_FLOPS_WITH_DATA = 2_000_000, 300_000, 300_000_000_000
+
+
+def _column_axis(problem: Problem) -> int:
+    return 1 if isinstance(problem, Conv) else 3
+
+
+@lru_cache(16)
+def fused_activation(problem: Problem, machine: Ascend) -> str | None:
+    """Also refuses whatever the cube and its store cannot do."""
+    name, dtype, epilogue = machine.name, problem.dtype, problem.epilogue
+    require(dtype in MULTIPLIED, f"{name} multiplies {', '.join(MULTIPLIED)}, not {dtype}; convert the operands")
+    stored = STORED_AS[accumulator(dtype)]
+    require(
+        problem.out.dtype in stored, f"{name} stores sums of {dtype} as {', '.join(stored)}, not {problem.out.dtype}"
+    )
+    require(problem.precision is None, f"{name} has no precision={problem.precision!r}; leave it out")
+    only = f"{name} fuses a bias and relu, but not"
+    require(not epilogue.scalars, f"{only} alpha; scale an operand instead")
+    require(len(epilogue.tensors) <= 1, f"{only} a residual; add it afterwards")
+    for bias in epilogue.tensors:
+        others = [axis for index, axis in enumerate(bias.axes) if index != _column_axis(problem)]
+        is_row = not any(extent > 1 and stride for extent, stride in others)
+        require(is_row, f"{only} a residual, or a bias that differs between rows; add it afterwards")
+        fits = dtype in FLOATS or bias.dtype in (DType.i8, DType.u8, DType.i32)
+        require(fits, f"{name} adds a bias of i32 to sums of {dtype}, not one of {bias.dtype}")
+    for activation in (None, *ACTIVATIONS):
+        if epilogue == Epilogue.standard(epilogue.tensors, activation):
+            require(activation in (None, "relu"), f"{only} {activation}; apply it afterwards")
+            return activation
+    raise PlanError(f"{only} other epilogues")
+
+
+@dataclass(frozen=True)
+class AscendSchedule(SimulatedSchedule[Problem, Ascend, AscendChoices]):
+    def __post_init__(self) -> None:
+        choices, machine, c0 = self.choices, self.machine, c0_of(self.problem.dtype)
+        fused_activation(self.problem, machine)
+        for key, multiple in (("block_m", FRACTAL_ROWS), ("block_n", FRACTAL_ROWS), ("block_k", c0), ("chunk", c0)):
+            value = getattr(choices, key)
+            require(value % multiple == 0, f"{key}={value} must be a multiple of {multiple}, a fractal's side")
+            require(key == "chunk" or value <= MOST_SIDE, f"{key}={value} is over the cube's {MOST_SIDE}")
+        require(choices.cores <= machine.cores, f"cores={choices.cores} is more than the machine's {machine.cores}")
+        require(isinstance(self.problem, Conv) or not choices.within_row, "within_row applies to convolutions")
+        try:
+            rings = self.blocking.rings.values()
+        except InputError as reason:
+            raise PlanError(str(reason)) from None
+        for location, buffer in reversed(BUFFERS.items()):
+            needed = sum(tile.nbytes * stages for tile, stages in rings if tile.location == location)
+            capacity = buffer.capacity(machine)
+            require(needed <= capacity, f"the tiles take {needed:,} bytes of {buffer.name}, which has {capacity:,}")
+
+    @cached_property
+    def blocking(self) -> Blocking:
+        problem, relu = self.problem, fused_activation(self.problem, self.machine) is not None
+        feed = feed_of(problem, self.choices)
+        return Blocking(self.machine, feed, problem.out.dtype, bool(problem.epilogue.tensors), relu)
+
+    @property
+    def name(self) -> str:
+        return "conv2d" if isinstance(self.problem, Conv) else "matmul"
+
+    @cached_property
+    def program(self) -> Program:
+        return write_kernel(self.blocking, self.name)
+
+    @cached_property
+    def price(self) -> Price:
+        return cost.price(self.blocking, self.problem.least_bytes)
+
+    @property
+    def parts(self) -> Sequence[Tile | Ring | Group]:
+        parts: list[Tile | Ring | Group] = []
+        for held, stages in self.blocking.rings.values():
+            tile = held._capacity(self.machine)
+            parts += [tile, *[Ring(f"{tile.memory} ring", (tile,), stages)] * (stages > 1)]
+        cores = self.blocking.cores
+        across = max(count for count in range(1, cores + 1) if cores % count == self.blocking.tiles_across % count == 0)
+        return [*parts, Group("cube cores", cores // across, across)]
+
+    @property
+    def steps(self) -> Sequence[str]:
+        blocking = self.blocking
+        copies = [*blocking.feed.host_steps(), *["widen and pad the bias"] * blocking.has_bias]
+        work = f"{blocking.tiles:,} tiles, each of {blocking.chunks:,} loads and {blocking.steps:,} cube steps"
+        launch = f"launch {self.name} on {blocking.cores} cores, simulated: {work}"
+        return [*(f"on the host, untimed: {copy}" for copy in copies), launch]
+
+    @property
+    def output_tile(self) -> tuple[int, int]:
+        return self.choices.block_m, self.choices.block_n
+
+    @property
+    def peak_flops(self) -> float:
+        machine, dtype = self.machine, self.problem.dtype
+        step_cycles = machine.cube.cycles(1, dtype is DType.f32, products=0)
+        return 2 * FRACTAL_ROWS**2 * c0_of(dtype) / step_cycles * machine.cores * machine.clock_hz
+
+    @property
+    def tolerance(self) -> float:
+        drift = (4 + sqrt(self.problem.extents[3])) * EPSILON.get(accumulator(self.problem.dtype), 0.0)
+        return EPSILON.get(self.problem.out.dtype, 0.0) + drift
+
+    def check_simulable(self, with_data: bool) -> None:
+        steps = self.blocking.tiles * self.blocking.steps
+        limits = [("cube steps", steps, MOST_STEPS_WITH_DATA if with_data else MOST_STEPS)]
+        for what, count, most in limits + [("FLOP", self.problem.flops, MOST_FLOPS_WITH_DATA)] * with_data:
+            if count > most:
+                timing = ", and `run --timing-only` time it" * (steps <= MOST_STEPS)
+                raise InputError(
+                    f"{self.problem} takes {count:,} {what}, over the simulator's limit of {most:,}; "
+                    f"`explain` and `emit` can still plan it{timing}"
+                )
+
+    def inputs(self, arrays: Sequence[NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        """The problem's arrays, as the kernel takes them."""
+        (a, b, _, *sides), feed = arrays, self.blocking.feed
+        dtype = feed.dtype.numpy
+        inputs = dict(zip(feed.tensors, feed.operands(a.astype(dtype), b.astype(dtype)), strict=True))
+        for bias in sides:
+            inputs["bias"] = np.zeros(self.blocking.bias_shape, accumulator(feed.dtype).numpy)
+            row = np.moveaxis(bias, _column_axis(self.problem), -1)[0, 0, 0]
+            inputs["bias"][:, : feed.n] = row.reshape(feed.groups, feed.n)
+        return inputs
+
+    def simulate(
+        self, arrays: Sequence[NDArray[Any]] | None, scalars: Sequence[float] = (), traced: bool = False
+    ) -> Timing:
+        machine, arguments = self.machine, self.program._arguments
+        memory = None if arrays is None else global_memory(arguments, self.inputs(arrays))
+        trace = Trace(machine.clock_hz) if traced else None
+        cores = run_cores(machine, self._routine, self.blocking.cores, memory, trace)
+        if arrays is not None and memory is not None:
+            arrays[2][...] = self.blocking.feed.result(memory[arguments[-1]], arrays[2].shape)
+        return timing_of(machine, cores, trace, self.price.limits["memory"])
+
+    @cached_property
+    def _routine(self) -> Routine:
+        return self.program._routine()

@@ -1,0 +1,170 @@
+"""How an instruction is defined, and those that use no pipe: addresses, extents and flags.
+
+Each instruction is one function. It checks what is known while a program is written, and returns a call whose
+effect checks the rest, moves the data and gives the cost.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.backends.ascend.core import Core
+from tilewright.backends.ascend.operands import Argument, Box, Part, Slot, Stage
+from tilewright.backends.ascend.rules import CPP_TYPES, EVENTS, PIPES, one_of
+from tilewright.backends.ascend.tiles import DYNAMIC, ConvTile
+from tilewright.errors import Error, InputError, SimulationError
+from tilewright.hardware.ascend import Ascend
+from tilewright.program.cpp import expression
+from tilewright.program.values import Call, Instruction, Int, Value, Variable
+
+_LVALUE = """
+    // TLOAD and TSTORE take their tensor by reference.
+    template <typename T>
+    AICORE inline T& lvalue(T&& temporary) { return static_cast<T&>(temporary); }
+"""
+
+
+def expect(condition: object, fault: str) -> None:
+    if not condition:
+        raise InputError(fault)
+
+
+@dataclass(frozen=True, eq=False)
+class Step(Call):
+    """An instruction on a pipe, with the tiles that it touches."""
+
+    pipe: str
+    written: tuple[Stage, ...]
+    read: tuple[Stage, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Assignment(Call):
+    stage: Stage
+    address: Int
+
+
+@dataclass(frozen=True, eq=False)
+class View(Call):
+    """A GlobalTensor of the C++ type `alias`, which stands for `cpp`."""
+
+    alias: str
+    cpp: str
+
+
+def step(
+    name: str,
+    pipe: str,
+    effect: Callable[..., float],
+    *operands: Any,
+    spelling: str = "",
+    writes: Sequence[int] = (0,),
+    updates: bool = False,
+) -> Step:
+    """The tiles at the positions `writes` are written, and the others read; with `updates`, those are read too.
+
+    `effect` takes the core and the operands' states, and returns the cycles taken.
+    """
+    tiles = [index for index, operand in enumerate(operands) if isinstance(operand, Stage)]
+    written = [index for index in tiles if index in writes]
+    read = [index for index in tiles if index not in writes or updates]
+
+    def run(core: Core, *values: Any) -> None:
+        states, unit = list(values), core.pipes[pipe]
+        for index in tiles:
+            states[index] = core.held(values[index])
+        try:
+            core.access(unit, [states[index] for index in read], [states[index] for index in written])
+            cycles = effect(core, *states)
+        except Error as fault:
+            raise SimulationError(f"{name}({', '.join(values[index].name for index in tiles)}): {fault}") from None
+        unit.busy += cycles
+        unit.spend(cycles, name)
+
+    plain = f"{name}({', '.join(['{}'] * len(operands))})"
+    arguments = tuple(operand.value if isinstance(operand, Stage) else operand for operand in operands)
+    touched = (tuple(operands[index] for index in indices) for indices in (written, read))
+    return Step(Instruction(spelling or plain, run), arguments, pipe, *touched)
+
+
+def view(part: Part, name_type: Callable[[Argument, str], str]) -> View:
+    """`name_type` gives the alias of a C++ type. PTO's tensors have five axes, and NDC1HWC0 leaves out C0."""
+    argument, tensor, rank = part.argument, part.argument.tensor, len(part.shape)
+
+    def effect(core: Core, *values: int) -> Box:
+        start, shape = values[:rank], values[rank:]
+        index = tuple(slice(first, first + extent) for first, extent in zip(start, shape, strict=True))
+        if not all(0 <= cut.start < cut.stop <= end for cut, end in zip(index, tensor.shape, strict=True)):
+            raise SimulationError(f"overrun: a part of {shape} at {start} leaves {argument.key}, of {tensor.shape}")
+        return Box(argument, index, shape)
+
+    extents = [*[1] * (5 - rank), *(DYNAMIC if isinstance(each, Value) else each for each in part.shape)][:5]
+    span = max(extent * stride for extent, stride in zip(tensor.shape, tensor.strides, strict=True))
+    strides = [*[span] * (5 - rank), *tensor.strides][:5]
+    shape_type, stride_type = (", ".join(map(str, numbers)) for numbers in (extents, strides))
+    cpp = (
+        f"GlobalTensor<{CPP_TYPES[tensor.dtype]}, Shape<{shape_type}>, Stride<{stride_type}>, Layout::{tensor.layout}>"
+    )
+    alias = name_type(argument, cpp)
+    offset: Int = 0
+    for first, stride in zip(part.start, tensor.strides, strict=True):
+        offset += first * stride
+    pointer = f"{argument.name} + {expression(offset)}".removesuffix(" + 0")
+    dynamic = ", ".join(expression(each) for each in part.shape[:5] if isinstance(each, Value))
+    text = f"lvalue({alias}({pointer}{f', {{{dynamic}}}' * bool(dynamic)}))"
+    return View(Instruction(lambda *_: text, effect, _LVALUE), (*part.start, *part.shape), alias, cpp)
+
+
+def tassign(machine: Ascend, stage: Stage, address: Int) -> Assignment:
+    if isinstance(address, int):
+        stage.tile._check_address(expression(stage.value), machine, address)
+
+    def effect(core: Core, slot: Slot, address: int) -> None:
+        slot.tile._check_address(slot.name, machine, address)
+        core.held(slot).assign(address)
+
+    spelling = f"TASSIGN({{0}}, {address:#x})" if isinstance(address, int) else "TASSIGN({0}, {1})"
+    return Assignment(Instruction(spelling, effect), (stage.value, address), stage, address)
+
+
+def bind(stage: Stage, values: Sequence[Int]) -> Call:
+    tile = stage.tile
+    if isinstance(tile, ConvTile):
+        tile.shape._filled(values)
+        expect(values, f"{stage.declaration.name} has no DYNAMIC dimension to bind")
+        widened = ("{}" if isinstance(value, Variable) else "int64_t({})" for value in values)
+        spelling = f"{{}}.SetDynamicShape({', '.join(widened)})"
+    else:
+        expect(len(values) == 2, f"a MatrixTile is bound to its rows and columns in use, not to {len(values)} values")
+        spelling = "{}.SetValidShape({}, {})"
+    if len(known := [value for value in values if isinstance(value, int)]) == len(values):
+        tile._resized(known)
+
+    def effect(core: Core, slot: Slot, *values: int) -> None:
+        try:
+            core.held(slot).dims = tile._resized(values)
+        except InputError as fault:
+            raise SimulationError(f"{slot.name}: {fault}") from None
+
+    return Instruction(spelling, effect)(stage.value, *values)
+
+
+def _flag(name: str, effect: Callable[..., None], source: str, target: str, event: Int) -> Call:
+    for pipe in (source, target):
+        one_of("pipe", pipe, PIPES, name)
+    expect(source != target, f"a flag joins two pipes, not {source} to itself; its instructions already run in order")
+    if isinstance(event, int):
+        one_of("event", event, range(EVENTS), name)
+    spelled = "EVENT_ID{2}" if isinstance(event, int) else "event_t({2})"
+    return Instruction(f"{name}(PIPE_{{0}}, PIPE_{{1}}, {spelled})", effect)(source, target, event)
+
+
+def set_flag(source: str, target: str, event: Int) -> Call:
+    return _flag("set_flag", Core.set_flag, source, target, event)
+
+
+def wait_flag(source: str, target: str, event: Int) -> Call:
+    return _flag("wait_flag", Core.wait_flag, source, target, event)
+
+
+pipe_barrier = Instruction("pipe_barrier(PIPE_ALL)", Core.barrier)
