@@ -123,6 +123,8 @@ A = np.ones((4, 4), np.float32)
         (A, np.ones((5, 4), np.float32), {}, r"4 columns, but b of shape \(5, 4\) has 5 rows; pass b.T"),
         (np.ones((2, 4, 4)), np.ones((3, 4, 4)), {}, "batch axes"),
         (np.float32(1), A, {}, "a: expected a NumPy"),
+        (np.ma.masked_less(A, 2), A, {}, "mask would be ignored"),
+        (np.broadcast_to(A[:1], (10**14, 4)), A, {}, "out of memory on cpu"),
         (A, None, {}, "b: expected a NumPy"),
         (A, torch.ones(4, 4, device="meta"), {}, "b is on meta"),
         (A.astype(np.complex64), A, {}, "unknown dtype of a 'complex64'.*f32"),
@@ -153,3 +155,7 @@ def test_prepacked_weights_are_a_copy_that_only_b_may_be():
     assert np.array_equal(tw.matmul(A, packed), A @ A)
     with pytest.raises(tw.InputError, match="only b or w"):
         tw.matmul(packed, A)
+    with pytest.raises(tw.InputError, match="prepacked for the CPU"):
+        tw.matmul(A, packed, machine="n150")
+    with pytest.raises(tw.InputError, match="the other of matmul and conv2d"):
+        tw.matmul(A, tw.prepack(np.ones((4, 4, 4, 4), np.float32)))

@@ -36,6 +36,8 @@ def test_edited_and_truncated_plans_are_checked_again():
     ("overrides", "message"),
     [
         ({"blockn": 64}, "did you mean 'block_n'"),
+        ({"split_k": 64}, "over the 8 blocks of a cluster"),
+        ({"kernel": "portable", "swap": True}, "means nothing to the portable kernel"),
         ({"block_n": "wide"}, "Expected `int`"),
         ({"block_n": 100}, r"multiple of 8.*block_n=\d+ would work"),
         ({"block_m": 128, "block_n": 256, "stages": 20}, "shared memory, of 232,448.*would work"),

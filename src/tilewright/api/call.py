@@ -81,6 +81,10 @@ class _Prepared:
             schedule = plan._pinned(lowered.problem, machine, device)
         else:
             raise InputError(f"plan={plan!r} must be a Plan, from tilewright.plan or Plan.from_json")
+        if lowered.problem.b.panel and schedule.machine.kind != "cpu":
+            raise InputError(
+                f"the weights were prepacked for the CPU, not {schedule.machine.name}; pass the array itself"
+            )
         log(CHOICES, f"{lowered.problem} on {schedule.machine.name}: {schedule.choices}")
 
         self.library: Library = (signatures[OUT] or signatures[0])[0]

@@ -22,6 +22,10 @@ class Packing:
     def describe(self, signature: Signature, argument: str) -> tuple[Tensor, Device]:
         if argument not in ("b", "w"):
             raise InputError(f"{argument} is prepacked, which only b or w may be; pass the array itself")
+        if len(self.tensor.shape) != (2 if argument == "b" else 4):
+            raise InputError(
+                f"{argument} was prepacked with shape {self.tensor.shape}, for the other of matmul and conv2d"
+            )
         return self.tensor, self.device
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from codecs import BOM_UTF8
 from typing import Any, Literal
 
 import msgspec
@@ -64,11 +65,12 @@ class Plan:
     def from_json(text: str | bytes) -> Plan:
         """Loads a saved plan, and checks it again."""
         try:
-            saved = msgspec.json.decode(text, type=_Saved)
+            content = text.encode() if isinstance(text, str) else text
+            saved = msgspec.json.decode(content.removeprefix(BOM_UTF8), type=_Saved)
             backend = backend_of(saved.machine)
             choices = msgspec.convert(saved.choices, backend.CHOICES)
             _try_out(saved.problem.epilogue)
-        except (msgspec.DecodeError, TypeError, LookupError, RecursionError) as error:
+        except (msgspec.DecodeError, UnicodeError, AttributeError, TypeError, LookupError, RecursionError) as error:
             raise InputError(f"this is not a whole version-1 plan, as Plan.to_json writes: {error}") from None
         return Plan(Decision(backend.schedule(saved.problem, saved.machine, choices)))
 

@@ -94,7 +94,14 @@ class _NumPy(Library):
     def allocator(self, tensor: Tensor, device: Device) -> Callable[[], Any]:
         strides = tuple(stride * tensor.dtype.itemsize for stride in tensor.strides)
         dtype = tensor.dtype.numpy
-        return lambda: np.ndarray(tensor.shape, dtype, strides=strides if tensor.size else None)
+
+        def allocate() -> Any:
+            try:
+                return np.ndarray(tensor.shape, dtype, strides=strides if tensor.size else None)
+            except MemoryError as error:
+                raise _out_of_memory(tensor, device) from error
+
+        return allocate
 
     def claim(self, array: Any) -> None:
         if not array.flags.writeable:
@@ -206,6 +213,8 @@ _LIBRARIES: dict[str, Callable[[], Library]] = {
 
 def _library_of(array_type: type) -> Library:
     for base in array_type.__mro__:
+        if base.__name__ == "MaskedArray":
+            raise InputError("a masked array's mask would be ignored; pass array.filled(0)")
         if library := _LIBRARIES.get(f"{base.__module__}.{base.__name__}"):
             return library()
     raise InputError(f"expected a NumPy, PyTorch or CuPy array, not {array_type.__name__}; try numpy.asarray")

@@ -31,6 +31,14 @@ _SCHEDULES: dict[str, type[GpuSchedule]] = {
     "direct": DirectSchedule,
     "portable": PortableSchedule,
 }
+_WGMMA_ONLY = ("slots", "group_m", "group_n", "split_k", "pingpong", "swap", "patches")
+_IGNORED = {
+    "wgmma": ("permute",),
+    "gemv": (*_WGMMA_ONLY, "permute"),
+    "direct": (*_WGMMA_ONLY, "permute", "block_k", "stages"),
+    "portable": _WGMMA_ONLY,
+}
+_DEFAULTS = GpuChoices(block_m=1, block_n=1)
 
 
 @lru_cache(16)
@@ -52,6 +60,9 @@ def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
 
 def schedule(problem: Problem, machine: Gpu, choices: GpuChoices) -> GpuSchedule:
     _check(problem, machine)
+    for key in _IGNORED[choices.kernel]:
+        value, default = getattr(choices, key), getattr(_DEFAULTS, key)
+        require(value == default, f"{key}={value} means nothing to the {choices.kernel} kernel")
     return _SCHEDULES[choices.kernel](problem, machine, choices)
 
 
