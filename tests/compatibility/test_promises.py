@@ -1,0 +1,85 @@
+"""What releases have promised. `python tests/compatibility/test_promises.py` adds what is new to surface.json."""
+
+import inspect
+import json
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import pytest
+import typer
+
+import tilewright as tw
+from tilewright.cli import app
+from tilewright.cli.options import read_overrides
+
+FOLDER = Path(__file__).parent
+MODULES = ["tilewright", "tilewright.layout", "tilewright.tensix", "tilewright.ascend"]
+MADE_BY_US = ("Plan", "GroupPlan")  # their constructors are not public
+
+
+def parameters(value):
+    """Those that may be given by position carry it, and required ones a mark."""
+    if getattr(value, "__name__", None) in MADE_BY_US:
+        return []
+    if not (inspect.isfunction(value) or (inspect.isclass(value) and not issubclass(value, Exception))):
+        return []
+    return [
+        f"{position}:" * (each.kind != each.KEYWORD_ONLY) + name + "!" * (each.default is each.empty)
+        for position, (name, each) in enumerate(inspect.signature(value).parameters.items())
+    ]
+
+
+def surface():
+    found = {}
+    for module in map(import_module, MODULES):
+        for name in module.__all__:
+            found[f"{module.__name__}.{name}"] = parameters(value := getattr(module, name))
+            members = vars(value).items() if inspect.isclass(value) else ()
+            found |= {
+                f"{module.__name__}.{name}.{key}": parameters(getattr(value, key))
+                for key, _ in members
+                if key[0] != "_"
+            }
+    for name, command in typer.main.get_command(app).commands.items():
+        found[f"tilewright {name}"] = [flag for option in command.params for flag in option.opts if flag[0] == "-"]
+    for kind in "cpu", "cuda", "tensix", "ascend":
+        found[f"overrides on {kind}"] = list(
+            import_module(f"tilewright.backends.{kind}.backend").CHOICES.__struct_fields__
+        )
+    return found
+
+
+def test_the_public_surface_is_the_recorded_one():
+    assert surface() == json.loads((FOLDER / "surface.json").read_text())
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("v1/*.plan.json")), ids=lambda path: path.name)
+def test_a_version_1_plan_opens_whole(path):
+    saved, plan = json.loads(path.read_text()), tw.Plan.from_json(path.read_text())
+    again = json.loads(plan.to_json())
+    assert all(saved[part].items() <= again[part].items() for part in ("problem", "machine", "choices"))
+    assert plan.source()
+
+
+def test_a_version_1_plan_runs():
+    plan, a = tw.Plan.from_json((FOLDER / "v1/cpu.plan.json").read_text()), np.ones((64, 64), np.float32)
+    assert (tw.matmul(a, a.T, plan=plan, machine=FOLDER / "v1/cpu.machine.toml") == 64).all()
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("v1/*.machine.toml")), ids=lambda path: path.name)
+def test_a_version_1_machine_file_opens(path):
+    assert set(tw.advise_padding("2048x1280x5120", machine=path).pad_bytes) == {"a", "b"}
+
+
+def test_a_version_1_override_file_opens():
+    plan = tw.plan("4096x4096x4096", machine="h100", overrides=read_overrides(FOLDER / "v1/overrides.toml", None))
+    assert "block_m=128 block_n=256 block_k=64 stages=4 slots=2 group_m=2" in plan.explain()
+
+
+if __name__ == "__main__":
+    recorded, present = json.loads((FOLDER / "surface.json").read_text()), surface()
+    broken = [name for name, items in recorded.items() if name not in present or not set(items) <= set(present[name])]
+    assert not broken, f"these would break users' programs: {broken}"
+    lines = [f"  {json.dumps(name)}: {json.dumps(items)}" for name, items in sorted(present.items())]
+    (FOLDER / "surface.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
