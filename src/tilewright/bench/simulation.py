@@ -7,6 +7,7 @@ from tilewright.api.call import OUT
 from tilewright.bench.reference import relative_error
 from tilewright.errors import InputError, SimulationError
 from tilewright.program.simulated import SimulatedSchedule, Timing
+from tilewright.program.trace import Trace
 from tilewright.report.units import duration, flop_rate
 from tilewright.runtime.arrays import array_over
 from tilewright.runtime.samples import check_fits_in_memory, normal_memory
@@ -58,13 +59,14 @@ def rehearse(schedule: AnySchedule, *, with_data: bool = True, traced: bool = Fa
     if not problem.flops:
         raise InputError(f"{problem} is empty, so there is nothing to time; every size must be at least 1")
     schedule.check_simulable(with_data)
+    trace = Trace(schedule.machine.clock_hz) if traced else None
     if not with_data:
-        return Rehearsal(schedule, schedule.simulate(None, traced=traced), None)
+        return Rehearsal(schedule, schedule.simulate(None, trace=trace), None)
     check_fits_in_memory(problem)
     memories = [normal_memory(tensor, seed) for seed, tensor in enumerate(problem.tensors)]
     memories[OUT][:] = 0xFF  # a NaN in every float type
     arrays = list(map(array_over, memories, problem.tensors))
-    timing = schedule.simulate(arrays, traced=traced)
+    timing = schedule.simulate(arrays, trace=trace)
     error = relative_error(problem, arrays)
     if not error <= schedule.tolerance:
         raise SimulationError(

@@ -27,13 +27,18 @@ class SimulatedSchedule(Schedule[P, M, C]):
     def tolerance(self) -> float:
         """The relative error against float64 that its number formats allow."""
 
+    @property
+    def capacities(self) -> Mapping[str, int]:
+        """The bytes of each memory in `parts`, where the tiles have all of it to themselves."""
+        return {}
+
     @abstractmethod
     def check_simulable(self, with_data: bool) -> None:
         """Raises InputError, with the limit, if simulating would take too long."""
 
     @abstractmethod
     def simulate(
-        self, arrays: Sequence[NDArray[Any]] | None, scalars: Sequence[float] = (), traced: bool = False
+        self, arrays: Sequence[NDArray[Any]] | None, scalars: Sequence[float] = (), trace: Trace | None = None
     ) -> Timing:
         """`arrays` are the problem's tensors, of which the output is written. Without them it only keeps time."""
 

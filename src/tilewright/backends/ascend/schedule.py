@@ -1,6 +1,6 @@
 """A matmul or a convolution on Ascend: what is refused, its price, and its run in the simulator."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import sqrt
@@ -112,6 +112,10 @@ class AscendSchedule(SimulatedSchedule[Problem, Ascend, AscendChoices]):
         return [*parts, Group("cube cores", cores // across, across)]
 
     @property
+    def capacities(self) -> Mapping[str, int]:
+        return {buffer.name: buffer.capacity(self.machine) for buffer in BUFFERS.values()}
+
+    @property
     def steps(self) -> Sequence[str]:
         blocking = self.blocking
         copies = [*blocking.feed.host_steps(), *["widen and pad the bias"] * blocking.has_bias]
@@ -157,11 +161,10 @@ class AscendSchedule(SimulatedSchedule[Problem, Ascend, AscendChoices]):
         return inputs
 
     def simulate(
-        self, arrays: Sequence[NDArray[Any]] | None, scalars: Sequence[float] = (), traced: bool = False
+        self, arrays: Sequence[NDArray[Any]] | None, scalars: Sequence[float] = (), trace: Trace | None = None
     ) -> Timing:
         machine, arguments = self.machine, self.program._arguments
         memory = None if arrays is None else global_memory(arguments, self.inputs(arrays))
-        trace = Trace(machine.clock_hz) if traced else None
         cores = run_cores(machine, self._routine, self.blocking.cores, memory, trace)
         if arrays is not None and memory is not None:
             arrays[2][...] = self.blocking.feed.result(memory[arguments[-1]], arrays[2].shape)

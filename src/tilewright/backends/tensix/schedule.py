@@ -23,6 +23,7 @@ from tilewright.dtypes import EPSILON
 from tilewright.hardware.machine import Count
 from tilewright.hardware.tensix import Tensix
 from tilewright.program.simulated import SimulatedSchedule, Timing
+from tilewright.program.trace import Trace
 from tilewright.tiling.parts import Group, Ring, Tile
 from tilewright.tiling.problem import Epilogue, Matmul
 from tilewright.tiling.schedule import Choices, Price, require
@@ -185,14 +186,14 @@ class TensixSchedule(SimulatedSchedule[Matmul, Tensix, TensixChoices]):
         check_size(self.blocking, self.launches if with_data else 1, with_data)
 
     def simulate(
-        self, arrays: Sequence[NDArray[Any]] | None, scalars: Sequence[float] = (), traced: bool = False
+        self, arrays: Sequence[NDArray[Any]] | None, scalars: Sequence[float] = (), trace: Trace | None = None
     ) -> Timing:
         if arrays is None:
-            _, timing = self.plan._run(None, traced)
+            _, timing = self.plan._run(None, trace)
         else:
             a, b, out = arrays
             for index in np.ndindex(out.shape[:2]):
-                results, timing = self.plan._run((a[index], b[index].T), traced)
+                results, timing = self.plan._run((a[index], b[index].T), None if any(index) else trace)
                 assert results is not None
                 out[index] = results[0, : out.shape[2], : out.shape[3]]
-        return replace(timing, seconds=timing.seconds * self.launches)  # every launch takes the same time
+        return replace(timing, seconds=timing.seconds * self.launches, trace=trace)  # every launch takes the same time

@@ -151,9 +151,9 @@ class Processor(Actor):
 class Chip:
     """Without data it keeps time and checks all but the bytes."""
 
-    def __init__(self, machine: Tensix, with_data: bool = True, traced: bool = False) -> None:
+    def __init__(self, machine: Tensix, with_data: bool = True, trace: Trace | None = None) -> None:
         self.machine, self.with_data = machine, with_data
-        self.engine = Engine(Trace(machine.clock_hz) if traced else None)
+        self.engine = Engine(trace)
         self.network = Network(machine)
         self.banks = [Memory(bank.name, machine.dram.bank_bytes) for bank in self.network.banks]
         self.offsets = [machine.dram.offset(bank) for bank in range(len(self.banks))]

@@ -18,6 +18,7 @@ from tilewright.backends.tensix.group.storage import Storage
 from tilewright.backends.tensix.group.team import INPUTS, SIDES, Side
 from tilewright.errors import InputError
 from tilewright.hardware.tensix import Coordinate
+from tilewright.program.trace import Trace
 
 SPIN_LIMIT = 2**28  # some seconds
 
@@ -125,16 +126,16 @@ class GroupPlan:
                         f"{name} must be real numbers of shape {shape}, not {array.dtype} of {array.shape}"
                     )
         simulation.check_size(blocking, 1, with_data=operands is not None)
-        outputs, timing = self._run(operands, trace)
+        outputs, timing = self._run(operands, Trace(self._storage.blocking.team.machine.clock_hz) if trace else None)
         output = outputs if outputs is None or self.mode == "independent" else outputs[0]
         return Simulated(output, timing.seconds, timing.trace.to_json() if timing.trace else None)
 
     def __repr__(self) -> str:
         return f"<GroupPlan: {self.mode} on {len(self.members)} cores of {self._blocking.team.machine.name}>"
 
-    def _run(self, operands: simulation.Operands | None, traced: bool) -> simulation.Outcome:
+    def _run(self, operands: simulation.Operands | None, trace: Trace | None) -> simulation.Outcome:
         arguments = [{kernel: getattr(member, kernel) for kernel in self._routines} for member in self.members]
-        return simulation.simulate(self._storage, self._routines, arguments, operands, traced)
+        return simulation.simulate(self._storage, self._routines, arguments, operands, trace)
 
     def _arithmetic(self) -> str:
         arithmetic = self._blocking.arithmetic

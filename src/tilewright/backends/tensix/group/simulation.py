@@ -19,6 +19,7 @@ from tilewright.errors import InputError
 from tilewright.program.memory import Bytes, Memory
 from tilewright.program.routine import Routine
 from tilewright.program.simulated import Timing
+from tilewright.program.trace import Trace
 from tilewright.tiling.tensor import ceil_div
 
 Operands: TypeAlias = tuple[NDArray[Any], NDArray[Any]]
@@ -52,11 +53,11 @@ def simulate(
     routines: Mapping[str, Routine],
     arguments: Sequence[Mapping[str, Mapping[str, Any]]],
     operands: Operands | None,
-    traced: bool,
+    trace: Trace | None,
 ) -> Outcome:
     """The outputs, one unless the members are independent, and the time."""
     blocking, team = storage.blocking, storage.team
-    chip = Chip(team.machine, with_data=operands is not None, traced=traced)
+    chip = Chip(team.machine, with_data=operands is not None, trace=trace)
     for coordinate, own in zip(team.cores, arguments, strict=True):
         core = chip.add_core(coordinate, blocking.buffers, blocking.semaphores)
         for name, routine in routines.items():
