@@ -83,7 +83,9 @@ class Plan:
         return {**facts, "steps": self._schedule.steps, "plan": saved}
 
     def _page(self) -> str:
-        return page(self.explain(), decision_figures(self._decision), self._sources())
+        return page(
+            explain(self._decision, self._runs, with_maps=False), decision_figures(self._decision), self._sources()
+        )
 
     def _files(self) -> dict[str, str]:
         return self._sources() | {"plan.json": self.to_json()}

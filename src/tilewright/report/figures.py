@@ -1,13 +1,12 @@
 """The pictures of one decision: its tiling, its buffers, its limits and its rivals."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from math import floor, log10
 
 from tilewright.report.drawing import WIDTH, Box, Figure, Label, Line, Span, lanes
+from tilewright.report.maps import buffer_rows, timeline_rows
 from tilewright.report.text import differences
 from tilewright.report.units import duration, flop_rate
-from tilewright.tiling.parts import Ring, Tile
 from tilewright.tiling.schedule import AnySchedule
 from tilewright.tiling.search import Decision
 from tilewright.tiling.tensor import ceil_div
@@ -39,18 +38,12 @@ def tiling(schedule: AnySchedule) -> Figure:
 
 
 def buffers(schedule: AnySchedule) -> Figure:
-    rings = [part for part in schedule.parts if isinstance(part, Ring)]
-    in_rings = [tile for ring in rings for tile in ring.tiles]
-    tiles = [part for part in schedule.parts if isinstance(part, Tile) and part not in in_rings]
-    tiles += [tile for ring in rings for tile in ring.tiles * ring.stages]
-    colours = {name: index for index, name in enumerate(dict.fromkeys(tile.name for tile in tiles))}
-    memories: dict[str, list[Span]] = defaultdict(list)
-    for tile in tiles:
-        spans = memories[tile.memory]
-        start = spans[-1].start + spans[-1].length if spans else 0
-        spans.append(Span(start, tile.nbytes, tile.name, str(tile), colours[tile.name]))
-    rows = [(name, spans, f"{spans[-1].start + spans[-1].length:,} bytes") for name, spans in memories.items()]
-    return lanes("Buffers", rows, caption="What one worker keeps in each memory, stage by stage.")
+    return lanes("Buffers", buffer_rows(schedule), caption="What one worker keeps in each memory, stage by stage.")
+
+
+def timeline(schedule: AnySchedule) -> Figure:
+    rows, end, caption = timeline_rows(schedule)
+    return lanes("Timeline", rows, end, f"{caption}. Gaps are waits.")
 
 
 def limits(schedule: AnySchedule) -> Figure:
@@ -118,4 +111,11 @@ def rivals(decision: Decision) -> Figure:
 
 def decision_figures(decision: Decision) -> list[Figure]:
     schedule = decision.schedule
-    return [tiling(schedule), buffers(schedule), roofline([schedule]), limits(schedule), rivals(decision)]
+    return [
+        tiling(schedule),
+        buffers(schedule),
+        timeline(schedule),
+        roofline([schedule]),
+        limits(schedule),
+        rivals(decision),
+    ]

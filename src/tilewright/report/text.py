@@ -6,8 +6,10 @@ from collections.abc import Iterable
 
 from msgspec.structs import asdict
 
+from tilewright.program.simulated import SimulatedSchedule
+from tilewright.report.maps import buffer_lines, buffer_rows, timeline_lines, timeline_rows
 from tilewright.report.units import duration, flop_rate
-from tilewright.tiling.schedule import Choices
+from tilewright.tiling.schedule import AnySchedule, Choices
 from tilewright.tiling.search import Decision
 
 _SHOWN = 5
@@ -31,7 +33,13 @@ def _rejections(decision: Decision) -> list[str]:
     return [first + f" (and {len(more)} more like it)" * bool(more) for first, *more in by_rule.values()]
 
 
-def explain(decision: Decision, runs: int = 1) -> str:
+def _maps(schedule: AnySchedule) -> list[str]:
+    rows, end, caption = timeline_rows(schedule)
+    buffers = section("Buffer map, of one core", buffer_lines(buffer_rows(schedule)))
+    return buffers + section(f"Timeline. {caption}", timeline_lines(rows, end))
+
+
+def explain(decision: Decision, runs: int = 1, with_maps: bool = True) -> str:
     schedule, others = decision.schedule, decision.runners_up
     problem, price = schedule.problem, schedule.price
     rate = flop_rate(problem.flops, price.seconds)
@@ -50,6 +58,7 @@ def explain(decision: Decision, runs: int = 1) -> str:
         ),
         *section("Steps", [*schedule.steps, *repeated]),
         *section("Tiles, rings and groups", schedule.parts),
+        *(_maps(schedule) if with_maps and isinstance(schedule, SimulatedSchedule) else ()),
         *section(
             "Limits, each alone",
             (f"{duration(seconds):>10}  {name}" for name, seconds in price.limits.items()),

@@ -1,0 +1,109 @@
+"""The buffer map and the timeline, as rows of spans that the page and the terminal both draw."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from math import ceil
+from typing import TypeAlias
+
+from tilewright.program.simulated import SimulatedSchedule
+from tilewright.program.trace import Trace
+from tilewright.report.drawing import Span
+from tilewright.report.units import duration
+from tilewright.tiling.parts import Ring, Tile
+from tilewright.tiling.schedule import AnySchedule
+
+Rows: TypeAlias = Sequence[tuple[str, Sequence[Span], str]]
+_COLUMNS, _SHADES = 64, " ░▒▓█"
+_MOST_IN_TRACK, _MOST_IN_ALL = 200, 40_000
+_FREE = "free"
+
+
+def buffer_rows(schedule: AnySchedule) -> Rows:
+    in_rings = [tile for part in schedule.parts if isinstance(part, Ring) for tile in part.tiles]
+    tiles: list[Tile] = []
+    for part in schedule.parts:
+        if isinstance(part, Ring):
+            tiles += part.tiles * part.stages
+        elif isinstance(part, Tile) and part not in in_rings:
+            tiles.append(part)
+    colours = {name: index for index, name in enumerate(dict.fromkeys(tile.name for tile in tiles))}
+    memories: dict[str, list[Span]] = defaultdict(list)
+    used: Counter[str] = Counter()
+    for tile in tiles:
+        memories[tile.memory].append(Span(used[tile.memory], tile.nbytes, tile.name, str(tile), colours[tile.name]))
+        used[tile.memory] += tile.nbytes
+    capacities = schedule.capacities if isinstance(schedule, SimulatedSchedule) else {}
+    for name, spans in memories.items():
+        if (free := capacities.get(name, 0) - used[name]) > 0:
+            spans.append(Span(used[name], free, _FREE, f"{free:,} of {capacities[name]:,} bytes are free"))
+    return [(name, spans, f"{used[name]:,} bytes") for name, spans in memories.items()]
+
+
+class _Full(Exception):
+    pass
+
+
+class _Glimpse(Trace):
+    """Ends the simulation once there is enough to draw, so that no problem is too large for a timeline."""
+
+    def __init__(self, clock_hz: float) -> None:
+        super().__init__(clock_hz)
+        self._added = 0
+
+    def add(self, place: str, unit: str, activity: str, start: float, end: float) -> None:
+        super().add(place, unit, activity, start, end)
+        self._added += 1
+        if self._added > _MOST_IN_ALL or len(self.tracks[place, unit]) > _MOST_IN_TRACK:
+            raise _Full
+
+
+@lru_cache(8)
+def timeline_rows(schedule: AnySchedule) -> tuple[Rows, float, str]:
+    """What each unit of the first core does, the seconds that this covers, and a caption. None on a real machine."""
+    if not (isinstance(schedule, SimulatedSchedule) and schedule.problem.flops):
+        return [], 0.0, ""
+    trace = _Glimpse(clock := schedule.machine.clock_hz)
+    with suppress(_Full):
+        schedule.simulate(None, trace=trace)
+    first, _ = next(iter(trace.tracks))
+    tracks = {unit: spans for (place, unit), spans in trace.tracks.items() if place == first}
+    end = max(spans[-1].end for spans in tracks.values()) / clock
+    colours: dict[str, int] = {}
+    rows = []
+    for unit, track in tracks.items():
+        spans = []
+        for activity, start, stop in track:
+            if not activity.startswith("wait"):
+                begin, length = start / clock, (stop - start) / clock
+                detail = f"{activity} for {duration(length)}, from {duration(begin)}"
+                spans.append(Span(begin, length, activity, detail, colours.setdefault(activity, len(colours))))
+        rows.append((unit, spans, f"{sum(span.length for span in spans) / end:.0%} busy"))
+    return rows, end, f"The first {duration(end)} after the launch on {first}, simulated"
+
+
+def buffer_lines(rows: Rows) -> Iterator[str]:
+    """Each memory on its own scale."""
+    width = max((len(name) for name, _, _ in rows), default=0)
+    for name, spans, note in rows:
+        scale, bar = _COLUMNS / (spans[-1].start + spans[-1].length), ""
+        for span in spans:
+            room = round((span.start + span.length) * scale) - len(bar)
+            bar += (f"|{'·' * room}" if span.label == _FREE else f"|{span.label:=<{max(room, 0)}}")[: max(room, 0)]
+        counts = Counter(span.label for span in spans if span.label != _FREE)
+        contents = ", ".join(f"{count} × " * (count > 1) + label for label, count in counts.items())
+        yield f"{name:<{width}} {bar}| {note}: {contents}"
+
+
+def timeline_lines(rows: Rows, end: float) -> Iterator[str]:
+    """A column is darker the more of its time the unit works."""
+    width = max((len(name) for name, _, _ in rows), default=0)
+    for name, spans, note in rows:
+        shares = [0.0] * _COLUMNS
+        for span in spans:
+            start, stop = (time / end * _COLUMNS for time in (span.start, span.start + span.length))
+            for column in range(int(start), min(ceil(stop), _COLUMNS)):
+                shares[column] += min(stop, column + 1) - max(start, column)
+        bar = "".join(_SHADES[max(share > 0, round(min(share, 1) * (len(_SHADES) - 1)))] for share in shares)
+        yield f"{name:<{width}} |{bar}| {note}: {', '.join(dict.fromkeys(span.label for span in spans))}".rstrip(": ")
