@@ -214,3 +214,12 @@ def test_a_part_outside_its_tensor_and_an_endless_program_are_refused():
         p.pipe_barrier()
     with pytest.raises(tw.InputError, match="the simulator takes 20,000,000"):
         p.simulate(x=IMAGE)
+
+
+def test_a_variable_ends_with_its_loop():
+    p, x = started("auto")
+    with p.loop("i", 1) as i:
+        p.pipe_barrier()
+    p.tload(image_tile(), x.part((i, 0, 0, 0, 0), SHAPE))
+    with pytest.raises(tw.InputError, match="i is used outside"):
+        p.source()

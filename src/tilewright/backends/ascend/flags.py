@@ -13,11 +13,11 @@ from itertools import groupby
 from tilewright.backends.ascend.operands import Declaration, Stage
 from tilewright.backends.ascend.rules import EVENTS, PIPES
 from tilewright.backends.ascend.steps import Assignment, set_flag, wait_flag
-from tilewright.backends.ascend.tree import Block, blocks_of, steps_in, surrounded, touched, walk
+from tilewright.backends.ascend.tree import Block, blocks_of, steps_in, surrounded, touched, variables_of, walk
 from tilewright.program.cpp import expression
 from tilewright.program.memory import Region
 from tilewright.program.routine import Comment, Let, Loop, Statement
-from tilewright.program.values import Int, Operation
+from tilewright.program.values import Int
 
 _FENCE = EVENTS - 1
 
@@ -63,12 +63,6 @@ def _home(block: Block, declared: Declaration) -> Block:
     return _home(inner[0], declared) if len(users) == len(inner) == 1 else block
 
 
-def _leaves(value: Int) -> list[Int]:
-    return (
-        [leaf for operand in value.operands for leaf in _leaves(operand)] if isinstance(value, Operation) else [value]
-    )
-
-
 def _handover(body: Block, declared: Declaration) -> _Handover | None:
     block, pipes = _home(body, declared), _pipes(body, [declared])
     stages = [stage for _, stage in _uses(block, [declared])]
@@ -77,7 +71,7 @@ def _handover(body: Block, declared: Declaration) -> _Handover | None:
     nested = (each for statement in block for inner in blocks_of(statement) for each in walk(inner))
     hidden = {each.variable for each in nested if isinstance(each, Let | Loop)}
     hidden |= {each.variable for each in block if isinstance(each, Loop)}
-    if hidden.intersection(_leaves(stages[0].index)):
+    if hidden & variables_of(stages[0].index):
         return None
     handover = _Handover([declared], block, pipes[0], pipes[1], stages[0].index)
     return handover if handover.turns() else None

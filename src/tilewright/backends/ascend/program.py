@@ -30,7 +30,7 @@ from tilewright.backends.ascend.simulation import Simulation, global_memory, run
 from tilewright.backends.ascend.source import Names, kernel_source
 from tilewright.backends.ascend.steps import expect
 from tilewright.backends.ascend.tiles import BufferTile
-from tilewright.backends.ascend.tree import least_calls
+from tilewright.backends.ascend.tree import calls_in, check_scopes
 from tilewright.errors import InputError, unknown
 from tilewright.hardware.ascend import Ascend
 from tilewright.hardware.catalog import load_machine
@@ -210,8 +210,8 @@ class Program:
     def simulate(self, /, **inputs: Any) -> Simulation:
         """Runs on an array for each input. A broken rule raises SimulationError."""
         routine = self._routine()
-        calls = self._cores * least_calls(routine.body)
-        expect(calls <= MOST_CALLS, f"the program runs {calls:,} statements, and the simulator takes {MOST_CALLS:,}")
+        calls = self._cores * calls_in(routine.body)
+        expect(calls <= MOST_CALLS, f"the program runs some {calls:,} statements; the simulator takes {MOST_CALLS:,}")
         cores = run_cores(self._machine, routine, self._cores, global_memory(self._arguments, inputs), None)
         return Simulation(cores, timing_of(self._machine, cores, None), self._slot)
 
@@ -222,6 +222,7 @@ class Program:
 
     def _routine(self) -> Routine:
         written = self._writer.routine()
+        check_scopes(written.body, written.parameters)
         assignments: list[Statement] = []
         body = list(written.body)
         if self._places:

@@ -6,7 +6,10 @@ from typing import TypeAlias
 
 from tilewright.backends.ascend.operands import Declaration
 from tilewright.backends.ascend.steps import Step
-from tilewright.program.routine import Branch, Loop, Statement
+from tilewright.errors import InputError
+from tilewright.program.routine import Branch, Let, Loop, Statement
+from tilewright.program.values import Call, Operation, Variable
+from tilewright.tiling.tensor import ceil_div
 
 Block: TypeAlias = Sequence[Statement]
 
@@ -45,14 +48,34 @@ def surrounded(block: Block, around: Callable[[Statement], tuple[Iterable[Statem
     return tuple(result)
 
 
-def least_calls(block: Block) -> int:
-    """The statements that are sure to run, counting a loop of unknown length as one turn."""
+def variables_of(value: object) -> set[Variable]:
+    if isinstance(value, Operation | Call):
+        parts = value.operands if isinstance(value, Operation) else value.arguments
+        return set().union(*map(variables_of, parts))
+    return {value} if isinstance(value, Variable) else set()
+
+
+def check_scopes(block: Block, outer: Iterable[Variable]) -> None:
+    """Python lets a variable outlive its `with`, and C++ does not."""
+    known = set(outer)
+    for statement in block:
+        fields = [statement] if isinstance(statement, Call) else vars(statement).values()
+        own = {statement.variable} if isinstance(statement, Let | Loop) else set()
+        for stray in set().union(*map(variables_of, fields)) - known - own:
+            raise InputError(f"{stray.name} is used outside the loop, branch or program that made it")
+        for inner in blocks_of(statement):
+            check_scopes(inner, known | own)
+        if isinstance(statement, Let):
+            known |= own
+
+
+def calls_in(block: Block) -> int:
+    """About how many statements run. A loop starts at 0 if its start is unknown, and runs once if its end is."""
     total = len(block)
-    for loop in block:
-        if isinstance(loop, Loop):
-            start, stop, step = loop.start, loop.stop, loop.step
-            turns = 1
-            if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
-                turns = len(range(start, stop, step))
-            total += turns * max(1, least_calls(loop.body))
+    for statement in block:
+        turns = 1
+        if isinstance(statement, Loop) and isinstance(statement.stop, int) and isinstance(statement.step, int):
+            start = statement.start if isinstance(statement.start, int) else 0
+            turns = max(0, ceil_div(statement.stop - start, statement.step))
+        total += turns * max((calls_in(inner) or 1 for inner in blocks_of(statement)), default=0)
     return total
