@@ -10,9 +10,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) copy(const __grid_constant
   bool inside = true;
 #pragma unroll
   for (int axis = 0; axis < RANK; ++axis) {
-    const auto [quotient, remainder] = rest >> 31
-        ? Divisor::Result{int(rest / p.extents[axis].value), int(rest % p.extents[axis].value)}
-        : p.extents[axis].divide(rest);
+    const auto [quotient, remainder] =
+        rest >> 31 ? Divisor::Result{int(rest / p.extents[axis].value), int(rest % p.extents[axis].value)}
+                   : p.extents[axis].divide(rest);
     rest = u32(quotient);
     const int index = remainder * (axis == VECTOR_AXIS ? WIDTH : 1), source_index = index - p.before[axis];
     from += source_index * p.source_strides[axis];

@@ -11,8 +11,12 @@ constexpr int INPUTS = GROUPS * GROUP_CHANNELS, DEPTH = TAPS_DOWN * TAPS_ACROSS 
 constexpr int SPAN = DILATION == 1 ? (PIXELS - 1) * STRIDE + TAPS_ACROSS : PIXELS * TAPS_ACROSS;
 
 // Which of a thread's SPAN input pixels a tap reads, and how far along the line that one lies.
-DEVICE constexpr int held_at(int pixel, int tap) { return DILATION == 1 ? pixel * STRIDE + tap : pixel * TAPS_ACROSS + tap; }
-DEVICE constexpr int distance_of(int held) { return DILATION == 1 ? held : held / TAPS_ACROSS * STRIDE + held % TAPS_ACROSS * DILATION; }
+DEVICE constexpr int held_at(int pixel, int tap) {
+  return DILATION == 1 ? pixel * STRIDE + tap : pixel * TAPS_ACROSS + tap;
+}
+DEVICE constexpr int distance_of(int held) {
+  return DILATION == 1 ? held : held / TAPS_ACROSS * STRIDE + held % TAPS_ACROSS * DILATION;
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS) contraction(const __grid_constant__ Params p) {
   __shared__ Vector<Sum, PIECE> weights[DEPTH][WEIGHTS_PITCH / PIECE];  // each row as [FILTERS / PIECE][SLAB]
@@ -22,10 +26,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) contraction(const __grid_c
 
 #pragma unroll 12
   for (int first = 0; first < DEPTH * SLAB * FILTERS; first += THREADS) {
-    const u32 i = min(first + threadIdx.x, DEPTH * SLAB * FILTERS - 1), k = i % DEPTH, own = i / DEPTH, tap = k / GROUP_CHANNELS;
-    const i64 offset = min(slab * SLAB * FILTERS + own, p.n - 1) * p.w_strides[0] + k % GROUP_CHANNELS * p.w_strides[1] +
-                       tap / TAPS_ACROSS * p.w_strides[2] + tap % TAPS_ACROSS * p.w_strides[3];
-    weights[k][own % FILTERS / PIECE * SLAB + own / FILTERS].at[own % PIECE] = convert<Sum>(static_cast<const Weight*>(p.w)[offset]);
+    const u32 i = min(first + threadIdx.x, DEPTH * SLAB * FILTERS - 1), k = i % DEPTH, own = i / DEPTH,
+              tap = k / GROUP_CHANNELS;
+    const i64 offset = min(slab * SLAB * FILTERS + own, p.n - 1) * p.w_strides[0] +
+                       k % GROUP_CHANNELS * p.w_strides[1] + tap / TAPS_ACROSS * p.w_strides[2] +
+                       tap % TAPS_ACROSS * p.w_strides[3];
+    weights[k][own % FILTERS / PIECE * SLAB + own / FILTERS].at[own % PIECE] =
+        convert<Sum>(static_cast<const Weight*>(p.w)[offset]);
   }
   __syncthreads();
   if (filter >= p.n) return;
@@ -47,18 +54,22 @@ extern "C" __global__ void __launch_bounds__(THREADS) contraction(const __grid_c
         if (u32(from_y) < u32(p.height) && u32(left + distance_of(i)) < u32(p.width))
 #pragma unroll
           for (int c = 0; c < INPUTS; c += LOAD_RUN)
-            held[i][c / LOAD_RUN] = *reinterpret_cast<const Vector<Image, LOAD_RUN>*>(first + distance_of(i) * p.x_strides[3] + c * p.x_strides[1]);
+            held[i][c / LOAD_RUN] = *reinterpret_cast<const Vector<Image, LOAD_RUN>*>(
+                first + distance_of(i) * p.x_strides[3] + c * p.x_strides[1]);
 #pragma unroll
       for (int channel = 0; channel < GROUP_CHANNELS; ++channel)
 #pragma unroll
         for (int tap = 0; tap < TAPS_ACROSS; ++tap)
 #pragma unroll
           for (int piece = 0; piece < FILTERS / PIECE; ++piece) {
-            const Vector<Sum, PIECE> weight = weights[(down * TAPS_ACROSS + tap) * GROUP_CHANNELS + channel][piece * SLAB + member];
+            const Vector<Sum, PIECE> weight =
+                weights[(down * TAPS_ACROSS + tap) * GROUP_CHANNELS + channel][piece * SLAB + member];
 #pragma unroll
             for (int i = 0; i < PIXELS * PIECE; ++i) {
-              const int pixel = i / PIECE, own = piece * PIECE + i % PIECE, c = own / GROUP_FILTERS * GROUP_CHANNELS + channel;
-              sums[pixel][own] += convert<Sum>(held[held_at(pixel, tap)][c / LOAD_RUN].at[c % LOAD_RUN]) * weight.at[i % PIECE];
+              const int pixel = i / PIECE, own = piece * PIECE + i % PIECE,
+                        c = own / GROUP_FILTERS * GROUP_CHANNELS + channel;
+              sums[pixel][own] +=
+                  convert<Sum>(held[held_at(pixel, tap)][c / LOAD_RUN].at[c % LOAD_RUN]) * weight.at[i % PIECE];
             }
           }
     }

@@ -18,7 +18,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) contraction(const __gri
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, first_k = warp * 32 + lane % 4 * 8;
   const Origin origin = origin_of<BLOCK_M, BLOCK_N>(p, blockIdx.x);
   const auto row_of = [&](const View& view, int row) {
-    return static_cast<const Input*>(view.data) + origin.outer * view.outer + origin.inner * view.inner + row * view.row;
+    return static_cast<const Input*>(view.data) + origin.outer * view.outer + origin.inner * view.inner +
+           row * view.row;
   };
   const Input *a[HALVES], *b[TILES];
 #pragma unroll
@@ -30,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) contraction(const __gri
 #pragma unroll 1
   for (int k = first_k; k < p.prefetch_depth; k += STEP)
 #pragma unroll
-    for (int tile = 0; tile < TILES; ++tile) asm volatile("prefetch.global.L2 [%0];" ::"l"(b[tile] + k));
+    for (int tile = 0; tile < TILES; ++tile) asm volatile("prefetch.global.L2 [%0];" : : "l"(b[tile] + k));
   wait_for_previous_kernel();
 
   const int row = threadIdx.x / BLOCK_N, column = threadIdx.x % BLOCK_N;
@@ -45,7 +46,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) contraction(const __gri
 #pragma unroll
       for (int tile = 0; tile < TILES; ++tile) from_b[stage][tile] = load_piece(b[tile], k, k < p.depth);
 #pragma unroll
-      for (int half = 0; half < HALVES; ++half) from_a[stage][half] = load_piece(a[half], k, k < p.depth && origin.row + half * 8 + lane / 4 < p.m);
+      for (int half = 0; half < HALVES; ++half)
+        from_a[stage][half] = load_piece(a[half], k, k < p.depth && origin.row + half * 8 + lane / 4 < p.m);
     }
 #pragma unroll
     for (int stage = 0; stage < STAGES; ++stage)

@@ -94,7 +94,8 @@ DEVICE void multiply(f32 (&sums)[ATOMS][VALUES], Shared smem, int stage, int ste
     for (int k = 0; k < BLOCK_K; k += 16)
 #pragma unroll
       for (int atom = 0; atom < ATOMS; ++atom)
-        mma(sums[atom], a + A::offset(64 * atom, k, tap) / 16, b + (tap * B::BYTES + B::offset(0, k, 0)) / 16, step > 0 || tap || k);
+        mma(sums[atom], a + A::offset(64 * atom, k, tap) / 16, b + (tap * B::BYTES + B::offset(0, k, 0)) / 16,
+            step > 0 || tap || k);
   wgmma::commit();
 }
 

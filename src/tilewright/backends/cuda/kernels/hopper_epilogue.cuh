@@ -44,7 +44,8 @@ struct Epilogue {
 #pragma unroll
       for (int i = 0; i < Held<S>::COUNT; ++i) {
         if constexpr (Side<S>::access == Access::per_row) mine[i] = load_side<S>(p, origin, row(i / 2, i % 2 * 2), 0);
-        if constexpr (Side<S>::access == Access::per_column) mine[i] = load_side<S>(p, origin, 0, i / 2 * 64 + 2 * lane + i % 2);
+        if constexpr (Side<S>::access == Access::per_column)
+          mine[i] = load_side<S>(p, origin, 0, i / 2 * 64 + 2 * lane + i % 2);
       }
     });
   }
@@ -55,7 +56,8 @@ struct Epilogue {
         tma::wait_for_stores<0>();
         smem.landed(warp).arrive_expecting(SLOTS * SLOT_BYTES);
 #pragma unroll
-        for (int i = 0; i < SLOTS; ++i) tma::load(slot_address(i), smem.landed(warp), p.staged_map, slot_box(i / CHUNKS, i % CHUNKS));
+        for (int i = 0; i < SLOTS; ++i)
+          tma::load(slot_address(i), smem.landed(warp), p.staged_map, slot_box(i / CHUNKS, i % CHUNKS));
       }
       __syncwarp();
     }
@@ -70,9 +72,11 @@ struct Epilogue {
       for (int i = 0; i < 4; ++i) {
         f32& side = sides[i][S];
         if constexpr (Side<S>::access == Access::staged) side = staged[i];
-        else if constexpr (Side<S>::access == Access::gathered) side = convert<f32>(load_side<S>(p, origin, row(atom, value + i), column(value + i)));
+        else if constexpr (Side<S>::access == Access::gathered)
+          side = convert<f32>(load_side<S>(p, origin, row(atom, value + i), column(value + i)));
         else if constexpr (Side<S>::access == Access::per_row) side = convert<f32>(mine[2 * atom + i / 2]);
-        else if (i < 2) side = __shfl_sync(~0u, convert<f32>(mine[sum_column(0, value) / 64 * 2 + i]), column(value) % 64 / 2);
+        else if (i < 2)
+          side = __shfl_sync(~0u, convert<f32>(mine[sum_column(0, value) / 64 * 2 + i]), column(value) % 64 / 2);
         else side = sides[i - 2][S];
       }
     });
@@ -88,17 +92,21 @@ struct Epilogue {
 
   DEVICE void store_directly(f32 (&sums)[ATOMS][VALUES]) const {
 #pragma unroll
-    for (int i = 0; i < ATOMS * QUADS; ++i) finish_and_store_quad(&sums[i / QUADS][i % QUADS * 4], i / QUADS, i % QUADS * 4);
+    for (int i = 0; i < ATOMS * QUADS; ++i)
+      finish_and_store_quad(&sums[i / QUADS][i % QUADS * 4], i / QUADS, i % QUADS * 4);
   }
 
   // Quads are dealt out to the cluster's blocks. Each adds up its own in order of rank, so the bits never vary.
   DEVICE void reduce_and_store(f32 (&sums)[ATOMS][VALUES], int rank) const {
     constexpr int ALL = ATOMS * QUADS, STRIP = 32 * CONSUMER_WARPS * 16;
-    const auto inbox = [&](int quad, int sender) { return smem.base + (quad / SPLIT_K * SPLIT_K + sender) * STRIP + threadIdx.x * 16; };
+    const auto inbox = [&](int quad, int sender) {
+      return smem.base + (quad / SPLIT_K * SPLIT_K + sender) * STRIP + threadIdx.x * 16;
+    };
     const Barrier landed = smem.landed(0);
     if (threadIdx.x == 0) landed.arrive_expecting((ALL + SPLIT_K - 1 - rank) / SPLIT_K * SPLIT_K * STRIP);
 #pragma unroll
-    for (int i = 0; i < ALL; ++i) cluster::send(inbox(i, rank), landed.address, i % SPLIT_K, &sums[i / QUADS][i % QUADS * 4]);
+    for (int i = 0; i < ALL; ++i)
+      cluster::send(inbox(i, rank), landed.address, i % SPLIT_K, &sums[i / QUADS][i % QUADS * 4]);
     landed.wait(0);
 #pragma unroll
     for (int i = 0; i < ALL; ++i) {
@@ -133,7 +141,9 @@ struct Epilogue {
       for (int i = 0; i < 4; ++i) pairs[i] = pack<T>(values[2 * i], values[2 * i + 1]);
       shared::store_matrices(address, pairs);
     } else {
-      const auto cell = [&](int i) -> auto& { return shared::at<Vector<T, 2>>(address + slot_offset(sum_row(lane, i), sum_column(lane, first + i))); };
+      const auto cell = [&](int i) -> auto& {
+        return shared::at<Vector<T, 2>>(address + slot_offset(sum_row(lane, i), sum_column(lane, first + i)));
+      };
 #pragma unroll
       for (int i = 0; i < 8 * STAGED; ++i) staged[i] = cell(i / 2 * 2).at[i % 2];
       finish_quad(values, atom, value, staged);
@@ -178,7 +188,8 @@ struct Epilogue {
       if constexpr (!TMA_STORE) {
         copy_out(address, atom, chunk);
       } else if (elect_one()) {
-        if (PATCH_BYTES || in_bounds(p, origin, warp_row(atom), chunk * SLOT_COLUMNS)) tma::store(address, p.out_map, slot_box(atom, chunk));
+        if (PATCH_BYTES || in_bounds(p, origin, warp_row(atom), chunk * SLOT_COLUMNS))
+          tma::store(address, p.out_map, slot_box(atom, chunk));
         tma::commit_stores();
       }
     }

@@ -47,7 +47,8 @@ struct Parts {
   const Part<B> b;
 
   DEVICE Parts(const Params& p, const Share& share, int tile)
-      : p(p), origin(share.locate(p, tile)),
+      : p(p),
+        origin(share.locate(p, tile)),
         a(p.a, p.m, origin.row, share.rank_n(), (1 | 1 << GROUP_M) << share.rank_m()),
         b(p.b, p.n, origin.column, share.rank_m(), 3 << GROUP_M * share.rank_n()) {}
 };
@@ -65,7 +66,8 @@ struct Walk : Parts {
   DEVICE void load_resident(Shared smem) const {
     smem.full(0).expect(p.steps * TAPS * b.tile_bytes);
 #pragma unroll 1
-    for (int i = 0; i < p.steps * TAPS; ++i) b.load(smem.b_tile(0, 0) + i * B::BYTES, smem.full(0), i / TAPS * BLOCK_K, i % TAPS, 0);
+    for (int i = 0; i < p.steps * TAPS; ++i)
+      b.load(smem.b_tile(0, 0) + i * B::BYTES, smem.full(0), i / TAPS * BLOCK_K, i % TAPS, 0);
   }
 
   DEVICE void load(u32 stage, Barrier full) {
@@ -73,7 +75,8 @@ struct Walk : Parts {
 #pragma unroll
     for (int first = 0; first < BLOCK_M; first += 64) {
       const auto [image, y, x] = square_of(p, origin.row + first);
-      tma::load(stage + A::offset(first, 0, 0), full, p.a[0], {k, x - p.padding[1], y * p.stride[0] - p.padding[0], image});
+      tma::load(stage + A::offset(first, 0, 0), full, p.a[0],
+                {k, x - p.padding[1], y * p.stride[0] - p.padding[0], image});
     }
     k += BLOCK_K;
   }
@@ -100,7 +103,8 @@ struct Walk : Parts {
     const int4 at = {corner.x + k, corner.y, corner.z, corner.w};
     full.arrive_expecting(a.tile_bytes + b.tile_bytes);
     if (a.rows > 0) {
-      if constexpr (A::SHARERS > 1) tma::gather_multicast(stage + A::offset(a.in_tile, 0, 0), full, *a.map, at, dx, dy, a.sharers);
+      if constexpr (A::SHARERS > 1)
+        tma::gather_multicast(stage + A::offset(a.in_tile, 0, 0), full, *a.map, at, dx, dy, a.sharers);
       else tma::gather(stage, full, *a.map, at, dx, dy);
     }
     b.load(stage + A::BYTES, full, k, tap, origin.inner);

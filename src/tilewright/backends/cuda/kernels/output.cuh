@@ -4,7 +4,9 @@
 constexpr int SIDE_SLOTS = SIDES ? SIDES : 1;  // C++ has no empty arrays
 
 // A convolution's rows are the pixels of its output.
-struct Pixel { int image, y, x; };
+struct Pixel {
+  int image, y, x;
+};
 
 DEVICE Pixel pixel_of(const Params& p, int row) {
   const auto [line, x] = p.pixels_in_line.divide(row);
@@ -42,7 +44,8 @@ struct Sides {
 };
 
 // Stores COUNT adjacent columns, from a multiple of COUNT on.
-template <int COUNT> DEVICE void store_run(const Params& p, const Origin& origin, int row, int column, const Sum* values) {
+template <int COUNT>
+DEVICE void store_run(const Params& p, const Origin& origin, int row, int column, const Sum* values) {
   Output* first = element<Output>(p, p.out, origin, row, column);
 #pragma unroll
   for (int i = 0; i < COUNT; i += STORE_RUN) {
@@ -54,7 +57,8 @@ template <int COUNT> DEVICE void store_run(const Params& p, const Origin& origin
   }
 }
 
-template <int COUNT> DEVICE void finish_and_store_run(const Params& p, const Origin& origin, int row, int column, Sum (&sums)[COUNT]) {
+template <int COUNT>
+DEVICE void finish_and_store_run(const Params& p, const Origin& origin, int row, int column, Sum (&sums)[COUNT]) {
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) sums[i] = finish(sums[i], Sides(p, origin, row, column + i).at, p.scalars);
   store_run<COUNT>(p, origin, row, column, sums);

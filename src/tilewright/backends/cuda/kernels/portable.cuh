@@ -16,17 +16,24 @@ DEVICE u32 displaced(u32 own, u32 constant) { return (own ^ constant % 128) + co
 // Copies the first `wanted` elements of a piece, if `inside`. The rest arrive as zeros.
 DEVICE void copy_piece(u32 to, const Input* from, bool inside, int wanted) {
   if constexpr (WHOLE_PIECES)  // a predicate costs less than a size
-    asm volatile("{\n\t.reg .pred skip;\n\tsetp.eq.u32 skip, %2, 0;\n\tcp.async.cg.shared.global [%0], [%1], 16, skip;\n\t}"
-                 ::"r"(to), "l"(from), "r"(u32(inside && wanted > 0)) : "memory");
+    asm volatile(
+        "{\n\t.reg .pred skip;\n\tsetp.eq.u32 skip, %2, 0;\n\tcp.async.cg.shared.global [%0], [%1], 16, skip;\n\t}"
+        :
+        : "r"(to), "l"(from), "r"(u32(inside && wanted > 0))
+        : "memory");
   else
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 ::"r"(to), "l"(from), "r"(inside ? min(max(wanted, 0), PIECE) * int(sizeof(Input)) : 0) : "memory");
+                 :
+                 : "r"(to), "l"(from), "r"(inside ? min(max(wanted, 0), PIECE) * int(sizeof(Input)) : 0)
+                 : "memory");
 }
 
 template <class T> DEVICE void fetch_registers(T* to, u32 from) {
   if constexpr (LDMATRIX) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(from) : "memory");
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(from)
+                 : "memory");
     // The tensor cores would truncate to TF32.
     if constexpr (is_same<Input, f32>)
 #pragma unroll
@@ -39,7 +46,7 @@ template <class T> DEVICE void fetch_registers(T* to, u32 from) {
 }
 
 DEVICE void wait_for_stage() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
+  asm volatile("cp.async.wait_group %0;" : : "n"(STAGES - 2) : "memory");
   __syncthreads();
 }
 
@@ -126,8 +133,9 @@ template <class Tile> struct Fragment {
     const u32 own = Tile::offset(Tile::fetch_row(threadIdx.x, 0), Tile::fetch_k(threadIdx.x, 0));
 #pragma unroll
     for (int i = 0; i < Tile::FETCHES; ++i)
-      fetch_registers(at + i * FETCH_REGISTERS,
-                      tile + displaced(own, Tile::offset(Tile::fetch_row(0, i), Tile::fetch_k(0, i) + slice * (BLOCK_K / SLICES))));
+      fetch_registers(
+          at + i * FETCH_REGISTERS,
+          tile + displaced(own, Tile::offset(Tile::fetch_row(0, i), Tile::fetch_k(0, i) + slice * (BLOCK_K / SLICES))));
   }
 };
 
@@ -163,7 +171,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) contraction(const __gri
       for (int n = 0; n < REPEATS_N; ++n)
 #pragma unroll
         for (int m = 0; m < REPEATS_M; ++m)
-          mma(sums + (n * REPEATS_M + m) * ATOM_SUMS, a[slice % 2].at + m * A::ATOM_REGISTERS, b[slice % 2].at + n * B::ATOM_REGISTERS);
+          mma(sums + (n * REPEATS_M + m) * ATOM_SUMS, a[slice % 2].at + m * A::ATOM_REGISTERS,
+              b[slice % 2].at + n * B::ATOM_REGISTERS);
     }
   }
   asm volatile("cp.async.wait_all;" ::: "memory");
@@ -173,6 +182,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) contraction(const __gri
     Sum run[RUN];
 #pragma unroll
     for (int i = 0; i < RUN; ++i) run[i] = sums[by_column(first + i)];
-    finish_and_store_run(p, origin, sum_row(threadIdx.x, by_column(first)), sum_column(threadIdx.x, by_column(first)), run);
+    finish_and_store_run(p, origin, sum_row(threadIdx.x, by_column(first)), sum_column(threadIdx.x, by_column(first)),
+                         run);
   }
 }

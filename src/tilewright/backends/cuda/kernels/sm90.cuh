@@ -8,8 +8,12 @@ DEVICE bool elect_one() {
   return elected;
 }
 
-template <int REGISTERS> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
-template <int REGISTERS> DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
+template <int REGISTERS> DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(REGISTERS));
+}
+template <int REGISTERS> DEVICE void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(REGISTERS));
+}
 
 namespace cluster {
 // The same address in another block's shared memory.
@@ -21,8 +25,10 @@ DEVICE u32 at_rank(u32 address, u32 rank) {
 // Stores four words in another block, and counts their bytes on a barrier there.
 DEVICE void send(u32 address, u32 barrier, u32 rank, const f32* values) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
-               ::"r"(at_rank(address, rank)), "r"(at_rank(barrier, rank)),
-                 "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]) : "memory");
+               :
+               : "r"(at_rank(address, rank)), "r"(at_rank(barrier, rank)), "f"(values[0]), "f"(values[1]),
+                 "f"(values[2]), "f"(values[3])
+               : "memory");
 }
 }  // namespace cluster
 
@@ -33,22 +39,26 @@ struct Barrier {
   template <int COUNT> DEVICE void init(u32 arrivals) const {
     if (elect_one())
 #pragma unroll
-      for (int i = 0; i < COUNT; ++i) asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address + 8 * i), "r"(arrivals) : "memory");
+      for (int i = 0; i < COUNT; ++i)
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(address + 8 * i), "r"(arrivals) : "memory");
   }
-  DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
+  DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(address) : "memory"); }
   DEVICE void arrive_at_rank(u32 rank) const {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster::at_rank(address, rank)) : "memory");
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" : : "r"(cluster::at_rank(address, rank)) : "memory");
   }
   DEVICE void expect(u32 bytes) const {
-    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" : : "r"(address), "r"(bytes) : "memory");
   }
   DEVICE void arrive_expecting(u32 bytes) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" : : "r"(address), "r"(bytes) : "memory");
   }
   // Returns once the phase of this parity is over. On a new barrier, parity 1 is over already.
   DEVICE void wait(u32 parity) const {
-    asm volatile("{\n\t.reg .pred over;\nAGAIN:\n\tmbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n\t@!over bra AGAIN;\n\t}"
-                 ::"r"(address), "r"(parity) : "memory");
+    asm volatile("{\n\t.reg .pred over;\nAGAIN:\n\t"
+                 "mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n\t@!over bra AGAIN;\n\t}"
+                 :
+                 : "r"(address), "r"(parity)
+                 : "memory");
   }
 };
 
@@ -65,56 +75,76 @@ template <class T> DEVICE T& at(u32 address) { return *static_cast<T*>(__cvta_sh
 // Each lane gives the address of one row of four 8 × 8 matrices of 16-bit elements.
 DEVICE void store_matrices(u32 address, const u32 (&pairs)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-               ::"r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+               :
+               : "r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
 }
 DEVICE void load_matrices(u32 address, u32 (&pairs)[4]) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(address) : "memory");
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(address)
+               : "memory");
 }
 }  // namespace shared
 
 // Coordinates go fastest axis first. Past a tensor's edge, loads give zeros and stores are dropped.
 namespace tma {
-DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" : : "l"(&map) : "memory"); }
 
 DEVICE void prefetch(const TensorMap& map, int4 at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
-               ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w) : "memory");
+               :
+               : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+               : "memory");
 }
 
 DEVICE void load(u32 to, Barrier landed, const TensorMap& map, int4 at) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2, {%3, %4, %5, %6}], [%1];"
-               ::"r"(to), "r"(landed.address), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w) : "memory");
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%2, {%3, %4, %5, %6}], [%1];"
+               :
+               : "r"(to), "r"(landed.address), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+               : "memory");
 }
 
 DEVICE void multicast(u32 to, Barrier landed, const TensorMap& map, int4 at, u16 ranks) {
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                " [%0], [%2, {%3, %4, %5, %6}], [%1], %7;"
-               ::"r"(to), "r"(landed.address), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "h"(ranks) : "memory");
+               :
+               : "r"(to), "r"(landed.address), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "h"(ranks)
+               : "memory");
 }
 
 // Pixels from `at` on, each displaced by one tap of the filter.
 DEVICE void gather(u32 to, Barrier landed, const TensorMap& map, int4 at, u16 dx, u16 dy) {
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
                " [%0], [%2, {%3, %4, %5, %6}], [%1], {%7, %8};"
-               ::"r"(to), "r"(landed.address), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "h"(dx), "h"(dy) : "memory");
+               :
+               : "r"(to), "r"(landed.address), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "h"(dx), "h"(dy)
+               : "memory");
 }
 
 DEVICE void gather_multicast(u32 to, Barrier landed, const TensorMap& map, int4 at, u16 dx, u16 dy, u16 ranks) {
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes.multicast::cluster"
                " [%0], [%2, {%3, %4, %5, %6}], [%1], {%7, %8}, %9;"
-               ::"r"(to), "r"(landed.address), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "h"(dx), "h"(dy), "h"(ranks) : "memory");
+               :
+               : "r"(to), "r"(landed.address), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "h"(dx), "h"(dy),
+                 "h"(ranks)
+               : "memory");
 }
 
 DEVICE void store(u32 from, const TensorMap& map, int4 at) {
   asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];"
-               ::"r"(from), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w) : "memory");
+               :
+               : "r"(from), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+               : "memory");
 }
 
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but this thread's last PENDING commits have left shared memory.
-template <int PENDING> DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> DEVICE void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" : : "n"(PENDING) : "memory");
+}
 
 // Makes this thread's writes to shared memory visible to TMA.
 DEVICE void fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -123,7 +153,9 @@ DEVICE void fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"
 namespace wgmma {
 DEVICE void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> DEVICE void wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> DEVICE void wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(PENDING) : "memory");
+}
 
 // Stops the compiler from moving uses of the sums across this point, which would serialise the wgmmas.
 template <int ROWS, int COLUMNS> DEVICE void pin(f32 (&sums)[ROWS][COLUMNS]) {
