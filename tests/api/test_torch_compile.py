@@ -189,6 +189,12 @@ def test_a_detour_through_f64_keeps_its_precision(device):
     check(lambda x: ((x.double() + 1e9) - 1e9).float(), torch.randn(9, device=device))
 
 
+def test_calls_with_prepacked_weights_or_out_break_the_graph():
+    x, w, out = torch.randn(3, 8), tw.prepack(torch.randn(8, 8)), torch.empty(3, 8)
+    check(lambda x: tw.matmul(x + 1, w, activation="relu") * 2, x)
+    check(lambda x: tw.matmul(x, x.t() @ x, out=out) + 1, x)
+
+
 def test_an_index_out_of_range_is_clamped(device):
     table = torch.randn(5, 8, device=device)
     result = compiled(F.embedding)(torch.tensor([2**40, -(2**40), 1], device=device), table)

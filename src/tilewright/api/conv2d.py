@@ -44,7 +44,9 @@ def conv2d(
     if is_tracked(x, w, bias, residual):
         from tilewright.api.pytorch import ops
 
-        return ops.conv2d(x, w, out, bias, residual, sizes, groups, activation, out_dtype, precision, machine, plan)
+        window: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+        pins = {"out_dtype": out_dtype, "precision": precision, "machine": machine, "plan": plan}
+        return ops.conv2d(x, w, out=out, bias=bias, residual=residual, activation=activation, **window, **pins)
     options = (*sizes, groups, activation, out_dtype, precision)
     return call(CONV2D, (x, w, out, bias, residual), options, (), machine, plan)
 

@@ -43,7 +43,8 @@ def matmul(
     if is_tracked(a, b, bias, residual):
         from tilewright.api.pytorch import ops
 
-        return ops.matmul(a, b, out, bias, residual, alpha, activation, out_dtype, precision, machine, plan)
+        pins = {"out_dtype": out_dtype, "precision": precision, "machine": machine, "plan": plan}
+        return ops.matmul(a, b, out=out, bias=bias, residual=residual, activation=activation, alpha=alpha, **pins)
     scalars = () if alpha == 1 else (float(alpha),)
     if "ttnn" in sys.modules and isinstance(a, sys.modules["ttnn"].Tensor):
         from tilewright.api.ttnn_matmul import ttnn_matmul

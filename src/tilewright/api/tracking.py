@@ -12,7 +12,7 @@ def is_tracked(*arrays: Any) -> bool:
         return False
     plain = torch.Tensor
     if torch.compiler.is_dynamo_compiling():
-        return isinstance(arrays[0], plain)
+        return True
     for array in arrays:
         if type(array) is plain:
             if array.requires_grad and torch.is_grad_enabled():

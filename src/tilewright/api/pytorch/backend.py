@@ -12,10 +12,11 @@ from torch._dynamo.backends.common import aot_autograd
 from tilewright.api.machines import MachineName, find_machine
 from tilewright.api.models.plan import ModelPlan, SplitPlan
 from tilewright.api.plan import Plan
-from tilewright.api.pytorch.aten import DECOMPOSED
+from tilewright.api.pytorch.aten.table import DECOMPOSED
 from tilewright.api.pytorch.attention import defer_masks
 from tilewright.api.pytorch.compiled import Compiled, device_of
-from tilewright.api.pytorch.importer import import_graph, is_ours, known
+from tilewright.api.pytorch.importer import import_graph
+from tilewright.api.pytorch.traced import is_ours, known
 from tilewright.errors import InputError, unknown
 from tilewright.runtime.arrays import library_of
 

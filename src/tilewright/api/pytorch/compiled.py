@@ -13,7 +13,8 @@ from tilewright.api.models.memory import Constants
 from tilewright.api.models.plan import ModelPlan
 from tilewright.api.models.replay import Recent, Replay, Replays
 from tilewright.api.pytorch.foreign import Boxed, TorchMemory
-from tilewright.api.pytorch.importer import Alias, Imported, Opaque, Output, import_graph, is_ours, known
+from tilewright.api.pytorch.importer import Alias, Imported, Opaque, Output, import_graph
+from tilewright.api.pytorch.traced import is_ours, known
 from tilewright.graph.constants import Constant
 from tilewright.graph.nodes import Foreign
 from tilewright.runtime.arrays import HOST, Device, library_of

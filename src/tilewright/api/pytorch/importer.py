@@ -7,22 +7,31 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
-from tilewright.api.pytorch.aten import OPERATORS, Call, Declined
+from tilewright.api.pytorch.aten.table import OPERATORS, Call, Declined
 from tilewright.api.pytorch.attention import ATTENTION, attend, hides_only
 from tilewright.api.pytorch.foreign import Argument, caller, host_tensor, is_attention, is_plain, is_pure, may_alias
+from tilewright.api.pytorch.traced import (
+    Sizes,
+    Untranslatable,
+    constant_view,
+    describe,
+    differs,
+    is_ours,
+    name_of,
+    results_of,
+    storage_of,
+    used_results,
+)
 from tilewright.dtypes import DType
 from tilewright.graph.builder import Builder
 from tilewright.graph.constants import Constant
 from tilewright.graph.nodes import Foreign, Graph
 from tilewright.graph.views import View
-from tilewright.runtime.arrays import library_of
 from tilewright.runtime.log import CHOICES, log
 from tilewright.tiling.tensor import Tensor
 
-_DTYPES = {getattr(torch, dtype.long_name): dtype for dtype in DType}
 _MOST_FOLDED = 1 << 20  # elements of a constant that PyTorch works on while we plan
 _NO_BYTES = Tensor.dense(DType.u8, [0])
 
@@ -60,88 +69,15 @@ class Imported(NamedTuple):
     opaque_arguments: set[int]
 
 
-class _Untranslatable(Exception):
-    """PyTorch must run the whole graph."""
-
-
-def known(tensor: Any) -> Constant:
-    """A tensor that will never change. Its elements come to the host only if something is derived from them."""
-
-    def load() -> Any:
-        elements = tensor.detach().as_strided([len(_describe(tensor).span) // tensor.itemsize], [1]).cpu()
-        return elements.view(torch.uint8).numpy().view(_DTYPES[tensor.dtype].numpy)
-
-    return Constant(load=load)
-
-
-def is_ours(value: Any, device: Any = None) -> bool:
-    return (
-        isinstance(value, torch.Tensor)
-        and value.dtype in _DTYPES
-        and value.layout is torch.strided
-        and device in (None, value.device)
-    )
-
-
-def _describe(tensor: Any) -> Tensor:
-    library = library_of(torch.Tensor)
-    return library.describe(library.inspect(tensor)[2], "tensor")[0]
-
-
-def _constant(name: str, tensor: Any) -> View:
-    return View.allocate(name, _describe(tensor), known(tensor))
-
-
-def _differs(traced: Any, given: Any) -> bool:
-    """What attention saves for its gradient is not always as traced."""
-    if not isinstance(given, torch.Tensor):
-        return False
-    fixed = (own != size for own, size in zip(traced.shape, given.shape, strict=False) if isinstance(own, int))
-    return (traced.device, traced.dim()) != (given.device, given.dim()) or any(fixed)
-
-
-def _outputs(node: Any) -> list[Any]:
-    traced = node.meta.get("val")
-    return list(traced) if isinstance(traced, list | tuple) else [traced] * (traced is not None)
-
-
-def _used(node: Any) -> set[int]:
-    if isinstance(node.meta.get("val"), list | tuple):
-        return {user.args[1] for user in node.users if user.users}
-    return set(range(len(_outputs(node))))
-
-
-def _name(node: Any) -> str:
-    """The path of the innermost module, if there is one, and the node's own name."""
-    path = next(reversed(node.meta.get("nn_module_stack", {}).values()), [""])[0]
-    parts = path.replace("_modules", "").translate(str.maketrans("[]'()", ".....")).split(".")
-    return ".".join([*[part for part in parts if part][2:], node.name])
-
-
 class _Importer:
     def __init__(self, module: Any, device: Any, precision: str | None) -> None:
         self.module, self.device, self.g = module, device, Builder(precision)
         self.values: dict[Any, Any] = {}
-        self.sizes: dict[Any, int] = {}  # of symbols, and of the expressions in them met so far
-        self.storages: dict[Any, int] = {}  # which argument each traced storage belongs to
+        self.sizes = Sizes()
+        self.size, self.layout = self.sizes.size, self.sizes.layout
+        self.storages: dict[int, tuple[int, int]] = {}  # the argument in each traced storage, and its offset
         self.opaque_arguments: set[int] = set()
         self._hides_only = cache(hides_only)  # layers share their mask
-
-    def size(self, traced: Any) -> int:
-        if isinstance(traced, int):
-            return traced
-        expr = traced.node.expr
-        if expr not in self.sizes:
-            try:
-                self.sizes[expr] = int(expr.xreplace(self.sizes))
-            except TypeError:
-                raise _Untranslatable("a size depends on the data") from None
-        return self.sizes[expr]
-
-    def layout(self, traced: Any) -> Tensor:
-        return Tensor(
-            _DTYPES[traced.dtype], tuple(map(self.size, traced.shape)), tuple(map(self.size, traced.stride()))
-        )
 
     def opaque_argument(self, position: int) -> Opaque:
         self.opaque_arguments.add(position)
@@ -149,31 +85,25 @@ class _Importer:
 
     def argument(self, node: Any, position: int, given: Any, frozen: Constant | None) -> Any:
         traced = node.meta.get("val")
-        pairs = [(traced, given)]
-        if not isinstance(given, torch.Tensor | int | float) or _differs(traced, given):
+        if not isinstance(given, torch.Tensor | int | float) or differs(traced, given):
             return self.opaque_argument(position)
-        if isinstance(given, torch.Tensor) and given.layout is torch.strided:
-            pairs = [*zip(traced.shape, given.shape, strict=True), *zip(traced.stride(), given.stride(), strict=True)]
-            pairs += [(traced.storage_offset(), given.storage_offset())]
-            self.storages.setdefault(StorageWeakRef(traced.untyped_storage()).cdata, position)
-        self.sizes |= {symbol.node.expr: size for symbol, size in pairs if isinstance(symbol, torch.SymInt)}
+        self.sizes.bind(traced, given)
         if not isinstance(given, torch.Tensor):
             return given
-        return (
-            self.g.input(str(position), _describe(given), frozen)
-            if is_ours(given, self.device)
-            else self.opaque_argument(position)
-        )
+        if not is_ours(given, self.device):
+            return self.opaque_argument(position)
+        self.storages.setdefault(storage_of(traced), (position, self.size(traced.storage_offset())))
+        return self.g.input(str(position), describe(given), frozen)
 
     def attribute(self, node: Any) -> Any:
         value = operator.attrgetter(node.target)(self.module)
-        return _constant(node.name, value) if is_ours(value) else value
+        return constant_view(node.name, value) if is_ours(value) else value
 
     def call(self, node: Any) -> Any:
         traced, target = node.meta.get("val"), node.target
         if node.meta.get("unbacked_bindings"):
-            raise _Untranslatable("a size depends on the data")
-        if isinstance(traced, torch.SymInt):
+            raise Untranslatable("a size depends on the data")
+        if isinstance(traced, torch.SymInt | int):
             return self.size(traced)
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
         inputs = [self.values[each] for each in node.all_input_nodes]
@@ -185,7 +115,7 @@ class _Importer:
             return self._attention(node)
         if isinstance(target, torch._ops.OpOverload):
             if target._schema.is_mutable or "as_strided" in target.name():
-                raise _Untranslatable(f"{target} works on raw storage")
+                raise Untranslatable(f"{target} works on raw storage")
         elif not isinstance(traced, torch.Tensor | list | tuple) and not any(
             isinstance(each, View | Opaque) for each in inputs
         ):
@@ -198,7 +128,7 @@ class _Importer:
     def _translated(self, node: Any, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: Sequence[Any]) -> Any:
         name = node.target.name().removeprefix("aten::") if isinstance(node.target, torch._ops.OpOverload) else ""
         translate, traced = OPERATORS.get(name if "." in name else f"{name}.default"), node.meta.get("val")
-        outputs = _outputs(node)
+        outputs = results_of(node)
         # Constants belong to no device, so PyTorch's scalars on the host fold too.
         device = None if all(each.is_constant for each in inputs if isinstance(each, View)) else self.device
         if (
@@ -212,7 +142,7 @@ class _Importer:
         if results is None:
             return None
         views: list[View | None] = [results] if isinstance(results, View) else list(results)
-        if any(not (view := views[index]) or view.shape != layouts[index].shape for index in _used(node)):
+        if any(not (view := views[index]) or view.shape != layouts[index].shape for index in used_results(node)):
             raise Declined
         views = [view and self.g.cast(view, layout.dtype) for view, layout in zip(views, layouts, strict=True)]
         return views if isinstance(traced, list | tuple) else views[0]
@@ -233,7 +163,7 @@ class _Importer:
             wanted = stored.with_axes(list(zip(shape, strides, strict=True)), 0 if offset is None else offset - start)
             if view := wanted.through(stored, x) or wanted.through(stored, self._as_traced(x, self.layout(traced))):
                 return view
-        raise _Untranslatable("as_strided reaches past its tensor")
+        raise Untranslatable("as_strided reaches past its tensor")
 
     def _attention(self, node: Any) -> Any:
         q, k, v, mask, is_causal, *options = node.args
@@ -262,31 +192,22 @@ class _Importer:
             return value
 
         arguments, traced = torch.fx.map_arg((args, node.kwargs), argument), node.meta.get("val")
-        used = _used(node) & {0} if is_attention(node.target) else _used(node)
+        used = used_results(node) & {0} if is_attention(node.target) else used_results(node)
         layouts = [
             self.layout(each) if index in used and is_ours(each, self.device) else None
-            for index, each in enumerate(_outputs(node))
+            for index, each in enumerate(results_of(node))
         ]
         if may_alias(node.target):
             layouts = [layout and Tensor.dense(layout.dtype, layout.shape) for layout in layouts]
-        call, results = caller(function, arguments, layouts, may_alias(node.target)), list[View | Opaque | None]()
-        if (
-            is_pure(node.target)
-            and all(view.is_constant and view.size <= _MOST_FOLDED for view in reads)
-            and all(layouts[index] for index in used)
-        ):
-            results += [
-                _constant(self.g.name, value) if layout else None
-                for layout, value in zip(layouts, call(*map(host_tensor, reads)), strict=True)
-            ]
+        call = caller(function, arguments, layouts, may_alias(node.target))
+        is_known = all(view.is_constant and view.size <= _MOST_FOLDED for view in reads)
+        results: Sequence[View | Opaque | None]
+        if is_known and is_pure(node.target) and all(layouts[index] for index in used):
+            folded = zip(layouts, call(*map(host_tensor, reads)), strict=True)
+            results = [constant_view(self.g.name, value) if layout else None for layout, value in folded]
         else:
-            results += self.add_foreign(
-                str(node.target).removeprefix("tilewright."),
-                call,
-                reads,
-                layouts,
-                is_plain(node.target) and stays_on_device,
-            )
+            name = str(node.target).removeprefix("tilewright.")
+            results = self.add_foreign(name, call, reads, layouts, is_plain(node.target) and stays_on_device)
         return results if isinstance(traced, list | tuple) else next(iter(results), None)
 
     def add_foreign(
@@ -301,25 +222,25 @@ class _Importer:
     def result(self, node: Any) -> Any:
         if not isinstance(node, torch.fx.Node):
             return node
-        value, traced, self.g.name = self.values[node], node.meta.get("val"), _name(node)
+        value, traced, self.g.name = self.values[node], node.meta.get("val"), name_of(node)
         if node.op == "placeholder":
             return Alias(list(self.values).index(node))
         if not isinstance(value, View):
             return value
-        storage, offset = StorageWeakRef(traced.untyped_storage()).cdata, self.size(traced.storage_offset())
+        storage, layout, offset = (
+            storage_of(traced),
+            self.layout(traced),
+            self.size(traced.storage_offset()),
+        )
         if storage in self.storages:
-            position = self.storages[storage]
-            return Alias(
-                position,
-                self.layout(traced),
-                offset - self.size(list(self.values)[position].meta["val"].storage_offset()),
-            )
+            position, start = self.storages[storage]
+            return Alias(position, layout, offset - start)
         if traced.device != self.device:
-            call = caller(torch.clone, ((Argument(self.layout(traced).strides, traced.device),), {}), [None])
-            return self.add_foreign(
-                f"copy to {traced.device}", call, [self._as_traced(value, self.layout(traced))], [None], False
-            )[0]
-        return Output(self.g.output(value, self.layout(traced), storage, offset), self.layout(traced))
+            call = caller(torch.clone, ((Argument(layout.strides, traced.device),), {}), [None])
+            return self.add_foreign(f"copy to {traced.device}", call, [self._as_traced(value, layout)], [None], False)[
+                0
+            ]
+        return Output(self.g.output(value, layout, storage, offset), layout)
 
     def imported(self, results: Sequence[Any]) -> Imported:
         outputs = {f"result {i}": each.view for i, each in enumerate(results) if isinstance(each, Output | Opaque)}
@@ -342,11 +263,11 @@ def import_graph(module: Any, arguments: Sequence[Any], frozen: Mapping[int, Con
     importer = _Importer(module, device, "tf32" if allows_tf32 else None)
     try:
         for position, node in enumerate(module.graph.nodes):
-            importer.g.name = _name(node)
+            importer.g.name = name_of(node)
             if node.op == "placeholder":
                 importer.values[node] = importer.argument(node, position, arguments[position], frozen.get(position))
             elif node.op != "output":
                 importer.values[node] = importer.attribute(node) if node.op == "get_attr" else importer.call(node)
         return importer.imported([importer.result(each) for each in module.graph.output_node().args[0]])
-    except _Untranslatable as reason:
+    except Untranslatable as reason:
         return _whole(module, len(arguments), str(reason))

@@ -13,9 +13,11 @@ from torch.nn import functional
 
 from tilewright.api.call import call
 from tilewright.api.conv2d import CONV2D, is_channels_last, windows_of
+from tilewright.api.conv2d import conv2d as eager_conv2d
 from tilewright.api.matmul import MATMUL
+from tilewright.api.matmul import matmul as eager_matmul
 from tilewright.api.plan import Plan
-from tilewright.dtypes import DType, parse_dtype
+from tilewright.dtypes import parse_dtype
 from tilewright.errors import InputError, unknown
 from tilewright.scalar.activations import ACTIVATIONS
 
@@ -205,10 +207,14 @@ _matmul.register_autograd(_differentiate_matmul, setup_context=_remember)
 _conv2d.register_autograd(_differentiate_conv2d, setup_context=_remember)
 
 
+def _fits_schema(tensors: Sequence[Any], out: Any) -> bool:
+    return out is None and all(tensor is None or isinstance(tensor, torch.Tensor) for tensor in tensors)
+
+
 def _common(
     tensors: Sequence[Any], out: Any, activation: Any, out_dtype: Any, precision: Any, machine: Any, plan: Any
 ) -> tuple[Any, ...]:
-    if out is not None or not all(tensor is None or isinstance(tensor, torch.Tensor) for tensor in tensors):
+    if not _fits_schema(tensors, out):
         raise InputError(
             "a call that needs gradients, or takes DTensors, takes only PyTorch tensors and no out; "
             "use torch.no_grad(), or pass the weights themselves and leave out out"
@@ -216,24 +222,41 @@ def _common(
     if activation not in _NAMES:
         raise unknown("activation", activation, ACTIVATIONS)
     if not isinstance(out_dtype, torch.dtype | None):
-        out_dtype = getattr(torch, DType(parse_dtype(out_dtype, "out_dtype")).long_name)
+        out_dtype = getattr(torch, parse_dtype(out_dtype, "out_dtype").long_name)
     if "torch.distributed.tensor" in sys.modules:
         import tilewright.api.pytorch.sharding  # noqa: F401
     return _NAMES.index(activation), out_dtype, precision, machine and str(machine), plan and plan.to_json()
 
 
-def matmul(a: Any, b: Any, out: Any, bias: Any, residual: Any, alpha: float, *options: Any) -> Any:
-    activation, *pins = _common((a, b, bias, residual), out, *options)
+def _is_untraceable(tensors: Sequence[Any], out: Any) -> bool:
+    """Such a call breaks the graph, and then runs as it would in eager mode."""
+    return bool(torch.compiler.is_dynamo_compiling()) and not _fits_schema(tensors, out)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def matmul(a: Any, b: Any, *, out: Any, bias: Any, residual: Any, alpha: float, **options: Any) -> Any:
+    if _is_untraceable((a, b, bias, residual), out):
+        return _untraced(eager_matmul, a, b, out=out, bias=bias, residual=residual, alpha=alpha, **options)
+    activation, *pins = _common((a, b, bias, residual), out, **options)
     return torch.ops.tilewright.matmul(a, b, bias, residual, activation, float(alpha), *pins)
 
 
-def conv2d(x: Any, w: Any, out: Any, bias: Any, residual: Any, sizes: Sequence[Any], groups: int, *options: Any) -> Any:
+def _as_list(name: str, size: Any) -> list[int]:
     """An empty list of paddings stands for "same"."""
-    activation, *pins = _common((x, w, bias, residual), out, *options)
-    named: dict[str, list[int]] = {"same": [], "valid": [0]}
-    if any(isinstance(size, str) and size not in named for size in sizes):
-        raise InputError(f"stride, padding and dilation {sizes} must be integers; padding may be 'same' or 'valid'")
-    lists = [
-        named[size] if isinstance(size, str) else list(size) if isinstance(size, tuple) else [size] for size in sizes
-    ]
-    return torch.ops.tilewright.conv2d(x, w, bias, residual, activation, *lists, groups, *pins)
+    if not isinstance(size, str):
+        return list(size) if isinstance(size, tuple | list) else [size]
+    if name != "padding" or size not in ("same", "valid"):
+        raise InputError(f"{name}={size!r} must be integers; padding may also be 'same' or 'valid'")
+    return [] if size == "same" else [0]
+
+
+def conv2d(x: Any, w: Any, *, out: Any, bias: Any, residual: Any, groups: int, **options: Any) -> Any:
+    if _is_untraceable((x, w, bias, residual), out):
+        return _untraced(eager_conv2d, x, w, out=out, bias=bias, residual=residual, groups=groups, **options)
+    sizes = [_as_list(name, options.pop(name)) for name in ("stride", "padding", "dilation")]
+    activation, *pins = _common((x, w, bias, residual), out, **options)
+    return torch.ops.tilewright.conv2d(x, w, bias, residual, activation, *sizes, groups, *pins)

@@ -1,0 +1,53 @@
+"""The table of translations, and what each is given. One may decline, and PyTorch then runs the operator."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tilewright.dtypes import DType
+from tilewright.graph.builder import Builder, Operand
+from tilewright.graph.views import View
+from tilewright.scalar.expr import Expr
+
+Sizes = Sequence[int]
+F = TypeVar("F", bound=Callable[..., Any])
+
+# By overload. Each takes a Call and the operator's arguments. None stands for a result that it does not make.
+OPERATORS: dict[str, Callable[..., View | Sequence[View | None] | None]] = {}
+# PyTorch rewrites these in terms of the others.
+DECOMPOSED = """
+    _log_softmax_backward_data _safe_softmax _softmax_backward_data addcdiv addcmul addmv baddbmm cudnn_batch_norm
+    dot elu gelu_backward glu hardshrink lerp linalg_vector_norm masked_fill mish mv nan_to_num native_batch_norm
+    native_layer_norm_backward _fused_rms_norm pixel_shuffle _prelu_kernel roll rsub select_backward sigmoid_backward
+    silu_backward slice_backward softplus stack tanh_backward threshold threshold_backward unbind
+    upsample_bilinear2d upsample_nearest1d upsample_nearest2d
+"""
+
+
+class Declined(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Call:
+    """The type and shape are those of the first result, as traced."""
+
+    g: Builder
+    dtype: DType
+    shape: tuple[int, ...]
+
+    def map(self, function: Callable[..., Expr], *operands: Operand) -> View:
+        return self.g.map(function, *operands, dtype=self.dtype)
+
+
+def operator(names: str) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        OPERATORS.update({name if "." in name else f"{name}.default": function for name in names.split()})
+        return function
+
+    return register
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Declined
