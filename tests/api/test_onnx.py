@@ -75,7 +75,7 @@ def test_a_shape_may_come_from_an_input(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"mask": None}, r"missing input: mask \(i64, batchxlength\)"),
+        ({"mask": None}, r"missing input: mask \(i64 \[batch, length\]\)"),
         ({"idz": np.zeros(1)}, "did you mean 'ids'"),
         ({"ids": np.zeros(5, np.int64)}, r"cannot have shape \(5,\)"),
         ({"ids": np.zeros((2, 5), np.int32)}, "convert it to int64"),

@@ -52,8 +52,8 @@ class Port:
         return Port(value.name, dtype, tuple(extents) if declared.HasField("shape") else None)
 
     def __str__(self) -> str:
-        shape = "any shape" if self.shape is None else "x".join(map(str, self.shape)) or "scalar"
-        return f"{self.name} ({self.dtype}, {shape})"
+        shape = "of any shape" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
+        return f"{self.name} ({self.dtype} {shape})"
 
 
 def in_running_order(nodes: Sequence[Any]) -> Sequence[Any]:
