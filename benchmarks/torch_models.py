@@ -1,6 +1,6 @@
 """Whole models under torch.compile on a GPU: Tilewright beside Inductor, both frozen, in bf16.
 
-    python benchmarks/torch_models.py [resnet50] [bert] [gpt2]
+    python benchmarks/torch_models.py [resnet50] [bert] [gpt2] [gpt2-lm]
 
 Each model has its own process and empty caches. The processes compile side by side, and then take turns on the GPU.
 A run is one replay of a CUDA graph that holds the whole call. Weights are random.
@@ -14,6 +14,7 @@ import time
 
 import torch
 import transformers
+from torch._inductor import config as inductor_config
 
 from tilewright.api.pytorch.backend import backend
 from tilewright.runtime.timing import host_stopwatch, interleaved_medians
@@ -22,6 +23,7 @@ MODELS = {
     "resnet50": lambda: transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000)),
     "bert": lambda: transformers.BertModel(transformers.BertConfig()),
     "gpt2": lambda: transformers.GPT2Model(transformers.GPT2Config(use_cache=False)),
+    "gpt2-lm": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False)),
 }
 
 
@@ -64,14 +66,16 @@ def first_call(compiled, x):
 
 @torch.no_grad()
 def compare(name, all_compiled, turn):
-    model, x, expected = build(name)
-    torch.compile(torch.sin, backend="aot_eager")(expected)  # neither contender pays for importing Dynamo
-    contenders = {"Tilewright": torch.compile(model, backend=backend, options={"freeze": True})}
-    compile_seconds = {"Tilewright": first_call(contenders["Tilewright"], x), "eager": 0}
-    with torch._inductor.config.patch(freezing=True):
+    try:
+        model, x, expected = build(name)
+        torch.compile(torch.sin, backend="aot_eager")(expected)  # neither contender pays for importing Dynamo
+        contenders = {"Tilewright": torch.compile(model, backend=backend, options={"freeze": True})}
+        compile_seconds = {"Tilewright": first_call(contenders["Tilewright"], x), "eager": 0}
+        inductor_config.freezing = True
         contenders |= {"Inductor": torch.compile(model), "eager": model}
         compile_seconds["Inductor"] = first_call(contenders["Inductor"], x)
-    all_compiled.wait()
+    finally:
+        all_compiled.wait()
     with turn:
         errors = [((run(x)[0] - expected).norm() / expected.norm()).item() for run in contenders.values()]
         times = interleaved_medians([graph_stopwatch(lambda run=run: run(x)) for run in contenders.values()])
