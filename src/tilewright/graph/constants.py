@@ -54,7 +54,7 @@ def folded(recipe: Sequence[Map]) -> Constant:
     return Constant(_digest(repr(steps).encode()), recipe=recipe)
 
 
-def _array(view: View, elements: NDArray[Any]) -> NDArray[Any]:
+def array_of(view: View, elements: NDArray[Any]) -> NDArray[Any]:
     strides = [stride * elements.itemsize for stride in view.strides]
     return np.lib.stride_tricks.as_strided(
         elements[view.offset :].view(f"V{elements.itemsize}"), view.shape, strides
@@ -67,17 +67,17 @@ def elements_of(buffer: Buffer, values: Values | None = None) -> NDArray[Any]:
     if buffer not in values:
         values[buffer] = elements = known.load() if known.load else np.zeros(buffer.size, buffer.dtype.numpy)
         for step in () if known.load else known.recipe:
-            _run(step, _array(step.out, elements), [value_of(view, values) for view in step.operands])
+            run_map(step, array_of(step.out, elements), [value_of(view, values) for view in step.operands])
         if buffer.nbytes <= _SMALL_BYTES:
             known.load = elements.view
     return values[buffer]
 
 
 def value_of(view: View, values: Values | None = None) -> NDArray[Any]:
-    return _array(view, elements_of(view.buffer, values))
+    return array_of(view, elements_of(view.buffer, values))
 
 
-def _run(step: Map, out: NDArray[Any], operands: Sequence[NDArray[Any]]) -> None:
+def run_map(step: Map, out: NDArray[Any], operands: Sequence[NDArray[Any]]) -> None:
     """The meaning of a map, in NumPy."""
     real = np.float64 if any(view.dtype is DType.f64 for view in (step.out, *step.operands)) else np.float32
 
