@@ -1,0 +1,184 @@
+"""The ways in which one operator can run: for each grid, the best blocking that fits in L1."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Literal, TypeAlias
+
+from tilewright.backends.tensix.mesh.operators import BF16_TILE, Operator, Read
+from tilewright.backends.tensix.mesh.options import Options
+from tilewright.errors import PlanError
+from tilewright.hardware.operator_cycles import cycles, elementwise_terms, matmul_terms, operator_weights
+from tilewright.hardware.tensix import Tensix
+from tilewright.tiling.tensor import ceil_div
+
+Pair: TypeAlias = tuple[int, int]
+Weights: TypeAlias = Literal["resident", "shared", "streamed"]
+PHASES = 4  # HiFi4, which multiplies every bit of bf16
+_RUNTIME_BYTES = 209_024  # of L1, for firmware, kernels and stream programs
+_MOST_PADDING = 1.15
+_FINE_SLICES = 16  # more than this neither shortens the pipeline's fill nor its buffers by much
+_NEARLY_AS_FAST = 1.03
+
+
+@dataclass(frozen=True, eq=False)
+class OpModel:
+    """For each matrix of each input, a core makes `t` mblocks of ublocks of tiles, taking `u_kt` of K at a time.
+
+    `split` counts the bands of rows and of columns; it is the `grid`, unless rows must stay whole.
+    Weights are `resident` if each core holds all that it needs, `shared` if the cores of a column hold them
+    between them, and otherwise `streamed` from DRAM. `limits` are cycles for one input, and `l1` bytes on one core.
+    """
+
+    grid: Pair
+    split: Pair
+    t: int
+    mblock: Pair
+    ublock: Pair
+    u_kt: int
+    weights: Weights
+    limits: Mapping[str, float]
+    l1: Mapping[str, int]
+
+    @cached_property
+    def cores(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    @cached_property
+    def cycles(self) -> float:
+        return max(self.limits.values())
+
+    @property
+    def kernel_cycles(self) -> float:
+        return self.limits["kernel"]
+
+    @property
+    def bound(self) -> str:
+        return max(self.limits, key=self.limits.__getitem__)
+
+    @property
+    def block_tiles(self) -> Pair:
+        return self.mblock[0] * self.ublock[0], self.mblock[1] * self.ublock[1]
+
+    def is_preloaded(self, read: Read) -> bool:
+        return read.tensor.is_constant and read.role != "table" and self.weights != "streamed"
+
+
+def passes(operator: Operator, read: Read, t: int) -> float:
+    """How often one input's worth of an operand reaches the cores: each slice of rows needs all of the right one."""
+    if read.role != "right":
+        return 1
+    (matrices, _, columns), (own_matrices, _, own_columns) = operator.out.shape, read.tensor.shape
+    return t * (matrices * columns / (own_matrices * own_columns) if read.tensor.is_constant else 1)
+
+
+def usable_l1(machine: Tensix) -> int:
+    return machine.l1_bytes - max(_RUNTIME_BYTES, machine.l1_first_address)
+
+
+@cache
+def _divisors(number: int) -> list[int]:
+    small = [each for each in range(1, int(number**0.5) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
+
+
+def _divides(bands: int, tiles: int) -> bool:
+    """Allowing for a little padding, but not for a band of nothing else."""
+    each = ceil_div(tiles, bands)
+    return each * (bands - 1) < tiles and each * bands <= _MOST_PADDING * tiles
+
+
+def _ublock(rows: int, columns: int, most: int) -> Pair:
+    shapes = ((a, b) for a in _divisors(rows) for b in _divisors(columns) if a * b <= most)
+    return max(shapes, key=lambda shape: (shape[0] * shape[1], shape[1]))
+
+
+def _core_share(read: Read, split: Pair) -> float:
+    """The bytes of an operand that one core works on."""
+    _, rows, columns = read.tensor.tiles
+    across = 1 if read.role == "left" else min(split[1], columns)
+    return read.nbytes / across / (1 if read.role == "right" or (rows == 1 and read.role == "side") else split[0])
+
+
+def _model(op: Operator, machine: Tensix, grid: Pair, split: Pair, t: int, weights: Weights) -> OpModel | None:
+    fits, (matrices, rows, columns), cores = operator_weights(machine.architecture), op.out.tiles, grid[0] * grid[1]
+    height, width, slices = ceil_div(rows, split[0]) // t, ceil_div(columns, split[1]), matrices * t
+    a, b = _ublock(height, width, machine.matrix.dest_tiles)
+    ublocks = height * width // (a * b)
+    held = arriving = streamed = waiting = 0.0
+    for read in op.reads:
+        share, repeats = _core_share(read, split), passes(op, read, t)
+        if not read.tensor.is_constant:
+            arriving += share * repeats
+            waiting += read.nbytes / cores * min(1, 1 / slices + read.halo)
+        elif weights == "streamed" or read.role == "table":
+            arriving, streamed = arriving + share * repeats, streamed + read.nbytes * repeats
+        elif weights == "shared" and read.role == "right":
+            arriving, held = arriving + share * repeats, held + share / split[0]
+        else:
+            held += share
+    l1 = {"output": 2 * height * width * op.out.tile_bytes, "weights": int(held)}
+    room = usable_l1(machine) - sum(l1.values())
+    room -= int(min(waiting, room / 2))  # for slices on their way in
+    kernel = sum(count * fits[name][1] for name, count in op.work.items()) * height * width
+    step = 2 * BF16_TILE * (height + width * (weights != "resident" or not held))
+    l1["operands"] = sum(2 * a * b * read.tensor.tile_bytes for read in op.reads if read.role in ("side", "table"))
+    u_kt = max((u for u in _divisors(op.depth) if u * step + l1["operands"] <= room and u <= 8), default=0)
+    if op.kind == "matmul":
+        if not u_kt:
+            return None
+        l1["operands"] += u_kt * step
+        kernel += cycles(fits["matmul"], matmul_terms(ublocks, a, b, op.depth // u_kt, u_kt, PHASES))
+    else:
+        kernel += cycles(fits["nop"], elementwise_terms(ublocks, a, b))
+    if l1["operands"] > room:
+        return None
+    limits = {
+        "kernel": slices * kernel,
+        "NoC": max(arriving, op.out.nbytes / cores) / machine.noc.bytes_per_cycle,
+        "DRAM": streamed / min(cores, len(machine.dram.banks)) / machine.bank_bytes_per_cycle,
+    }
+    return OpModel(grid, split, t, (height // a, width // b), (a, b), u_kt, weights, limits, l1)
+
+
+def _best_of(op: Operator, machine: Tensix, grid: Pair, split: Pair) -> OpModel | None:
+    """Weights stay in L1 if they can. Of blockings that are nearly as fast, finer slices make a shorter pipeline."""
+    matrices, rows, _ = op.out.tiles
+    for kinds in (("resident", "shared"), ("streamed",)):
+        trials = (
+            _model(op, machine, grid, split, t, kind) for kind in kinds for t in _divisors(ceil_div(rows, split[0]))
+        )
+        if models := [model for model in trials if model]:
+            limit = _NEARLY_AS_FAST * min(model.cycles for model in models)
+            good = (model for model in models if model.cycles <= limit)
+            return max(good, key=lambda model: (min(matrices * model.t, _FINE_SLICES), -model.t))
+    return None
+
+
+def _models(op: Operator, machine: Tensix) -> Iterator[OpModel]:
+    (_, rows, columns), (height, width) = op.out.tiles, machine.grid
+    for grid in ((r, c) for r in range(1, height + 1) for c in range(1, width + 1)):
+        split = (grid[0] * grid[1], 1) if op.needs_whole_rows else grid
+        if _divides(split[0], rows) and _divides(split[1], columns) and (model := _best_of(op, machine, grid, split)):
+            yield model
+
+
+def legalise(operators: Sequence[Operator], machine: Tensix, options: Options) -> dict[Operator, Sequence[OpModel]]:
+    """Each operator's models, from the fewest cores up. Operators that are alike share theirs."""
+    known: dict[object, list[OpModel]] = {}
+    legal: dict[Operator, Sequence[OpModel]] = {}
+    for op in operators:
+        reads = tuple((r.tensor.shape, r.tensor.dtype, r.tensor.is_constant, *r[1:]) for r in op.reads)
+        key = (op.kind, op.out.shape, op.out.dtype, op.depth, op.needs_whole_rows, reads, *op.work.items())
+        if key not in known:
+            known[key] = sorted(_models(op, machine), key=lambda model: (model.cores, model.cycles))
+        legal[op] = models = known[key]
+        if not models:
+            shape = "x".join(map(str, op.out.shape))
+            raise PlanError(f"{op.name} makes {shape}, and no grid holds a slice of that in L1; use shorter rows")
+        if grid := options.grid.get(op.name):
+            legal[op] = [model for model in models if model.grid == grid]
+            if not legal[op]:
+                choices = ", ".join(f"{r}x{c}" for r, c in sorted(model.grid for model in models))
+                raise PlanError(f"{op.name} cannot have grid {grid[0]}x{grid[1]}; its legal grids are {choices}")
+    return legal

@@ -1,0 +1,131 @@
+"""The pipeline in time. An operator starts a slice when its operands have come and its consumers have room.
+
+The slices under way share links and banks fairly, and so slow each other down. No policy calls this.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cache
+from math import ceil, inf
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.backends.tensix.mesh.epoch import REPROGRAM_CYCLES, Epoch
+from tilewright.backends.tensix.mesh.mapping import MeshMapping
+from tilewright.backends.tensix.mesh.traffic import Load, Traffic
+from tilewright.errors import SimulationError
+
+_EPSILON = 1e-7
+
+
+class EpochTiming(NamedTuple):
+    """`busy` is the share of the time for which each link and bank is in use."""
+
+    cycles: float
+    busy: Mapping[str, float]
+    bottleneck: str
+
+
+class _Link(NamedTuple):
+    producer: int
+    consumer: int
+    halo: float
+    capacity: float
+
+
+def _fair_speeds(demand: NDArray[np.float64]) -> NDArray[np.float64]:
+    """All speed up alike, to full speed or until something that they use is saturated."""
+    speeds, rising = np.zeros(len(demand)), np.ones(len(demand), bool)
+    while rising.any():
+        wanted = demand[rising].sum(axis=0)
+        room = np.divide(1 - speeds @ demand, wanted, out=np.full(len(wanted), inf), where=wanted > 0)
+        step = room.min(initial=inf)
+        if step >= 1 - speeds[rising][0]:
+            speeds[rising] = 1
+            break
+        speeds[rising] += step
+        rising &= ~demand[:, room <= step + _EPSILON].any(axis=1)
+    return speeds
+
+
+class _Pipeline:
+    def __init__(self, epoch: Epoch, loads: Sequence[Load]) -> None:
+        self.epoch, self.slices, self.done = epoch, [op.slices for op in epoch.ops], [0] * len(epoch.ops)
+        index = {op.operator: number for number, op in enumerate(epoch.ops)}
+        links = [
+            _Link(index[edge.producer], number, edge.read.halo, inf if edge.is_spilled else edge.capacity)
+            for number, op in enumerate(epoch.ops)
+            for edge in op.edges
+        ]
+        self.inputs = [[link for link in links if link.consumer == number] for number in index.values()]
+        self.outputs = [[link for link in links if link.producer == number] for number in index.values()]
+        names = sorted({name for load in loads for name in load})
+        self.alone = [max([op.model.kernel_cycles, *load.values()]) for op, load in zip(epoch.ops, loads, strict=True)]
+        demand = np.array([[load.get(name, 0) for name in names] for load in loads]) / np.array(self.alone)[:, None]
+        self.demand = demand[:, demand.sum(axis=0) > 1]
+        self.rates = cache(self._rates)
+
+    def _rates(self, active: tuple[int, ...]) -> list[float]:
+        """Slices for each cycle."""
+        speeds = _fair_speeds(self.demand[list(active)]).tolist()
+        return [speed * self.slices[op] / self.alone[op] for op, speed in zip(active, speeds, strict=True)]
+
+    def obstacle(self, op: int) -> _Link | None:
+        """The edge that keeps the operator from its next slice."""
+        done, slices = self.done, self.slices
+        entry, part = divmod(done[op], slices[op])
+        for link in self.inputs[op]:
+            needed = entry + min(1, (part + 1) / slices[op] + link.halo)
+            if done[link.producer] < ceil(needed * slices[link.producer] - _EPSILON):
+                return link
+        for link in self.outputs[op]:
+            whole, rest = divmod(done[link.consumer], slices[link.consumer])
+            freed = whole + max(0, rest / slices[link.consumer] - link.halo)
+            if (done[op] + 1) / slices[op] - freed > link.capacity + _EPSILON:
+                return link
+        return None
+
+    def run(self) -> float:
+        totals = [count * self.epoch.microbatch for count in self.slices]
+        neighbours = [
+            {end for link in (*ins, *outs) for end in link[:2]}
+            for ins, outs in zip(self.inputs, self.outputs, strict=True)
+        ]
+        now, left, woken = 0.0, dict[int, float](), set(range(len(totals)))
+        while True:
+            left |= {op: 1.0 for op in woken if op not in left and self.done[op] < totals[op] and not self.obstacle(op)}
+            if not left:
+                break
+            active, woken = tuple(sorted(left)), set()
+            paces = list(zip(active, self.rates(active), strict=True))
+            step = min([left[op] / rate for op, rate in paces])
+            now += step
+            for op, rate in paces:
+                left[op] -= step * rate
+                if left[op] < _EPSILON:
+                    del left[op]
+                    self.done[op] += 1
+                    woken |= {op, *neighbours[op]}
+        if stuck := [self._complaint(op) for op, total in enumerate(totals) if self.done[op] < total]:
+            raise SimulationError("\n  ".join(["deadlock:", *stuck]))
+        return now
+
+    def _complaint(self, op: int) -> str:
+        link, names = self.obstacle(op), [each.name for each in self.epoch.ops]
+        assert link
+        what = f"data from {names[link.producer]}" if link.consumer == op else f"room in {names[link.consumer]}"
+        return f"{names[op]} waits for {what}, after {self.done[op]} slices"
+
+
+def time_epoch(mapping: MeshMapping, epoch: Epoch) -> EpochTiming:
+    traffic = [Traffic(mapping, epoch, op) for op in epoch.ops]
+    steady, preload = Counter[str](), Counter[str]()
+    for each in traffic:
+        steady.update(each.steady)
+        preload.update(each.preload)
+    cycles = REPROGRAM_CYCLES + max(preload.values(), default=0) + _Pipeline(epoch, [t.steady for t in traffic]).run()
+    busy = {name: (epoch.microbatch * steady[name] + preload[name]) / cycles for name in steady + preload}
+    paces = {f"the kernel of {op.name}": op.model.kernel_cycles for op in epoch.ops} | dict(steady)
+    return EpochTiming(cycles, busy, max(paces, key=paces.__getitem__))
