@@ -30,7 +30,7 @@ def compile(
 
     `dtype` is the float type to compute in; inputs and outputs keep the types that the file declares. `shapes`
     fixes open sizes for `plan`, as in {"input_ids": (8, 128)}; a call may bring any others. `overrides` fix
-    choices of every matmul and convolution.
+    choices of every matmul and convolution or, on a Tenstorrent machine, of the mapping.
     """
     if not isinstance(model, str | os.PathLike):
         raise InputError(

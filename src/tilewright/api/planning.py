@@ -15,6 +15,7 @@ from tilewright.api.tuning import tuned
 from tilewright.api.workload import OPERATIONS, parse_workload
 from tilewright.errors import InputError
 from tilewright.hardware.machine import Machine
+from tilewright.hardware.tensix import Tensix
 from tilewright.tiling.search import search
 
 
@@ -61,6 +62,12 @@ def plan(
 
 
 def plan_lowered(lowered: Lowered, machine: Machine, overrides: Mapping[str, Any] | None, tune: bool = False) -> Plan:
+    if isinstance(machine, Tensix) and overrides and ("policy" in overrides or "dram" in overrides):
+        from tilewright.api.models.mesh import plan_product
+
+        if tune:
+            raise InputError("tune goes with neither policy nor dram; leave it out")
+        return plan_product(lowered, machine, overrides)
     decision = search(backend_of(machine), lowered.problem, machine, overrides)
     return Plan(tuned(decision) if tune else decision, runs=prod(extent for extent, _ in lowered.repeats))
 

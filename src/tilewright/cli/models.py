@@ -7,6 +7,7 @@ from rich.console import Console
 
 from tilewright.api.compile import compile, is_model_path
 from tilewright.api.plan import Plan
+from tilewright.cli import mesh
 from tilewright.cli import options as o
 from tilewright.errors import InputError
 from tilewright.report.units import duration
@@ -53,6 +54,9 @@ def run(path: str, request: o.Request, inputs: list[str] | None, shapes: list[st
         model = _compile(path, request, extents)
         from tilewright.bench.models import contest, random_inputs
 
+        if model._machine.kind == "tensix":
+            mesh.run_model(model, random_inputs(model, extents) | arrays, as_json)
+            return
         outcome = contest(model, random_inputs(model, extents) | arrays)
     if as_json:
         o.print_json({**vars(outcome), "ratio": outcome.ratio})

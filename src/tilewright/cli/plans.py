@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from tilewright.cli import models
+from tilewright.cli import mesh, models
 from tilewright.cli import options as o
 
 
@@ -20,6 +20,7 @@ def explain(
     settings: o.Settings = None,
     overrides: o.OverridesFile = None,
     html: Annotated[Path | None, Option(metavar="FILE", help="Also draw the plan, in one HTML file.")] = None,
+    why: Annotated[str | None, Option(metavar="NAME", help="Explain one operator or tensor of a mesh.")] = None,
     as_json: o.Json = False,
 ) -> None:
     """Show the plan, its predicted time and bound, and why the runners-up lost."""
@@ -27,7 +28,9 @@ def explain(
     plan = models.plan(workload, request, shapes) or request.plan(workload)[1]
     if html:
         o.write_files({html: plan._page()})
-    if as_json:
+    if why is not None:
+        mesh.why(plan, why, as_json)
+    elif as_json:
         o.print_json(plan._facts())
     else:
         print(plan.explain())

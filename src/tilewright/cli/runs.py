@@ -18,7 +18,7 @@ from tilewright.api.plan import Plan
 from tilewright.bench.contest import Outcome, contest
 from tilewright.bench.simulation import Rehearsal, rehearse
 from tilewright.bench.tables import workloads_of
-from tilewright.cli import models
+from tilewright.cli import mesh, models
 from tilewright.cli import options as o
 from tilewright.errors import InputError
 from tilewright.report.units import duration, flop_rate
@@ -61,6 +61,10 @@ def run(
         raise InputError("--plan fixes every choice, so it goes with neither --tune nor overrides")
     with Console(stderr=True).status("Compiling, checking and timing"):
         parsed, plan = request.plan(workload, tune)
+        if mesh.is_mapping(plan):
+            models.refuse(prepack=prepack, save=save, trace=trace, timing_only=timing_only)
+            mesh.run_product(plan, as_json)
+            return
         if pin:
             own = plan._schedule
             plan = Plan(Decision(o.read_plan(pin)._pinned(own.problem, machine, device_of(own.machine))))

@@ -23,7 +23,7 @@ class ModelPlan(Plan):
 
     def __init__(self, graph: Graph, machine: Machine, overrides: Mapping[str, Any] | None = None) -> None:
         if not isinstance(machine, Cpu | Gpu | AmdGpu):
-            raise InputError(f"whole models are planned for CPUs and GPUs, not for {machine.name!r}")
+            raise InputError(f"models are planned for CPUs, GPUs and, from ONNX, Tenstorrent; not for {machine.name!r}")
         self._machine, self._scheduled = machine, None
         graph, self._paddings = pad_rows(optimise(graph), machine)
         if not isinstance(machine, AmdGpu):

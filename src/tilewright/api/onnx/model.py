@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tilewright.api.machines import check_runs_on, device_of
 from tilewright.api.models.memory import Constants, GpuMemory, HostMemory
+from tilewright.api.models.mesh import MeshPlan
 from tilewright.api.models.plan import ModelPlan
 from tilewright.api.models.replay import Recent
 from tilewright.api.models.runners import Runner, runner
@@ -19,6 +20,7 @@ from tilewright.api.onnx.loading import ModelFile, Port
 from tilewright.dtypes import DType
 from tilewright.errors import InputError, unknown
 from tilewright.hardware.machine import Machine
+from tilewright.hardware.tensix import Tensix
 from tilewright.runtime.arrays import HOST, Device, library_of
 from tilewright.tiling.tensor import Tensor
 
@@ -73,6 +75,8 @@ class Model:
     def __init__(
         self, path: Path, machine: Machine, dtype: DType | None, shapes: Mapping[str, Any], overrides: Mapping[str, Any]
     ) -> None:
+        if isinstance(machine, Tensix) and dtype not in (None, DType.bf16):
+            raise InputError(f"models run in bf16 on {machine.name}, not in {dtype}; leave dtype out")
         self._file, self._machine, self._dtype, self._overrides = ModelFile(path), machine, dtype, overrides
         self._valued: frozenset[str] = frozenset()  # inputs on whose values shapes depend
         self._plans, self._runners = (
@@ -100,6 +104,8 @@ class Model:
 
     def _plan(self, inputs: Mapping[str, Tensor | NDArray[Any]]) -> ModelPlan:
         key = tuple((name, x if isinstance(x, Tensor) else (x.shape, x.tobytes())) for name, x in inputs.items())
+        if isinstance(mesh := self._machine, Tensix):
+            return self._plans.get(key, lambda: MeshPlan(import_graph(self._file, inputs, None), mesh, self._overrides))
         return self._plans.get(
             key, lambda: ModelPlan(import_graph(self._file, inputs, self._dtype), self._machine, self._overrides)
         )
@@ -121,6 +127,8 @@ class Model:
         device = device_of(self._machine) if where == HOST else where
         check_runs_on(self._machine, device)
         plan = self._plan(inputs)
+        if isinstance(plan, MeshPlan):
+            return plan, partial(plan._run, library)
         constants = self._constants.setdefault(device, Constants((HostMemory if device == HOST else GpuMemory)(device)))
         return plan, runner(plan._program, constants, library, where)
 

@@ -1,0 +1,59 @@
+"""A mapping run in the simulator: its values checked, and its time set beside the prediction."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from tilewright.api.models.mesh import MeshPlan
+from tilewright.backends.tensix.mesh.values import run_values
+from tilewright.dtypes import EPSILON, DType
+from tilewright.errors import SimulationError
+from tilewright.graph.constants import value_of
+from tilewright.graph.nodes import Contraction
+from tilewright.scalar.meaning import evaluate
+
+if TYPE_CHECKING:
+    from tilewright.api.onnx.model import Model
+
+_LIMIT = EPSILON[DType.bf16] ** 0.5  # half of the digits
+
+
+@dataclass(frozen=True)
+class MeshOutcome:
+    """Times are a microbatch's. With no `error`, `reference` says why there was none to check against."""
+
+    reference: str
+    error: float | None
+    predicted_seconds: float
+    simulated_seconds: float
+    simulated_inputs_per_second: float
+    bottlenecks: Sequence[str]
+
+
+def _outcome(plan: MeshPlan, reference: str, error: float | None) -> MeshOutcome:
+    if error is not None and not error <= _LIMIT:
+        raise SimulationError(f"the outputs differ from {reference} by {error:.1e}, over the limit of {_LIMIT:.1e}")
+    seconds, bottlenecks = plan._simulated_seconds, [timing.bottleneck for timing in plan._timings]
+    rate = plan._mapping.options.microbatch / seconds if seconds else 0.0
+    return MeshOutcome(reference, error, plan.predicted_seconds, seconds, rate, bottlenecks)
+
+
+def rehearse_model(model: "Model", inputs: Mapping[str, Any]) -> MeshOutcome:
+    from tilewright.bench.models import PEER, _error, _peer
+
+    outputs, peer = model(**inputs), _peer(model, inputs)
+    if isinstance(peer, str):
+        return _outcome(cast(MeshPlan, model.plan), peer, None)
+    error = float(np.max([_error(*pair) for pair in zip(outputs.values(), peer(), strict=True)]))
+    return _outcome(cast(MeshPlan, model.plan), PEER, error)
+
+
+def rehearse_product(plan: MeshPlan) -> MeshOutcome:
+    node = cast(Contraction, plan._graph.nodes[0])
+    a = np.random.default_rng(0).standard_normal(node.a.shape).astype(node.a.dtype.numpy)
+    b, *sides = (value_of(view).astype(np.float64) for view in (node.b.swap(), *node.operands))
+    expected = evaluate(node.expr, a.astype(np.float64) @ b, sides)
+    difference = run_values(plan._mapping, {"a": a})["out"].astype(np.float64) - expected
+    return _outcome(plan, "float64", float(np.linalg.norm(difference) / (np.linalg.norm(expected) or 1)))
