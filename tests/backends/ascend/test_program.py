@@ -223,3 +223,49 @@ def test_a_variable_ends_with_its_loop():
     p.tload(image_tile(), x.part((i, 0, 0, 0, 0), SHAPE))
     with pytest.raises(tw.InputError, match="i is used outside"):
         p.source()
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape", "plain"),
+    [
+        ("NC1HWC0", (2, 20, 3, 4), "NCHW"),
+        ("FRACTAL_Z", (20, 20, 3, 2), "NCHW"),
+        ("NDC1HWC0", (1, 20, 2, 3, 4), "NCDHW"),
+        ("FRACTAL_Z_3D", (20, 20, 2, 3, 2), "NCDHW"),
+    ],
+)
+def test_each_layout_loads_as_stored_on_a2_and_from_a_plain_one_on_a5(layout, shape, plain):
+    logical = np.random.default_rng(0).standard_normal(shape).astype("f2")
+    stored = to_format(logical, layout)
+    for machine, array, source in (("ascend-a2", stored, layout), ("ascend-a5", logical, plain)):
+        p, tile = Program(machine), ConvTile("Mat", "half", stored.size, layout, ConvTileShape(*stored.shape))
+        p.tload(tile, p.input("x", GlobalTensor("half", array.shape, layout=source)))
+        np.testing.assert_array_equal(p.simulate(x=array).read(tile), stored)
+
+
+@pytest.mark.parametrize(
+    ("machine", "layout", "expected"),
+    [
+        ("ascend-a2", "NZ", lambda rows: rows.reshape(2, 16, 2, 16).transpose(2, 0, 1, 3)),
+        ("ascend-a2", "NDC1HWC0", lambda rows: to_format(rows.T.reshape(1, 32, 1, 4, 8), "NDC1HWC0")),
+        ("ascend-a5", "NHWC", lambda rows: rows.reshape(2, 4, 4, 32)),
+        ("ascend-a5", "NCHW", lambda rows: rows.reshape(2, 4, 4, 32).transpose(0, 3, 1, 2)),
+        ("ascend-a5", "NCDHW", lambda rows: rows.T.reshape(1, 32, 2, 4, 4)),
+    ],
+)
+def test_sums_are_stored_in_each_layout_of_their_machine(machine, layout, expected):
+    rows = np.arange(1024, dtype="f2").reshape(32, 32)
+
+    def stored(machine):
+        p, operands = Program(machine, flags="auto"), [MatrixTile(side, "half", (32, 32)) for side in ("Left", "Right")]
+        for name, operand in zip("ab", operands, strict=True):
+            p.tload(staged := MatrixTile("Mat", "half", (32, 32)), p.input(name, GlobalTensor("half", (32, 32))))
+            p.tmov(operand, staged)
+        p.tmatmul(acc := MatrixTile("Acc", "float", (32, 32)), *operands)
+        p.tstore(p.output("y", GlobalTensor("half", expected(rows).shape, layout=layout)), acc)
+        return p.simulate(a=rows, b=np.eye(32, dtype="f2")).outputs["y"]
+
+    np.testing.assert_array_equal(stored(machine), expected(rows))
+    if layout != "NZ":
+        with pytest.raises(tw.InputError, match="illegal layout"):
+            stored("ascend-a2" if machine == "ascend-a5" else "ascend-a5")

@@ -177,7 +177,6 @@ def tmatmul(machine: Ascend, acc: Stage, left: Stage, right: Stage, *bias: Stage
             raise InputError(f"{left} times {right} does not give {acc}")
 
     check(acc.tile._dims, left.tile._dims, right.tile._dims)
-    exact = np.float64 if dtype is DType.i8 else np.float32  # BLAS has no integers, and f64 holds these sums
 
     def effect(core: Core, acc: Held, left: Held, right: Held, *bias: Held) -> float:
         check(acc.dims, left.dims, right.dims)
@@ -185,7 +184,8 @@ def tmatmul(machine: Ascend, acc: Stage, left: Stage, right: Stage, *bias: Stage
         expect(max(m, n, k) <= MOST_SIDE, f"m, n and k are {(m, n, k)}, and each is at most {MOST_SIDE}")
         expect(not bias or bias[0].dims[1] >= n, f"the bias has fewer than {n} columns")
         if core.with_data:
-            sums = (left.read().astype(exact) @ right.read().astype(exact)).astype(acc.tile.dtype.numpy)
+            operands = (each.read().astype(acc.tile.dtype.numpy) for each in (left, right))
+            sums = np.einsum("mk,kn->mn", *operands)  # on a busy host, waking BLAS's threads takes ten times as long
             if accumulates or bias:
                 sums += acc.read() if accumulates else bias[0].read()[:, :n]
             acc.write(sums)
