@@ -7,9 +7,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from tilewright.hardware.machine import Machine
 from tilewright.program.trace import Trace
 from tilewright.runtime.arrays import array_at
 from tilewright.tiling.schedule import C, Kernel, M, P, Schedule
+from tilewright.tiling.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -51,3 +53,14 @@ class SimulatedSchedule(Schedule[P, M, C]):
                 self.simulate(list(map(array_at, addresses, self.problem.tensors)), scalars)
 
         return run
+
+
+def plain_copy(weights: Tensor, groups: int, machine: Machine, device: int) -> tuple[Tensor, int, Kernel]:
+    """Stands for `prepack`: a simulated machine is loaded afresh for every call, and that is not timed."""
+    packed = Tensor.dense(weights.dtype, weights.shape)
+
+    def copy(addresses: tuple[int, ...], scalars: tuple[float, ...], stream: int, /) -> None:
+        if weights.size:
+            array_at(addresses[1], packed)[...] = array_at(addresses[0], weights)
+
+    return packed, len(packed.span), copy

@@ -8,10 +8,10 @@ from tilewright.backends.ascend.schedule import AscendSchedule, fused_activation
 from tilewright.backends.ascend.tiles import c0_of
 from tilewright.hardware.ascend import Ascend
 from tilewright.layout.formats import FRACTAL_ROWS
-from tilewright.runtime.arrays import array_at
+from tilewright.program.simulated import plain_copy
 from tilewright.tiling.problem import Conv, Problem
 from tilewright.tiling.schedule import Kernel
-from tilewright.tiling.tensor import Tensor, ceil_div, round_up
+from tilewright.tiling.tensor import ceil_div, round_up
 
 CHOICES = AscendChoices
 _SIDES = (512, 256, 192, 128, 96, 64, 32, 16)
@@ -62,12 +62,4 @@ def build(schedule: AscendSchedule, device: int) -> Kernel:
     return schedule.kernel()
 
 
-def prepack(weights: Tensor, groups: int, machine: Ascend, device: int) -> tuple[Tensor, int, Kernel]:
-    """A plain copy: the host lays the operands out for every call, and that is not timed."""
-    packed = Tensor.dense(weights.dtype, weights.shape)
-
-    def copy(addresses: tuple[int, ...], scalars: tuple[float, ...], stream: int, /) -> None:
-        if weights.size:
-            array_at(addresses[1], packed)[...] = array_at(addresses[0], weights)
-
-    return packed, len(packed.span), copy
+prepack = plain_copy

@@ -18,10 +18,10 @@ from tilewright.backends.tensix.schedule import (
 from tilewright.dtypes import DType
 from tilewright.errors import PlanError
 from tilewright.hardware.tensix import Tensix
-from tilewright.runtime.arrays import array_at
+from tilewright.program.simulated import plain_copy
 from tilewright.tiling.problem import Matmul, Problem
 from tilewright.tiling.schedule import Kernel, require
-from tilewright.tiling.tensor import Tensor, ceil_div
+from tilewright.tiling.tensor import ceil_div
 
 CHOICES = TensixChoices
 _FORMATS: dict[DType, FormatName] = {DType.bf16: "bf16", DType.f32: "fp32"}
@@ -112,12 +112,4 @@ def build(schedule: TensixSchedule, device: int) -> Kernel:
     return schedule.kernel()
 
 
-def prepack(weights: Tensor, groups: int, machine: Tensix, device: int) -> tuple[Tensor, int, Kernel]:
-    """A plain copy: the simulated card is loaded afresh for every call, and that is not timed."""
-    packed = Tensor.dense(weights.dtype, weights.shape)
-
-    def copy(addresses: tuple[int, ...], scalars: tuple[float, ...], stream: int, /) -> None:
-        if weights.size:
-            array_at(addresses[1], packed)[...] = array_at(addresses[0], weights)
-
-    return packed, len(packed.span), copy
+prepack = plain_copy
