@@ -22,10 +22,14 @@ class Blocking(NamedTuple):
     ublock: Pair
 
     @staticmethod
-    def expected_by(model: OpModel, role: Role, tensor: Tensor) -> "Blocking":
-        """A buffer for each core that the tensor has tiles for, in the pieces that the kernel unpacks."""
+    def expected_by(model: OpModel, role: Role, tensor: Tensor, least: int) -> "Blocking":
+        """A buffer for each core that the tensor has tiles for, in the pieces that the kernel unpacks.
+
+        They are cut narrower if there would be fewer than `least`, as a buffer is only as fast as its bank.
+        """
         _, rows, columns = tensor.tiles
         height, width = ceil_div(rows, model.split[0]), ceil_div(columns, model.split[1])
+        width = ceil_div(width, ceil_div(least, model.cores))
         t = 1 if role == "right" else gcd(model.t, height)
         a = gcd(model.u_kt if role == "right" else model.ublock[0], height // t)
         b = gcd(model.u_kt if role == "left" else model.ublock[1], width)

@@ -94,9 +94,9 @@ def _shaped(epochs: Sequence[Epoch], machine: Tensix, microbatch: int) -> list[Q
         is_passing = tensor.producer and not on_host
         live = range(own[0].epoch, own[-1].epoch + 1) if is_passing else range(len(epochs))
         entries = 1 if tensor.is_constant else microbatch * (1 if is_passing else 2)
-        queues.append(
-            Queue(tensor, Blocking.expected_by(first.op.model, first.role, tensor), entries, live, own, on_host)
-        )
+        least = min(max(use.op.model.cores for use in own), len(machine.dram.banks))
+        blocking = Blocking.expected_by(first.op.model, first.role, tensor, least)
+        queues.append(Queue(tensor, blocking, entries, live, own, on_host))
     return queues
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tilewright.backends.tensix.mesh.epoch import REPROGRAM_CYCLES, Epoch
 from tilewright.backends.tensix.mesh.mapping import MeshMapping
-from tilewright.backends.tensix.mesh.traffic import Load, Traffic
+from tilewright.backends.tensix.mesh.traffic import Load, route
 from tilewright.errors import SimulationError
 
 _EPSILON = 1e-7
@@ -120,7 +120,7 @@ class _Pipeline:
 
 
 def time_epoch(mapping: MeshMapping, epoch: Epoch) -> EpochTiming:
-    traffic = [Traffic(mapping, epoch, op) for op in epoch.ops]
+    traffic = route(mapping, epoch)
     steady, preload = Counter[str](), Counter[str]()
     for each in traffic:
         steady.update(each.steady)

@@ -1,17 +1,19 @@
-"""The links and banks that an operator keeps busy."""
+"""Routes: the NoC and the DRAM port for each transfer, and so the links and banks that an operator keeps busy."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from tilewright.backends.tensix.device.noc import topology
 from tilewright.backends.tensix.mesh.epoch import HOST_BYTES_PER_CYCLE, Epoch, PlacedOp
 from tilewright.backends.tensix.mesh.legaliser import Pair, passes
 from tilewright.backends.tensix.mesh.mapping import MeshMapping
 from tilewright.backends.tensix.mesh.operators import Read, Role
-from tilewright.backends.tensix.mesh.queues import Queue, nearest_port
+from tilewright.backends.tensix.mesh.queues import Queue
 from tilewright.hardware.tensix import Coordinate
 
 Load = dict[str, float]  # cycles, by the name of a link or bank
+_CROWDING = 4  # the power of a link's load that a route pays
 
 
 def _overlaps(parts: int, others: int) -> Iterator[tuple[int, int, float]]:
@@ -33,47 +35,94 @@ def _pieces(source: Pair, op: PlacedOp, role: Role) -> Iterator[tuple[int, tuple
             yield from_row * source[1] + from_column, tuple(cores), height * width
 
 
-class Traffic:
+class Traffic(NamedTuple):
     """Of one operator: `steady` for each input, and `preload` once in the epoch."""
 
-    def __init__(self, mapping: MeshMapping, epoch: Epoch, op: PlacedOp) -> None:
-        self._machine, self._op, self._topology = mapping.machine, op, topology(mapping.machine)
-        self.steady: Load = defaultdict(float)
-        self.preload: Load = defaultdict(float)
-        placed = {other.operator: other for other in epoch.ops}
+    steady: Load
+    preload: Load
+
+
+class _Transfer(NamedTuple):
+    """It adds `cycles` to the `load` of each link on one of the `routes`."""
+
+    cycles: float
+    routes: Sequence[Sequence[int]]
+    load: Load
+
+
+class _Router:
+    def __init__(self, mapping: MeshMapping, epoch: Epoch) -> None:
+        self._mapping, self._epoch, self._machine = mapping, epoch, mapping.machine
+        self._topology = topology(mapping.machine)
+        self._steady: list[_Transfer] = []
+        self._preload: list[_Transfer] = []
+
+    def route(self) -> list[Traffic]:
+        traffic = [self._traffic_of(op) for op in self._epoch.ops]
+        for transfers in (self._steady, self._preload):
+            for transfer, links in _spread(transfers):
+                for link in links:
+                    transfer.load[self._topology.link_names[link]] += transfer.cycles
+        return traffic
+
+    def _traffic_of(self, op: PlacedOp) -> Traffic:
+        steady, preload = traffic = Traffic(defaultdict(float), defaultdict(float))
+        placed = {other.operator: other for other in self._epoch.ops}
         for edge in op.edges:
             if not edge.is_spilled:
-                self._pass_on(placed[edge.producer], edge.read)
+                self._steady += self._passed_on(steady, placed[edge.producer], op, edge.read)
         for read in op.queued_reads:
-            queue = mapping.queues[read.tensor]
+            queue = self._mapping.queues[read.tensor]
             if not op.model.is_preloaded(read):
-                self._access(self.steady, queue, read.role, read.nbytes * passes(op.operator, read, op.model.t))
+                nbytes = read.nbytes * passes(op.operator, read, op.model.t)
+                self._steady += self._accesses(steady, op, queue, read.role, nbytes)
             elif op.model.weights == "shared" and read.role == "right":
-                self._access(self.preload, queue, "side", read.nbytes)
-                self._pass_on(op, read)
+                self._preload += self._accesses(preload, op, queue, "side", read.nbytes)
+                self._steady += self._passed_on(steady, op, op, read)
             else:
-                self._access(self.preload, queue, read.role, read.nbytes)
-        if (out := op.operator.out) in epoch.stores:
-            self._access(self.steady, mapping.queues[out], "side", out.nbytes, is_write=True)
+                self._preload += self._accesses(preload, op, queue, read.role, read.nbytes)
+        if (out := op.operator.out) in self._epoch.stores:
+            self._steady += self._accesses(steady, op, self._mapping.queues[out], "side", out.nbytes, is_write=True)
+        return traffic
 
-    def _send(self, load: Load, source: Coordinate, targets: Sequence[Coordinate], nbytes: float) -> None:
-        """On the NoC that needs fewer links for it."""
-        if others := tuple(core for core in targets if core != source):
-            for link in min((self._topology.tree(noc, source, others).links for noc in (0, 1)), key=len):
-                load[self._topology.link_names[link]] += nbytes / self._machine.noc.bytes_per_cycle
+    def _transfer(self, load: Load, nbytes: float, *ends: tuple[Coordinate, tuple[Coordinate, ...]]) -> _Transfer:
+        """From a source to its targets, for any one of the `ends`, on either NoC."""
+        routes = [self._topology.tree(noc, source, targets).links for source, targets in ends for noc in (0, 1)]
+        return _Transfer(nbytes / self._machine.noc.bytes_per_cycle, routes, load)
 
-    def _pass_on(self, holder: PlacedOp, read: Read) -> None:
-        nbytes = read.nbytes * passes(self._op.operator, read, self._op.model.t)
-        for part, cores, share in _pieces(holder.model.split, self._op, read.role):
-            self._send(self.steady, holder.cores[part], cores, nbytes * share)
+    def _passed_on(self, load: Load, holder: PlacedOp, op: PlacedOp, read: Read) -> Iterator[_Transfer]:
+        nbytes = read.nbytes * passes(op.operator, read, op.model.t)
+        for part, cores, share in _pieces(holder.model.split, op, read.role):
+            if others := tuple(core for core in cores if core != holder.cores[part]):
+                yield self._transfer(load, nbytes * share, (holder.cores[part], others))
 
-    def _access(self, load: Load, queue: Queue, role: Role, nbytes: float, is_write: bool = False) -> None:
+    def _accesses(
+        self, load: Load, op: PlacedOp, queue: Queue, role: Role, nbytes: float, is_write: bool = False
+    ) -> Iterator[_Transfer]:
+        """Banks and the host leave no choice, so their load is added at once."""
         if queue.is_on_host:
             load["the link to the host"] += nbytes / HOST_BYTES_PER_CYCLE
             return
-        for buffer, cores, share in _pieces(queue.blocking.grid, self._op, role):
+        for buffer, cores, share in _pieces(queue.blocking.grid, op, role):
             bank = queue.places[buffer].bank
-            _, port = nearest_port(self._machine, bank, cores[0])
             load[f"bank {bank}"] += nbytes * share / self._machine.bank_bytes_per_cycle
-            source, targets = (cores[0], (port,)) if is_write else (port, cores)
-            self._send(load, source, targets, nbytes * share)
+            ends = ((cores[0], (port,)) if is_write else (port, cores) for port in self._machine.dram.ports(bank))
+            yield self._transfer(load, nbytes * share, *ends)
+
+
+def _spread(transfers: Sequence[_Transfer]) -> Iterator[tuple[_Transfer, Sequence[int]]]:
+    """Largest first, each takes the route that crowds the links least, and then all choose once more."""
+    ordered = sorted(transfers, key=lambda transfer: -transfer.cycles)
+    busy, chosen = defaultdict[int, float](float), list[Sequence[int]]([()] * len(ordered))
+    for index, (cycles, routes, _) in [*enumerate(ordered)] * 2:
+        for link in chosen[index]:
+            busy[link] -= cycles
+        prices = [sum([(busy[link] + cycles) ** _CROWDING for link in links]) for links in routes]
+        chosen[index] = routes[prices.index(min(prices))]
+        for link in chosen[index]:
+            busy[link] += cycles
+    return zip(ordered, chosen, strict=True)
+
+
+def route(mapping: MeshMapping, epoch: Epoch) -> list[Traffic]:
+    return _Router(mapping, epoch).route()
