@@ -12,6 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
+from tilewright.api.onnx.streaming import initializers
 from tilewright.dtypes import DType, parse_dtype
 from tilewright.errors import InputError
 from tilewright.graph.constants import constant
@@ -71,8 +72,10 @@ def in_running_order(nodes: Sequence[Any]) -> Sequence[Any]:
 
 class ModelFile:
     def __init__(self, path: Path) -> None:
+        self.path, self.proto = path, onnx.ModelProto()
         try:
-            self.proto = onnx.load_model_from_string(path.read_bytes())
+            with path.open("rb") as file:
+                self.initializers = self.constants(initializers(file, self.proto))
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
         except DecodeError:
@@ -80,8 +83,7 @@ class ModelFile:
         graph = self.proto.graph
         if not graph.output or not self.proto.opset_import:
             raise InputError(f"{path} is truncated, or is not an ONNX model: it lacks outputs or an opset")
-        self.path, self.nodes = path, in_running_order(graph.node)
-        self.initializers = self.constants(graph.initializer)
+        self.nodes = in_running_order(graph.node)
         self.inputs = [Port.of(value) for value in graph.input if value.name not in self.initializers]
         self.outputs = [value.name for value in graph.output]
 
