@@ -73,9 +73,9 @@ def explain_mapping(mapping: MeshMapping) -> str:
             "",
             f"epoch {number}: {sum(len(op.cores) for op in epoch.ops)} cores, {epoch.cycles:,.0f} cycles, "
             f"bound by {epoch.slowest.name if bound == 'operator' else bound}",
-            f"  {'grid':<24}{'cycles':>11}{'t':>5}{'L1':>10}  operator",
+            f"  {'grid':<24}{'cycles':>11}{'t':>7}{'L1':>10}  operator",
             *(
-                f"  {_position(op):<24}{op.cycles:>11,}{op.model.t:>5}{_size(sum(op.l1.values())):>10}  {op.name}"
+                f"  {_position(op):<24}{op.cycles:>11,}{_by(op.model.t):>7}{_size(sum(op.l1.values())):>10}  {op.name}"
                 for op in epoch.ops
             ),
         ]
@@ -104,7 +104,7 @@ def why_operator(mapping: MeshMapping, number: int, op: PlacedOp) -> str:
         *_rivals(mapping, op),
         f"  cores       {op.cores[0]} to {op.cores[-1]}: {place}",
         f"  cycles      {op.cycles:,} an input, bound by its {model.bound}; the slowest takes {epoch.slowest.cycles:,}",
-        f"  blocks      t {model.t}, mblock {_by(model.mblock)}, ublock {_by(model.ublock)}"
+        f"  blocks      t {_by(model.t)}, mblock {_by(model.mblock)}, ublock {_by(model.ublock)}"
         + f", u_kt {model.u_kt}" * bool(model.u_kt),
         f"  L1          {', '.join(f'{name} {_size(nbytes)}' for name, nbytes in op.l1.items())}, "
         f"of {_size(usable_l1(mapping.machine))}",
@@ -140,7 +140,7 @@ def why_tensor(mapping: MeshMapping, tensor: Tensor) -> str:
     return "\n".join(
         [
             *lines,
-            f"  buffers     {queue.entries} entries, {_size(queue.buffer_bytes)} each, at "
+            f"  buffers     {_size(queue.buffer_bytes)} each, {queue.entries} deep, at "
             + ", ".join(f"{bank}:{address:#x}" for bank, address in queue.places),
             f"  blocks      t {blocking.t}, mblock {_by(blocking.mblock)}, ublock {_by(blocking.ublock)}",
             f"  layout      {blocking.layout}",

@@ -12,6 +12,7 @@ from tilewright.report.drawing import WIDTH, Box, Figure, Label, Line, Span, lan
 from tilewright.report.mesh import why_operator, why_tensor
 
 _CHIP_WIDTH, _ROW, _GAP, _LIST_ROW = 540, 38, 8, 18
+_RED = 3
 _LEAST_DRAWN = 0.02  # of a link's time
 
 
@@ -31,7 +32,7 @@ def _links(machine: Tensix, timing: EpochTiming) -> Iterator[Line]:
                 box, side = _tile(machine, target if noc else (x, y), None, "", ""), (1 + noc) / 3
                 left, top = box.x + box.width * (side if axis else 1), box.y + box.height * (1 if axis else side)
                 ends = [(left, top), (left + _GAP * (1 - axis), top + _GAP * axis)]
-                yield Line(ends, 1 + 9 * busy, None, f"{name}: busy {busy:.0%} of the time")
+                yield Line(ends, 1 + 9 * busy, _RED if busy > 0.5 else None, f"{name}: busy {busy:.0%} of the time")
 
 
 def _chip(mapping: MeshMapping, number: int, timing: EpochTiming) -> Figure:
@@ -44,7 +45,7 @@ def _chip(mapping: MeshMapping, number: int, timing: EpochTiming) -> Figure:
         f"Epoch {number}",
         max(machine.noc.height * _ROW, (len(epoch.ops) + len(tensors) + 2) * _LIST_ROW),
         f"Simulated: {timing.cycles:,.0f} cycles. The bottleneck is {timing.bottleneck}. The bar on a core is its L1 "
-        "in use, the D tiles are DRAM banks, and a thicker link is busier. Click on any of them.",
+        "in use, the D tiles are DRAM banks, and a thicker link is busier (red: over half). Click on any of them.",
         lines=list(_links(machine, timing)),
     )
     owned = {core for op in epoch.ops for core in op.cores}

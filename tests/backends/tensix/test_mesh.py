@@ -28,8 +28,8 @@ def check(plan):
         for op in epoch.ops:
             model, out = op.model, op.operator.out
             assert op.operator not in when
-            assert model.t * model.mblock[0] * model.ublock[0] * model.split[0] * 32 >= out.shape[1]
-            assert model.mblock[1] * model.ublock[1] * model.split[1] * 32 >= out.shape[2]
+            assert model.t[0] * model.mblock[0] * model.ublock[0] * model.split[0] * 32 >= out.shape[1]
+            assert model.t[1] * model.mblock[1] * model.ublock[1] * model.split[1] * 32 >= out.shape[2]
             assert op.l1["output"] >= 2 * np.prod(model.mblock + model.ublock) * 1024 * out.dtype.itemsize
             resident = sum(read.nbytes for read in op.operator.reads if model.is_preloaded(read))
             assert (op.l1["weights"] + 1) * len(op.cores) >= resident
@@ -138,6 +138,20 @@ def test_convolutions(tmp_path, policy):
     check(model.plan)
     assert error(model(**inputs), reference(path, inputs)) < 0.01
     assert 0.5 < model.plan._simulated_seconds / model.plan.predicted_seconds < 2
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_wide_product_streams_columns_and_weights(policy):
+    plan = mapped("64x50257x2048", policy=policy)
+    check(plan)
+    (op,) = plan.epochs[0].ops
+    assert op.model.t[1] > 1
+    assert "streamed from DRAM" in plan._why("matmul")
+
+
+def test_other_types_are_refused(block):
+    with pytest.raises(InputError, match="run in bf16"):
+        tw.compile(block[0], machine="n150", dtype="f32")
 
 
 def test_overlapping_queues_give_a_wrong_answer_and_fail_the_check(block):

@@ -30,7 +30,7 @@ class Blocking(NamedTuple):
         _, rows, columns = tensor.tiles
         height, width = ceil_div(rows, model.split[0]), ceil_div(columns, model.split[1])
         width = ceil_div(width, ceil_div(least, model.cores))
-        t = 1 if role == "right" else gcd(model.t, height)
+        t = 1 if role == "right" else gcd(model.t[0], height)
         a = gcd(model.u_kt if role == "right" else model.ublock[0], height // t)
         b = gcd(model.u_kt if role == "left" else model.ublock[1], width)
         grid = ceil_div(rows, height), ceil_div(columns, width)

@@ -28,7 +28,7 @@ def _nlp_target(balancer: Balancer) -> float:
     for op in (op for op in balancer.operators if op.kind == "matmul"):
         models = _preloading(balancer.legal[op])
         preferred = [model for model in models if model.grid[0] == _preferred_rows(op)]
-        roomy = [m.kernel_cycles for m in preferred if m.t * m.block_tiles[0] >= 4 and m.block_tiles[1] >= 3]
+        roomy = [m.kernel_cycles for m in preferred if m.t[0] * m.block_tiles[0] >= 4 and m.block_tiles[1] >= 3]
         fastest.append(min(roomy, default=0))
         smallest.append((preferred or models)[0].kernel_cycles)
     floor = 0.85 * max(fastest)
@@ -86,7 +86,7 @@ def _ribbon_rank(height: int, target: float, model: OpModel) -> tuple[float, ...
         columns if ratio <= 1 else float("inf"),
         bisect_left((2, 5, 10, 20), ratio),
         0 < model.u_kt < 4,
-        model.t > 1 and tiles < 8,
+        model.t != (1, 1) and tiles < 8,
         bisect_left((0.8, 1.0, 1.2), ratio),
         ratio if ratio > 1.2 else -tiles,
         -model.kernel_cycles / model.cycles,

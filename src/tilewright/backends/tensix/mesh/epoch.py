@@ -20,7 +20,7 @@ HOST_BYTES_PER_CYCLE = 24
 
 
 class Edge(NamedTuple):
-    """A read of what the same epoch makes. It holds `capacity` inputs: two slices at the producer, and `l1_bytes`
+    """A read of what the same epoch makes. It holds `capacity` inputs: two mblocks at the producer, and `l1_bytes`
     on each core of the consumer. If that is more than they have, it is `spilled` through a queue."""
 
     producer: Operator
@@ -101,7 +101,7 @@ def is_on_host(tensor: Tensor, machine: Tensix) -> bool:
 
 
 def _slices(op: Operator, model: OpModel) -> int:
-    return op.out.tiles[0] * model.t
+    return op.out.tiles[0] * model.t[0]
 
 
 def _lag(made: int, taken: int, halo: float) -> float:
@@ -123,7 +123,8 @@ def _buffered(seats: Seats, machine: Tensix) -> tuple[list[PlacedOp], float]:
         starts[op] = max((starts[source] + lag * seats[source].model.cycles for source, lag in trails), default=0)
         for source, read in sorted(inner, key=lambda each: -lags[each[0]]):
             capacity = lags[op] - lags[source] + 1 / made[source] + min(1, 1 / slices + read.halo)
-            nbytes = ceil(max(0, capacity - 2 / made[source]) * read.nbytes / seat.model.cores)
+            at_source = 2 / made[source] / seats[source].model.t[1]
+            nbytes = ceil(max(0, capacity - at_source) * read.nbytes / seat.model.cores)
             edges.append(Edge(source, read, capacity, nbytes, nbytes > room))
             room -= nbytes * (nbytes <= room)
         placed.append(PlacedOp(op, seat, edges, machine))

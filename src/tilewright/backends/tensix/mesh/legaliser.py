@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import product
 from typing import Literal, TypeAlias
 
 from tilewright.backends.tensix.mesh.operators import BF16_TILE, Operator, Read
@@ -16,6 +17,7 @@ Pair: TypeAlias = tuple[int, int]
 Weights: TypeAlias = Literal["resident", "shared", "streamed"]
 PHASES = 4  # HiFi4, which multiplies every bit of bf16
 _RUNTIME_BYTES = 209_024  # of L1, for firmware, kernels and stream programs
+_WEIGHTS_BY_PREFERENCE: tuple[Sequence[Weights], ...] = (("resident", "shared"), ("streamed",))
 _MOST_PADDING = 1.15
 _FINE_SLICES = 16  # more than this neither shortens the pipeline's fill nor its buffers by much
 _NEARLY_AS_FAST = 1.03
@@ -23,8 +25,9 @@ _NEARLY_AS_FAST = 1.03
 
 @dataclass(frozen=True, eq=False)
 class OpModel:
-    """For each matrix of each input, a core makes `t` mblocks of ublocks of tiles, taking `u_kt` of K at a time.
+    """For each matrix of each input, a core makes `t` mblocks, down and across, of ublocks of tiles.
 
+    A matmul takes `u_kt` tiles of K at a time.
     `split` counts the bands of rows and of columns; it is the `grid`, unless rows must stay whole.
     Weights are `resident` if each core holds all that it needs, `shared` if the cores of a column hold them
     between them, and otherwise `streamed` from DRAM. `limits` are cycles for one input, and `l1` bytes on one core.
@@ -32,7 +35,7 @@ class OpModel:
 
     grid: Pair
     split: Pair
-    t: int
+    t: Pair
     mblock: Pair
     ublock: Pair
     u_kt: int
@@ -64,12 +67,13 @@ class OpModel:
         return read.tensor.is_constant and read.role != "table" and self.weights != "streamed"
 
 
-def passes(operator: Operator, read: Read, t: int) -> float:
-    """How often one input's worth of an operand reaches the cores: each slice of rows needs all of the right one."""
+def passes(operator: Operator, read: Read, t: Pair) -> float:
+    """How often an operand reaches the cores for one input: a slice of rows needs all of the right one, and a slice
+    of columns all of the left."""
     if read.role != "right":
-        return 1
+        return t[1] if read.role == "left" else 1
     (matrices, _, columns), (own_matrices, _, own_columns) = operator.out.shape, read.tensor.shape
-    return t * (matrices * columns / (own_matrices * own_columns) if read.tensor.is_constant else 1)
+    return t[0] * (matrices * columns / (own_matrices * own_columns) if read.tensor.is_constant else 1)
 
 
 def usable_l1(machine: Tensix) -> int:
@@ -100,9 +104,9 @@ def _core_share(read: Read, split: Pair) -> float:
     return read.nbytes / across / (1 if read.role == "right" or (rows == 1 and read.role == "side") else split[0])
 
 
-def _model(op: Operator, machine: Tensix, grid: Pair, split: Pair, t: int, weights: Weights) -> OpModel | None:
+def _model(op: Operator, machine: Tensix, grid: Pair, split: Pair, t: Pair, weights: Weights) -> OpModel | None:
     fits, (matrices, rows, columns), cores = operator_weights(machine.architecture), op.out.tiles, grid[0] * grid[1]
-    height, width, slices = ceil_div(rows, split[0]) // t, ceil_div(columns, split[1]), matrices * t
+    height, width, slices = ceil_div(rows, split[0]) // t[0], ceil_div(columns, split[1] * t[1]), matrices * t[0]
     a, b = _ublock(height, width, machine.matrix.dest_tiles)
     ublocks = height * width // (a * b)
     held = arriving = streamed = waiting = 0.0
@@ -134,7 +138,7 @@ def _model(op: Operator, machine: Tensix, grid: Pair, split: Pair, t: int, weigh
     if l1["operands"] > room:
         return None
     limits = {
-        "kernel": slices * kernel,
+        "kernel": slices * t[1] * kernel,
         "NoC": max(arriving, op.out.nbytes / cores) / machine.noc.bytes_per_cycle,
         "DRAM": streamed / min(cores, len(machine.dram.banks)) / machine.bank_bytes_per_cycle,
     }
@@ -142,16 +146,18 @@ def _model(op: Operator, machine: Tensix, grid: Pair, split: Pair, t: int, weigh
 
 
 def _best_of(op: Operator, machine: Tensix, grid: Pair, split: Pair) -> OpModel | None:
-    """Weights stay in L1 if they can. Of blockings that are nearly as fast, finer slices make a shorter pipeline."""
-    matrices, rows, _ = op.out.tiles
-    for kinds in (("resident", "shared"), ("streamed",)):
-        trials = (
-            _model(op, machine, grid, split, t, kind) for kind in kinds for t in _divisors(ceil_div(rows, split[0]))
-        )
-        if models := [model for model in trials if model]:
+    """Columns are sliced only if they must be, and weights stay in L1 if they can.
+
+    Of blockings that are nearly as fast, finer slices of rows make a shorter pipeline.
+    """
+    matrices, rows, columns = op.out.tiles
+    widths = 1 if op.needs_whole_rows else ceil_div(columns, split[1]).bit_length()
+    for across, kinds in product((1 << power for power in range(widths)), _WEIGHTS_BY_PREFERENCE):
+        trials = product(_divisors(ceil_div(rows, split[0])), kinds)
+        if models := [m for down, kind in trials if (m := _model(op, machine, grid, split, (down, across), kind))]:
             limit = _NEARLY_AS_FAST * min(model.cycles for model in models)
             good = (model for model in models if model.cycles <= limit)
-            return max(good, key=lambda model: (min(matrices * model.t, _FINE_SLICES), -model.t))
+            return max(good, key=lambda model: (min(matrices * model.t[0], _FINE_SLICES), -model.t[0]))
     return None
 
 

@@ -134,11 +134,10 @@ class _Lowering:
         if row:
             view, columns = _along(node.out, kept), prod(node.out.shape[axis] for axis in row)
             shape = (1, view.size // columns, columns)
-        reads = []
+        out, reads = self.tensor(node.name, view, shape), []
         for operand in node.operands:
             walked = _along(operand, [*kept, *(axis for axis in range(operand.rank) if axis not in kept)])
             reads += self.reads(walked, "table" if operand.rank > node.out.rank else "side", len(kept))
-        out = self.tensor(node.name, view, shape)
         work = work_of(node.expr, out.tiles[2] if row else 1, node.out.size / view.size)
         self.add(
             Operator(
@@ -170,9 +169,9 @@ class _Lowering:
         else:
             stored = _along(right, [*(axis for axis in (0, 1) if right.strides[axis]), 2, 3])
             weights = (prod(stored.shape[:-2]), k, n)
+        out = self.tensor(node.name, view, (batch, m, n))
         reads = self.reads(left, "left", left.rank) + self.reads(stored, "right", stored.rank, shape=weights)
         reads += [read for side in sides for read in self.reads(side, "side", 4)]
-        out = self.tensor(node.name, view, (batch, m, n))
         compute = partial(_multiply, node, left, right, out.shape)
         self.add(Operator(out.name, "matmul", out, reads, work_of(node.expr), compute, ceil_div(k, TILE) or 1))
 
