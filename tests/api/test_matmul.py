@@ -159,3 +159,11 @@ def test_prepacked_weights_are_a_copy_that_only_b_may_be():
         tw.matmul(A, packed, machine="n150")
     with pytest.raises(tw.InputError, match="the other of matmul and conv2d"):
         tw.matmul(A, tw.prepack(np.ones((4, 4, 4, 4), np.float32)))
+
+
+def test_a_tensor_without_memory_is_refused():
+    whole, freed = torch.ones(4, 4), torch.ones(4, 4)
+    freed.untyped_storage().resize_(0)  # as FSDP does between layers
+    for use in (lambda x: tw.matmul(whole, x), lambda x: tw.matmul(whole, whole, out=x), tw.prepack):
+        with pytest.raises(tw.InputError, match="no memory of its own"):
+            use(freed)

@@ -122,11 +122,9 @@ class _Torch(Library):
             address, strides = array.data_ptr(), array.stride()
         except RuntimeError:
             raise InputError(f"a {array.layout} tensor has no plain storage; pass a dense one") from None
-        return (
-            array,
-            address,
-            (self, array.shape, strides, array.dtype, array.device, address % MAX_ALIGNMENT),
-        )
+        if not address and array.numel() and not array.is_meta:
+            raise InputError(f"this {type(array).__name__} has no memory of its own; pass a plain tensor that has")
+        return array, address, (self, array.shape, strides, array.dtype, array.device, address % MAX_ALIGNMENT)
 
     def address(self, array: Any) -> int:
         return int(array.data_ptr())
@@ -171,11 +169,7 @@ class _CuPy(Library):
 
     def inspect(self, array: Any) -> tuple[Any, int, Signature]:
         address, device = array.data.ptr, array.data.device_id
-        return (
-            array,
-            address,
-            (self, array.shape, array.strides, array.dtype, device, address % MAX_ALIGNMENT),
-        )
+        return array, address, (self, array.shape, array.strides, array.dtype, device, address % MAX_ALIGNMENT)
 
     def address(self, array: Any) -> int:
         return int(array.data.ptr)
