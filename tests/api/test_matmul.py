@@ -167,3 +167,11 @@ def test_a_tensor_without_memory_is_refused():
     for use in (lambda x: tw.matmul(whole, x), lambda x: tw.matmul(whole, whole, out=x), tw.prepack):
         with pytest.raises(tw.InputError, match="no memory of its own"):
             use(freed)
+
+
+def test_an_out_that_autograd_follows_is_refused():
+    a, out = torch.ones(4, 4), 2 * torch.ones(4, 4, requires_grad=True)
+    with pytest.raises(tw.InputError, match="out requires a gradient"):
+        tw.matmul(a, a, out=out)
+    with torch.no_grad():
+        assert (tw.matmul(a, a, out=out) == 4).all()

@@ -158,6 +158,8 @@ class _Torch(Library):
         return array.clone()
 
     def claim(self, array: Any) -> None:
+        if array.requires_grad and self.torch.is_grad_enabled():
+            raise InputError("out requires a gradient, which a write would falsify; pass out.detach(), or leave it out")
         self.torch.autograd.graph.increment_version(array)
 
 
