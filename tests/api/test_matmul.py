@@ -175,3 +175,11 @@ def test_an_out_that_autograd_follows_is_refused():
         tw.matmul(a, a, out=out)
     with torch.no_grad():
         assert (tw.matmul(a, a, out=out) == 4).all()
+
+
+def test_a_vast_broadcast_batch_is_not_walked_if_empty_or_out_of_memory():
+    a, b = np.broadcast_to(A, (10**6, 1, 10**6, 1, 4, 4)), np.broadcast_to(A, (1, 9, 1, 9, 4, 4))
+    a = np.lib.stride_tricks.as_strided(a, strides=(4, 0, 4, 0, 16, 4))  # never read
+    assert tw.matmul(a[..., :0, :], b).shape == (10**6, 9, 10**6, 9, 0, 4)
+    with pytest.raises(tw.DeviceError, match="out of memory"):
+        tw.matmul(a, b)

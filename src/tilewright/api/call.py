@@ -1,7 +1,7 @@
 """The path of a call. All that depends only on shapes, strides and options is done once and remembered."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from operator import add
 from typing import Any, NamedTuple
 
@@ -93,7 +93,8 @@ class _Prepared:
         self.new_result = self.library.allocator(lowered.result, device)
         workspace = Tensor.dense(DType.u8, [schedule.workspace_bytes])
         self.new_workspace = self.library.allocator(workspace, device) if workspace.size else None
-        self.offsets = lowered.offsets() if lowered.repeats else None
+        # Listed only once the result exists, so that a batch too large for memory is refused at once.
+        self.offsets = cache(lowered.offsets) if lowered.repeats else None
         # Prepacked weights are ours alone, and their strides do not give their span.
         self.spans = [range(0) if tensor.panel else tensor.span for tensor in tensors if tensor]
         out = lowered.problem.out
@@ -152,7 +153,7 @@ def call(
     if prepared.offsets is None:
         prepared.kernel(tuple(addresses), scalars, prepared.stream())
     else:
-        for offsets in prepared.offsets:
+        for offsets in prepared.offsets():
             prepared.kernel(tuple(map(add, addresses, [*offsets, 0])), scalars, prepared.stream())
     return out
 

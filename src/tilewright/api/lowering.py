@@ -23,6 +23,8 @@ class Lowered:
 
     def offsets(self) -> list[list[int]]:
         """For each run of the kernel, the bytes to add to each tensor's address."""
+        if self.repeats and not self.result.size:
+            return []
         return [
             [
                 tensor.dtype.itemsize
