@@ -89,3 +89,9 @@ def test_out_may_lie_just_after_prepacked_filters():
     memory[:4096] = packed.storage[packed.offset :][:4096]
     moved, out = dataclasses.replace(packed, storage=memory, offset=0), memory[4096:].view("f4").reshape(1, 64, 4, 4)
     assert (tw.conv2d(np.ones((1, 16, 4, 4), np.float32), moved, out=out) == 16).all()
+
+
+@pytest.mark.parametrize("key", ["mc", "nc"])
+def test_a_block_that_overflows_a_word_is_refused(key):
+    with pytest.raises(tw.PlanError, match=rf"under 2\^62.*{key}=\d+.* would work"):
+        tw.plan("8x64x64", machine="cpu", overrides={key: 2**63, "dot": True})

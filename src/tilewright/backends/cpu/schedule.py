@@ -16,6 +16,7 @@ from tilewright.tiling.tensor import ceil_div
 
 P = TypeVar("P", bound=Problem, covariant=True)
 FMA_LATENCY = 4  # cycles
+_BLOCK_BITS = 62  # kernels add a block to an extent in a signed 64-bit word
 _STRAGGLER = 0.1  # of a task: cores start late and run unevenly, which smaller tasks even out
 
 
@@ -73,6 +74,9 @@ class CpuSchedule(Schedule[P, Cpu, CpuChoices]):
     def __post_init__(self) -> None:
         threads, cores = self.choices.threads, self.machine.cores
         require(threads <= cores, f"threads={threads} is over the {cores} cores")
+        for key in ("mc", "nc", "kc"):
+            block = getattr(self.choices, key)
+            require(block.bit_length() <= _BLOCK_BITS, f"{key}={block} must be under 2^{_BLOCK_BITS}")
 
     def require_registers(self, needed: int) -> None:
         c, registers = self.choices, self.machine.vector_registers
