@@ -113,3 +113,8 @@ def test_workload_strings():
     assert workload.lower().result.shape == (2, 4, 5, 9)
     with pytest.raises(tw.InputError, match="lacks k, r, s"):
         parse_workload("conv:n=2,c=8,h=9,w=7", host_cpu())
+
+
+def test_groups_may_be_a_numpy_integer():
+    x, w, groups = np.ones((1, 4, 3, 3), np.float32), np.ones((4, 1, 3, 3), np.float32), np.int64(4)
+    assert (tw.conv2d(x, tw.prepack(w, groups=groups), groups=groups) == 9).all()

@@ -1,6 +1,7 @@
 """Weights laid out once, ahead of the calls that use them."""
 
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
 from tilewright.api.machines import MachineName, backend_of, check_runs_on, find_machine
@@ -57,12 +58,12 @@ def prepack(w: Any, *, groups: int = 1, machine: MachineName = None) -> Packed:
     rank = len(weights.shape)
     if rank not in (2, 4):
         raise InputError(f"w has shape {weights.shape}; prepack takes a (K, N) matrix or (K, C, R, S) filters")
-    if not isinstance(groups, int) or groups < 1 or (weights.shape[0] if rank == 4 else 1) % groups:
+    if not isinstance(groups, Integral) or groups < 1 or (weights.shape[0] if rank == 4 else 1) % groups:
         raise InputError(f"groups={groups!r} must divide the filters of w, of shape {weights.shape}; 1 would work")
     target = find_machine(machine, device)
     check_runs_on(target, device)
     order = (1, 0) if rank == 2 else (0, 1, 2, 3)  # back ends see a matrix as (n, k)
-    packed, nbytes, copy = backend_of(target).prepack(weights.permuted(*order), groups, target, device.number)
+    packed, nbytes, copy = backend_of(target).prepack(weights.permuted(*order), int(groups), target, device.number)
     storage = library.allocator(Tensor.dense(DType.u8, [nbytes + _LINE_BYTES]), device)()
     start = library.address(storage)
     offset = -start % _LINE_BYTES
