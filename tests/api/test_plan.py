@@ -77,3 +77,10 @@ print(threading.active_count(), [name for name in ("cuda", "llvmlite", "torch") 
 @pytest.mark.parametrize("workload", ["0x8x8", "8x0x8", "8x8x0", "conv:n=0,c=16,h=6,w=6,k=8,r=3,s=3"])
 def test_empty_problems_have_a_plan(workload, machine):
     assert 0 <= tw.plan(workload, machine=machine).predicted_seconds < 1e-4
+
+
+@pytest.mark.parametrize("options", [{"activation": ["relu"]}, {"precision": {}}, {"padding": np.ones(2, int)}])
+def test_bad_options_of_an_example_are_refused(options):
+    x = np.ones((1, 4, 3, 3), np.float32)
+    with pytest.raises(tw.InputError):
+        tw.plan(tw.conv2d, (x, x), options)

@@ -133,7 +133,7 @@ def call(
     try:
         prepared = _prepared(operation, signatures, options, machine, plan)
     except TypeError:
-        _refuse_unhashable(*options, machine, plan)
+        refuse_unhashable(*options, machine, plan)
         raise
     out = arrays[OUT]
     if out is None:
@@ -158,7 +158,7 @@ def call(
     return out
 
 
-def _refuse_unhashable(*values: object) -> None:
+def refuse_unhashable(*values: object) -> None:
     for value in values:
         try:
             hash(value)

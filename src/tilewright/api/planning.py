@@ -6,7 +6,7 @@ from inspect import signature
 from math import prod
 from typing import Any
 
-from tilewright.api.call import describe, inspect
+from tilewright.api.call import describe, inspect, refuse_unhashable
 from tilewright.api.compile import compile, is_model_path
 from tilewright.api.lowering import Lowered
 from tilewright.api.machines import MachineName, backend_of, find_machine
@@ -82,6 +82,8 @@ def _lower_example(
         raise InputError(f"args and kwargs do not fit {function.__name__}: {error}") from None
     tensors, device = describe(operation, inspect(operation, [given.pop(name, None) for name in operation.arrays])[2])
     named, _ = given.pop("machine", None), given.pop("plan", None)
+    given = {key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
+    refuse_unhashable(*given.values())
     if "alpha" in given:
         given["scaled"] = given.pop("alpha") != 1
     return operation.lower(*tensors, **given), find_machine(machine or named, device)
