@@ -46,6 +46,8 @@ def test_a_printed_machine_is_a_machine_file(tmp_path):
         (["explain", "64x64x64", "--set", "stages"], "KEY=VALUE"),
         (["run", "1000000000000x64x64", "--machine", "cpu"], "memory"),
         (["bench", "sdlx"], "did you mean 'sdxl'"),
+        (["bench", "long" * 100], "unknown suite or file"),
+        (["explain", "64x64x64", "--machine", "cpu", "--html", "."], "cannot write ."),
     ],
 )
 def test_bad_input_exits_with_one_line(arguments, message):

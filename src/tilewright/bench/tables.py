@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +23,7 @@ def workloads_of(source: str, batch: int | None = None) -> list[str]:
     rows = [row for path in sorted(_SUITES.glob("*.csv")) for row in _rows(path)]
     texts = [text for text, cells in rows if cells["suite"] == source.lower()]
     if not texts:
-        if not Path(source).is_file():
+        if not os.path.isfile(source):  # noqa: PTH113, as Path.is_file raises on a name that is too long
             raise unknown("suite or file", source, dict.fromkeys(cells["suite"] for _, cells in rows))
         texts = [text for text, _ in _rows(Path(source))]
     return [re.sub(r"\bn\s*=\s*\d+", f"n={batch}", text) if batch else text for text in texts]
