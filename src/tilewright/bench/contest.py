@@ -17,7 +17,7 @@ from tilewright.bench.reference import relative_error, tolerance
 from tilewright.errors import DeviceError, InputError
 from tilewright.program.simulated import SimulatedSchedule
 from tilewright.runtime.arrays import HOST, aligned_bytes, array_over
-from tilewright.runtime.samples import check_fits_in_memory, normal_memory
+from tilewright.runtime.samples import check_fits_in_memory, check_has_work, normal_memory
 from tilewright.runtime.timing import Stopwatch, host_stopwatch, interleaved_medians
 from tilewright.tiling.problem import Conv, Problem
 
@@ -54,8 +54,7 @@ def contest(
     check_runs_on(plan._schedule.machine, device)
     if isinstance(plan._schedule, SimulatedSchedule):
         raise InputError(f"{plan._schedule.machine.name} is simulated, so it has no peer; use `tilewright run`")
-    if not problem.flops:
-        raise InputError(f"{workload.name} is empty, so there is nothing to time; every size must be at least 1")
+    check_has_work(problem)
     check_fits_in_memory(problem)
     if device == HOST:
         error, stopwatches = _on_host(workload, plan if pinned else None, machine, prepacked)

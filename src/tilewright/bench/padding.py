@@ -9,10 +9,9 @@ from msgspec.structs import replace
 from tilewright.api.machines import backend_of
 from tilewright.api.tuning import timer_for
 from tilewright.dtypes import DType
-from tilewright.errors import InputError
 from tilewright.hardware.machine import Cpu, Machine
 from tilewright.runtime.arrays import array_over
-from tilewright.runtime.samples import normal_memory
+from tilewright.runtime.samples import check_has_work, normal_memory
 from tilewright.runtime.timing import Stopwatch, host_stopwatch, interleaved_medians
 from tilewright.tiling.problem import Matmul
 from tilewright.tiling.search import search
@@ -36,8 +35,7 @@ def _stopwatches(problem: Matmul, machine: Machine) -> dict[str, Stopwatch]:
 
 def measure_padding(problem: Matmul, machine: Machine, pad_bytes: Mapping[str, int]) -> dict[str, dict[str, float]]:
     """For each contender, its seconds on `dense` and on `padded` rows. `machine` must be present."""
-    if not problem.flops:
-        raise InputError(f"{problem} is empty, so there is nothing to time; every size must be at least 1")
+    check_has_work(problem)
     padded = replace(problem, a=_padded(problem.a, pad_bytes["a"]), b=_padded(problem.b, pad_bytes["b"]))
     both = {"dense": _stopwatches(problem, machine), "padded": _stopwatches(padded, machine)}
     return {

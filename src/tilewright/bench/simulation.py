@@ -10,7 +10,7 @@ from tilewright.program.simulated import SimulatedSchedule, Timing
 from tilewright.program.trace import Trace
 from tilewright.report.units import duration, flop_rate
 from tilewright.runtime.arrays import array_over
-from tilewright.runtime.samples import check_fits_in_memory, normal_memory
+from tilewright.runtime.samples import check_fits_in_memory, check_has_work, normal_memory
 from tilewright.tiling.schedule import AnySchedule
 
 
@@ -56,8 +56,7 @@ def rehearse(schedule: AnySchedule, *, with_data: bool = True, traced: bool = Fa
             raise InputError(f"--trace and --timing-only need a simulated machine, not {schedule.machine.name}")
         return None
     problem = schedule.problem
-    if not problem.flops:
-        raise InputError(f"{problem} is empty, so there is nothing to time; every size must be at least 1")
+    check_has_work(problem)
     schedule.check_simulable(with_data)
     trace = Trace(schedule.machine.clock_hz) if traced else None
     if not with_data:

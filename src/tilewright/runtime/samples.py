@@ -22,6 +22,11 @@ def _pool(dtype: DType, seed: int) -> NDArray[Any]:
     return (values if dtype in FLOATS else 8 * values).astype(dtype.numpy)
 
 
+def check_has_work(problem: Problem) -> None:
+    if not all(tensor.size for tensor in problem.tensors):
+        raise InputError(f"{problem} is empty, so there is nothing to time; every size must be at least 1")
+
+
 def check_fits_in_memory(problem: Problem) -> None:
     needed = sum(len(tensor.span) for tensor in problem.tensors)
     if needed > system.memory_bytes() // 2:
