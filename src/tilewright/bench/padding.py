@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from tilewright.api.machines import backend_of
 from tilewright.api.tuning import timer_for
+from tilewright.bench.contest import PAUSE_SECONDS
 from tilewright.dtypes import DType
 from tilewright.hardware.machine import Cpu, Machine
 from tilewright.runtime.arrays import array_over
@@ -16,8 +17,6 @@ from tilewright.runtime.timing import Stopwatch, host_stopwatch, interleaved_med
 from tilewright.tiling.problem import Matmul
 from tilewright.tiling.search import search
 from tilewright.tiling.tensor import Tensor
-
-_PAUSE_SECONDS = 0.15  # for OpenBLAS's threads to stop spinning
 
 
 def _padded(tensor: Tensor, pad_bytes: int) -> Tensor:
@@ -29,7 +28,7 @@ def _stopwatches(problem: Matmul, machine: Machine) -> dict[str, Stopwatch]:
     stopwatches = {"Tilewright": timer_for(schedule)(schedule)}
     if isinstance(machine, Cpu) and problem.a.dtype == problem.b.dtype in (DType.f32, DType.f64):
         a, b = (array_over(normal_memory(t, seed), t)[0, 0] for seed, t in enumerate(problem.tensors[:2]))
-        stopwatches["NumPy"] = host_stopwatch(partial(np.matmul, a, b.T), pause=_PAUSE_SECONDS)
+        stopwatches["NumPy"] = host_stopwatch(partial(np.matmul, a, b.T), pause=PAUSE_SECONDS)
     return stopwatches
 
 
