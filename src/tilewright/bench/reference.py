@@ -45,10 +45,13 @@ def _conv_sums(problem: Conv, images: NDArray[Any], filters: NDArray[Any]) -> tu
 
 
 def relative_error(problem: Problem, arrays: Sequence[NDArray[Any]]) -> float:
-    """‖out − reference‖ / ‖reference‖ for arrays shaped as the problem's tensors; infinite if any is NaN."""
+    """‖out − reference‖ / ‖reference‖ for arrays shaped as the problem's tensors; infinite if any is NaN.
+
+    Operands are of size 1, so a smaller reference counts as 1: a lone sum may cancel, or an activation flatten it.
+    """
     a, b, out, *sides = arrays
     if (out != out).any():
         return float("inf")
     where, sums = _conv_sums(problem, a, b) if isinstance(problem, Conv) else _matmul_sums(a, b)
     expected = evaluate(problem.epilogue.expr, sums, [side[where].astype(float) for side in sides])
-    return float(np.linalg.norm(out[where].astype(float) - expected) / (np.linalg.norm(expected) or 1))
+    return float(np.linalg.norm(out[where].astype(float) - expected) / np.maximum(np.linalg.norm(expected), 1))
