@@ -5,6 +5,7 @@ import pytest
 from support import run_python
 
 import tilewright as tw
+from tilewright.hardware.catalog import load_machine, machine_file
 
 
 @pytest.mark.parametrize("machine", ["cpu", "h100"])
@@ -84,3 +85,10 @@ def test_bad_options_of_an_example_are_refused(options):
     x = np.ones((1, 4, 3, 3), np.float32)
     with pytest.raises(tw.InputError):
         tw.plan(tw.conv2d, (x, x), options)
+
+
+@pytest.mark.parametrize(("old", "new"), [("sms = 132", "sms = 16"), ("resident_clusters", "# resident_clusters")])
+def test_a_hopper_file_whose_clusters_do_not_fit_is_refused(tmp_path, old, new):
+    (path := tmp_path / "mine.toml").write_text(machine_file(load_machine("h100")).replace(old, new))
+    with pytest.raises(tw.InputError, match="resident_clusters that fit"):
+        tw.plan("100x200x300", machine=path)

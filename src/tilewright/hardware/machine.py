@@ -1,5 +1,6 @@
 """What a machine file holds. Sizes are in bytes, and rates are per second unless their name says cycle."""
 
+from operator import gt
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -74,3 +75,10 @@ class Gpu(Machine, frozen=True, kw_only=True, tag="cuda"):
     f64_flops_per_cycle: Count
     # How many clusters of 1, 2, 3... blocks run at once, at one block to an SM. A cluster cannot straddle GPCs.
     resident_clusters: tuple[Count, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.capability != 90:
+            return
+        most = [self.sms // size for size in range(1, max(len(self.resident_clusters), 1) + 1)]
+        if not self.resident_clusters or any(map(gt, self.resident_clusters, most)):
+            raise ValueError(f"capability 90 needs resident_clusters that fit in sms = {self.sms}, at most {most}")
