@@ -181,7 +181,3 @@ def maximum(left: Int, right: Int) -> Int:
 
 def equal(left: Int, right: Int) -> Int:
     return apply("==", left, right)
-
-
-def unequal(left: Int, right: Int) -> Int:
-    return apply("!=", left, right)
