@@ -5,7 +5,7 @@ from typing import Any
 
 from tilewright.backends.tensix.formats import TILE
 from tilewright.backends.tensix.mesh.epoch import PlacedOp
-from tilewright.backends.tensix.mesh.legaliser import usable_l1
+from tilewright.backends.tensix.mesh.l1 import Buffer, usable_l1
 from tilewright.backends.tensix.mesh.mapping import MeshMapping
 from tilewright.backends.tensix.mesh.operators import Tensor
 from tilewright.backends.tensix.mesh.options import find_name
@@ -36,6 +36,10 @@ def _count(number: int, noun: str) -> str:
 
 def _size(nbytes: float) -> str:
     return f"{nbytes / 2**20:,.1f} MiB" if nbytes >= 2**20 else f"{nbytes / 2**10:,.0f} KiB"
+
+
+def _extent(buffer: Buffer) -> str:
+    return f"{buffer.address:#08x} to {buffer.address + buffer.nbytes - 1:#08x}"
 
 
 def _position(op: PlacedOp) -> str:
@@ -75,7 +79,7 @@ def explain_mapping(mapping: MeshMapping) -> str:
             f"bound by {epoch.slowest.name if bound == 'operator' else bound}",
             f"  {'grid':<24}{'cycles':>11}{'t':>7}{'L1':>10}  operator",
             *(
-                f"  {_position(op):<24}{op.cycles:>11,}{_by(op.model.t):>7}{_size(sum(op.l1.values())):>10}  {op.name}"
+                f"  {_position(op):<24}{op.cycles:>11,}{_by(op.model.t):>7}{_size(op.l1_bytes):>10}  {op.name}"
                 for op in epoch.ops
             ),
         ]
@@ -106,8 +110,8 @@ def why_operator(mapping: MeshMapping, number: int, op: PlacedOp) -> str:
         f"  cycles      {op.cycles:,} an input, bound by its {model.bound}; the slowest takes {epoch.slowest.cycles:,}",
         f"  blocks      t {_by(model.t)}, mblock {_by(model.mblock)}, ublock {_by(model.ublock)}"
         + f", u_kt {model.u_kt}" * bool(model.u_kt),
-        f"  L1          {', '.join(f'{name} {_size(nbytes)}' for name, nbytes in op.l1.items())}, "
-        f"of {_size(usable_l1(mapping.machine))}",
+        f"  L1          {_size(op.l1_bytes)} of {_size(usable_l1(mapping.machine))}, laid out alike on each core",
+        *(f"    {_extent(each)}{_size(each.nbytes):>11}  {each.purpose:<14}{each.tensor.name}" for each in op.buffers),
     ]
     if any(read.tensor.is_constant and read.role != "table" for read in operator.reads):
         lines.append(f"  weights     {_WEIGHTS[model.weights]}")
@@ -123,6 +127,9 @@ def why_tensor(mapping: MeshMapping, tensor: Tensor) -> str:
         need = f"{edge.capacity:.2f} inputs must wait for it, {_size(edge.l1_bytes)} on each core"
         verdict = "spilled: its L1 is too small, as" if edge.is_spilled else "in L1:"
         lines.append(f"  for {op.name}, in the same epoch ({number}), {verdict} {need}")
+    for op in (op for epoch in mapping.epochs for op in epoch.ops):
+        own = (buffer for buffer in op.buffers if buffer.tensor is tensor)
+        lines += [f"  L1          {_extent(buffer)} on the cores of {op.name}: {buffer.purpose}" for buffer in own]
     if not (queue := mapping.queues.get(tensor)):
         return "\n".join(lines if tensor.consumers else [*lines, "  nothing reads it, so it is not stored"])
     if tensor.is_constant:
@@ -158,7 +165,8 @@ def why(mapping: MeshMapping, text: str) -> str:
 
 def facts(mapping: MeshMapping) -> dict[str, Any]:
     def of_op(op: PlacedOp) -> dict[str, Any]:
-        return {"name": op.name, "grid": op.model.grid, "cores": op.cores, "cycles": op.cycles, "l1_bytes": op.l1}
+        l1 = [{**buffer._asdict(), "tensor": buffer.tensor.name} for buffer in op.buffers]
+        return {"name": op.name, "grid": op.model.grid, "cores": op.cores, "cycles": op.cycles, "l1": l1}
 
     def of_queue(queue: Queue) -> dict[str, Any]:
         where = (

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, product
 
 from tilewright.backends.tensix.device.noc import topology
-from tilewright.backends.tensix.mesh.legaliser import usable_l1
+from tilewright.backends.tensix.mesh.l1 import usable_l1
 from tilewright.backends.tensix.mesh.mapping import MeshMapping
 from tilewright.backends.tensix.mesh.timing import EpochTiming
 from tilewright.hardware.tensix import Coordinate, Tensix
@@ -61,7 +61,7 @@ def _chip(mapping: MeshMapping, number: int, timing: EpochTiming) -> Figure:
         detail = "\n  ".join([f"bank {bank}: busy {timing.busy.get(f'bank {bank}', 0):.0%} of the time", *held])
         figure.boxes.append(_tile(machine, own.ports[0], None, f"D{bank}", detail))
     for index, op in enumerate(epoch.ops):
-        detail, used = why_operator(mapping, number, op), sum(op.l1.values()) / usable_l1(machine)
+        detail, used = why_operator(mapping, number, op), op.l1_bytes / usable_l1(machine)
         for box in (_tile(machine, core, index, str(index), detail) for core in op.cores):
             bar = Box(box.x, box.y + box.height - 4, box.width * used, 4, None, "", f"L1 is {used:.0%} full")
             figure.boxes += [box._replace(height=box.height - 4), bar]

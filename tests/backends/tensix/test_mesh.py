@@ -18,6 +18,31 @@ from tilewright.cli import app
 from tilewright.errors import InputError, PlanError, SimulationError
 
 
+def check_l1(op, machine):
+    """No other operator of the epoch has these cores, so its own buffers are all that they hold."""
+    for one, other in combinations(op.buffers, 2):
+        assert one.address + one.nbytes <= other.address or other.address + other.nbytes <= one.address, "L1 overlaps"
+    for buffer in op.buffers:
+        assert machine.l1_first_address <= buffer.address <= machine.l1_bytes - buffer.nbytes, "outside L1"
+        assert buffer.address % 32 == 0
+
+    def values(purpose, tensor):
+        own = (buffer for buffer in op.buffers if (buffer.purpose, buffer.tensor) == (purpose, tensor))
+        return sum(buffer.nbytes for buffer in own) // tensor.dtype.itemsize
+
+    model = op.model
+    assert values("output", op.operator.out) >= 2 * np.prod(model.mblock + model.ublock) * 1024
+    for read in op.operator.reads:
+        if model.is_preloaded(read):
+            assert values("weights", read.tensor) * read.tensor.dtype.itemsize * len(op.cores) >= read.nbytes
+        else:
+            assert values("input", read.tensor) >= 2 * 1024 * (model.u_kt if read.role in ("left", "right") else 1)
+    for edge in op.edges:
+        assert (
+            edge.is_spilled or values("fork-join", edge.read.tensor) >= edge.l1_bytes // edge.read.tensor.dtype.itemsize
+        )
+
+
 def check(plan):
     mapping = plan._mapping
     machine, when, extents = mapping.machine, {}, []
@@ -30,10 +55,7 @@ def check(plan):
             assert op.operator not in when
             assert model.t[0] * model.mblock[0] * model.ublock[0] * model.split[0] * 32 >= out.shape[1]
             assert model.t[1] * model.mblock[1] * model.ublock[1] * model.split[1] * 32 >= out.shape[2]
-            assert op.l1["output"] >= 2 * np.prod(model.mblock + model.ublock) * 1024 * out.dtype.itemsize
-            resident = sum(read.nbytes for read in op.operator.reads if model.is_preloaded(read))
-            assert (op.l1["weights"] + 1) * len(op.cores) >= resident
-            assert machine.l1_first_address + sum(op.l1.values()) <= machine.l1_bytes, "L1 overflows"
+            check_l1(op, machine)
             for read in op.operator.reads:
                 source, queue = read.tensor.producer, mapping.queues.get(read.tensor)
                 assert source is None or source in when, "read before it is made"
@@ -162,6 +184,30 @@ def test_overlapping_queues_give_a_wrong_answer_and_fail_the_check(block):
     assert error(run_values(plan._mapping, inputs), reference(path, inputs)) > 0.5
     with pytest.raises(AssertionError, match="DRAM overlaps"):
         check(plan)
+
+
+@pytest.mark.parametrize(("index", "shift", "message"), [(1, -32, "L1 overlaps"), (-1, 1 << 21, "outside L1")])
+def test_a_misplaced_l1_buffer_fails_the_check(block, index, shift, message):
+    plan = mapped(block[0], microbatch=4)
+    check(plan)
+    buffers = plan.epochs[-1].ops[-1].buffers
+    buffers[index] = buffers[index]._replace(address=buffers[index].address + shift)
+    with pytest.raises(AssertionError, match=message):
+        check(plan)
+
+
+def test_why_gives_every_l1_address(block):
+    plan = mapped(block[0], policy="window", microbatch=4)
+    ops = [op for epoch in plan.epochs for op in epoch.ops]
+    assert {each.purpose for op in ops for each in op.buffers} == {
+        "input",
+        "weights",
+        "intermediate",
+        "output",
+        "fork-join",
+    }
+    for op in ops:
+        assert all(f"{buffer.address:#08x} to" in plan._why(op.name) for buffer in op.buffers)
 
 
 def test_a_starved_fork_deadlocks_by_name(block):

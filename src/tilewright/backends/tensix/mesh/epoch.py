@@ -10,7 +10,8 @@ from functools import cached_property
 from math import ceil, lcm
 from typing import NamedTuple
 
-from tilewright.backends.tensix.mesh.legaliser import OpModel, passes, usable_l1
+from tilewright.backends.tensix.mesh.l1 import Buffer, Need, lay_out, usable_l1
+from tilewright.backends.tensix.mesh.legaliser import OpModel, passes
 from tilewright.backends.tensix.mesh.operators import Operator, Read, Tensor
 from tilewright.backends.tensix.mesh.placer import Seat, Seats
 from tilewright.hardware.tensix import Coordinate, Tensix
@@ -59,9 +60,15 @@ class PlacedOp:
     def slices(self) -> int:
         return _slices(self.operator, self.model)
 
+    @cached_property
+    def buffers(self) -> Sequence[Buffer]:
+        held = (edge for edge in self.edges if edge.l1_bytes and not edge.is_spilled)
+        waiting = (Need("fork-join", self.operator.reads.index(edge.read), edge.l1_bytes) for edge in held)
+        return lay_out(self.operator, [*self.model.needs, *waiting], self.machine)
+
     @property
-    def l1(self) -> dict[str, int]:
-        return {**self.model.l1, "edges": sum(edge.l1_bytes for edge in self.edges if not edge.is_spilled)}
+    def l1_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.buffers)
 
     @cached_property
     def queued_reads(self) -> list[Read]:
@@ -115,7 +122,7 @@ def _buffered(seats: Seats, machine: Tensix) -> tuple[list[PlacedOp], float]:
     starts: dict[Operator, float] = {}
     placed, slowest = [], max(seat.model.cycles for seat in seats.values())
     for op, seat in seats.items():
-        slices, room, edges = _slices(op, seat.model), usable_l1(machine) - sum(seat.model.l1.values()), []
+        slices, room, edges = _slices(op, seat.model), usable_l1(machine) - seat.model.l1_bytes, []
         inner = [(source, read) for read in op.reads if (source := read.tensor.producer) and source in seats]
         made = {source: _slices(source, seats[source].model) for source, _ in inner}
         trails = [(source, _lag(made[source], slices, read.halo)) for source, read in inner]
@@ -124,7 +131,7 @@ def _buffered(seats: Seats, machine: Tensix) -> tuple[list[PlacedOp], float]:
         for source, read in sorted(inner, key=lambda each: -lags[each[0]]):
             capacity = lags[op] - lags[source] + 1 / made[source] + min(1, 1 / slices + read.halo)
             at_source = 2 / made[source] / seats[source].model.t[1]
-            nbytes = ceil(max(0, capacity - at_source) * read.nbytes / seat.model.cores)
+            nbytes = read.tensor.in_whole_tiles(max(0, capacity - at_source) * read.nbytes / seat.model.cores)
             edges.append(Edge(source, read, capacity, nbytes, nbytes > room))
             room -= nbytes * (nbytes <= room)
         placed.append(PlacedOp(op, seat, edges, machine))

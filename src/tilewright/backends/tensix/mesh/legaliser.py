@@ -4,8 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import product
+from math import prod
 from typing import Literal, TypeAlias
 
+from tilewright.backends.tensix.mesh.l1 import Need, usable_l1
 from tilewright.backends.tensix.mesh.operators import BF16_TILE, Operator, Read
 from tilewright.backends.tensix.mesh.options import Options
 from tilewright.errors import PlanError
@@ -16,7 +18,6 @@ from tilewright.tiling.tensor import ceil_div
 Pair: TypeAlias = tuple[int, int]
 Weights: TypeAlias = Literal["resident", "shared", "streamed"]
 PHASES = 4  # HiFi4, which multiplies every bit of bf16
-_RUNTIME_BYTES = 209_024  # of L1, for firmware, kernels and stream programs
 _WEIGHTS_BY_PREFERENCE: tuple[Sequence[Weights], ...] = (("resident", "shared"), ("streamed",))
 _MOST_PADDING = 1.15
 _FINE_SLICES = 16  # more than this neither shortens the pipeline's fill nor its buffers by much
@@ -30,7 +31,7 @@ class OpModel:
     A matmul takes `u_kt` tiles of K at a time.
     `split` counts the bands of rows and of columns; it is the `grid`, unless rows must stay whole.
     Weights are `resident` if each core holds all that it needs, `shared` if the cores of a column hold them
-    between them, and otherwise `streamed` from DRAM. `limits` are cycles for one input, and `l1` bytes on one core.
+    between them, and otherwise `streamed` from DRAM. `limits` are cycles for one input, and `needs` one core's buffers.
     """
 
     grid: Pair
@@ -41,7 +42,7 @@ class OpModel:
     u_kt: int
     weights: Weights
     limits: Mapping[str, float]
-    l1: Mapping[str, int]
+    needs: Sequence[Need]
 
     @cached_property
     def cores(self) -> int:
@@ -50,6 +51,10 @@ class OpModel:
     @cached_property
     def cycles(self) -> float:
         return max(self.limits.values())
+
+    @cached_property
+    def l1_bytes(self) -> int:
+        return sum(need.nbytes for need in self.needs)
 
     @property
     def kernel_cycles(self) -> float:
@@ -76,10 +81,6 @@ def passes(operator: Operator, read: Read, t: Pair) -> float:
     return t[0] * (matrices * columns / (own_matrices * own_columns) if read.tensor.is_constant else 1)
 
 
-def usable_l1(machine: Tensix) -> int:
-    return machine.l1_bytes - max(_RUNTIME_BYTES, machine.l1_first_address)
-
-
 @cache
 def _divisors(number: int) -> list[int]:
     small = [each for each in range(1, int(number**0.5) + 1) if number % each == 0]
@@ -97,11 +98,18 @@ def _ublock(rows: int, columns: int, most: int) -> Pair:
     return max(shapes, key=lambda shape: (shape[0] * shape[1], shape[1]))
 
 
-def _core_share(read: Read, split: Pair) -> float:
-    """The bytes of an operand that one core works on."""
+def _bands(read: Read, split: Pair) -> Pair:
+    """Into how many bands of rows and of columns the cores divide an operand."""
     _, rows, columns = read.tensor.tiles
-    across = 1 if read.role == "left" else min(split[1], columns)
-    return read.nbytes / across / (1 if read.role == "right" or (rows == 1 and read.role == "side") else split[0])
+    is_whole = read.role == "right" or (rows == 1 and read.role == "side")
+    return 1 if is_whole else split[0], 1 if read.role == "left" else min(split[1], columns)
+
+
+def _held(read: Read, split: Pair, is_shared: bool) -> int:
+    """The bytes of a constant on the core that has the most of it."""
+    (_, rows, columns), (down, across) = read.tensor.tiles, _bands(read, split)
+    share = read.nbytes * ceil_div(rows, down) * ceil_div(columns, across) / (rows * columns)
+    return read.tensor.in_whole_tiles(share / (split[0] if is_shared else 1))
 
 
 def _model(op: Operator, machine: Tensix, grid: Pair, split: Pair, t: Pair, weights: Weights) -> OpModel | None:
@@ -109,40 +117,49 @@ def _model(op: Operator, machine: Tensix, grid: Pair, split: Pair, t: Pair, weig
     height, width, slices = ceil_div(rows, split[0]) // t[0], ceil_div(columns, split[1] * t[1]), matrices * t[0]
     a, b = _ublock(height, width, machine.matrix.dest_tiles)
     ublocks = height * width // (a * b)
-    held = arriving = streamed = waiting = 0.0
-    for read in op.reads:
-        share, repeats = _core_share(read, split), passes(op, read, t)
-        if not read.tensor.is_constant:
-            arriving += share * repeats
-            waiting += read.nbytes / cores * min(1, 1 / slices + read.halo)
-        elif weights == "streamed" or read.role == "table":
-            arriving, streamed = arriving + share * repeats, streamed + read.nbytes * repeats
-        elif weights == "shared" and read.role == "right":
-            arriving, held = arriving + share * repeats, held + share / split[0]
+    needs, steps = list[Need](), dict[int, int]()  # steps are an operand's bytes for each tile of u_kt
+    arriving = streamed = waiting = 0.0
+    for index, read in enumerate(op.reads):
+        tensor, repeats = read.tensor, passes(op, read, t)
+        is_held = tensor.is_constant and weights != "streamed" and read.role != "table"
+        is_shared = weights == "shared" and read.role == "right"
+        if is_held:
+            needs.append(Need("weights", index, _held(read, split, is_shared)))
+            if not is_shared:
+                continue
+        elif tensor.is_constant:
+            streamed += read.nbytes * repeats
         else:
-            held += share
-    l1 = {"output": 2 * height * width * op.out.tile_bytes, "weights": int(held)}
-    room = usable_l1(machine) - sum(l1.values())
+            waiting += read.nbytes / cores * min(1, 1 / slices + read.halo)
+        arriving += read.nbytes / prod(_bands(read, split)) * repeats
+        if read.role in ("left", "right"):
+            steps[index] = 2 * (height if read.role == "left" else width) * tensor.tile_bytes
+        else:
+            needs.append(Need("input", index, 2 * a * b * tensor.tile_bytes))
+    if op.kind == "matmul" and op.out.tile_bytes != BF16_TILE:  # otherwise partial sums wait in the output's buffer
+        needs.append(Need("intermediate", None, height * width * BF16_TILE))
+    elif len(op.work) + (op.kind == "matmul") > 1:  # fused kernels hand ublocks on
+        needs.append(Need("intermediate", None, 2 * a * b * BF16_TILE))
+    needs.append(Need("output", None, 2 * height * width * op.out.tile_bytes))
+    room = usable_l1(machine) - sum(need.nbytes for need in needs)
+    if room < 0:
+        return None
     room -= int(min(waiting, room / 2))  # for slices on their way in
     kernel = sum(count * fits[name][1] for name, count in op.work.items()) * height * width
-    step = 2 * BF16_TILE * (height + width * (weights != "resident" or not held))
-    l1["operands"] = sum(2 * a * b * read.tensor.tile_bytes for read in op.reads if read.role in ("side", "table"))
-    u_kt = max((u for u in _divisors(op.depth) if u * step + l1["operands"] <= room and u <= 8), default=0)
+    u_kt = max((u for u in _divisors(op.depth) if u * sum(steps.values()) <= room and u <= 8), default=0)
     if op.kind == "matmul":
         if not u_kt:
             return None
-        l1["operands"] += u_kt * step
+        needs = [Need("input", index, u_kt * step) for index, step in steps.items()] + needs
         kernel += cycles(fits["matmul"], matmul_terms(ublocks, a, b, op.depth // u_kt, u_kt, PHASES))
     else:
         kernel += cycles(fits["nop"], elementwise_terms(ublocks, a, b))
-    if l1["operands"] > room:
-        return None
     limits = {
         "kernel": slices * t[1] * kernel,
         "NoC": max(arriving, op.out.nbytes / cores) / machine.noc.bytes_per_cycle,
         "DRAM": streamed / min(cores, len(machine.dram.banks)) / machine.bank_bytes_per_cycle,
     }
-    return OpModel(grid, split, t, (height // a, width // b), (a, b), u_kt, weights, limits, l1)
+    return OpModel(grid, split, t, (height // a, width // b), (a, b), u_kt, weights, limits, needs)
 
 
 def _best_of(op: Operator, machine: Tensix, grid: Pair, split: Pair) -> OpModel | None:

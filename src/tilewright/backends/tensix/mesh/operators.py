@@ -53,6 +53,9 @@ class Tensor:
     def nbytes(self) -> int:
         return prod(self.tiles) * self.tile_bytes
 
+    def in_whole_tiles(self, nbytes: float) -> int:
+        return ceil_div(round(nbytes), self.tile_bytes) * self.tile_bytes
+
 
 class Read(NamedTuple):
     """An operator takes `nbytes` of a tensor for each input, as a matmul's operand, beside its output or by index.

@@ -1,0 +1,45 @@
+"""An operator's buffers in L1. They lie at the same addresses on each of its cores."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+from tilewright.backends.tensix.mesh.operators import Operator, Tensor
+from tilewright.hardware.tensix import Tensix
+
+Purpose: TypeAlias = Literal["input", "weights", "intermediate", "output", "fork-join"]
+_RUNTIME_BYTES = 209_024  # for firmware, kernels and stream programs
+
+
+class Need(NamedTuple):
+    """`operand` is an index into the operator's reads, or None for what it makes.
+
+    `nbytes` are whole tiles, which keeps every buffer aligned for the NoC.
+    """
+
+    purpose: Purpose
+    operand: int | None
+    nbytes: int
+
+
+class Buffer(NamedTuple):
+    purpose: Purpose
+    tensor: Tensor
+    address: int
+    nbytes: int
+
+
+def _first_address(machine: Tensix) -> int:
+    return max(_RUNTIME_BYTES, machine.l1_first_address)
+
+
+def usable_l1(machine: Tensix) -> int:
+    return machine.l1_bytes - _first_address(machine)
+
+
+def lay_out(op: Operator, needs: Iterable[Need], machine: Tensix) -> Sequence[Buffer]:
+    """One after another, as all of them live for the whole epoch."""
+    buffers, address = [], _first_address(machine)
+    for purpose, operand, nbytes in needs:
+        buffers.append(Buffer(purpose, op.out if operand is None else op.reads[operand].tensor, address, nbytes))
+        address += nbytes
+    return buffers
