@@ -28,9 +28,12 @@ class Instruction:
 
     dtype: DType
     tensor_core: bool = True
+    capability: int = 80
 
     @property
     def atom(self) -> Atom:
+        if self.dtype is DType.f64 and self.capability == 90:
+            return find_atom("SM90_16x8x4_F64F64F64F64_TN")  # the older shape runs at half the rate there
         return find_atom(_MMA_SYNC[self.dtype]) if self.tensor_core else _FMA
 
     @property

@@ -52,7 +52,8 @@ class PortableSchedule(GpuSchedule):
 
     @property
     def instruction(self) -> Instruction:
-        return Instruction(self.problem.dtype, self.problem.dtype is not DType.f32 or self.problem.precision == "tf32")
+        tensor_core = self.problem.dtype is not DType.f32 or self.problem.precision == "tf32"
+        return Instruction(self.problem.dtype, tensor_core, self.machine.capability)
 
     @property
     def stage_bytes(self) -> int:
