@@ -8,6 +8,7 @@ from torch import nn
 
 import tilewright as tw
 
+torch.manual_seed(0)
 network = nn.Sequential(
     nn.Conv2d(3, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(8192, 10)
 ).eval()

@@ -38,6 +38,15 @@ for own, reference in zip(split, whole, strict=True):
 # An activation needs whole sums, so here DTensor communicates first.
 activated = tw.matmul(hidden, down, bias=down_bias, activation="relu")
 torch.testing.assert_close(activated.full_tensor(), expected.relu())
+# A convolution splits by images or by filters.
+images, filters, bias = (torch.randn(shape, device=device) for shape in ((4, 3, 8, 8), (6, 3, 3, 3), (6,)))
+convolved = torch.nn.functional.conv2d(images.double(), filters.double(), bias.double(), padding=1).relu().float()
+for by_image, by_filter in (Shard(0), Replicate()), (Replicate(), Shard(0)):
+    own_filters, own_bias = (distribute_tensor(t, mesh, [by_filter]) for t in (filters, bias))
+    part = tw.conv2d(
+        distribute_tensor(images, mesh, [by_image]), own_filters, bias=own_bias, padding=1, activation="relu"
+    )
+    torch.testing.assert_close(part.full_tensor(), convolved)
 if distributed.get_rank() == 0:
     print(f"hidden {hidden.placements}, output {output.placements}: results and gradients match one {device}'s")
 distributed.destroy_process_group()

@@ -1,6 +1,7 @@
 """The manual's Python blocks run as they stand, each page's in order, and its links lead somewhere."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,13 @@ def test_python_blocks(page, tmp_path, monkeypatch):
     namespace = {"__name__": "__main__"}
     for block in blocks(page):
         exec(compile(block, str(page), "exec"), namespace)
+
+
+def test_the_models_example(tmp_path, monkeypatch, capsys):
+    """The other examples run beside the tests of what they show."""
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(ROOT / "examples" / "compile_models.py"), run_name="__main__")
+    assert "launches" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
