@@ -3,6 +3,7 @@
 import ctypes
 import os
 from collections.abc import Callable
+from itertools import takewhile
 from pathlib import Path
 
 from tilewright.hardware.machine import Cache
@@ -21,7 +22,7 @@ def memory_bytes() -> int:
 def cpu_facts() -> dict[str, str]:
     """The first processor's entries in /proc/cpuinfo."""
     with Path("/proc/cpuinfo").open() as lines:
-        entries = (line.partition(":") for line in iter(lines.readline, "\n"))
+        entries = (line.partition(":") for line in takewhile(str.strip, lines))
         return {key.strip(): value.strip() for key, _, value in entries}
 
 
