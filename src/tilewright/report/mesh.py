@@ -8,7 +8,7 @@ from tilewright.backends.tensix.mesh.epoch import PlacedOp
 from tilewright.backends.tensix.mesh.l1 import Buffer, usable_l1
 from tilewright.backends.tensix.mesh.mapping import MeshMapping
 from tilewright.backends.tensix.mesh.operators import Tensor
-from tilewright.backends.tensix.mesh.options import find_name
+from tilewright.backends.tensix.mesh.options import BUDA_POLICIES, find_name
 from tilewright.backends.tensix.mesh.queues import Queue
 from tilewright.report.units import duration
 
@@ -22,8 +22,9 @@ _ALLOCATORS = {
 _WEIGHTS = {
     "resident": "stay in L1, on every core that needs them",
     "shared": "stay in L1, divided among the cores of a column, which multicast them",
-    "streamed": "are streamed from DRAM, as they do not fit in L1 on this grid",
+    "streamed": "are streamed from DRAM, as they do not fit in L1 with these blocks",
 }
+_USED_ONCE = "are streamed from DRAM, as a microbatch of 1 uses them only once"
 
 
 def _by(extents: Sequence[int]) -> str:
@@ -90,7 +91,7 @@ def explain_mapping(mapping: MeshMapping) -> str:
 def _rivals(mapping: MeshMapping, op: PlacedOp) -> Iterator[str]:
     legal, own = mapping.legal[op.operator], op.model
     smaller = min((m for m in legal if m.cores < own.cores), key=lambda model: model.cycles, default=None)
-    faster = next((model for model in legal if model.cycles < own.cycles), None)
+    faster = next((model for model in legal if model.cycles < own.cycles and model.grid != own.grid), None)
     for label, model in (("fewer cores", smaller), ("faster", faster)):
         rival = model and f"{_by(model.grid)} would take {model.cycles:,.0f} cycles on {model.cores} cores"
         yield f"  {label:<12}{rival or 'no legal grid'}"
@@ -114,7 +115,8 @@ def why_operator(mapping: MeshMapping, number: int, op: PlacedOp) -> str:
         *(f"    {_extent(each)}{_size(each.nbytes):>11}  {each.purpose:<14}{each.tensor.name}" for each in op.buffers),
     ]
     if any(read.tensor.is_constant and read.role != "table" for read in operator.reads):
-        lines.append(f"  weights     {_WEIGHTS[model.weights]}")
+        is_used_once = options.policy in BUDA_POLICIES and options.microbatch == 1 and model.weights == "streamed"
+        lines.append(f"  weights     {_USED_ONCE if is_used_once else _WEIGHTS[model.weights]}")
     for read in operator.reads:
         lines.append(f"  reads       {read.tensor.name}, from {'its queue' if read in op.queued_reads else 'L1'}")
     return "\n".join(lines)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from tilewright.backends.tensix.mesh.legaliser import OpModel, legalise
+from tilewright.backends.tensix.mesh.legaliser import legalise
 from tilewright.backends.tensix.mesh.operators import Operator
 from tilewright.backends.tensix.mesh.options import Options
 from tilewright.backends.tensix.mesh.placer import Placer, Seats
@@ -32,9 +32,6 @@ class Balancer:
         run = self.operators[start : start + self.cores]
         breaks = (index for index, op in enumerate(run) if index and self.options.epoch_break.get(op.name))
         return run[: next(breaks, None)]
-
-    def fill(self, start: int, choose: Callable[[Operator], OpModel]) -> Seats:
-        return self.placer.in_order((op, choose(op)) for op in self.run_from(start))
 
     def greedily(self, epoch_from: Callable[[int], Choice]) -> Iterator[Choice]:
         start = 0

@@ -1,4 +1,4 @@
-"""The ways in which one operator can run: for each grid, the best blocking that fits in L1."""
+"""The ways in which one operator can run: its grids, slices, blocks, buffers and weights, within L1."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 
 from tilewright.backends.tensix.mesh.l1 import Need, usable_l1
 from tilewright.backends.tensix.mesh.operators import BF16_TILE, Operator, Read
-from tilewright.backends.tensix.mesh.options import Options
+from tilewright.backends.tensix.mesh.options import BUDA_POLICIES, Options
 from tilewright.errors import PlanError
 from tilewright.hardware.operator_cycles import cycles, elementwise_terms, matmul_terms, operator_weights
 from tilewright.hardware.tensix import Tensix
@@ -22,6 +22,7 @@ _WEIGHTS_BY_PREFERENCE: tuple[Sequence[Weights], ...] = (("resident", "shared"),
 _MOST_PADDING = 1.15
 _FINE_SLICES = 16  # more than this neither shortens the pipeline's fill nor its buffers by much
 _NEARLY_AS_FAST = 1.03
+_DEEP_ENOUGH = 8  # a larger u_kt gains little, and takes L1 from the edges
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,7 @@ class OpModel:
     `split` counts the bands of rows and of columns; it is the `grid`, unless rows must stay whole.
     Weights are `resident` if each core holds all that it needs, `shared` if the cores of a column hold them
     between them, and otherwise `streamed` from DRAM. `limits` are cycles for one input, and `needs` one core's buffers.
+    `operand_bytes` are what one core works on for one input, for each of the operator's reads.
     """
 
     grid: Pair
@@ -43,6 +45,7 @@ class OpModel:
     weights: Weights
     limits: Mapping[str, float]
     needs: Sequence[Need]
+    operand_bytes: Sequence[float]
 
     @cached_property
     def cores(self) -> int:
@@ -67,6 +70,10 @@ class OpModel:
     @property
     def block_tiles(self) -> Pair:
         return self.mblock[0] * self.ublock[0], self.mblock[1] * self.ublock[1]
+
+    @property
+    def mblock_tiles(self) -> int:
+        return prod(self.block_tiles)
 
     def is_preloaded(self, read: Read) -> bool:
         return read.tensor.is_constant and read.role != "table" and self.weights != "streamed"
@@ -93,6 +100,7 @@ def _divides(bands: int, tiles: int) -> bool:
     return each * (bands - 1) < tiles and each * bands <= _MOST_PADDING * tiles
 
 
+@cache
 def _ublock(rows: int, columns: int, most: int) -> Pair:
     shapes = ((a, b) for a in _divisors(rows) for b in _divisors(columns) if a * b <= most)
     return max(shapes, key=lambda shape: (shape[0] * shape[1], shape[1]))
@@ -112,12 +120,16 @@ def _held(read: Read, split: Pair, is_shared: bool) -> int:
     return read.tensor.in_whole_tiles(share / (split[0] if is_shared else 1))
 
 
-def _model(op: Operator, machine: Tensix, grid: Pair, split: Pair, t: Pair, weights: Weights) -> OpModel | None:
+def _blocked(
+    op: Operator, machine: Tensix, grid: Pair, split: Pair, t: Pair, weights: Weights, dest_tiles: int
+) -> Iterator[OpModel]:
+    """A model for each u_kt that fits, the deepest first."""
     fits, (matrices, rows, columns), cores = operator_weights(machine.architecture), op.out.tiles, grid[0] * grid[1]
     height, width, slices = ceil_div(rows, split[0]) // t[0], ceil_div(columns, split[1] * t[1]), matrices * t[0]
-    a, b = _ublock(height, width, machine.matrix.dest_tiles)
+    a, b = _ublock(height, width, dest_tiles)
     ublocks = height * width // (a * b)
     needs, steps = list[Need](), dict[int, int]()  # steps are an operand's bytes for each tile of u_kt
+    operand_bytes = [read.nbytes / prod(_bands(read, split)) * passes(op, read, t) for read in op.reads]
     arriving = streamed = waiting = 0.0
     for index, read in enumerate(op.reads):
         tensor, repeats = read.tensor, passes(op, read, t)
@@ -131,7 +143,7 @@ def _model(op: Operator, machine: Tensix, grid: Pair, split: Pair, t: Pair, weig
             streamed += read.nbytes * repeats
         else:
             waiting += read.nbytes / cores * min(1, 1 / slices + read.halo)
-        arriving += read.nbytes / prod(_bands(read, split)) * repeats
+        arriving += operand_bytes[index]
         if read.role in ("left", "right"):
             steps[index] = 2 * (height if read.role == "left" else width) * tensor.tile_bytes
         else:
@@ -143,47 +155,75 @@ def _model(op: Operator, machine: Tensix, grid: Pair, split: Pair, t: Pair, weig
     needs.append(Need("output", None, 2 * height * width * op.out.tile_bytes))
     room = usable_l1(machine) - sum(need.nbytes for need in needs)
     if room < 0:
-        return None
+        return
     room -= int(min(waiting, room / 2))  # for slices on their way in
-    kernel = sum(count * fits[name][1] for name, count in op.work.items()) * height * width
-    u_kt = max((u for u in _divisors(op.depth) if u * sum(steps.values()) <= room and u <= 8), default=0)
-    if op.kind == "matmul":
-        if not u_kt:
-            return None
-        needs = [Need("input", index, u_kt * step) for index, step in steps.items()] + needs
-        kernel += cycles(fits["matmul"], matmul_terms(ublocks, a, b, op.depth // u_kt, u_kt, PHASES))
-    else:
-        kernel += cycles(fits["nop"], elementwise_terms(ublocks, a, b))
-    limits = {
-        "kernel": slices * t[1] * kernel,
+    fused = sum(count * fits[name][1] for name, count in op.work.items()) * height * width
+    transfers = {
         "NoC": max(arriving, op.out.nbytes / cores) / machine.noc.bytes_per_cycle,
         "DRAM": streamed / min(cores, len(machine.dram.banks)) / machine.bank_bytes_per_cycle,
     }
-    return OpModel(grid, split, t, (height // a, width // b), (a, b), u_kt, weights, limits, needs)
+    depths = [u_kt for u_kt in reversed(_divisors(op.depth)) if u_kt * sum(steps.values()) <= room]
+    for u_kt in depths if op.kind == "matmul" else [0]:
+        if u_kt:
+            kernel = cycles(fits["matmul"], matmul_terms(ublocks, a, b, op.depth // u_kt, u_kt, PHASES))
+        else:
+            kernel = cycles(fits["nop"], elementwise_terms(ublocks, a, b))
+        limits = {"kernel": slices * t[1] * (fused + kernel), **transfers}
+        buffers = [Need("input", index, u_kt * step) for index, step in steps.items()] + needs
+        yield OpModel(grid, split, t, (height // a, width // b), (a, b), u_kt, weights, limits, buffers, operand_bytes)
 
 
-def _best_of(op: Operator, machine: Tensix, grid: Pair, split: Pair) -> OpModel | None:
-    """Columns are sliced only if they must be, and weights stay in L1 if they can.
+def _best_blocking(op: Operator, machine: Tensix, grid: Pair, split: Pair) -> list[OpModel]:
+    """One, if any fits. Columns are sliced only if they must be, and weights stay in L1 if they can.
 
     Of blockings that are nearly as fast, finer slices of rows make a shorter pipeline.
     """
+
+    def deepest(t: Pair, weights: Weights) -> OpModel | None:
+        models = _blocked(op, machine, grid, split, t, weights, machine.matrix.dest_tiles)
+        return next((model for model in models if model.u_kt <= _DEEP_ENOUGH), None)
+
     matrices, rows, columns = op.out.tiles
     widths = 1 if op.needs_whole_rows else ceil_div(columns, split[1]).bit_length()
     for across, kinds in product((1 << power for power in range(widths)), _WEIGHTS_BY_PREFERENCE):
         trials = product(_divisors(ceil_div(rows, split[0])), kinds)
-        if models := [m for down, kind in trials if (m := _model(op, machine, grid, split, (down, across), kind))]:
+        if models := [model for down, kind in trials if (model := deepest((down, across), kind))]:
             limit = _NEARLY_AS_FAST * min(model.cycles for model in models)
             good = (model for model in models if model.cycles <= limit)
-            return max(good, key=lambda model: (min(matrices * model.t[0], _FINE_SLICES), -model.t[0]))
-    return None
+            return [max(good, key=lambda model: (min(matrices * model.t[0], _FINE_SLICES), -model.t[0]))]
+    return []
 
 
-def _models(op: Operator, machine: Tensix) -> Iterator[OpModel]:
+def _every_blocking(op: Operator, machine: Tensix, grid: Pair, split: Pair, preloads: bool) -> Iterator[OpModel]:
+    """As TT-BUDA lists them: whole, in bands of rows or in bands of columns, and with each u_kt.
+
+    If L1 overflows, the weights are streamed, and then the ublock is halved. Spare L1 makes shared weights resident.
+    """
+    (_, rows, columns), most = op.out.tiles, machine.matrix.dest_tiles
+    streams = [(down, 1) for down in _divisors(ceil_div(rows, split[0]))]
+    if not op.needs_whole_rows:
+        streams += [(1, across) for across in _divisors(ceil_div(columns, split[1]))[1:]]
+    preferences = _WEIGHTS_BY_PREFERENCE if preloads else _WEIGHTS_BY_PREFERENCE[1:]
+    for t in streams:
+        for halvings, kinds in product(range(most.bit_length()), preferences):
+            by_depth: dict[int, OpModel] = {}
+            for kind in kinds:
+                for model in _blocked(op, machine, grid, split, t, kind, most >> halvings):
+                    by_depth.setdefault(model.u_kt, model)
+            if by_depth:
+                yield from by_depth.values()
+                break
+
+
+def _models(op: Operator, machine: Tensix, options: Options) -> Iterator[OpModel]:
+    """TT-BUDA's policies choose among blockings too. The others choose among grids, each at its best."""
     (_, rows, columns), (height, width) = op.out.tiles, machine.grid
-    for grid in ((r, c) for r in range(1, height + 1) for c in range(1, width + 1)):
-        split = (grid[0] * grid[1], 1) if op.needs_whole_rows else grid
-        if _divides(split[0], rows) and _divides(split[1], columns) and (model := _best_of(op, machine, grid, split)):
-            yield model
+    for r, c in product(range(1, height + 1), range(1, width + 1)):
+        split = (r * c, 1) if op.needs_whole_rows else (r, c)
+        if _divides(split[0], rows) and _divides(split[1], columns):
+            every = _every_blocking(op, machine, (r, c), split, preloads=options.microbatch > 1)
+            listed = list(every) if options.policy in BUDA_POLICIES else []
+            yield from listed or _best_blocking(op, machine, (r, c), split)
 
 
 def legalise(operators: Sequence[Operator], machine: Tensix, options: Options) -> dict[Operator, Sequence[OpModel]]:
@@ -194,7 +234,7 @@ def legalise(operators: Sequence[Operator], machine: Tensix, options: Options) -
         reads = tuple((r.tensor.shape, r.tensor.dtype, r.tensor.is_constant, *r[1:]) for r in op.reads)
         key = (op.kind, op.out.shape, op.out.dtype, op.depth, op.needs_whole_rows, reads, *op.work.items())
         if key not in known:
-            known[key] = sorted(_models(op, machine), key=lambda model: (model.cores, model.cycles))
+            known[key] = sorted(_models(op, machine, options), key=lambda model: (model.cores, model.cycles))
         legal[op] = models = known[key]
         if not models:
             shape = "x".join(map(str, op.out.shape))
@@ -202,6 +242,6 @@ def legalise(operators: Sequence[Operator], machine: Tensix, options: Options) -
         if grid := options.grid.get(op.name):
             legal[op] = [model for model in models if model.grid == grid]
             if not legal[op]:
-                choices = ", ".join(f"{r}x{c}" for r, c in sorted(model.grid for model in models))
+                choices = ", ".join(f"{r}x{c}" for r, c in sorted({model.grid for model in models}))
                 raise PlanError(f"{op.name} cannot have grid {grid[0]}x{grid[1]}; its legal grids are {choices}")
     return legal

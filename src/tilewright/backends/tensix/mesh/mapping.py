@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.backends.tensix.mesh import buda, search
+from tilewright.backends.tensix.mesh import buda, ribbon, search
 from tilewright.backends.tensix.mesh.balancer import Balancer
 from tilewright.backends.tensix.mesh.epoch import Epoch, build_epoch
 from tilewright.backends.tensix.mesh.legaliser import OpModel
@@ -20,7 +20,7 @@ _POLICIES = {
     "window": search.window,
     "nlp": buda.nlp,
     "cnn": buda.cnn,
-    "ribbon": buda.ribbon,
+    "ribbon": ribbon.ribbon,
 }
 
 

@@ -9,7 +9,8 @@ from typing import Any
 from tilewright.backends.tensix.mesh.operators import Dataflow
 from tilewright.errors import InputError, unknown
 
-POLICIES = ("optimal", "window", "nlp", "cnn", "ribbon")
+BUDA_POLICIES = ("nlp", "cnn", "ribbon")
+POLICIES = ("optimal", "window", *BUDA_POLICIES)
 ALLOCATORS = ("balanced", "round_robin", "flip_flop", "greatest_capacity", "closest")
 _OF_OPERATORS = ("grid", "position", "transpose", "epoch_break")
 _KEYS = ("policy", "dram", "microbatch", "target_cycles", *_OF_OPERATORS, "bank")
