@@ -7,6 +7,7 @@ from models import save
 import tilewright as tw
 from tilewright.backends.tensix.mesh.limiter import limiter_cycles, rates_of
 from tilewright.backends.tensix.mesh.options import BUDA_POLICIES
+from tilewright.backends.tensix.mesh.streams import Feed, takes
 
 
 def mapped(problem, policy, microbatch=64, **overrides):
@@ -40,6 +41,29 @@ def test_weights_are_resident_then_shared_then_streamed():
 def test_weights_stream_only_for_a_microbatch_of_one(policy):
     assert lone("1024x1024x1024", policy)[0].weights != "streamed"
     assert lone("1024x1024x1024", policy, microbatch=1)[0].weights == "streamed"
+
+
+def test_the_biggest_constant_is_streamed_first(tmp_path):
+    constants = {"w": np.ones((2048, 1024), np.float32), "b": np.arange(1024, dtype=np.float32)}
+    path = save(tmp_path, "(float[64,2048] x) => (float[64,1024] y) { h = MatMul(x, w)  y = Add(h, b) }", constants)
+    (op,) = mapped(path, "nlp", grid="1x1").epochs[0].ops
+    assert [buffer.tensor.name for buffer in op.buffers if buffer.purpose == "weights"] == ["b"]
+
+
+@pytest.mark.parametrize(
+    ("feed", "slicings"),
+    [
+        (Feed("left", (1, 1), (8, 8)), {(1, 1), (2, 1), (4, 1), (1, 2), (1, 4)}),
+        (Feed("left", (2, 1), (4, 8)), {(1, 1), (2, 1), (4, 1)}),
+        (Feed("left", (8, 1), (1, 8)), {(4, 1)}),
+        (Feed("left", (3, 1), None), {(1, 1)}),
+        (Feed("right", (2, 1), (4, 8)), {(1, 1)}),
+        (Feed("right", (1, 2), (8, 4)), {(1, 1), (1, 2), (1, 4)}),
+    ],
+)
+def test_a_producer_narrows_its_consumers_slicings(feed, slicings):
+    _, legal = lone("256x256x256", "nlp", grid="2x2")
+    assert {model.t for model in legal if takes(model, (feed,))} == slicings
 
 
 def test_nlp_takes_the_biggest_mblock_near_its_target():

@@ -5,7 +5,7 @@ from functools import cache, partial
 
 from tilewright.backends.tensix.mesh.balancer import Balancer, Choice
 from tilewright.backends.tensix.mesh.legaliser import OpModel
-from tilewright.backends.tensix.mesh.operators import Operator, Tensor
+from tilewright.backends.tensix.mesh.operators import Operator, Read
 from tilewright.backends.tensix.mesh.streams import Feeds, fill, takes
 
 _NLP_TARGETS = (45_000, 125_000)
@@ -17,13 +17,13 @@ def preferring(models: Sequence[OpModel], is_good: Callable[[OpModel], bool]) ->
     return list(filter(is_good, models)) or models
 
 
-def weights_of(op: Operator) -> list[Tensor]:
-    return [read.tensor for read in op.reads if read.role == "right" and read.tensor.is_constant]
+def weights_of(op: Operator) -> list[Read]:
+    return [read for read in op.reads if read.role == "right" and read.tensor.is_constant]
 
 
 def preloads(op: Operator, model: OpModel) -> bool:
     """True also of an operator that has no weights to stream."""
-    return model.weights != "streamed" or not weights_of(op)
+    return all(model.is_preloaded(read) for read in weights_of(op))
 
 
 def _preferred_rows(op: Operator) -> int:
@@ -32,7 +32,7 @@ def _preferred_rows(op: Operator) -> int:
 
 def _least_cores(balancer: Balancer, op: Operator) -> int:
     """The fewest on which its weights stay in L1, for every matmul that shares them."""
-    users = (user for tensor in weights_of(op) for user in tensor.consumers if user.kind == "matmul")
+    users = (user for read in weights_of(op) for user in read.tensor.consumers if user.kind == "matmul")
     return max((next((m.cores for m in balancer.legal[user] if preloads(user, m)), 1) for user in users), default=1)
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import product
-from math import prod
-from typing import Literal, TypeAlias
+from math import inf, prod
+from typing import Literal, NamedTuple, TypeAlias
 
 from tilewright.backends.tensix.mesh.l1 import Need, usable_l1
 from tilewright.backends.tensix.mesh.operators import BF16_TILE, Operator, Read
@@ -18,11 +18,21 @@ from tilewright.tiling.tensor import ceil_div
 Pair: TypeAlias = tuple[int, int]
 Weights: TypeAlias = Literal["resident", "shared", "streamed"]
 PHASES = 4  # HiFi4, which multiplies every bit of bf16
-_WEIGHTS_BY_PREFERENCE: tuple[Sequence[Weights], ...] = (("resident", "shared"), ("streamed",))
 _MOST_PADDING = 1.15
 _FINE_SLICES = 16  # more than this neither shortens the pipeline's fill nor its buffers by much
 _NEARLY_AS_FAST = 1.03
 _DEEP_ENOUGH = 8  # a larger u_kt gains little, and takes L1 from the edges
+
+
+class _Storage(NamedTuple):
+    """Constants of more than `held_bytes` are streamed."""
+
+    weights: Weights
+    held_bytes: float
+
+
+_IN_L1 = (_Storage("resident", inf), _Storage("shared", inf))
+_IN_DRAM = (_Storage("streamed", 0),)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +42,8 @@ class OpModel:
     A matmul takes `u_kt` tiles of K at a time.
     `split` counts the bands of rows and of columns; it is the `grid`, unless rows must stay whole.
     Weights are `resident` if each core holds all that it needs, `shared` if the cores of a column hold them
-    between them, and otherwise `streamed` from DRAM. `limits` are cycles for one input, and `needs` one core's buffers.
+    between them, and otherwise `streamed` from DRAM, but for constants of up to `held_bytes`.
+    `limits` are cycles for one input, and `needs` one core's buffers.
     `operand_bytes` are what one core works on for one input, for each of the operator's reads.
     """
 
@@ -43,6 +54,7 @@ class OpModel:
     ublock: Pair
     u_kt: int
     weights: Weights
+    held_bytes: float
     limits: Mapping[str, float]
     needs: Sequence[Need]
     operand_bytes: Sequence[float]
@@ -76,7 +88,11 @@ class OpModel:
         return prod(self.block_tiles)
 
     def is_preloaded(self, read: Read) -> bool:
-        return read.tensor.is_constant and read.role != "table" and self.weights != "streamed"
+        return _can_hold(read) and read.nbytes <= self.held_bytes
+
+
+def _can_hold(read: Read) -> bool:
+    return read.tensor.is_constant and read.role != "table"
 
 
 def passes(operator: Operator, read: Read, t: Pair) -> float:
@@ -121,7 +137,7 @@ def _held(read: Read, split: Pair, is_shared: bool) -> int:
 
 
 def _blocked(
-    op: Operator, machine: Tensix, grid: Pair, split: Pair, t: Pair, weights: Weights, dest_tiles: int
+    op: Operator, machine: Tensix, grid: Pair, split: Pair, t: Pair, storage: _Storage, dest_tiles: int
 ) -> Iterator[OpModel]:
     """A model for each u_kt that fits, the deepest first."""
     fits, (matrices, rows, columns), cores = operator_weights(machine.architecture), op.out.tiles, grid[0] * grid[1]
@@ -133,8 +149,8 @@ def _blocked(
     arriving = streamed = waiting = 0.0
     for index, read in enumerate(op.reads):
         tensor, repeats = read.tensor, passes(op, read, t)
-        is_held = tensor.is_constant and weights != "streamed" and read.role != "table"
-        is_shared = weights == "shared" and read.role == "right"
+        is_held = _can_hold(read) and read.nbytes <= storage.held_bytes
+        is_shared = storage.weights == "shared" and read.role == "right"
         if is_held:
             needs.append(Need("weights", index, _held(read, split, is_shared)))
             if not is_shared:
@@ -145,7 +161,7 @@ def _blocked(
             waiting += read.nbytes / cores * min(1, 1 / slices + read.halo)
         arriving += operand_bytes[index]
         if read.role in ("left", "right"):
-            steps[index] = 2 * (height if read.role == "left" else width) * tensor.tile_bytes
+            steps[index] = 2 * (a if read.role == "left" else width) * tensor.tile_bytes
         else:
             needs.append(Need("input", index, 2 * a * b * tensor.tile_bytes))
     if op.kind == "matmul" and op.out.tile_bytes != BF16_TILE:  # otherwise partial sums wait in the output's buffer
@@ -170,7 +186,7 @@ def _blocked(
             kernel = cycles(fits["nop"], elementwise_terms(ublocks, a, b))
         limits = {"kernel": slices * t[1] * (fused + kernel), **transfers}
         buffers = [Need("input", index, u_kt * step) for index, step in steps.items()] + needs
-        yield OpModel(grid, split, t, (height // a, width // b), (a, b), u_kt, weights, limits, buffers, operand_bytes)
+        yield OpModel(grid, split, t, (height // a, width // b), (a, b), u_kt, *storage, limits, buffers, operand_bytes)
 
 
 def _best_blocking(op: Operator, machine: Tensix, grid: Pair, split: Pair) -> list[OpModel]:
@@ -179,13 +195,13 @@ def _best_blocking(op: Operator, machine: Tensix, grid: Pair, split: Pair) -> li
     Of blockings that are nearly as fast, finer slices of rows make a shorter pipeline.
     """
 
-    def deepest(t: Pair, weights: Weights) -> OpModel | None:
-        models = _blocked(op, machine, grid, split, t, weights, machine.matrix.dest_tiles)
+    def deepest(t: Pair, storage: _Storage) -> OpModel | None:
+        models = _blocked(op, machine, grid, split, t, storage, machine.matrix.dest_tiles)
         return next((model for model in models if model.u_kt <= _DEEP_ENOUGH), None)
 
     matrices, rows, columns = op.out.tiles
     widths = 1 if op.needs_whole_rows else ceil_div(columns, split[1]).bit_length()
-    for across, kinds in product((1 << power for power in range(widths)), _WEIGHTS_BY_PREFERENCE):
+    for across, kinds in product((1 << power for power in range(widths)), (_IN_L1, _IN_DRAM)):
         trials = product(_divisors(ceil_div(rows, split[0])), kinds)
         if models := [model for down, kind in trials if (model := deepest((down, across), kind))]:
             limit = _NEARLY_AS_FAST * min(model.cycles for model in models)
@@ -197,13 +213,16 @@ def _best_blocking(op: Operator, machine: Tensix, grid: Pair, split: Pair) -> li
 def _every_blocking(op: Operator, machine: Tensix, grid: Pair, split: Pair, preloads: bool) -> Iterator[OpModel]:
     """As TT-BUDA lists them: whole, in bands of rows or in bands of columns, and with each u_kt.
 
-    If L1 overflows, the weights are streamed, and then the ublock is halved. Spare L1 makes shared weights resident.
+    If L1 overflows, constants are streamed, the biggest first, and then the ublock is halved.
+    Spare L1 makes shared weights resident.
     """
     (_, rows, columns), most = op.out.tiles, machine.matrix.dest_tiles
     streams = [(down, 1) for down in _divisors(ceil_div(rows, split[0]))]
     if not op.needs_whole_rows:
         streams += [(1, across) for across in _divisors(ceil_div(columns, split[1]))[1:]]
-    preferences = _WEIGHTS_BY_PREFERENCE if preloads else _WEIGHTS_BY_PREFERENCE[1:]
+    smaller = sorted({read.nbytes for read in op.reads if _can_hold(read)}, reverse=True)[1:]
+    partly = [(_Storage("streamed", nbytes),) for nbytes in smaller]
+    preferences: Sequence[Sequence[_Storage]] = [_IN_L1, *partly, _IN_DRAM] if preloads else [_IN_DRAM]
     for t in streams:
         for halvings, kinds in product(range(most.bit_length()), preferences):
             by_depth: dict[int, OpModel] = {}

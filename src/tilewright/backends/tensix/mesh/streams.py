@@ -5,26 +5,41 @@ from typing import NamedTuple, TypeAlias
 
 from tilewright.backends.tensix.mesh.balancer import Balancer
 from tilewright.backends.tensix.mesh.legaliser import OpModel, Pair
-from tilewright.backends.tensix.mesh.operators import Operator, Role
+from tilewright.backends.tensix.mesh.operators import Operator, Read, Role
 from tilewright.backends.tensix.mesh.placer import Seats
 
 
 class Feed(NamedTuple):
-    """An operand that its producer makes in `t` slices, down and across."""
+    """An operand that its producer makes in `t` slices, down and across.
+
+    `tiles` are the rows and columns of one slice, or None if the consumer does not take them as they come.
+    """
 
     role: Role
     t: Pair
+    tiles: Pair | None
 
 
 Feeds: TypeAlias = tuple[Feed, ...]
 
 
 def feeds_of(op: Operator, chosen: Mapping[Operator, OpModel]) -> Feeds:
-    sources = ((read.role, read.tensor.producer) for read in op.reads)
-    return tuple(Feed(role, chosen[source].t) for role, source in sources if source and source in chosen)
+    def feed(read: Read, model: OpModel) -> Feed:
+        tiles = model.split[0] * model.block_tiles[0], model.split[1] * model.block_tiles[1]
+        return Feed(read.role, model.t, None if read.halo else tiles)
+
+    return tuple(
+        feed(read, chosen[source]) for read in op.reads if (source := read.tensor.producer) and source in chosen
+    )
 
 
-def _takes(model: OpModel, feed: Feed) -> bool:
+def _is_whole_ublocks(model: OpModel, feed: Feed) -> bool:
+    a, b = model.ublock
+    ublock = {"left": (a, model.u_kt), "right": (model.u_kt, b)}.get(feed.role, (a, b))
+    return not feed.tiles or all(feed.t[axis] == 1 or feed.tiles[axis] % ublock[axis] == 0 for axis in (0, 1))
+
+
+def _streams_alike(model: OpModel, feed: Feed) -> bool:
     if (1, 1) in (model.t, feed.t):
         return True
     axis = int(model.t[0] == 1)
@@ -38,8 +53,9 @@ def takes(model: OpModel, feeds: Feeds) -> bool:
     """If both ends stream, they go the same way: by rows into a matmul's left, and by columns into its right.
 
     The ratio of their slices and the consumer's cores along that way must divide, one the other.
+    A slice is a whole number of the consumer's input ublocks.
     """
-    return all(_takes(model, feed) for feed in feeds)
+    return all(_is_whole_ublocks(model, feed) and _streams_alike(model, feed) for feed in feeds)
 
 
 def fill(balancer: Balancer, start: int, choose: Callable[[Operator, Feeds], OpModel]) -> Seats:
