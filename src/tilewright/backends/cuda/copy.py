@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from math import prod
 
 from tilewright.backends.cuda import codegen, params
-from tilewright.backends.cuda.launch import Launch
+from tilewright.backends.cuda.launch import Launch, launch_seconds
 from tilewright.backends.cuda.params import Address
-from tilewright.hardware.calibration import hopper_costs
 from tilewright.hardware.machine import Gpu
 from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor, ceil_div
 
@@ -35,7 +34,7 @@ class Copy:
 
     def seconds(self, machine: Gpu) -> float:
         traffic = self.source.distinct_bytes + self.nbytes
-        return hopper_costs().launch / machine.clock_hz + traffic / machine.memory_bandwidth
+        return launch_seconds(machine) + traffic / machine.memory_bandwidth
 
     def launch(self, source: Address, target: Address, dependent: bool) -> Launch:
         extents = [extent if stride else 1 for extent, stride in self.target.axes]

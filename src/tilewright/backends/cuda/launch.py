@@ -9,6 +9,8 @@ from typing import Any
 from tilewright.backends.cuda import driver, nvrtc, params
 from tilewright.backends.cuda.driver import check
 from tilewright.errors import DeviceError
+from tilewright.hardware.calibration import hopper_costs
+from tilewright.hardware.machine import Gpu
 from tilewright.tiling.schedule import Kernel
 
 _REMEMBERED_CALLS = 128
@@ -32,6 +34,11 @@ class Launch:
     def source(self) -> str:
         parts = ['#include "types.cuh"', *self.definitions, params.declaration(self.fields)]
         return "\n\n".join([*parts, f'#include "{self.header}"\n'])
+
+
+def launch_seconds(machine: Gpu) -> float:
+    """What a launch with no work takes. Hopper is the one GPU on which it was measured."""
+    return hopper_costs().launch / machine.clock_hz
 
 
 @cache

@@ -4,11 +4,10 @@ from abc import abstractmethod
 from dataclasses import dataclass
 
 from tilewright.backends.cuda.choices import GpuChoices
-from tilewright.backends.cuda.launch import Launch
+from tilewright.backends.cuda.launch import Launch, launch_seconds
 from tilewright.backends.cuda.operands import Operand
 from tilewright.backends.cuda.product import Product
 from tilewright.dtypes import DType
-from tilewright.hardware.calibration import hopper_costs
 from tilewright.hardware.machine import Gpu
 from tilewright.tiling.problem import Problem
 from tilewright.tiling.schedule import Price, Schedule
@@ -73,6 +72,6 @@ class GpuSchedule(Schedule[Problem, Gpu, GpuChoices]):
 
     def priced(self, limits: dict[str, float], overlap: float) -> Price:
         """Limits overlap the better the higher `overlap` is: 1 adds their times, infinity takes the longest."""
-        launch = hopper_costs().launch / self.machine.clock_hz  # the one GPU on which it was measured
+        launch = launch_seconds(self.machine)
         overlapped = sum(seconds**overlap for seconds in limits.values()) ** (1 / overlap)
         return self.with_copies(overlapped + launch, limits | {"launch": launch})

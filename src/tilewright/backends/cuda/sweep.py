@@ -15,7 +15,6 @@ from tilewright.tiling.schedule import Kernel, require
 from tilewright.tiling.sweep import Sweep
 from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor, ceil_div
 
-_LAUNCH_SECONDS = 2e-6
 _HELD_ELEMENTS = 32  # of a row, by one thread; more would cost resident warps
 _SERIAL_ROW = 16  # so few vectors are not worth sharing: this is a pooling window
 _BUSY_THREADS = 512  # on each SM
@@ -139,7 +138,7 @@ def launch_of(sweep: Sweep, machine: Gpu) -> Launch:
 
 
 def seconds(sweep: Sweep, machine: Gpu) -> float:
-    return _LAUNCH_SECONDS + sweep.least_bytes / machine.memory_bandwidth
+    return launch.launch_seconds(machine) + sweep.least_bytes / machine.memory_bandwidth
 
 
 def sources(sweep: Sweep, machine: Gpu) -> dict[str, str]:
