@@ -12,7 +12,7 @@ from tilewright.program.engine import Steps
 from tilewright.program.routine import Branch, Let, Loop, Routine, Statement
 from tilewright.program.values import OPERATORS, Call, Constant, Operation, Variable
 
-_AS_IN_PYTHON = {"+", "-", "*", "<", "<=", ">", ">=", "==", "!="}
+_AS_IN_PYTHON = {"+", "-", "*", "<", "<=", ">", ">=", "=="}
 
 
 def run(routine: Routine, actor: Any, arguments: Mapping[str, Any]) -> Steps:

@@ -90,11 +90,8 @@ class Memory:
         self.check(address, nbytes)
         if address + nbytes > (held := self._bytes.size):
             size = min(2 * (address + nbytes), self.capacity)
-            old, self._bytes, self._written = (
-                (self._bytes, self._written),
-                np.zeros(size, np.uint8),
-                np.zeros(size, bool),
-            )
+            old = self._bytes, self._written
+            self._bytes, self._written = np.zeros(size, np.uint8), np.zeros(size, bool)
             self._bytes[:held], self._written[:held] = old
         return slice(address, address + nbytes)
 

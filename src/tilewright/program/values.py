@@ -146,7 +146,6 @@ OPERATORS = {
     ">": Operator(operator.gt, 4),
     ">=": Operator(operator.ge, 4),
     "==": Operator(operator.eq, 3),
-    "!=": Operator(operator.ne, 3),
     "&&": Operator(lambda left, right: bool(left and right), 2),
     "||": Operator(lambda left, right: bool(left or right), 1),
     "min": Operator(min),

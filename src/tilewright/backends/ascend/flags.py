@@ -20,6 +20,7 @@ from tilewright.program.routine import Comment, Let, Loop, Statement
 from tilewright.program.values import Int
 
 _FENCE = EVENTS - 1
+_ANYWHERE = 2**63  # the bytes that a tile may cover when its address is known only at run time
 
 
 @dataclass
@@ -82,7 +83,7 @@ def _sharers(body: Block, declarations: Sequence[Declaration]) -> dict[Declarati
     regions: dict[Declaration, list[Region]] = defaultdict(list)
     for each in walk(body):
         if isinstance(each, Assignment):
-            where = (each.address, each.stage.tile.nbytes) if isinstance(each.address, int) else (0, 2**63)
+            where = (each.address, each.stage.tile.nbytes) if isinstance(each.address, int) else (0, _ANYWHERE)
             regions[each.stage.declaration].append(Region("", *where))
 
     def meet(first: Declaration, second: Declaration) -> bool:
@@ -90,7 +91,7 @@ def _sharers(body: Block, declarations: Sequence[Declaration]) -> dict[Declarati
         return first.tile.location == second.tile.location and any(one.overlaps(other) for one, other in pairs)
 
     found = {each: [other for other in declarations if meet(each, other)] for each in declarations}
-    moving = {each for each in declarations if any(region.nbytes == 2**63 for region in regions[each])}
+    moving = {each for each in declarations if any(region.nbytes == _ANYWHERE for region in regions[each])}
     return {each: [each, *others] for each, others in found.items() if others or each in moving}
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tilewright.backends.ascend.rules import element_type, one_of, whole
 from tilewright.backends.ascend.tiles import BufferTile, Dims, c0_of, check_layout_is_defined
 from tilewright.errors import InputError
+from tilewright.layout.formats import FRACTAL_ROWS
 from tilewright.program.values import Constant, Int, Value
 from tilewright.tiling.tensor import Tensor
 
@@ -67,7 +68,7 @@ class GlobalTensor:
             if extent > 1 and (stride != dense[axis] if axis in joined else stride <= reach):
                 raise InputError(f"strides {self.strides} do not suit {layout} of shape {self.shape}; {dense} would")
             reach += (extent - 1) * stride
-        if len(joined) == 2 and self.shape[-1] not in (c0_of(self.dtype), 16):
+        if len(joined) == 2 and self.shape[-1] not in (c0_of(self.dtype), FRACTAL_ROWS):
             raise InputError(f"illegal layout {layout} for shape {self.shape}: C0 is {c0_of(self.dtype)}")
 
     def __repr__(self) -> str:

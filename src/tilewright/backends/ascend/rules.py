@@ -90,7 +90,7 @@ GENERATIONS = {
 
 
 def one_of(what: str, value: Any, allowed: Collection[Any], of: str) -> None:
-    """`what` is "location", "layout" or "dtype"."""
+    """`what` is the kind of value, such as "layout" or "pipe", and `of` is what it was given for."""
     if value not in list(allowed):
         raise InputError(f"illegal {what} '{value}' for {of}; use {' or '.join(map(str, allowed))}")
 
