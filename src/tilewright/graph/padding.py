@@ -8,6 +8,7 @@ from tilewright.graph.nodes import Contraction, Graph, relocated
 from tilewright.graph.views import Buffer, View
 from tilewright.hardware.machine import Machine
 from tilewright.tiling.padding import Pitch, preferred_pitch
+from tilewright.tiling.tensor import ceil_div
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def pad_rows(graph: Graph, machine: Machine) -> tuple[Graph, list[Padding]]:
             pitch = preferred_pitch(machine, buffer.dtype, row, m, n)
             if not pitch.pad_bytes or buffer.constant or buffer in paddings:
                 continue
-            rows, obstacle = -(-buffer.size // row), None
+            rows, obstacle = ceil_div(buffer.size, row), None
             dense = View(buffer, (), ()).with_axes([(rows, row), (row, 1)])
             padded = View(replace(buffer, size=rows * pitch.elements), (), ()).with_axes(
                 [(rows, pitch.elements), (row, 1)]

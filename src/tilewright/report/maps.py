@@ -61,7 +61,7 @@ class _Glimpse(Trace):
 
 @lru_cache(8)
 def timeline_rows(schedule: AnySchedule) -> tuple[Rows, float, str]:
-    """What each unit of the first core does, the seconds that this covers, and a caption. None on a real machine."""
+    """What each unit of the first core does, the seconds that this covers, and a caption. Empty on a real machine."""
     if not (isinstance(schedule, SimulatedSchedule) and schedule.problem.flops):
         return [], 0.0, ""
     trace = _Glimpse(clock := schedule.machine.clock_hz)

@@ -11,6 +11,7 @@ from tilewright.backends.tensix.mesh.operators import Tensor
 from tilewright.backends.tensix.mesh.options import BUDA_POLICIES, find_name
 from tilewright.backends.tensix.mesh.queues import Queue
 from tilewright.report.units import duration
+from tilewright.tiling.tensor import ceil_div
 
 _ALLOCATORS = {
     "balanced": "weighs the hops to its cores against each bank's traffic and free space",
@@ -51,7 +52,7 @@ def _position(op: PlacedOp) -> str:
 def _home(mapping: MeshMapping, queue: Queue) -> str:
     (rows, columns), count = queue.blocking.grid, len(queue.places)
     matrices, height, width = queue.blocking.tiles
-    panel = _by([matrices] * (matrices > 1) + [-(-height // rows) * TILE, -(-width // columns) * TILE])
+    panel = _by([matrices] * (matrices > 1) + [ceil_div(height, rows) * TILE, ceil_div(width, columns) * TILE])
     panels = f"{_count(count, 'panel')} of {panel}"
     if queue.is_on_host:
         return f"{panels} in host hugepage {', '.join(map(str, sorted({place.bank for place in queue.places})))}"

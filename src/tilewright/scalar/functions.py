@@ -21,9 +21,8 @@ def truth(x: Term) -> Expr:
     return logical_not(logical_not(x))
 
 
-def clamp(x: Expr, low: Term | None = None, high: Term | None = None) -> Expr:
-    x = x if low is None else apply("max", x, low)
-    return x if high is None else apply("min", x, high)
+def clamp(x: Expr, low: Term, high: Term) -> Expr:
+    return apply("min", apply("max", x, low), high)
 
 
 def rsqrt(x: Expr) -> Expr:

@@ -33,7 +33,7 @@ def dtype_of(element_type: int) -> DType:
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output. An extent is a number, or the name of one that is open; a missing shape is None."""
+    """A model's input. An extent is a number, or the name of one that is open; a missing shape is None."""
 
     name: str
     dtype: DType
@@ -85,7 +85,6 @@ class ModelFile:
             raise InputError(f"{path} is truncated, or is not an ONNX model: it lacks outputs or an opset")
         self.nodes = in_running_order(graph.node)
         self.inputs = [Port.of(value) for value in graph.input if value.name not in self.initializers]
-        self.outputs = [value.name for value in graph.output]
 
     def constants(self, tensors: Iterable[Any]) -> dict[str, View | Unsupported]:
         views: dict[str, View | Unsupported] = {}

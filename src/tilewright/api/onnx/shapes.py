@@ -14,6 +14,7 @@ from tilewright.graph import operators
 from tilewright.graph.builder import Operand, broadcast_shapes, full
 from tilewright.graph.constants import constant
 from tilewright.graph.views import View
+from tilewright.tiling.tensor import ceil_div
 
 _MOST_RANGE = 1 << 28
 
@@ -104,7 +105,7 @@ def _split(c: Context, x: View, split: Integers = None, axis: int = 0, num_outpu
     sizes = c.integers(split)
     if sizes and (sum(sizes) != extent or min(sizes) < 0):
         raise InputError(f"parts of {sizes} do not add up to {extent}")
-    ends = accumulate(sizes or [-(-extent // count)] * count, initial=0)
+    ends = accumulate(sizes or [ceil_div(extent, count)] * count, initial=0)
     return [x.slice(axis, start, stop) for start, stop in pairwise(ends)]
 
 

@@ -52,9 +52,8 @@ class _Emitter:
     def _locate(self, view: View, place: _Place) -> tuple[View, Number]:
         """A view from the first lane's element on, and the stride between lanes."""
         rank = len(place.indices)
-        return View(View(view.base, view.strides[:rank]).at(*place.indices), view.strides[rank:]), view.strides[
-            self.sweep.vector_axis
-        ]
+        first = View(view.base, view.strides[:rank]).at(*place.indices)
+        return View(first, view.strides[rank:]), view.strides[self.sweep.vector_axis]
 
     def _read(self, place: _Place, slot: int, lookups: list[Value]) -> Value:
         table, stride = self._locate(self.views[slot], place)

@@ -13,6 +13,7 @@ from tilewright.graph import operators
 from tilewright.graph.builder import full
 from tilewright.graph.constants import constant
 from tilewright.graph.views import View
+from tilewright.tiling.tensor import ceil_div
 
 
 @operator("alias clone detach lift_fresh_copy _to_copy")
@@ -69,7 +70,7 @@ def _flip(c: Call, x: View, dims: Sizes) -> View:
 
 @operator("split.Tensor split_with_sizes")
 def _split(c: Call, x: View, sizes: int | Sizes, dim: int = 0) -> list[View]:
-    sizes = [sizes] * max(1, -(-x.shape[dim] // max(sizes, 1))) if isinstance(sizes, int) else sizes
+    sizes = [sizes] * max(1, ceil_div(x.shape[dim], max(sizes, 1))) if isinstance(sizes, int) else sizes
     return [x.slice(dim, start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 
