@@ -1,1 +1,1 @@
-"""Tenstorrent meshes: `device` models the chip and its instructions, and `group` is matmul on a group of cores."""
+"""Tenstorrent: `device` models the chip, `group` is matmul on a group of cores, and `mesh` maps whole models."""

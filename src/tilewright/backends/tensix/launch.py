@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tilewright.backends.tensix.device.dataflow import WORD_BYTES, Status
 from tilewright.backends.tensix.device.metalium import argument_words
-from tilewright.backends.tensix.formats import FIDELITIES, FP32
+from tilewright.backends.tensix.formats import FP32
 from tilewright.backends.tensix.group.blocking import BUFFER_NUMBERS, CONTROL, CONTROL_BYTES
 from tilewright.backends.tensix.group.kernels import NOCS, PREFIXES
 from tilewright.backends.tensix.group.plan import GroupPlan
@@ -139,7 +139,7 @@ class Launch:
     def _compute(self) -> Any:
         ttnn, arithmetic = self.ttnn, self.blocking.arithmetic
         config = ttnn.ComputeConfigDescriptor(
-            math_fidelity=getattr(ttnn.MathFidelity, FIDELITIES[arithmetic.phases - 1]),
+            math_fidelity=getattr(ttnn.MathFidelity, arithmetic.fidelity),
             fp32_dest_acc_en=arithmetic.sums is FP32,
         )
         if arithmetic.sums is FP32:  # or partial sums would lose bits on their way back through a source register

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tilewright.backends.tensix.device.matrix import FUNCTIONS, LEFT_BITS, RIGHT_BITS, Arithmetic
 from tilewright.backends.tensix.device.noc import topology
-from tilewright.backends.tensix.formats import FIDELITIES, FORMATS, TILE, FormatName, parse_fidelity
+from tilewright.backends.tensix.formats import FORMATS, TILE, FormatName, parse_fidelity
 from tilewright.backends.tensix.group import cost
 from tilewright.backends.tensix.group.blocking import Blocking
 from tilewright.backends.tensix.group.operands import Operand
@@ -156,7 +156,7 @@ class TensixSchedule(SimulatedSchedule[Matmul, Tensix, TensixChoices]):
             "each core walks up to {} × {} tiles in {} × {} blocks, of {} steps and sub-blocks of {} × {}".format(
                 *blocking.widest, m_blocks, n_blocks, steps, *blocking.subblock
             ),
-            f"it multiplies at {FIDELITIES[arithmetic.phases - 1]}, sums in {arithmetic.sums.name}, "
+            f"it multiplies at {arithmetic.fidelity}, sums in {arithmetic.sums.name}, "
             f"and uses {used:,} of its {self.machine.l1_bytes:,} bytes of L1",
             *map(self._journey, SIDES),
             f"{self.plan.distinct_endpoints} DRAM ports are read, with {self.plan.row_collisions} row collisions",

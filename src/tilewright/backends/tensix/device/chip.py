@@ -195,5 +195,5 @@ class Chip:
         ]
         seconds = self.machine.launch_seconds + cycles / self.machine.clock_hz
         busiest = dict(sorted(worked, key=lambda entry: entry[1]))
-        shares = {unit: busiest[unit] / self.machine.clock_hz / seconds for unit, _ in dict(worked).items()}
+        shares = {unit: busiest[unit] / self.machine.clock_hz / seconds for unit in dict(worked)}
         return Timing(seconds, shares, self.engine.trace)

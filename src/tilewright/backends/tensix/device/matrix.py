@@ -7,7 +7,17 @@ from typing import Any
 import numpy as np
 
 from tilewright.backends.tensix.device.chip import CircularBuffer, Core, Processor
-from tilewright.backends.tensix.formats import BF16, FP32, TILE, TILE_VALUES, Floats, Format, tilize, untilize
+from tilewright.backends.tensix.formats import (
+    BF16,
+    FIDELITIES,
+    FP32,
+    TILE,
+    TILE_VALUES,
+    Floats,
+    Format,
+    tilize,
+    untilize,
+)
 from tilewright.dtypes import DType
 from tilewright.errors import SimulationError
 from tilewright.hardware.tensix import MatrixUnit
@@ -33,6 +43,10 @@ class Arithmetic:
     phases: int
     sums: Format
     packer_adds: bool = False
+
+    @property
+    def fidelity(self) -> str:
+        return FIDELITIES[self.phases - 1]
 
     @property
     def dest_tiles(self) -> int:

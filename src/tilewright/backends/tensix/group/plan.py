@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tilewright.backends.tensix.device import metalium
 from tilewright.backends.tensix.device.noc import Rectangle
-from tilewright.backends.tensix.formats import FIDELITIES, TILE
+from tilewright.backends.tensix.formats import TILE
 from tilewright.backends.tensix.group import cost, kernels, simulation
 from tilewright.backends.tensix.group.blocking import CONTROL, Blocking
 from tilewright.backends.tensix.group.storage import Storage
@@ -99,7 +99,7 @@ class GroupPlan:
             "tiles": {"mt": blocking.mt, "kt": blocking.kt, "nt": blocking.nt},
             "block": self.block,
             "block_depth": self.block_depth,
-            "fidelity": FIDELITIES[arithmetic.phases - 1],
+            "fidelity": arithmetic.fidelity,
             "accumulate": arithmetic.sums.name,
             "nocs": kernels.NOCS,
             "operands": {side: blocking.operand(side) for side in SIDES},
@@ -126,7 +126,7 @@ class GroupPlan:
                         f"{name} must be real numbers of shape {shape}, not {array.dtype} of {array.shape}"
                     )
         simulation.check_size(blocking, 1, with_data=operands is not None)
-        outputs, timing = self._run(operands, Trace(self._storage.blocking.team.machine.clock_hz) if trace else None)
+        outputs, timing = self._run(operands, Trace(blocking.team.machine.clock_hz) if trace else None)
         output = outputs if outputs is None or self.mode == "independent" else outputs[0]
         return Simulated(output, timing.seconds, timing.trace.to_json() if timing.trace else None)
 
@@ -139,7 +139,7 @@ class GroupPlan:
 
     def _arithmetic(self) -> str:
         arithmetic = self._blocking.arithmetic
-        return f"Build it for {FIDELITIES[arithmetic.phases - 1]}, with {arithmetic.sums.name} sums in DEST."
+        return f"Build it for {arithmetic.fidelity}, with {arithmetic.sums.name} sums in DEST."
 
     def _member(self, index: int) -> Member:
         blocking, team, (rows, columns) = self._blocking, self._blocking.team, self._blocking.panel(index)

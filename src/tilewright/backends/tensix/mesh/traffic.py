@@ -11,6 +11,7 @@ from tilewright.backends.tensix.mesh.mapping import MeshMapping
 from tilewright.backends.tensix.mesh.operators import Read, Role
 from tilewright.backends.tensix.mesh.queues import Queue
 from tilewright.hardware.tensix import Coordinate
+from tilewright.tiling.tensor import ceil_div
 
 Load = dict[str, float]  # cycles, by the name of a link or bank
 _CROWDING = 4  # the power of a link's load that a route pays
@@ -19,7 +20,7 @@ _CROWDING = 4  # the power of a link's load that a route pays
 def _overlaps(parts: int, others: int) -> Iterator[tuple[int, int, float]]:
     """Where two even divisions of one length meet, and for what share of it."""
     for part in range(parts):
-        for other in range(part * others // parts, -(-(part + 1) * others // parts)):
+        for other in range(part * others // parts, ceil_div((part + 1) * others, parts)):
             shared = min((part + 1) * others, (other + 1) * parts) - max(part * others, other * parts)
             yield part, other, shared / (parts * others)
 
