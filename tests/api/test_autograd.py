@@ -82,3 +82,11 @@ def test_the_tensor_parallel_example_runs_on_two_processes():
     done = run_python(*launcher, str(example), GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stderr
     assert "hidden (Shard(dim=1),), output (Partial(sum),)" in done.stdout
+
+
+def test_a_forward_mode_tangent_is_refused_and_not_dropped():
+    a, forward = torch.ones(4, 4), torch.autograd.forward_ad
+    with forward.dual_level():
+        assert (tw.matmul(a, a) == 4).all()
+        with pytest.raises(tw.InputError, match="forward-mode"):
+            tw.matmul(forward.make_dual(a, a), a)

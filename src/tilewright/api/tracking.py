@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+from tilewright.errors import InputError
+
 _modules = sys.modules
 
 
@@ -13,6 +15,11 @@ def is_tracked(*arrays: Any) -> bool:
     plain = torch.Tensor
     if torch.compiler.is_dynamo_compiling():
         return True
+    forward = torch.autograd.forward_ad
+    if forward._current_level >= 0 and any(
+        isinstance(x, plain) and forward.unpack_dual(x).tangent is not None for x in arrays
+    ):
+        raise InputError("forward-mode gradients are not supported; use backward, or pass the primal values")
     for array in arrays:
         if type(array) is plain:
             if array.requires_grad and torch.is_grad_enabled():
