@@ -12,7 +12,6 @@ from tilewright.api.machines import check_runs_on, device_of
 from tilewright.api.models.memory import Constants, GpuMemory, HostMemory
 from tilewright.api.models.mesh import MeshPlan
 from tilewright.api.models.plan import ModelPlan
-from tilewright.api.models.replay import Recent
 from tilewright.api.models.runners import Runner, runner
 from tilewright.api.onnx.context import ValuesNeeded
 from tilewright.api.onnx.importer import import_graph
@@ -22,6 +21,7 @@ from tilewright.errors import InputError, unknown
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.tensix import Tensix
 from tilewright.runtime.arrays import HOST, Device, library_of
+from tilewright.runtime.recent import Recent
 from tilewright.tiling.tensor import Tensor
 
 _REMEMBERED_SHAPES = 64

@@ -11,7 +11,7 @@ from tilewright.api.machines import find_machine
 from tilewright.api.models.executable import Executable
 from tilewright.api.models.memory import Constants
 from tilewright.api.models.plan import ModelPlan
-from tilewright.api.models.replay import Recent, Replay, Replays
+from tilewright.api.models.replay import Replay, Replays
 from tilewright.api.pytorch.foreign import Boxed, TorchMemory
 from tilewright.api.pytorch.importer import Alias, Imported, Opaque, Output, import_graph
 from tilewright.api.pytorch.traced import is_ours, known
@@ -19,6 +19,7 @@ from tilewright.graph.constants import Constant
 from tilewright.graph.nodes import Foreign
 from tilewright.runtime.arrays import HOST, Device, library_of
 from tilewright.runtime.log import CHOICES, log
+from tilewright.runtime.recent import Recent
 from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor
 
 _REMEMBERED_SIZES, _REMEMBERED_WEIGHTS = 1024, 8
