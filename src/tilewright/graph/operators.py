@@ -1,6 +1,6 @@
 """Operators that both front ends have, written as primitives. Fusion makes each of them one kernel again."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from math import inf, prod
 from typing import Any
@@ -14,7 +14,7 @@ from tilewright.graph.builder import Builder, Operand, broadcast_shapes, full
 from tilewright.graph.constants import constant, value_of
 from tilewright.graph.views import View, memory_order
 from tilewright.scalar.expr import Expr, apply
-from tilewright.scalar.functions import equal, less, log1p, logical_not, rsqrt, select
+from tilewright.scalar.functions import FUNCTIONS, equal, less, log1p, logical_not, rsqrt, select
 from tilewright.tiling.problem import Window
 
 
@@ -26,6 +26,13 @@ def wide(x: View) -> DType:
 def along(vector: View, axis: int, rank: int) -> View:
     """A vector, ready to broadcast along one axis of a tensor."""
     return vector.unsqueeze(*(other for other in range(rank) if other != axis % rank))
+
+
+def clip(map_: Callable[..., View], x: View, low: Operand | None, high: Operand | None) -> View:
+    """Either bound may be absent. `map_` is the front end's own, which settles the result's type."""
+    for op, bound in (("max", low), ("min", high)):
+        x = x if bound is None else map_(FUNCTIONS[op], x, bound)
+    return x
 
 
 def mean(g: Builder, x: View, axes: Sequence[int], dtype: DType | None = None, correction: float = 0) -> View:

@@ -89,9 +89,7 @@ def _where(c: Context, condition: View, x: View, y: View) -> View:
 
 @operator("Clip")
 def _clip(c: Context, x: View, min: Operand | None = None, max: Operand | None = None) -> View:
-    for op, bound in (("max", min), ("min", max)):
-        x = x if bound is None else c.g.map(FUNCTIONS[op], x, bound)
-    return x
+    return operators.clip(c.g.map, x, min, max)
 
 
 @operator("LeakyRelu", "PRelu")

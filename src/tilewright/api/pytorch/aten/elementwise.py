@@ -87,9 +87,7 @@ def _leaky_relu(c: Call, x: View, negative_slope: float = 0.01) -> View:
 
 @operator("clamp clamp.Tensor")
 def _clamp(c: Call, x: View, min: Operand | None = None, max: Operand | None = None) -> View:
-    for op, bound in (("max", min), ("min", max)):
-        x = x if bound is None else c.map(FUNCTIONS[op], x, bound)
-    return x
+    return operators.clip(c.map, x, min, max)
 
 
 @operator("hardtanh")
