@@ -50,6 +50,10 @@ class Program:
             return self.target.sweeps.seconds(step.work, self.target.machine)
         return step.work.price.seconds if step.work else 0.0
 
+    @property
+    def total_seconds(self) -> float:
+        return sum(map(self.seconds, self.steps))
+
     def sources(self, work: AnySchedule | Sweep) -> Mapping[str, str]:
         if isinstance(work, Sweep):
             return self.target.sweeps.sources(work, self.target.machine)

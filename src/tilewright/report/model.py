@@ -61,10 +61,9 @@ def _ports(views: Mapping[str, View]) -> list[str]:
 def explain_program(program: Program) -> str:
     graph, arena = program.graph, program.arena
     foreign = Counter(node.operator for node in graph.nodes if isinstance(node, Foreign))
-    seconds = sum(map(program.seconds, program.steps))
     lines = [
         f"model of {launches(program)} launches on {program.target.machine.name}",
-        f"predicted {duration(seconds)}{', without what is left to PyTorch' * bool(foreign)}",
+        f"predicted {duration(program.total_seconds)}{', without what is left to PyTorch' * bool(foreign)}",
         f"activations take {arena.nbytes:,} bytes; the most alive at once is {arena.peak_bytes:,}",
         *section("Inputs", _ports(graph.inputs)),
         *section("Outputs", _ports(graph.outputs)),

@@ -39,7 +39,7 @@ class ModelPlan(Plan):
 
     @property
     def predicted_seconds(self) -> float:
-        return sum(map(self._program.seconds, self._program.steps))
+        return self._program.total_seconds
 
     def explain(self) -> str:
         """Every launch, each padded tensor with its reason, the memory, and the operators left to PyTorch."""
