@@ -63,6 +63,11 @@ def test_numpy_rules_for_batches_vectors_and_empty_axes(device, a, b, storage):
     check_matmul(a, b, device=device, dtypes=natural(device), storages=(storage,) * 3, residual="dense")
 
 
+def test_more_batch_axes_than_numpy_broadcasts():
+    a, b = torch.arange(12.0).reshape(3, *[1] * 40, 2, 2), torch.arange(8.0).reshape(2, 2, 2)
+    assert torch.equal(tw.matmul(a, b).reshape(3, 2, 2, 2), a.reshape(3, 1, 2, 2) @ b)
+
+
 def test_a_deep_and_wide_product(device):
     check_matmul((310, 2100), (2100, 700), device=device, dtypes=natural(device), bias=(700,), activation="relu")
 
@@ -133,6 +138,7 @@ A = np.ones((4, 4), np.float32)
         (A, A, {"activation": "gelo"}, "did you mean 'gelu'"),
         (A, A, {"activation": ["relu"]}, "no valid option"),
         (A, A, {"alpha": "2"}, "real number"),
+        (A, A, {"alpha": 10**400}, "the largest float"),
         (A, A, {"out": np.broadcast_to(A, A.shape)}, "read-only"),
         (A, A, {"out": np.ones((4, 5), np.float32)}, "out has shape"),
         (A, A, {"out": torch.ones(4).expand(4, 4)}, "share memory"),
@@ -161,8 +167,10 @@ def test_prepacked_weights_are_a_copy_that_only_b_may_be():
         tw.matmul(A, tw.prepack(np.ones((4, 4, 4, 4), np.float32)))
 
 
-def test_a_tensor_without_memory_is_refused():
-    whole, freed = torch.ones(4, 4), torch.ones(4, 4)
+@pytest.mark.parametrize("first", [0, 3])
+def test_a_tensor_without_memory_is_refused(first):
+    whole, freed = torch.ones(4, 4), torch.ones(8, 4)
+    freed = freed[first:][:4]
     freed.untyped_storage().resize_(0)  # as FSDP does between layers
     for use in (lambda x: tw.matmul(whole, x), lambda x: tw.matmul(whole, whole, out=x), tw.prepack):
         with pytest.raises(tw.InputError, match="no memory of its own"):

@@ -106,3 +106,11 @@ def test_the_command_reads_a_table(tmp_path):
 def test_the_command_measures(device):
     result = CliRunner().invoke(app, ["pad", "64x64x1020_f16xf16xf32", "--machine", device, "--measure", "--json"])
     assert min(json.loads(result.stdout)["measured"]["seconds"]["Tilewright"].values()) > 0
+
+
+@pytest.mark.parametrize("array", [np.broadcast_to(np.ones(4), (2**26, 4)), torch.ones(4).expand(2**26, 4)])
+def test_padding_that_no_memory_holds_is_refused(array):
+    with pytest.raises(tw.InputError, match="under 2 GiB"):
+        tw.pad_rows(array, 2**50)
+    with pytest.raises(tw.DeviceError, match="out of memory on cpu"):
+        tw.pad_rows(array, 2**30)

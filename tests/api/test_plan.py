@@ -92,3 +92,17 @@ def test_a_hopper_file_whose_clusters_do_not_fit_is_refused(tmp_path, old, new):
     (path := tmp_path / "mine.toml").write_text(machine_file(load_machine("h100")).replace(old, new))
     with pytest.raises(tw.InputError, match="resident_clusters that fit"):
         tw.plan("100x200x300", machine=path)
+
+
+def test_an_edited_machine_file_is_read_again(tmp_path):
+    a, text = np.ones((32, 32), np.float32), machine_file(load_machine("n150"))
+    (path := tmp_path / "mine.toml").write_text(text)
+    assert (tw.matmul(a, a, machine=path) == 32).all()
+    path.write_text(text.replace("fp32 = true", "fp32 = false"))
+    with pytest.raises(tw.PlanError, match="has no fp32"):
+        tw.matmul(a, a, machine=path)
+
+
+def test_an_example_with_a_bad_alpha_is_refused():
+    with pytest.raises(tw.InputError, match="real number"):
+        tw.plan(tw.matmul, [np.ones((4, 4))] * 2, {"alpha": "2"})

@@ -63,3 +63,25 @@ resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
     assert first.returncode == (-signal.SIGXFSZ if action == "SIG_DFL" else 0)
     assert not list(tmp_path.glob("[0-9a-f]*"))
     assert run_python("-c", CHECKED_CALL, TILEWRIGHT_CACHE_DIR=str(tmp_path)).returncode == 0
+
+
+def test_a_read_only_folder_is_read_and_left_alone(tmp_path):
+    # Root may write anywhere. It becomes another user once the first call has imported all that calls need.
+    script = """
+import os
+os.chdir(os.environ["TILEWRIGHT_CACHE_DIR"])
+os.environ["TILEWRIGHT_CACHE_DIR"] = "."
+os.chmod(".", 0o555)
+if os.getuid() == 0:
+    os.setuid(65534)
+assert not os.access(".", os.W_OK)
+assert (tw.matmul(a, a, activation="relu") == 64).all()
+assert (tw.matmul(a, a, alpha=2) == 128).all()
+"""
+    warm = CHECKED_CALL + 'tw.matmul(a, a, activation="relu")'
+    assert run_python("-c", warm, TILEWRIGHT_CACHE_DIR=str(tmp_path)).returncode == 0
+    entries = sorted(tmp_path.iterdir())
+    result = run_python("-c", CHECKED_CALL + script, TILEWRIGHT_CACHE_DIR=str(tmp_path), TILEWRIGHT_DEBUG="2")
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("compiled") == 1
+    assert sorted(tmp_path.iterdir()) == entries

@@ -11,6 +11,8 @@ from tilewright.api.packed import Packed
 from tilewright.api.plan import Plan
 from tilewright.dtypes import DType
 from tilewright.errors import InputError
+from tilewright.hardware.catalog import is_machine_file
+from tilewright.hardware.machine import Machine
 from tilewright.runtime.arrays import HOST, Device, Library, Signature, library_of
 from tilewright.runtime.log import CHOICES, log
 from tilewright.tiling.search import search
@@ -68,7 +70,7 @@ class _Prepared:
         operation: Operation,
         signatures: tuple[Any, ...],
         options: tuple[object, ...],
-        machine: MachineName,
+        machine: MachineName | Machine,
         plan: Plan | None,
     ) -> None:
         tensors, device = describe(operation, signatures)
@@ -130,8 +132,10 @@ def call(
     plan: Plan | None,
 ) -> Any:
     used, addresses, signatures = inspect(operation, arrays)
+    # A file may have been edited since the last call, so its path is no key.
+    target = find_machine(machine) if machine is not None and is_machine_file(machine) else machine
     try:
-        prepared = _prepared(operation, signatures, options, machine, plan)
+        prepared = _prepared(operation, signatures, options, target, plan)
     except TypeError:
         refuse_unhashable(*options, machine, plan)
         raise

@@ -13,7 +13,7 @@ from tilewright.errors import InputError
 from tilewright.tiling.problem import Conv, Epilogue, Window
 from tilewright.tiling.tensor import Tensor
 
-Sizes: TypeAlias = int | tuple[int, ...] | list[int]
+PerAxis: TypeAlias = int | tuple[int, ...] | list[int]
 CHANNELS_FIRST, CHANNELS_LAST = (0, 1, 2, 3), (0, 2, 3, 1)
 
 
@@ -21,9 +21,9 @@ def conv2d(
     x: Any,
     w: Any,
     *,
-    stride: Sizes = 1,
-    padding: Sizes | str = 0,
-    dilation: Sizes = 1,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
     groups: int = 1,
     bias: Any = None,
     residual: Any = None,

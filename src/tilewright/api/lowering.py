@@ -2,37 +2,39 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
+from operator import mul
 
 from tilewright.dtypes import FLOATS, DType, parse_dtype, promote
 from tilewright.errors import InputError
 from tilewright.tiling.problem import Problem
-from tilewright.tiling.tensor import Tensor
+from tilewright.tiling.tensor import Axis, Tensor
 
 
 @dataclass(frozen=True)
 class Lowered:
     """`result` is the output as the user sees it.
 
-    Batch axes that the problem has no room for are `repeats`: an extent, and each tensor's stride.
+    Batch axes that the problem has no room for are `repeats`.
     """
 
     problem: Problem
     result: Tensor
-    repeats: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    repeats: tuple[Axis, ...] = ()
 
     def offsets(self) -> list[list[int]]:
         """For each run of the kernel, the bytes to add to each tensor's address."""
         if self.repeats and not self.result.size:
             return []
-        return [
-            [
-                tensor.dtype.itemsize
-                * sum(i * strides[slot] for i, (_, strides) in zip(index, self.repeats, strict=True))
-                for slot, tensor in enumerate(self.problem.tensors)
+        sizes = [tensor.dtype.itemsize for tensor in self.problem.tensors]
+        offsets = [[0] * len(sizes)]
+        for extent, strides in self.repeats:
+            steps = list(map(mul, strides, sizes))
+            offsets = [
+                [start + index * step for start, step in zip(starts, steps, strict=True)]
+                for starts in offsets
+                for index in range(extent)
             ]
-            for index in product(*(range(extent) for extent, _ in self.repeats))
-        ]
+        return offsets
 
 
 def result_tensor(

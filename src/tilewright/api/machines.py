@@ -32,8 +32,10 @@ def device_of(machine: Machine) -> Device:
     return Device("cuda") if isinstance(machine, Gpu) else HOST
 
 
-def find_machine(name: MachineName, device: Device | None = None) -> Machine:
+def find_machine(name: MachineName | Machine, device: Device | None = None) -> Machine:
     """With no name, the machine is that of `device`, or else the best one present."""
+    if isinstance(name, Machine):
+        return name
     if name is None:
         device = device or best_device()
         if device.kind not in ("cpu", "cuda"):

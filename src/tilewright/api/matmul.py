@@ -1,21 +1,23 @@
 """Matrix multiplication, by NumPy's rules."""
 
 import sys
+from itertools import zip_longest
 from math import gcd
 from numbers import Real
 from typing import Any
 
-import numpy as np
 from msgspec.structs import replace
 
-from tilewright.api.call import Operation, call
+from tilewright.api.call import OUT, Operation, call
 from tilewright.api.lowering import Lowered, addend, result_tensor
 from tilewright.api.machines import MachineName
 from tilewright.api.plan import Plan
 from tilewright.api.tracking import is_tracked
 from tilewright.errors import InputError
 from tilewright.tiling.problem import Epilogue, Matmul
-from tilewright.tiling.tensor import Tensor, merge_axes
+from tilewright.tiling.tensor import Axis, Tensor, merge_axes
+
+_B = 1  # its slot among a problem's tensors
 
 
 def matmul(
@@ -38,14 +40,12 @@ def matmul(
     broadcasting and 1-D operands follow `numpy.matmul`; `bias` and `residual` broadcast to the result.
     `b` may come from `prepack`. `plan` pins the choices of an earlier plan.
     """
-    if not isinstance(alpha, float | Real):
-        raise InputError(f"alpha={alpha!r} must be a real number, such as 1.0")
+    scalars = () if type(alpha) is float and alpha == 1 else scalars_of(alpha)
     if is_tracked(a, b, bias, residual):
         from tilewright.api.pytorch import ops
 
         pins = {"out_dtype": out_dtype, "precision": precision, "machine": machine, "plan": plan}
         return ops.matmul(a, b, out=out, bias=bias, residual=residual, activation=activation, alpha=alpha, **pins)
-    scalars = () if alpha == 1 else (float(alpha),)
     if "ttnn" in sys.modules and isinstance(a, sys.modules["ttnn"].Tensor):
         from tilewright.api.ttnn_matmul import ttnn_matmul
 
@@ -53,6 +53,23 @@ def matmul(
         return ttnn_matmul(a, b, out, has_addends, activation, out_dtype, precision, machine, plan)
     options = (activation, out_dtype, precision, bool(scalars))
     return call(MATMUL, (a, b, out, bias, residual), options, scalars, machine, plan)
+
+
+def scalars_of(alpha: object) -> tuple[float, ...]:
+    """What a kernel takes at run time: nothing, if it need not scale."""
+    if not isinstance(alpha, float | Real):
+        raise InputError(f"alpha={alpha!r} must be a real number, such as 1.0")
+    try:
+        return () if alpha == 1 else (float(alpha),)
+    except OverflowError:
+        raise InputError(f"alpha is over {sys.float_info.max:.1e}, the largest float; use a smaller one") from None
+
+
+def _common_batch(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    pairs = list(zip_longest(reversed(a), reversed(b), fillvalue=1))
+    if any(left != right and 1 not in (left, right) for left, right in pairs):
+        raise InputError(f"the batch axes {a} of a and {b} of b must be equal or 1")
+    return tuple(right if left == 1 else left for left, right in reversed(pairs))
 
 
 def lower_matmul(
@@ -76,10 +93,7 @@ def lower_matmul(
         raise InputError(
             f"a of shape {a.shape} has {depth[0]} columns, but b of shape {b.shape} has {b_depth[0]} rows; {fix}"
         )
-    try:
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    except ValueError:
-        raise InputError(f"the batch axes {a.shape[:-2]} of a and {b.shape[:-2]} of b must be equal or 1") from None
+    batch = _common_batch(a.shape[:-2], b.shape[:-2])
     shape = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
     result = result_tensor(a, b, out, out_dtype, shape)
 
@@ -99,22 +113,23 @@ def lower_matmul(
     return Lowered(Matmul(a, b, out, Epilogue.standard(tuple(addends), activation, scaled), precision), result, repeats)
 
 
-def _with_two_batch_axes(
-    tensors: list[Tensor],
-) -> tuple[tuple[tuple[int, tuple[int, ...]], ...], list[Tensor]]:
+def _with_two_batch_axes(tensors: list[Tensor]) -> tuple[tuple[Axis, ...], list[Tensor]]:
     """Merges batch axes with each other, and with m where `b` is shared. Returns those left over too."""
-    *batch, m, _ = tensors[2].shape
+    *batch, m, _ = tensors[OUT].shape
     axes = merge_axes(batch, [tensor.strides[:-2] for tensor in tensors])
-    rows = (m, tuple(tensor.strides[-2] * (slot != 1) for slot, tensor in enumerate(tensors)))
-    if axes and axes[-1][1][1] == 0:
-        joined = merge_axes([axes[-1][0], m], list(zip(axes[-1][1], rows[1], strict=True)))
-        if len(joined) == 1:
+    row_strides = tuple(0 if slot == _B else tensor.strides[-2] for slot, tensor in enumerate(tensors))
+    rows: Axis = m, row_strides
+    if axes:
+        count, batch_strides = axes[-1]
+        joined = merge_axes([count, m], list(zip(batch_strides, row_strides, strict=True)))
+        if batch_strides[_B] == 0 and len(joined) == 1:
             axes, rows = axes[:-1], joined[0]
-    *repeats, outer, inner = [(1, (0,) * len(tensors))] * (2 - len(axes)) + axes
+    unit: Axis = 1, (0,) * len(tensors)
+    *repeats, outer, inner = [unit] * (2 - len(axes)) + axes
 
     def reshaped(slot: int, tensor: Tensor) -> Tensor:
         kept = [(extent, strides[slot]) for extent, strides in (outer, inner, rows)]
-        if slot == 1:
+        if slot == _B:  # whose rows run along n
             kept[-1] = tensor.axes[-2]
         alignment = gcd(tensor.alignment, *(strides[slot] * tensor.dtype.itemsize for _, strides in repeats))
         return replace(tensor.with_axes([*kept, tensor.axes[-1]]), alignment=alignment)

@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.api.machines import MachineName, find_machine
 from tilewright.api.workload import parse_workload
 from tilewright.dtypes import DType
-from tilewright.errors import InputError
+from tilewright.errors import DeviceError, InputError
 from tilewright.hardware.catalog import load_machine, machine_names
 from tilewright.hardware.machine import AmdGpu, Machine
 from tilewright.report.padding import explain_padding
@@ -70,9 +70,16 @@ def pad_rows(array: Any, pad_bytes: int | None = None, *, machine: MachineName =
         where = library.device(device)
         target = _amd_machine(device) if where.kind == "rocm" and machine is None else find_machine(machine, where)
         pad_bytes = preferred_pitch(target, DType.u8, row * itemsize).pad_bytes
-    if not isinstance(pad_bytes, Integral) or pad_bytes < 0 or not itemsize or pad_bytes % itemsize:
-        raise InputError(f"pad_bytes={pad_bytes!r} must be whole {itemsize}-byte elements, such as {32 * itemsize}")
-    padded = _zeros(array, (*shape[:-1], row + int(pad_bytes) // itemsize))[..., :row]
+    if not isinstance(pad_bytes, Integral) or not 0 <= pad_bytes < 2**31 or not itemsize or pad_bytes % itemsize:
+        raise InputError(
+            f"pad_bytes={pad_bytes!r} must be whole {itemsize}-byte elements, under 2 GiB, such as {32 * itemsize}"
+        )
+    pitch = row + int(pad_bytes) // itemsize
+    try:
+        padded = _zeros(array, (*shape[:-1], pitch))[..., :row]
+    except (MemoryError, RuntimeError) as error:  # the second is PyTorch's
+        nbytes = prod(shape[:-1]) * pitch * itemsize
+        raise DeviceError(f"out of memory on {library.device(device)}: {nbytes:,} bytes of padded rows") from error
     padded[...] = array
     return padded
 

@@ -11,10 +11,7 @@ import numpy as np
 from tilewright.api.machines import MachineName, backend_of, check_runs_on, find_machine
 from tilewright.errors import InputError, PlanError
 from tilewright.hardware.catalog import AnyMachine
-from tilewright.hardware.machine import Record
-from tilewright.report.figures import decision_figures
-from tilewright.report.page import page
-from tilewright.report.text import explain
+from tilewright.hardware.machine import Machine, Record
 from tilewright.runtime.arrays import Device
 from tilewright.scalar.meaning import evaluate
 from tilewright.tiling.problem import Epilogue, Problem
@@ -50,11 +47,13 @@ class Plan:
 
     def explain(self) -> str:
         """The plan, its predicted time and bound, every launch, and why the runners-up lost."""
+        from tilewright.report.text import explain
+
         return explain(self._decision, self._runs)
 
     def source(self) -> str:
         """The kernels' source, file after file."""
-        return "\n".join(text for text in self._sources().values())
+        return "\n".join(self._sources().values())
 
     def to_json(self) -> str:
         schedule = self._schedule
@@ -79,13 +78,13 @@ class Plan:
 
     def _facts(self) -> dict[str, Any]:
         price, saved = self._schedule.price, msgspec.json.decode(self.to_json())
-        facts = {"predicted_seconds": price.seconds, "bound": price.bound, "limits": price.limits}
+        facts = {"predicted_seconds": self.predicted_seconds, "bound": price.bound, "limits": price.limits}
         return {**facts, "steps": self._schedule.steps, "plan": saved}
 
     def _page(self) -> str:
-        return page(
-            explain(self._decision, self._runs, with_maps=False), decision_figures(self._decision), self._sources()
-        )
+        from tilewright.report.page import decision_page
+
+        return decision_page(self._decision, self._runs, self._sources())
 
     def _files(self) -> dict[str, str]:
         return self._sources() | {"plan.json": self.to_json()}
@@ -93,7 +92,7 @@ class Plan:
     def _sources(self) -> dict[str, str]:
         return dict(backend_of(self._schedule.machine).sources(self._schedule))
 
-    def _pinned(self, problem: Problem, name: MachineName, device: Device) -> AnySchedule:
+    def _pinned(self, problem: Problem, name: MachineName | Machine, device: Device) -> AnySchedule:
         """This plan's choices for another m or batch, checked against the machine that will run them."""
         own, machine = self._schedule.problem, self._schedule.machine
         if (type(own), own.extents[2:], own.dtype) != (type(problem), problem.extents[2:], problem.dtype):

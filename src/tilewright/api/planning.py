@@ -10,8 +10,8 @@ from tilewright.api.call import describe, inspect, refuse_unhashable
 from tilewright.api.compile import compile, is_model_path
 from tilewright.api.lowering import Lowered
 from tilewright.api.machines import MachineName, backend_of, find_machine
+from tilewright.api.matmul import scalars_of
 from tilewright.api.plan import Plan
-from tilewright.api.tuning import tuned
 from tilewright.api.workload import OPERATIONS, parse_workload
 from tilewright.errors import InputError
 from tilewright.hardware.machine import Machine
@@ -38,6 +38,8 @@ def plan(
     """
     if not isinstance(overrides, Mapping | None):
         raise InputError(f"overrides={overrides!r} must be a mapping, such as {{'block_n': 128}}")
+    if not isinstance(kwargs, Mapping | None):
+        raise InputError(f"kwargs={kwargs!r} must be a mapping, such as {{'activation': 'gelu'}}")
     is_module = callable(workload) and workload not in OPERATIONS and "torch" in sys.modules
     if tune and (is_module or is_model_path(workload)):
         raise InputError("tune applies to one matmul or convolution, not to a model; leave it out")
@@ -69,7 +71,11 @@ def plan_lowered(lowered: Lowered, machine: Machine, overrides: Mapping[str, Any
             raise InputError("tune goes with neither policy nor dram; leave it out")
         return plan_product(lowered, machine, overrides)
     decision = search(backend_of(machine), lowered.problem, machine, overrides)
-    return Plan(tuned(decision) if tune else decision, runs=prod(extent for extent, _ in lowered.repeats))
+    if tune:
+        from tilewright.api.tuning import tuned
+
+        decision = tuned(decision)
+    return Plan(decision, runs=prod(extent for extent, _ in lowered.repeats))
 
 
 def _lower_example(
@@ -81,9 +87,10 @@ def _lower_example(
     except TypeError as error:
         raise InputError(f"args and kwargs do not fit {function.__name__}: {error}") from None
     tensors, device = describe(operation, inspect(operation, [given.pop(name, None) for name in operation.arrays])[2])
-    named, _ = given.pop("machine", None), given.pop("plan", None)
+    named = given.pop("machine", None)
+    given.pop("plan", None)
     given = {key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
     refuse_unhashable(*given.values())
     if "alpha" in given:
-        given["scaled"] = given.pop("alpha") != 1
-    return operation.lower(*tensors, **given), find_machine(machine or named, device)
+        given["scaled"] = bool(scalars_of(given.pop("alpha")))
+    return operation.lower(*tensors, **given), find_machine(named if machine is None else machine, device)

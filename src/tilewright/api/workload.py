@@ -58,7 +58,7 @@ def parse_workload(text: str, machine: Machine, dtype: object = None) -> Workloa
 def _convolution(name: str, dtype: DType) -> Workload:
     """Images and filters are channels-last. An option may be a pair, as in stride=2x1."""
     given: dict[str, Any] = {}
-    for entry in name.removeprefix("conv:").split(","):
+    for entry in name.removeprefix("conv:").rstrip(", ").split(","):
         key, _, value = (part.strip() for part in entry.partition("="))
         if key not in (*CONV_SIZES, *CONV_OPTIONS):
             raise unknown("convolution key", key, (*CONV_SIZES, *CONV_OPTIONS))

@@ -3,7 +3,7 @@
 import json
 import os
 import tomllib
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -22,16 +22,33 @@ def machine_names() -> list[str]:
     return sorted(path.stem for path in _FOLDER.glob("*.toml"))
 
 
+def is_machine_file(name: object) -> bool:
+    return isinstance(name, os.PathLike) or (isinstance(name, str) and name.lower().endswith(".toml"))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path} as UTF-8 text: {error}") from None
+
+
+def _parse(text: str, path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"cannot read {path} as TOML: {error}") from None
+
+
 def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"cannot read {path} as UTF-8 TOML: {error}") from None
+    return _parse(_read(path), path)
 
 
-def _read_machine(path: Path) -> Machine:
+@lru_cache(16)
+def _machine_in(text: str, path: Path) -> Machine:
+    """Remembered by the text, so that an edited file is parsed again."""
     try:
-        machine: Machine = msgspec.convert(read_toml(path), AnyMachine)
+        machine: Machine = msgspec.convert(_parse(text, path), AnyMachine)
     except msgspec.ValidationError as error:
         raise InputError(f"machine file {path}: {error}; `tilewright machines NAME` prints a model") from None
     return machine
@@ -41,13 +58,13 @@ def _read_machine(path: Path) -> Machine:
 def _built_in(name: str) -> Machine:
     if name not in machine_names():
         raise unknown("machine", name, ["cpu", "cuda", *machine_names(), "the path of a .toml file"])
-    return _read_machine(_FOLDER / f"{name}.toml")
+    return load_machine(_FOLDER / f"{name}.toml")
 
 
 def load_machine(name: str | os.PathLike[str]) -> Machine:
-    if isinstance(name, os.PathLike) or name.lower().endswith(".toml"):
-        return _read_machine(Path(name))
-    return _built_in(name.strip().lower())
+    if is_machine_file(name):
+        return _machine_in(_read(Path(name)), Path(name))
+    return _built_in(str(name).strip().lower())
 
 
 def _toml(value: Any) -> str:

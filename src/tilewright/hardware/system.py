@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import resource
 from collections.abc import Callable
 from itertools import takewhile
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from tilewright.hardware.machine import Cache
 
 _CPU = Path("/sys/devices/system/cpu/cpu0")
+_CACHE_FILES = ("type", "level", "coherency_line_size", "number_of_sets", "ways_of_associativity")
 
 
 def usable_cores() -> int:
@@ -16,7 +18,10 @@ def usable_cores() -> int:
 
 
 def memory_bytes() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    """The machine's memory, or this process's cap if that is less."""
+    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    cap, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return installed if cap == resource.RLIM_INFINITY else min(installed, cap)
 
 
 def cpu_facts() -> dict[str, str]:
@@ -30,16 +35,7 @@ def data_cache(level: int) -> Cache | None:
     """The geometry of a data cache, or None where the kernel does not tell."""
     for folder in _CPU.glob("cache/index*"):
         try:
-            kind, found, *geometry = (
-                (folder / name).read_text().strip()
-                for name in (
-                    "type",
-                    "level",
-                    "coherency_line_size",
-                    "number_of_sets",
-                    "ways_of_associativity",
-                )
-            )
+            kind, found, *geometry = ((folder / name).read_text().strip() for name in _CACHE_FILES)
         except OSError:
             continue
         if kind != "Instruction" and int(found) == level and all(map(int, geometry)):

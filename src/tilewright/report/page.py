@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from tilewright.report.drawing import WIDTH, Figure
+from tilewright.report.figures import decision_figures
+from tilewright.report.text import explain
+from tilewright.tiling.search import Decision
 
 
 def page(explanation: str, figures: Sequence[Figure], sources: Mapping[str, str]) -> str:
@@ -16,3 +19,7 @@ def page(explanation: str, figures: Sequence[Figure], sources: Mapping[str, str]
     return environment.get_template("page.html").render(
         title=title, summary=summary, sections=sections, figures=drawn, sources=sources, width=WIDTH
     )
+
+
+def decision_page(decision: Decision, runs: int, sources: Mapping[str, str]) -> str:
+    return page(explain(decision, runs, with_maps=False), decision_figures(decision), sources)

@@ -122,7 +122,8 @@ class _Torch(Library):
             address, strides = array.data_ptr(), array.stride()
         except RuntimeError:
             raise InputError(f"a {array.layout} tensor has no plain storage; pass a dense one") from None
-        if not address and array.numel() and not array.is_meta:
+        # Freed storage lies at address 0, so a view of it lies at its own offset.
+        if address == array.storage_offset() * array.itemsize and array.numel() and not array.is_meta:
             raise InputError(f"this {type(array).__name__} has no memory of its own; pass a plain tensor that has")
         return array, address, (self, array.shape, strides, array.dtype, array.device, address % MAX_ALIGNMENT)
 

@@ -4,19 +4,21 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from hashlib import sha256
 from pathlib import Path
-
-from platformdirs import user_cache_path
 
 from tilewright.runtime.files import write_atomically
 from tilewright.runtime.log import SOURCE, TIMINGS, log
 
-_CHECKSUM_BYTES = sha256().digest_size
+_CHECKSUM_BYTES = 32
 
 
 def compiled(source: str, target: str, compile_source: Callable[[], bytes]) -> bytes:
     """The binary of `source`. `target` names all else that it depends on: compiler, flags, processor."""
+    # Planning imports this module but compiles nothing, and these take longer to load than a plan to make.
+    from hashlib import sha256
+
+    from platformdirs import user_cache_path
+
     key = sha256(f"{target}\0{source}".encode())
     folder = Path(os.environ.get("TILEWRIGHT_CACHE_DIR") or user_cache_path("tilewright"))
     path = folder / key.hexdigest()

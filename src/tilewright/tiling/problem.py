@@ -82,8 +82,8 @@ class Matmul(Contraction, frozen=True, tag="matmul"):
     """out[i, j, m, n] = Σ a[i, j, m, k] · b[i, j, n, k]. There are always two batch axes."""
 
     def __post_init__(self) -> None:
-        (*batch, m, k), n = self.a.shape, self.b.shape[2] if len(self.b.shape) == 4 else 0
-        self._check_shapes((*batch, n, k), (*batch, m, n))
+        (outer, inner, m, k), (_, _, n, _) = self.a.shape, self.b.shape
+        self._check_shapes((outer, inner, n, k), (outer, inner, m, n))
 
     @property
     def extents(self) -> tuple[int, int, int, int]:

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 from tilewright.dtypes import DType
 from tilewright.scalar.expr import READS, REDUCTIONS, Expr, fold, nodes
 from tilewright.tiling.schedule import Kernel
-from tilewright.tiling.tensor import Tensor, merge_axes
+from tilewright.tiling.tensor import Axis, Tensor, merge_axes
 
 _SHORT_AXIS = 8
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class Sweep:
         tensors, rank = (out, *inputs), len(out.shape)
         largest = max(tensors, key=lambda tensor: tensor.distinct_bytes)
 
-        def merged(axes: Sequence[int], guide: Tensor) -> list[tuple[int, tuple[int, ...]]]:
+        def merged(axes: Sequence[int], guide: Tensor) -> list[Axis]:
             order = sorted(axes, key=lambda axis: -abs(guide.strides[axis]))
             return merge_axes([out.shape[axis] for axis in order], [[t.strides[a] for a in order] for t in tensors])
 

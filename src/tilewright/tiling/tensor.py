@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import gcd, prod
+from typing import TypeAlias
 
 from msgspec.structs import replace
 
@@ -14,6 +15,10 @@ from tilewright.layout import Layout
 
 _ADDRESS_BITS = 58
 MAX_ALIGNMENT = 16  # no kernel depends on more, so more would only split the caches
+
+
+# An axis that several tensors share: its extent, and the stride of each.
+Axis: TypeAlias = tuple[int, tuple[int, ...]]
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -100,9 +105,9 @@ class Tensor(Record, frozen=True, omit_defaults=True):
         return self.with_axes([(full, stride * (own == full)) for (own, stride), full in zip(axes, shape, strict=True)])
 
 
-def merge_axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[tuple[int, tuple[int, ...]]]:
-    """The fewest axes that walk several tensors of one shape together: each an extent, and every stride."""
-    merged: list[tuple[int, tuple[int, ...]]] = []
+def merge_axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[Axis]:
+    """The fewest axes that walk several tensors of one shape together."""
+    merged: list[Axis] = []
     for extent, *steps in zip(shape, *strides, strict=True):
         if merged and merged[-1][1] == tuple(step * extent for step in steps):
             merged[-1] = (merged[-1][0] * extent, tuple(steps))
