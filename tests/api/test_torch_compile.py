@@ -89,6 +89,17 @@ def test_plans_list_fused_launches_and_what_is_left():
     assert "wait_for_previous_kernel" in plan.source()
 
 
+def test_a_function_that_breaks_its_graph_has_a_whole_plan():
+    def function(x):
+        y = x.sin()
+        torch._dynamo.graph_break()
+        return y @ y
+
+    plan = tw.plan(function, (torch.randn(4, 4),))
+    assert [graph["launches"] for graph in plan._facts()["graphs"]] == [1, 1]
+    assert "model of 2 graphs" in plan._page()
+
+
 def test_weights_are_read_again_unless_frozen():
     layers, x = [nn.Linear(8, 8) for _ in range(2)], torch.randn(3, 8)
     live = compiled(lambda x: layers[0](x))

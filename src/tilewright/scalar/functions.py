@@ -65,6 +65,11 @@ def softplus(x: Expr) -> Expr:
     return apply("max", x, 0) + log1p(apply("exp", -apply("abs", x)))
 
 
+def gelu(x: Expr, approximate: str) -> Expr:
+    """`approximate` is "none" or "tanh", in ONNX as in PyTorch."""
+    return ACTIVATIONS["gelu_tanh" if approximate == "tanh" else "gelu"](x)
+
+
 def leaky_relu(x: Expr, slope: Term) -> Expr:
     return select(less(x, 0), x * slope, x)
 

@@ -76,7 +76,7 @@ class Executable:
 
     def _start(self, buffer: Buffer) -> Place:
         if buffer not in self._places:
-            self._places[buffer] = self._keep(self._constants.plain(buffer) if buffer.constant else Block(None, 0))
+            self._places[buffer] = self._keep(self._constants.plain(buffer) if buffer.constant else Block(None, 0, 0))
         return self._places[buffer]
 
     def _place(self, view: View) -> Place:

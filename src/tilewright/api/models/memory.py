@@ -1,6 +1,7 @@
-"""Where a running model keeps its constants, and the store that shares them between its shapes."""
+"""Where a running model keeps its arena and its constants. Its shapes share both."""
 
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from tilewright.graph.constants import elements_of
 from tilewright.graph.program import Target
 from tilewright.graph.views import Buffer, View
-from tilewright.runtime.arrays import Device, aligned_bytes
+from tilewright.runtime.arrays import HOST, Device, aligned_bytes
 
 
 @dataclass(frozen=True)
@@ -20,17 +21,30 @@ class Block:
 
     owner: Any
     address: int
+    nbytes: int
 
 
 class Memory(ABC):
     def __init__(self, device: Device) -> None:
         self.device = device
+        self._idle_arenas: list[Block] = []
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Block: ...
 
     @abstractmethod
     def upload(self, elements: NDArray[Any]) -> Block: ...
+
+    def lend_arena(self, nbytes: int) -> Block:
+        with suppress(IndexError):
+            if (arena := self._idle_arenas.pop()).nbytes >= nbytes:
+                return arena
+        return self.allocate(nbytes)
+
+    def take_back(self, arena: Block) -> None:
+        """On the host, fresh pages would cost a fault each. A GPU's allocator itself reuses memory, in stream order."""
+        if self.device == HOST:
+            self._idle_arenas.append(arena)
 
     def stream(self) -> int:
         """The one that is in order with uploads."""
@@ -47,11 +61,11 @@ class Memory(ABC):
 class HostMemory(Memory):
     def allocate(self, nbytes: int) -> Block:
         memory = aligned_bytes(nbytes)
-        return Block(memory, memory.ctypes.data)
+        return Block(memory, memory.ctypes.data, nbytes)
 
     def upload(self, elements: NDArray[Any]) -> Block:
         elements = np.require(elements, requirements="A")
-        return Block(elements, elements.ctypes.data)
+        return Block(elements, elements.ctypes.data, elements.nbytes)
 
 
 class GpuMemory(Memory):
@@ -59,7 +73,7 @@ class GpuMemory(Memory):
         from tilewright.backends.cuda.device import Buffer
 
         buffer = Buffer(nbytes, self.device.number)
-        return Block(buffer, buffer.address)
+        return Block(buffer, buffer.address, nbytes)
 
     def upload(self, elements: NDArray[Any]) -> Block:
         block = self.allocate(elements.nbytes)

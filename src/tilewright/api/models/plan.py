@@ -18,7 +18,23 @@ from tilewright.report.page import page
 from tilewright.tiling.sweep import SweepBackend
 
 
-class ModelPlan(Plan):
+class GraphPlan(Plan):
+    """What sets the plan of any model apart from that of one call."""
+
+    def to_json(self) -> str:
+        raise InputError("a model's plan is not saved: it is derived from the model, and its kernels are cached")
+
+    def __repr__(self) -> str:
+        return f"<Plan for a {self.explain().splitlines()[0]}>"
+
+    def _files(self) -> dict[str, str]:
+        return self._sources() | {"plan.txt": self.explain()}
+
+    def _pinned(self, *_: object) -> NoReturn:
+        raise InputError("plan is a whole model's; pass one from tilewright.plan(tilewright.matmul, ...)")
+
+
+class ModelPlan(GraphPlan):
     """A machine that is described only for padding advice gets that, and no program."""
 
     def __init__(self, graph: Graph, machine: Machine, overrides: Mapping[str, Any] | None = None) -> None:
@@ -47,21 +63,9 @@ class ModelPlan(Plan):
             explain_program(self._scheduled) if self._scheduled else explain_advice(self._machine.name, self._paddings)
         )
 
-    def to_json(self) -> str:
-        raise InputError("a model's plan is not saved: it is derived from the model, and its kernels are cached")
-
-    def __repr__(self) -> str:
-        return f"<Plan for a {self.explain().splitlines()[0]}>"
-
     def _page(self) -> str:
         program = self._scheduled
         return page(self.explain(), *((program_figures(program), self._sources()) if program else ([], {})))
-
-    def _files(self) -> dict[str, str]:
-        return self._sources() | {"plan.txt": self.explain()}
-
-    def _pinned(self, *_: object) -> NoReturn:
-        raise InputError("plan is a whole model's; pass one from tilewright.plan(tilewright.matmul, ...)")
 
     def _facts(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"machine": self._machine.name, "padding": padding_lines(self._paddings)}
@@ -84,7 +88,7 @@ class ModelPlan(Plan):
         return {name: text for text, name in names.items()}
 
 
-class SplitPlan(ModelPlan):
+class SplitPlan(GraphPlan):
     """The plans of a PyTorch function whose graph breaks into several."""
 
     def __init__(self, parts: Sequence[ModelPlan]) -> None:
@@ -97,6 +101,12 @@ class SplitPlan(ModelPlan):
     def explain(self) -> str:
         graphs = (f"graph {number}: {part.explain()}" for number, part in enumerate(self._parts, 1))
         return "\n\n".join([f"model of {len(self._parts)} graphs, with Python between them", *graphs])
+
+    def _page(self) -> str:
+        return page(self.explain(), [], self._sources())
+
+    def _facts(self) -> dict[str, Any]:
+        return {"predicted_seconds": self.predicted_seconds, "graphs": [part._facts() for part in self._parts]}
 
     def _sources(self) -> dict[str, str]:
         return {

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from tilewright.api.models.executable import Executable
-from tilewright.api.models.memory import Block, Constants
+from tilewright.api.models.memory import Constants
 from tilewright.api.models.replay import Replays
 from tilewright.dtypes import DType
 from tilewright.graph.program import Program
@@ -25,7 +25,6 @@ class _OnHost:
         sizes = {name: Tensor.dense(view.dtype, view.shape) for name, view in outputs.items()}
         self.allocators = {name: library.allocator(layout, where) for name, layout in sizes.items()}
         self.arena_bytes = program.arena.nbytes
-        self.idle_arenas: list[Block] = []  # fresh pages would cost a fault each
 
     def __call__(self, addresses: Sequence[int]) -> dict[str, Any]:
         outputs = {name: allocate() for name, allocate in self.allocators.items()}
@@ -34,12 +33,9 @@ class _OnHost:
         return outputs
 
     def run(self, inputs: list[int], outputs: list[int]) -> None:
-        try:
-            arena = self.idle_arenas.pop()
-        except IndexError:
-            arena = self.memory.allocate(self.arena_bytes)
+        arena = self.memory.lend_arena(self.arena_bytes)
         self.executable.run([*inputs, *outputs, arena.address], 0)
-        self.idle_arenas.append(arena)
+        self.memory.take_back(arena)
 
 
 class _OnGpu(_OnHost):

@@ -106,7 +106,7 @@ def _hard_sigmoid(c: Context, x: View, alpha: float = 0.2, beta: float = 0.5) ->
 
 @operator("Gelu")
 def _gelu(c: Context, x: View, approximate: str = "none") -> View:
-    return c.g.map(FUNCTIONS["gelu_tanh" if approximate == "tanh" else "gelu"], x)
+    return c.g.map(partial(functions.gelu, approximate=approximate), x)
 
 
 @operator("IsInf")

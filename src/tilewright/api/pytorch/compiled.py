@@ -12,8 +12,8 @@ from tilewright.api.models.executable import Executable
 from tilewright.api.models.memory import Constants
 from tilewright.api.models.plan import ModelPlan
 from tilewright.api.models.replay import Replay, Replays
-from tilewright.api.pytorch.foreign import Boxed, TorchMemory
 from tilewright.api.pytorch.importer import Alias, Imported, Opaque, Output, import_graph
+from tilewright.api.pytorch.memory import Boxed, TorchMemory
 from tilewright.api.pytorch.traced import is_ours, known
 from tilewright.graph.constants import Constant
 from tilewright.graph.nodes import Foreign
@@ -52,14 +52,12 @@ def _capture(executable: Executable, memory: TorchMemory, addresses: list[int], 
 
 
 class _Specialised:
-    def __init__(
-        self, imported: Imported, constants: Constants, memory: TorchMemory, may_capture: bool, idle_arenas: list[Any]
-    ) -> None:
+    def __init__(self, imported: Imported, constants: Constants, memory: TorchMemory, may_capture: bool) -> None:
         graph, self.results, self.opaque = imported
         machine = find_machine(None, memory.device if memory.device.kind in ("cpu", "cuda") else HOST)
         plan = ModelPlan(graph, machine)
         log(CHOICES, plan)
-        self.executable, self.memory, self.idle_arenas = Executable(plan._program, constants), memory, idle_arenas
+        self.executable, self.memory = Executable(plan._program, constants), memory
         self.positions, self.arena_bytes = [int(name) for name in graph.inputs], plan._program.arena.nbytes
         self.slots = {buffer: len(self.positions) + slot for slot, buffer in enumerate(self.executable.results)}
         whole = {each.view.buffer: each for each in self.results if isinstance(each, Output) and each.is_whole}
@@ -71,21 +69,10 @@ class _Specialised:
         is_plain &= len(plan._program.steps) > 1  # a lone launch gains nothing
         self.replays = Replays() if may_capture and is_plain and memory.device.kind == "cuda" else None
 
-    def _arena(self) -> Any:
-        """On a GPU the allocator reuses memory in stream order. On the host, fresh pages would cost a fault each."""
-        try:
-            arena = self.idle_arenas.pop()
-        except IndexError:
-            arena = None
-        return (
-            arena
-            if arena is not None and len(arena) >= self.arena_bytes
-            else self.memory.allocate(self.arena_bytes).owner
-        )
-
     def __call__(self, arguments: Sequence[Any], addresses: list[int]) -> list[Any]:
         """`addresses` are those of the arguments that are ours."""
-        fresh = [*(allocate() for allocate in self.allocators), self._arena()]
+        arena = self.memory.lend_arena(self.arena_bytes)
+        fresh = [*(allocate() for allocate in self.allocators), arena.owner]
         owners = [*map(arguments.__getitem__, self.positions), *fresh]
         if self.opaque:
             owners[: len(self.positions)] = [
@@ -101,8 +88,7 @@ class _Specialised:
             )
         else:
             owners = self.executable.run(addresses, stream, owners)
-        if self.memory.device == HOST:
-            self.idle_arenas.append(fresh[-1])
+        self.memory.take_back(arena)
         return [self._result(result, arguments, owners) for result in self.results]
 
     def _result(self, result: Any, arguments: Sequence[Any], owners: Sequence[Any]) -> Any:
@@ -137,13 +123,12 @@ class Compiled:
             Recent[_Specialised](_REMEMBERED_SIZES),
             Recent[Mapping[int, Constant]](_REMEMBERED_WEIGHTS),
         )
-        self.idle_arenas: list[Any] = []
 
     def _specialise(self, arguments: Sequence[Any], weights_key: tuple[int, ...]) -> _Specialised:
         positions = [self.tensors[slot] for slot in self.frozen]
         frozen = self.weights.get(weights_key, lambda: {position: known(arguments[position]) for position in positions})
         imported = import_graph(self.module, arguments, frozen, self.memory.native)
-        return _Specialised(imported, self.constants, self.memory, self.may_capture, self.idle_arenas)
+        return _Specialised(imported, self.constants, self.memory, self.may_capture)
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         addresses = [arguments[position].data_ptr() for position in self.tensors]

@@ -1,18 +1,13 @@
-"""Operators that stay with PyTorch, and the memory that it shares with our kernels."""
+"""Operators that stay with PyTorch."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.utils import _pytree as pytree
 
-from tilewright.api.models.memory import Block, Memory
-from tilewright.graph.constants import elements_of
-from tilewright.graph.views import View
-from tilewright.runtime.arrays import Device, library_of
+from tilewright.api.pytorch.memory import Boxed
 from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor
 
 # Known never to wait for the GPU, and to take tensors of any pitch. Pointwise operators are too.
@@ -33,13 +28,6 @@ _PLAIN = (
 )
 
 
-@dataclass(frozen=True)
-class Boxed:
-    """A value that our kernels never read: a tensor of another type or device, say."""
-
-    value: Any
-
-
 def is_plain(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload) and (
         target.name().startswith(_PLAIN) or torch.Tag.pointwise in target.tags
@@ -54,11 +42,6 @@ def is_pure(target: Any) -> bool:
 def is_attention(target: Any) -> bool:
     """Its forward kernels' other results are scratch, whose devices and shapes tracing gets wrong."""
     return "_scaled_dot_product" in str(target) and "backward" not in str(target)
-
-
-def host_tensor(view: View) -> Any:
-    elements = np.array(elements_of(view.buffer)).view(np.uint8)
-    return TorchMemory(torch.device("cpu")).array(torch.from_numpy(elements), view, 0)
 
 
 def may_alias(target: Any) -> bool:
@@ -112,36 +95,3 @@ def caller(
         return [_laid_out(result, layout, must_copy) for result, layout in zip(results, layouts, strict=False)]
 
     return call
-
-
-class TorchMemory(Memory):
-    def __init__(self, native: Any) -> None:
-        library = library_of(torch.Tensor)
-        super().__init__(library.device(native))
-        self.native, self._stream = native, library.stream_getter(self.device)
-
-    def allocate(self, nbytes: int) -> Block:
-        memory = torch.empty(nbytes, dtype=torch.uint8, device=self.native)
-        return Block(memory, memory.data_ptr())
-
-    def upload(self, elements: NDArray[Any]) -> Block:
-        memory = torch.from_numpy(np.require(elements, requirements="W").view(np.uint8)).to(self.native)
-        return Block(memory, memory.data_ptr())
-
-    def stream(self) -> int:
-        return self._stream()
-
-    def synchronize(self) -> None:
-        if self.device != Device("cpu"):
-            torch.cuda.current_stream(self.native).synchronize()
-
-    def array(self, owner: Any, view: View, offset: int) -> Any:
-        if isinstance(owner, Boxed):
-            return owner.value
-        dtype = getattr(torch, view.dtype.long_name)
-        if not view.size:
-            return torch.empty(view.shape, dtype=dtype, device=self.native)
-        typed = owner if owner.dtype is dtype else owner.view(dtype)
-        return typed.as_strided(
-            view.shape, view.strides, typed.storage_offset() + offset // dtype.itemsize + view.offset
-        )

@@ -11,7 +11,8 @@ from torch.utils import _pytree as pytree
 
 from tilewright.api.pytorch.aten.table import OPERATORS, Call, Declined
 from tilewright.api.pytorch.attention import ATTENTION, attend, hides_only
-from tilewright.api.pytorch.foreign import Argument, caller, host_tensor, is_attention, is_plain, is_pure, may_alias
+from tilewright.api.pytorch.foreign import Argument, caller, is_attention, is_plain, is_pure, may_alias
+from tilewright.api.pytorch.memory import host_tensor
 from tilewright.api.pytorch.traced import (
     Sizes,
     Untranslatable,
@@ -127,7 +128,7 @@ class _Importer:
 
     def _translated(self, node: Any, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: Sequence[Any]) -> Any:
         name = node.target.name().removeprefix("aten::") if isinstance(node.target, torch._ops.OpOverload) else ""
-        translate, traced = OPERATORS.get(name if "." in name else f"{name}.default"), node.meta.get("val")
+        translate, traced = OPERATORS.get(name), node.meta.get("val")
         outputs = results_of(node)
         # Constants belong to no device, so PyTorch's scalars on the host fold too.
         device = None if all(each.is_constant for each in inputs if isinstance(each, View)) else self.device

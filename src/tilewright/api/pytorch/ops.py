@@ -11,10 +11,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from tilewright.api.call import call
-from tilewright.api.conv2d import CONV2D, is_channels_last, windows_of
 from tilewright.api.conv2d import conv2d as eager_conv2d
-from tilewright.api.matmul import MATMUL
+from tilewright.api.conv2d import is_channels_last, windows_of
 from tilewright.api.matmul import matmul as eager_matmul
 from tilewright.api.plan import Plan
 from tilewright.dtypes import parse_dtype
@@ -40,6 +38,13 @@ def _plan(text: str | None) -> Plan | None:
     return Plan.from_json(text) if text else None
 
 
+def _options(
+    bias: Any, residual: Any, activation: int, out_dtype: Any, precision: Any, machine: Any, plan: str | None
+) -> dict[str, Any]:
+    pins = {"out_dtype": out_dtype, "precision": precision, "machine": machine, "plan": _plan(plan)}
+    return {"bias": bias, "residual": residual, "activation": _NAMES[activation], **pins}
+
+
 def _run_matmul(
     a: Any,
     b: Any,
@@ -52,9 +57,9 @@ def _run_matmul(
     machine: str | None,
     plan: str | None,
 ) -> Any:
-    scalars = () if alpha == 1 else (alpha,)
-    options = (_NAMES[activation], out_dtype, precision, bool(scalars))
-    return call(MATMUL, (a, b, None, bias, residual), options, scalars, machine, _plan(plan))
+    options = _options(bias, residual, activation, out_dtype, precision, machine, plan)
+    with torch.no_grad():  # or the call would come back to the operator
+        return eager_matmul(a, b, alpha=alpha, **options)
 
 
 def _run_conv2d(
@@ -72,16 +77,9 @@ def _run_conv2d(
     machine: str | None,
     plan: str | None,
 ) -> Any:
-    options = (
-        tuple(stride),
-        tuple(padding) or "same",
-        tuple(dilation),
-        groups,
-        _NAMES[activation],
-        out_dtype,
-        precision,
-    )
-    return call(CONV2D, (x, w, None, bias, residual), options, (), machine, _plan(plan))
+    options = _options(bias, residual, activation, out_dtype, precision, machine, plan)
+    with torch.no_grad():
+        return eager_conv2d(x, w, stride=stride, padding=padding or "same", dilation=dilation, groups=groups, **options)
 
 
 _WINDOW = "int[] stride, int[] padding, int[] dilation, int groups"

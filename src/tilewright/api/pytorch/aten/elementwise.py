@@ -77,7 +77,7 @@ def _invert(c: Call, x: View) -> View:
 
 @operator("gelu")
 def _gelu(c: Call, x: View, approximate: str = "none") -> View:
-    return c.map(FUNCTIONS["gelu_tanh" if approximate == "tanh" else "gelu"], x)
+    return c.map(partial(functions.gelu, approximate=approximate), x)
 
 
 @operator("leaky_relu")

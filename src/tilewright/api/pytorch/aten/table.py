@@ -12,7 +12,7 @@ from tilewright.scalar.expr import Expr
 Sizes = Sequence[int]
 F = TypeVar("F", bound=Callable[..., Any])
 
-# By overload. Each takes a Call and the operator's arguments. None stands for a result that it does not make.
+# By the overload's name, less `aten::`. Each takes a Call and the arguments. None is a result that it does not make.
 OPERATORS: dict[str, Callable[..., View | Sequence[View | None] | None]] = {}
 # PyTorch rewrites these in terms of the others.
 DECOMPOSED = """
@@ -42,7 +42,7 @@ class Call:
 
 def operator(names: str) -> Callable[[F], F]:
     def register(function: F) -> F:
-        OPERATORS.update({name if "." in name else f"{name}.default": function for name in names.split()})
+        OPERATORS.update(dict.fromkeys(names.split(), function))
         return function
 
     return register
