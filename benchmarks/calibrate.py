@@ -34,7 +34,7 @@ CHEAPEST, SAMPLED = 20, 10
 
 
 def planned(text, options, machine):
-    request = Request(machine, None, None, options.get("bias", False), options.get("act"), {})
+    request = Request(machine, bias=options.get("bias", False), activation=options.get("act"))
     return request.plan(text)[1]._decision
 
 

@@ -40,8 +40,7 @@ def matmul(row, most_gflop):
         tall, wide = map(int, row["out_blocks"].split("x"))
         blocks = m // 32 // rows // tall, n // 32 // columns // wide, int(row["in0_block_w"])
         overrides |= dict(zip(("block_m", "block_n", "block_k"), blocks, strict=True))
-    request = Request(row["card"], "bf16", row["fidelity"], False, None, overrides)
-    _, plan = request.plan(f"{m}x{n}x{k}")
+    _, plan = Request(row["card"], "bf16", row["fidelity"]).plan(f"{m}x{n}x{k}", overrides)
     yield "cost model", plan.predicted_seconds * 1e9
     if 2 * m * n * k <= most_gflop * 1e9:
         yield "simulator", plan._schedule.simulate(None).seconds * 1e9

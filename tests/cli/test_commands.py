@@ -1,9 +1,13 @@
 import json
+import os
+from importlib.metadata import version
 
 import pytest
 from support import run_python
+from typer.testing import CliRunner
 
 import tilewright as tw
+from tilewright.cli import app
 
 
 def command(*arguments):
@@ -20,9 +24,9 @@ def test_run_checks_and_times_beside_a_peer(device):
 
 def test_bench_reads_a_table_and_names_the_rows_it_leaves_out(tmp_path):
     (table := tmp_path / "shapes.csv").write_text("m,n,k\n8,16,32\n4096,4096,4096\n")
-    printed = command("bench", table, "--machine", "cpu", "--max-gflop", 1).stdout
+    printed = command("bench", table, "2048x2048x2048", "--machine", "cpu", "--max-gflop", 1).stdout
     assert "8x16x32" in printed
-    assert "Left out, over 1 GFLOP: 4096x4096x4096" in printed
+    assert "Left out, over 1 GFLOP: 4096x4096x4096, 2048x2048x2048" in printed
 
 
 def test_emit_writes_source_and_a_plan_that_loads(tmp_path):
@@ -68,3 +72,63 @@ def test_a_tuned_plan_is_saved_and_can_be_pinned(tmp_path, device):
     tuned = json.loads(command("run", "96x128x64", "--tune", "--save", path, *common).stdout)
     pinned = json.loads(command("run", "50x128x64", "--plan", path, *common).stdout)
     assert pinned["choices"] == tuned["choices"]
+
+
+def invoke(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def test_a_link_or_a_pipe_is_written_through_and_not_replaced(tmp_path):
+    link, pipe, target = (tmp_path / name for name in ("link.svg", "pipe.tex", "target.svg"))
+    link.symlink_to(target)
+    os.mkfifo(pipe)
+    reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+    invoke("layout", "(2,2)", "--svg", link, "--latex", pipe)
+    assert link.is_symlink() and target.read_text().startswith("<svg")
+    assert pipe.is_fifo() and os.read(reader, 14) == b"\\documentclass"
+    os.close(reader)
+
+
+def test_a_terminal_without_unicode_still_gets_the_plan():
+    result = run_python("-m", "tilewright", "explain", "64x64x64", "--machine", "h100", PYTHONIOENCODING="ascii")
+    assert result.stdout.startswith("matmul 64x64x64, bf16?bf16")
+
+
+def test_names_in_any_case_and_a_trailing_comma():
+    typed = invoke(
+        "explain",
+        "CONV:n=1,c=8,h=8,w=8,k=8,r=3,s=3,",
+        "--machine",
+        "A100",
+        "--dtype",
+        "F32",
+        "--precision",
+        "TF32",
+        "--activation",
+        "ReLU",
+    )
+    clean = invoke(
+        "explain",
+        "conv:n=1,c=8,h=8,w=8,k=8,r=3,s=3",
+        "--machine",
+        "a100",
+        "--dtype",
+        "f32",
+        "--precision",
+        "tf32",
+        "--activation",
+        "relu",
+    )
+    assert typed == clean
+
+
+def test_the_version():
+    assert invoke("--version") == f"tilewright {version('tilewright')}\n"
+
+
+def test_a_run_past_the_cap_on_memory_is_refused_before_it_allocates():
+    script = "import resource; resource.setrlimit(resource.RLIMIT_AS, (2**31,) * 2); import tilewright.__main__"
+    result = run_python("-c", script, "run", "16384x16384x16384", "--machine", "cpu", OMP_NUM_THREADS="1")
+    assert (result.returncode, "over half of the memory" in result.stderr) == (2, True)

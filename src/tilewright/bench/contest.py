@@ -17,12 +17,11 @@ from tilewright.bench.reference import relative_error, tolerance
 from tilewright.errors import DeviceError, InputError
 from tilewright.program.simulated import SimulatedSchedule
 from tilewright.runtime.arrays import HOST, aligned_bytes, array_over
-from tilewright.runtime.samples import check_fits_in_memory, check_has_work, normal_memory
+from tilewright.runtime.samples import POISON, check_fits_in_memory, check_has_work, normal_memory
 from tilewright.runtime.timing import Stopwatch, host_stopwatch, interleaved_medians
 from tilewright.tiling.problem import Conv, Problem
 
 OURS = "Tilewright"
-_POISON = 0xFF  # a NaN in every float type
 PAUSE_SECONDS = 0.15  # OpenBLAS and OpenMP threads spin for about 0.1 s after a call
 
 
@@ -39,6 +38,9 @@ class Outcome:
         """The fastest peer's time over ours."""
         theirs = [seconds for name, seconds in self.seconds.items() if name != OURS]
         return min(theirs) / self.seconds[OURS] if theirs else None
+
+    def record(self) -> dict[str, object]:
+        return {**vars(self), "ratio": self.ratio}
 
 
 def contest(
@@ -63,7 +65,8 @@ def contest(
     else:
         error, stopwatches = _on_gpu(workload, plan)
     # A GPU's clock follows its power draw from round to round, so it takes more of them.
-    rounds = 31 if device != HOST else 9 if plan.predicted_seconds < 0.2 else 5
+    host_rounds = 9 if plan.predicted_seconds < 0.2 else 5
+    rounds = host_rounds if device == HOST else 31
     seconds = dict(zip(stopwatches, interleaved_medians(list(stopwatches.values()), rounds), strict=True))
     return Outcome(workload.name, problem.flops, plan.predicted_seconds, error, seconds)
 
@@ -98,7 +101,7 @@ def _on_host(
     options = {**workload.options, "bias": bias[0] if bias else None, "machine": machine, "plan": plan}
     calls = {OURS: partial(workload.function, a, weights, **options)}
     poisoned = aligned_bytes(len(problem.out.span))
-    poisoned[:] = _POISON
+    poisoned[:] = POISON
     error = _checked(OURS, problem, memories, calls[OURS](out=array_over(poisoned, workload.lower().result)))
     if peer := peers.numpy_peer(workload):
         calls["NumPy"] = partial(peer, *arrays)
@@ -119,7 +122,7 @@ def _on_gpu(workload: Workload, plan: Plan) -> tuple[float, dict[str, Stopwatch]
     problem = plan._schedule.problem
     bed = Testbed(problem, device=0)
     ours = bed.calls(cast(GpuSchedule, plan._schedule))
-    bed.out.fill(_POISON)
+    bed.out.fill(POISON)
     ours[0]()
     error = _checked(OURS, problem, bed.memories, array_over(bed.out.read(), problem.out))
     stopwatches = {OURS: bed.stopwatch(ours, plan.predicted_seconds)}

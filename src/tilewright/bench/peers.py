@@ -20,6 +20,10 @@ def installed_torch() -> Any:
     return import_module("torch") if find_spec("torch") else None
 
 
+def why_no_peer() -> str:
+    return "the PyTorch here has no call to match" if find_spec("torch") else "install PyTorch for a peer"
+
+
 def torch_view(memory: Any, tensor: Tensor) -> Any:
     """The tensor whose span is `memory`, on the host or on a GPU."""
     torch = installed_torch()

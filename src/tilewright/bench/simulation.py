@@ -8,9 +8,8 @@ from tilewright.bench.reference import relative_error
 from tilewright.errors import InputError, SimulationError
 from tilewright.program.simulated import SimulatedSchedule, Timing
 from tilewright.program.trace import Trace
-from tilewright.report.units import duration, flop_rate
 from tilewright.runtime.arrays import array_over
-from tilewright.runtime.samples import check_fits_in_memory, check_has_work, normal_memory
+from tilewright.runtime.samples import POISON, check_fits_in_memory, check_has_work, normal_memory
 from tilewright.tiling.schedule import AnySchedule
 
 
@@ -24,8 +23,6 @@ class Rehearsal:
 
     def record(self) -> dict[str, object]:
         return {
-            "machine": self.schedule.machine.name,
-            "choices": self.schedule.choices,
             "simulated": True,
             "flops": self.schedule.problem.flops,
             "error": self.error,
@@ -33,20 +30,6 @@ class Rehearsal:
             "simulated_seconds": self.timing.seconds,
             "busy": self.timing.busy,
         }
-
-    def __str__(self) -> str:
-        schedule, flops = self.schedule, self.schedule.problem.flops
-        times = {"predicted": schedule.price.seconds, "simulated": self.timing.seconds}
-        rows = {
-            "plan": schedule.choices,
-            "check": "none: timing only"
-            if self.error is None
-            else f"passed, with a relative error of {self.error:.1e} against float64",
-            **{name: f"{duration(seconds):>10}  {flop_rate(flops, seconds):>15}" for name, seconds in times.items()},
-            "busiest": ", ".join(f"{unit} {share:.0%}" for unit, share in self.timing.busy.items()),
-        }
-        title = f"{schedule.problem} on {schedule.machine.name}, simulated"
-        return "\n".join([title, *(f"{label:<12}{text}" for label, text in rows.items())])
 
 
 def rehearse(schedule: AnySchedule, *, with_data: bool = True, traced: bool = False) -> Rehearsal | None:
@@ -63,7 +46,7 @@ def rehearse(schedule: AnySchedule, *, with_data: bool = True, traced: bool = Fa
         return Rehearsal(schedule, schedule.simulate(None, trace=trace), None)
     check_fits_in_memory(problem)
     memories = [normal_memory(tensor, seed) for seed, tensor in enumerate(problem.tensors)]
-    memories[OUT][:] = 0xFF  # a NaN in every float type
+    memories[OUT][:] = POISON
     arrays = list(map(array_over, memories, problem.tensors))
     timing = schedule.simulate(arrays, trace=trace)
     error = relative_error(problem, arrays)

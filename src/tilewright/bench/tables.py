@@ -18,15 +18,28 @@ _FORMS = (("shape",), CONV_SIZES, ("m", "n", "k"))
 _WHOLE = re.compile(r"\+?(\d+|\d{1,3}(?:[\s_']\d{3})+)(?:[.,](?:0{1,2}|0{4,}))?")
 
 
+def _is_file(source: str) -> bool:
+    return os.path.isfile(source)  # noqa: PTH113, as Path.is_file raises on a name that is too long
+
+
+def is_workload(source: str) -> bool:
+    """Whether it is meant as one, well formed or not."""
+    return bool(re.fullmatch(r"(?i)\s*(mmt_|conv:|-?\d)[^./]*", source)) and not _is_file(source)
+
+
 def workloads_of(source: str, batch: int | None = None) -> list[str]:
-    """The workload strings of a suite's name or a table's path, with `batch` images in each convolution."""
-    rows = [row for path in sorted(_SUITES.glob("*.csv")) for row in _rows(path)]
-    texts = [text for text, cells in rows if cells["suite"] == source.lower()]
-    if not texts:
-        if not os.path.isfile(source):  # noqa: PTH113, as Path.is_file raises on a name that is too long
-            raise unknown("suite or file", source, dict.fromkeys(cells["suite"] for _, cells in rows))
-        texts = [text for text, _ in _rows(Path(source))]
+    """Those of a suite's name, a table's path or a lone workload, with `batch` images in each convolution."""
+    texts = [source] if is_workload(source) else _listed(source)
     return [re.sub(r"\bn\s*=\s*\d+", f"n={batch}", text) if batch else text for text in texts]
+
+
+def _listed(source: str) -> list[str]:
+    rows = [row for path in sorted(_SUITES.glob("*.csv")) for row in _rows(path)]
+    if suite := [text for text, cells in rows if cells["suite"] == source.lower()]:
+        return suite
+    if not _is_file(source):
+        raise unknown("suite or file", source, dict.fromkeys(cells["suite"] for _, cells in rows))
+    return [text for text, _ in _rows(Path(source))]
 
 
 def _rows(path: Path) -> list[tuple[str, dict[str, str]]]:

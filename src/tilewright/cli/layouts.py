@@ -33,6 +33,7 @@ from tilewright.layout.mma import AXES
 from tilewright.layout.parser import MAX_CHARACTERS, evaluate
 from tilewright.layout.swizzle import SwizzledLayout
 
+_MARGIN = 15
 _MAX_LISTED = 512  # accumulators a thread; no GPU has registers for more
 
 Svg = Annotated[Path | None, Option("--svg", metavar="FILE", help="Draw to an SVG file.")]
@@ -67,10 +68,9 @@ def _present(
         o.print_json(report | {"warnings": doubts})
         return
     for key, value in report.items():
-        text = (
-            ", ".join("_" if each is None else str(each) for each in value) if isinstance(value, list) else str(value)
-        )
-        print(f"{key.replace('_', ' ').replace('cpp', 'C++'):<15}" + text.replace("\n", "\n" + " " * 15))
+        label, entries = key.replace("_", " ").replace("cpp", "C++"), value if isinstance(value, list) else [value]
+        text = ", ".join("_" if each is None else str(each) for each in entries)
+        print(label.ljust(_MARGIN) + text.replace("\n", "\n" + " " * _MARGIN))
     for doubt in doubts:
         print(f"warning: {doubt}", file=sys.stderr)
     if picture and not renderers:
@@ -194,7 +194,10 @@ def mma(
     """Show which thread holds what in a TiledMMA, or solve for its permutation."""
     if list_atoms:
         names = [name for name in atom_names() if (atom or "").lower() in name.lower()]
-        o.print_json(names) if as_json else print(*names, sep="\n")
+        if as_json:
+            o.print_json(names)
+        else:
+            print(*names, sep="\n")
         return
     if atom is None:
         raise InputError("give an ATOM such as SM80_16x8x16_F32F16F16F32_TN; --list shows them all")

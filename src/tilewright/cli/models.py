@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
-from tilewright.api.compile import compile, is_model_path
+from tilewright.api.compile import compile
 from tilewright.api.plan import Plan
 from tilewright.cli import mesh
 from tilewright.cli import options as o
@@ -26,17 +26,17 @@ def require_none(**flags: object) -> None:
     _refuse("can be used only with an .onnx model", flags)
 
 
-def _compile(path: str, request: o.Request, shapes: dict[str, Any]) -> Any:
+def _compile(path: str, request: o.Request, overrides: dict[str, Any], shapes: dict[str, Any]) -> Any:
     refuse(precision=request.precision, bias=request.bias, activation=request.activation)
-    return compile(path, machine=request.machine, dtype=request.dtype, shapes=shapes, overrides=request.overrides)
+    return compile(path, machine=request.machine, dtype=request.dtype, shapes=shapes, overrides=overrides)
 
 
-def plan(workload: str, request: o.Request, shapes: list[str] | None) -> Plan | None:
-    """None if the workload is not a model."""
-    if not is_model_path(workload):
-        require_none(shape=shapes)
-        return None
-    planned: Plan = _compile(workload, request, o.pairs("--shape", shapes, "input_ids=8x128")).plan
+def _extents(shapes: list[str] | None) -> dict[str, Any]:
+    return o.pairs("--shape", shapes, "input_ids=8x128")
+
+
+def plan(path: str, request: o.Request, overrides: dict[str, Any], shapes: list[str] | None) -> Plan:
+    planned: Plan = _compile(path, request, overrides, _extents(shapes)).plan
     return planned
 
 
@@ -47,11 +47,18 @@ def _read_array(path: str) -> Any:
         raise InputError(f"cannot read {path} as an array saved by numpy.save: {error}") from None
 
 
-def run(path: str, request: o.Request, inputs: list[str] | None, shapes: list[str] | None, as_json: bool) -> None:
+def run(
+    path: str,
+    request: o.Request,
+    overrides: dict[str, Any],
+    inputs: list[str] | None,
+    shapes: list[str] | None,
+    as_json: bool,
+) -> None:
     arrays = {name: _read_array(file) for name, file in o.pairs("--input", inputs, "input_ids=ids.npy").items()}
-    extents = o.pairs("--shape", shapes, "input_ids=8x128") | {name: array.shape for name, array in arrays.items()}
+    extents = _extents(shapes) | {name: array.shape for name, array in arrays.items()}
     with Console(stderr=True).status("Compiling, checking and timing"):
-        model = _compile(path, request, extents)
+        model = _compile(path, request, overrides, extents)
         from tilewright.bench.models import contest, random_inputs
 
         if model._machine.kind == "tensix":

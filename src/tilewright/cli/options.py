@@ -1,7 +1,10 @@
-"""The options that commands share, and the plan that they add up to."""
+"""What the commands share: their options, and the files and JSON that those ask for."""
 
+import inspect
 import json
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass, replace
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,13 +30,65 @@ MachineName = Annotated[
     str | None, Option("--machine", help="A name or a .toml file. The best device present by default.")
 ]
 Dtype = Annotated[str | None, Option("--dtype", help="A model's own by default; else f32 on a CPU and bf16 elsewhere.")]
-Precision = Annotated[str | None, Option("--precision", help="tf32 on NVIDIA GPUs; LoFi to HiFi4 on Tenstorrent.")]
-Bias = Annotated[bool, Option("--bias", help="Fuse a bias.")]
-Activation = Annotated[str | None, Option("--activation", help="Fuse an activation, such as relu or gelu.")]
-Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Fix one of the plan's choices.")]
-OverridesFile = Annotated[Path | None, Option("--overrides", metavar="FILE.toml", help="Fix the choices in a file.")]
 Shapes = Annotated[list[str] | None, Option("--shape", metavar="NAME=8x128", help="Fix the shape of a model's input.")]
+Prepack = Annotated[bool, Option("--prepack", help="Lay the weights out before timing.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options that say what to compute, and where."""
+
+    machine: MachineName = None
+    dtype: Dtype = None
+    precision: Annotated[str | None, Option(help="tf32 on NVIDIA GPUs; LoFi to HiFi4 on Tenstorrent.")] = None
+    bias: Annotated[bool, Option("--bias", help="Fuse a bias.")] = False
+    activation: Annotated[str | None, Option(help="Fuse an activation, such as relu or gelu.")] = None
+
+    def plan(self, text: str, overrides: dict[str, Any] | None = None, tune: bool = False) -> tuple[Workload, Plan]:
+        machine = find_machine(self.machine)
+        workload = parse_workload(text, machine, self.dtype)
+        names = {"activation": self.activation, "precision": self.precision}
+        options = {key: name.lower() for key, name in names.items() if name}
+        result = workload.lower().result
+        bias = Tensor.dense(result.dtype, [result.shape[1]]) if self.bias else None
+        workload = replace(workload, options={**workload.options, **options}, bias=bias)
+        return workload, plan_lowered(workload.lower(), machine, overrides, tune)
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """The options that fix some of a plan's choices."""
+
+    settings: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Fix one of the plan's choices.")
+    ] = None
+    file: Annotated[Path | None, Option("--overrides", metavar="FILE.toml", help="Fix the choices in a file.")] = None
+
+    def read(self) -> dict[str, Any]:
+        return read_overrides(self.file, self.settings)
+
+
+def with_groups_spread(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer has no groups of options, so it is shown the fields of each parameter that is a dataclass."""
+    groups: dict[str, Any] = {}
+    shown: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            shown += inspect.signature(groups[name]).parameters.values()
+        else:
+            shown.append(parameter)
+
+    @wraps(command)
+    def gathered(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field: given.pop(field) for field in group.__dataclass_fields__})
+        command(**given)
+
+    gathered.__signature__ = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in shown])  # type: ignore[attr-defined]
+    gathered.__annotations__ = {each.name: each.annotation for each in shown}
+    return gathered
 
 
 def pairs(flag: str, texts: list[str] | None, example: str) -> dict[str, str]:
@@ -50,39 +105,21 @@ def read_overrides(path: Path | None, settings: list[str] | None) -> dict[str, A
     return overrides | pairs("--set", settings, "block_n=128")
 
 
-@dataclass(frozen=True)
-class Request:
-    machine: str | None
-    dtype: str | None
-    precision: str | None
-    bias: bool
-    activation: str | None
-    overrides: dict[str, Any]
-
-    def plan(self, text: str, tune: bool = False) -> tuple[Workload, Plan]:
-        machine = find_machine(self.machine)
-        workload = parse_workload(text, machine, self.dtype)
-        options = {
-            key: value for key, value in (("activation", self.activation), ("precision", self.precision)) if value
-        }
-        result = workload.lower().result
-        bias = Tensor.dense(result.dtype, [result.shape[1]]) if self.bias else None
-        workload = replace(workload, options={**workload.options, **options}, bias=bias)
-        return workload, plan_lowered(workload.lower(), machine, self.overrides, tune)
-
-
 def read_plan(path: Path) -> Plan:
     try:
         return Plan.from_json(path.read_text(encoding="utf-8-sig"))
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"cannot read {path} as UTF-8 JSON: {error}") from None
+    except (OSError, UnicodeError, InputError) as error:
+        raise InputError(f"cannot read {path}: {error}") from None
 
 
 def write_files(files: dict[Path, str]) -> None:
     for path, text in files.items():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, text.encode())
+            if path.is_symlink() or (path.exists() and not path.is_file()):
+                path.write_bytes(text.encode())  # a rename would replace the link, pipe or device itself
+            else:
+                write_atomically(path, text.encode())
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}; choose a writable folder") from None
 

@@ -1,7 +1,5 @@
 """The command that advises on row padding."""
 
-import re
-from pathlib import Path
 from typing import Annotated, Any
 
 from rich.console import Console
@@ -12,9 +10,8 @@ from typer import Argument, Option
 from tilewright.api.machines import find_machine
 from tilewright.api.padding import PaddingAdvice, advise_padding
 from tilewright.bench.padding import measure_padding
-from tilewright.bench.tables import workloads_of
+from tilewright.bench.tables import is_workload, workloads_of
 from tilewright.cli import options as o
-from tilewright.errors import InputError
 from tilewright.hardware.machine import Cpu, Gpu
 from tilewright.report.units import duration
 
@@ -68,16 +65,12 @@ def pad(
     as_json: o.Json = False,
 ) -> None:
     """Say whether to pad the rows of a matmul's operands, by how much, and why."""
-    is_workload = bool(re.match(r"(?i)\s*(mmt_|conv:|-?\d)", source)) and not Path(source).suffix
-    workloads = [source] if is_workload else workloads_of(source)
-    if not workloads:
-        raise InputError(f"{source} has no rows; give a table with m, n and k, or shape")
-    advised = [(workload, advise_padding(workload, machine=machine, dtype=dtype)) for workload in workloads]
+    advised = [(workload, advise_padding(workload, machine=machine, dtype=dtype)) for workload in workloads_of(source)]
     progress = track(advised, "Timing", console=Console(stderr=True), transient=True, disable=not measure)
     records = [_record(workload, advice, measure) for workload, advice in progress]
     if as_json:
-        o.print_json(records[0] if is_workload else {"rows": records})
-    elif not is_workload:
+        o.print_json(records[0] if is_workload(source) else {"rows": records})
+    elif not is_workload(source):
         _print_table(records, measure)
     else:
         print(advised[0][1].explain())

@@ -5,27 +5,31 @@ from typing import Annotated
 
 from typer import Option
 
+from tilewright.api.compile import is_model_path
+from tilewright.api.plan import Plan
 from tilewright.cli import mesh, models
 from tilewright.cli import options as o
 
 
+def _plan(workload: str, request: o.Request, shapes: list[str] | None, overrides: o.Overrides) -> Plan:
+    if is_model_path(workload):
+        return models.plan(workload, request, overrides.read(), shapes)
+    models.require_none(shape=shapes)
+    return request.plan(workload, overrides.read())[1]
+
+
 def explain(
     workload: o.WorkloadText,
-    machine: o.MachineName = None,
-    dtype: o.Dtype = None,
-    precision: o.Precision = None,
-    bias: o.Bias = False,
-    activation: o.Activation = None,
+    *,
+    request: o.Request,
     shapes: o.Shapes = None,
-    settings: o.Settings = None,
-    overrides: o.OverridesFile = None,
+    overrides: o.Overrides,
     html: Annotated[Path | None, Option(metavar="FILE", help="Also draw the plan, in one HTML file.")] = None,
     why: Annotated[str | None, Option(metavar="NAME", help="Explain one operator or tensor of a mesh.")] = None,
     as_json: o.Json = False,
 ) -> None:
     """Show the plan, its predicted time and bound, and why the runners-up lost."""
-    request = o.Request(machine, dtype, precision, bias, activation, o.read_overrides(overrides, settings))
-    plan = models.plan(workload, request, shapes) or request.plan(workload)[1]
+    plan = _plan(workload, request, shapes, overrides)
     if html:
         o.write_files({html: plan._page()})
     if why is not None:
@@ -38,21 +42,15 @@ def explain(
 
 def emit(
     workload: o.WorkloadText,
+    *,
     folder: Annotated[Path, Option("--output", "-o", metavar="DIR", help="Where the files go.")],
-    machine: o.MachineName = None,
-    dtype: o.Dtype = None,
-    precision: o.Precision = None,
-    bias: o.Bias = False,
-    activation: o.Activation = None,
+    request: o.Request,
     shapes: o.Shapes = None,
-    settings: o.Settings = None,
-    overrides: o.OverridesFile = None,
+    overrides: o.Overrides,
     as_json: o.Json = False,
 ) -> None:
     """Write the kernels' source and the plan."""
-    request = o.Request(machine, dtype, precision, bias, activation, o.read_overrides(overrides, settings))
-    plan = models.plan(workload, request, shapes) or request.plan(workload)[1]
-    files = {folder / name: text for name, text in plan._files().items()}
+    files = {folder / name: text for name, text in _plan(workload, request, shapes, overrides)._files().items()}
     o.write_files(files)
     if as_json:
         o.print_json({"files": list(map(str, files))})

@@ -13,6 +13,7 @@ from tilewright.runtime.arrays import aligned_bytes
 from tilewright.tiling.problem import Problem
 from tilewright.tiling.tensor import Tensor
 
+POISON = 0xFF  # fills an output before a run: a NaN in every float type
 _POOL = 1_000_003  # a prime, so that no two rows of a matrix repeat each other
 
 
