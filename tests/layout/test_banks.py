@@ -1,5 +1,6 @@
 from collections import defaultdict
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -41,3 +42,10 @@ def test_remedies_for_a_transpose():
 def test_a_vector_must_be_aligned():
     with pytest.raises(tw.InputError, match="adjacent and aligned"):
         bank_conflicts(Layout((8, 64), (65, 1)), 2, "ldmatrix")
+
+
+def test_an_elements_size_may_be_a_numpy_integer():
+    tile, size = Layout((128, 64), (64, 1)), np.int64(2)
+    assert bank_conflicts(tile, size, "ldmatrix") == 8
+    assert find_swizzle(tile, size, "ldmatrix") == Swizzle(3, 3, 3)
+    assert find_padding(tile, size, "ldmatrix") == Layout((128, 64), (72, 1))

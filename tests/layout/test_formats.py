@@ -40,3 +40,8 @@ def test_stored_shapes_and_refusals():
             to_format(weights, name)
     with pytest.raises(tw.InputError, match=r"\(20, 3, 3, 17\)"):
         from_format(weights, "NHWC", weights.shape)
+
+
+def test_a_shape_that_is_one_number_is_refused():
+    with pytest.raises(tw.InputError, match="an extent for each of NCHW"):
+        from_format(np.ones(16), "NHWC", 16)

@@ -28,6 +28,7 @@ def test_mfma_follows_amds_lane_rules(shape):
     for lane in range(64):
         group, at = divmod(lane, side)
         assert mma.partition_A((side, k), lane) == [(at, 4 * group + v) for v in range(4)]
+        assert mma.partition_B((side, k), lane) == [(at, 4 * group + v) for v in range(4)]
         rows = [4 * group + v % 4 + 8 * (v // 4) for v in range(side * side // 64)]
         assert mma.partition_C((side, side), lane) == [(row, at) for row in rows]
 
@@ -88,3 +89,14 @@ def test_warnings():
 def test_refusals(call):
     with pytest.raises(tw.InputError):
         call()
+
+
+def test_b_follows_the_fragment_that_ptx_documents():
+    mma = TiledMMA(F16)
+    for lane in range(32):
+        n, pair = divmod(lane, 4)
+        held = [(n, 2 * pair + k) for k in (0, 1, 8, 9)]
+        assert mma.partition_B((8, 16), lane) == held
+        assert [mma.layout_B(lane, value) for value in range(4)] == [n + 8 * k for n, k in held]
+    with pytest.raises(tw.InputError, match=r"shape of B, such as \(8,16\)"):
+        mma.partition_B(None, 0)

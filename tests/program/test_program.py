@@ -53,7 +53,7 @@ def test_a_value_outside_its_cpp_type_is_a_fault():
 
 def test_text_stays_text():
     code = Writer("text")
-    with pytest.raises(InputError, match="cannot name a variable"):
+    with pytest.raises(InputError, match="cannot be a name in C"):
         code.parameter("x; exit()")
     code.comment("one\nexit(); \\")
     assert cpp.function(code.routine(), "void f()") == "void f() {\n    // one\n    // exit();\n}"

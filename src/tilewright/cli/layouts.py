@@ -24,6 +24,7 @@ from tilewright.layout import (
     cpp,
     find_padding,
     find_swizzle,
+    grids,
     pictures,
     size,
 )
@@ -55,12 +56,12 @@ def _collected_warnings() -> Iterator[list[warnings.WarningMessage]]:
 def _present(
     report: dict[str, Any],
     doubts: list[str],
-    draw: Callable[[], list[pictures.Figure]],
+    draw: Callable[[], list[grids.Figure]],
     files: tuple[Path | None, Path | None],
     picture: bool,
     as_json: bool,
 ) -> None:
-    renderers = {path: render for path, render in zip(files, (pictures.to_svg, pictures.to_latex), strict=True) if path}
+    renderers = {path: render for path, render in zip(files, (grids.to_svg, grids.to_latex), strict=True) if path}
     if renderers:
         figures = draw()
         o.write_files({path: render(figures) for path, render in renderers.items()})
@@ -80,7 +81,7 @@ def _present(
             raise InputError(f"{reason}, or pass --no-picture") from None
         console = Console()
         coloured = console.is_terminal and not console.no_color
-        print("\n" + pictures.to_text(figures, coloured, console.width if console.is_terminal else sys.maxsize))
+        print("\n" + grids.to_text(figures, coloured, console.width if console.is_terminal else sys.maxsize))
 
 
 def _bank_report(tile: Layout | SwizzledLayout, element_bytes: int, accesses: list[str]) -> dict[str, Any]:

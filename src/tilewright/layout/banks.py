@@ -19,10 +19,11 @@ from numpy.typing import NDArray
 
 from tilewright.errors import InputError, unknown
 from tilewright.layout.algebra import cosize, size
-from tilewright.layout.core import Layout, as_layout, concatenate, from_leaves, padded
+from tilewright.layout.core import Layout, as_layout, concatenate, from_leaves, integer, padded
 from tilewright.layout.swizzle import Swizzle, SwizzledLayout
 
 BANKS, BANK_BYTES, WIDEST = 32, 4, 16
+_WIDTHS = (1, 2, 4, 8, 16)
 MAX_ELEMENTS = 1 << 18
 ACCESS_NAMES = ("ldmatrix", "copy", "column")
 
@@ -32,6 +33,12 @@ Table: TypeAlias = NDArray[np.int64]
 
 def _plain(tile: Layout | SwizzledLayout) -> Layout:
     return tile.layout if isinstance(tile, SwizzledLayout) else as_layout(tile)
+
+
+def _element(nbytes: int) -> int:
+    if (nbytes := integer(nbytes, "the size of an element")) not in _WIDTHS:
+        raise InputError(f"an element must be 1, 2, 4, 8 or 16 bytes, not {nbytes}")
+    return nbytes
 
 
 def _row_axis(tile: Layout) -> int:
@@ -58,8 +65,6 @@ def _named(name: str, tile: Layout, element_bytes: int) -> Layout:
 
 def _indices(tile: Layout, element_bytes: int, accesses: tuple[Access, ...]) -> list[Table]:
     """For each access, the tile's indices by (instruction, thread, value)."""
-    if element_bytes not in (1, 2, 4, 8, 16):
-        raise InputError(f"an element must be 1, 2, 4, 8 or 16 bytes, not {element_bytes!r}")
     if not accesses:
         raise InputError(f"give at least one access: a (thread, value) layout or one of {', '.join(ACCESS_NAMES)}")
     tables = []
@@ -72,7 +77,7 @@ def _indices(tile: Layout, element_bytes: int, accesses: tuple[Access, ...]) -> 
         table = access.offsets().reshape(-1, size(access[1]), size(access[0])).transpose(0, 2, 1)
         if table.min() < 0 or table.max() >= size(tile):
             raise InputError(f"access {access} reaches outside the {size(tile)} elements of {tile}")
-        if (width := table.shape[2] * element_bytes) not in (1, 2, 4, 8, 16):
+        if (width := table.shape[2] * element_bytes) not in _WIDTHS:
             raise InputError(f"access {access} moves {width} bytes a thread; an instruction moves 1, 2, 4, 8 or 16")
         tables.append(table)
     return tables
@@ -99,7 +104,7 @@ def _is_free(offsets: Table, tables: list[Table], element_bytes: int) -> bool:
 
 def bank_conflicts(tile: Layout | SwizzledLayout, element_bytes: int, *accesses: Access) -> int:
     """How many ways the worst phase of the `accesses` conflicts: 1 means not at all."""
-    tile = Layout.parse(tile) if isinstance(tile, str) else tile
+    tile, element_bytes = Layout.parse(tile) if isinstance(tile, str) else tile, _element(element_bytes)
     tables = _indices(_plain(tile), element_bytes, accesses)
     offsets, worst = (tile if isinstance(tile, SwizzledLayout) else _plain(tile)).offsets(), 1
     for access, table in zip(accesses, tables, strict=True):
@@ -118,7 +123,7 @@ def find_swizzle(tile: Layout, element_bytes: int, *accesses: Access) -> Swizzle
     (thread, value, ...) Layout to a column-major index into the tile, or "ldmatrix", "copy" or "column":
     `find_swizzle(Layout((128, 64), (64, 1)), 2, "ldmatrix", "copy")` is `Sw<3,3,3>`.
     """
-    tile = _plain(tile)
+    tile, element_bytes = _plain(tile), _element(element_bytes)
     bank_conflicts(tile, element_bytes, *accesses)
     tables, offsets, end = _indices(tile, element_bytes, accesses), tile.offsets(), cosize(tile)
     lowest = max(table.shape[2] for table in tables).bit_length() - 1
@@ -136,7 +141,7 @@ def find_swizzle(tile: Layout, element_bytes: int, *accesses: Access) -> Swizzle
 
 def find_padding(tile: Layout, element_bytes: int, *accesses: Access) -> Layout:
     """`tile` with the least padding after each row that frees all the `accesses` of conflicts."""
-    tile = _plain(tile)
+    tile, element_bytes = _plain(tile), _element(element_bytes)
     tables = _indices(tile, element_bytes, accesses)
     pitch = max(1, tile[1 - _row_axis(tile)](1))
 

@@ -34,6 +34,11 @@ def integer(value: Any, role: str) -> int:
         raise InputError(f"{role} must be an integer, not {show(value)}") from None
 
 
+def quotient(dividend: int, divisor: int) -> int:
+    """C++ rounds toward zero."""
+    return dividend // divisor if (dividend < 0) == (divisor < 0) else -(-dividend // divisor)
+
+
 def int_tuple(tree: Any, role: str, depth: int = 0) -> IntTuple:
     """`tree` in plain tuples and integers."""
     if not isinstance(tree, tuple | list):
@@ -112,6 +117,8 @@ class Layout:
     @staticmethod
     def from_offsets(offsets: Iterable[int]) -> Layout:
         """The layout with the fewest modes that sends 0, 1, 2, ... to `offsets`."""
+        if not isinstance(offsets, Iterable):
+            raise InputError(f"offsets={offsets!r} must be a list, such as [0, 1, 8, 9]")
         wanted = rest = [integer(offset, "an offset") for offset in offsets]
         if not wanted or wanted[0]:
             raise InputError(f"a layout's offsets start with 0, but these start with {wanted[:1]}")

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
+from tilewright.dtypes import DType
 from tilewright.errors import InputError, unknown
 from tilewright.layout.algebra import size
 from tilewright.layout.core import Layout, concatenate, from_leaves, integer
@@ -37,8 +38,8 @@ FORMATS = {
 }
 
 
-def block_channels(dtype: np.dtype[Any]) -> int:
-    """C0. NumPy spends a byte on a 4-bit element, but the device does not."""
+def c0_of(dtype: DType | np.dtype[Any]) -> int:
+    """The channels in a block. NumPy spends a byte on a 4-bit element, but the device does not."""
     four_bits = dtype.name.startswith(("int4", "uint4", "float4_"))
     return 2 * BLOCK_BYTES if four_bits else max(1, BLOCK_BYTES // dtype.itemsize)
 
@@ -47,6 +48,8 @@ def format_layout(name: str, shape: Sequence[int], c0: int) -> tuple[Layout, tup
     """The layout from logical coordinates, padded to whole blocks of `c0` channels, and the stored array's shape."""
     if (found := FORMATS.get(str(name).upper())) is None:
         raise unknown("format", name, FORMATS)
+    if not isinstance(shape, Sequence):
+        raise InputError(f"shape={shape!r} must be a tuple with an extent for each of {found.logical}")
     if len(shape) != len(found.logical) or min(integer(extent, "an extent") for extent in shape) < 0:
         raise InputError(f"{name} holds a tensor with axes {found.logical}, which shape {tuple(shape)} is not")
     extents = dict(zip(found.logical, map(int, shape), strict=True))
@@ -83,7 +86,7 @@ def _logical_view(stored: NDArray[Any], layout: Layout) -> NDArray[Any]:
 def to_format(array: Any, name: str) -> NDArray[Any]:
     """A copy of a logical NCHW, NCDHW, OIHW or OIDHW array in the named format. Padded channels are zero."""
     array = _host_array(array)
-    layout, stored_shape = format_layout(name, array.shape, block_channels(array.dtype))
+    layout, stored_shape = format_layout(name, array.shape, c0_of(array.dtype))
     whole = np.zeros([size(mode) for mode in layout.modes], array.dtype)
     whole[tuple(map(slice, array.shape))] = array
     view = _logical_view(stored := np.empty(stored_shape, array.dtype), layout)
@@ -94,7 +97,7 @@ def to_format(array: Any, name: str) -> NDArray[Any]:
 def from_format(array: Any, name: str, shape: Sequence[int]) -> NDArray[Any]:
     """The logical array of `shape` that `array` stores in the named format."""
     array = _host_array(array)
-    layout, stored_shape = format_layout(name, shape, block_channels(array.dtype))
+    layout, stored_shape = format_layout(name, shape, c0_of(array.dtype))
     # A flat buffer will do, as will a filter in its longer form. The same rank with other extents is a mix-up.
     if array.size != prod(stored_shape) or (array.ndim == len(stored_shape) and array.shape != stored_shape):
         raise InputError(f"{name} stores {array.dtype} of shape {tuple(shape)} as {stored_shape}, not {array.shape}")

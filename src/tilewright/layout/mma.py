@@ -233,6 +233,8 @@ class TiledMMA:
 
     def partition(self, operand: str, shape: Sequence[int], thread: int) -> list[tuple[int, int]]:
         """The coordinates that `thread` holds, in value order. As in C++, they overhang a `shape` of part tiles."""
+        if shape is None:
+            raise InputError(f"give the shape of {operand}, such as {show(self.whole_tiles(operand))} for one tile")
         rows, columns = covered = self.whole_tiles(operand, shape)
         if (slot := self.thread_slots.get(integer(thread, "the thread"))) is None:
             raise InputError(f"thread {thread} is not among this TiledMMA's, which are {coalesce(self.thread_layout)}")

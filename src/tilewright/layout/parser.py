@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from tilewright.errors import InputError
 from tilewright.layout import vocabulary
-from tilewright.layout.core import MAX_DEPTH, Layout, as_layout, integer
+from tilewright.layout.core import MAX_DEPTH, Layout, as_layout, integer, quotient
 from tilewright.layout.swizzle import SwizzledLayout
 
 MAX_CHARACTERS = 20_000
@@ -36,7 +36,7 @@ _TOKEN = re.compile(
 _CLOSERS = {"(": ")", "[": "]", "<": ">", "{": "}"}
 _OPERATORS: tuple[dict[str, Callable[[int, int], int]], ...] = (
     {"+": operator.add, "-": operator.sub},
-    {"*": operator.mul, "/": lambda a, b: abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)},
+    {"*": operator.mul, "/": quotient},
 )
 
 
@@ -201,7 +201,7 @@ class _Parser:
 
 def _calculate(operation: Callable[[int, int], int], *operands: Any) -> int:
     left, right = (integer(x[0] if isinstance(x, tuple) and len(x) == 1 else x, "an operand") for x in operands)
-    if not right and operation is _OPERATORS[1]["/"]:
+    if not right and operation is quotient:
         raise InputError("division by zero")
     return operation(left, right)
 

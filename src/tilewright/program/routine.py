@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from tilewright.errors import InputError
+from tilewright.program.names import free_name, identifier
 from tilewright.program.values import Call, Constant, Int, Operation, Value, Variable
 
 
@@ -88,7 +89,7 @@ class Writer:
     def parameter(self, name: str) -> Variable:
         """The run-time argument of this name, which is declared on first use."""
         if name not in self._parameters:
-            self._parameters[name] = Variable(_checked(name))
+            self._parameters[name] = Variable(identifier(name))
             self._scopes[0].add(name)
         return self._parameters[name]
 
@@ -140,15 +141,6 @@ class Writer:
 
     def _declare(self, name: str) -> Variable:
         """A name that is in use gets a number, so nothing is ever shadowed."""
-        taken, unique, count = set().union(*self._scopes), _checked(name), 1
-        while unique in taken:
-            count += 1
-            unique = f"{name}{count}"
+        unique = free_name(name, lambda each: any(each in scope for scope in self._scopes))
         self._scopes[-1].add(unique)
         return Variable(unique)
-
-
-def _checked(name: str) -> str:
-    if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
-        raise InputError(f"{name!r} cannot name a variable in C++; use letters, digits and _, such as 'row_2'")
-    return name

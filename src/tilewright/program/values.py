@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from tilewright.layout.core import quotient
+
 Int: TypeAlias = "Value | int"
 
 
@@ -119,13 +121,8 @@ def instruction(
     return lambda effect: Instruction(spelling, effect, definition)
 
 
-def quotient(dividend: int, divisor: int) -> int:
-    """C++ rounds toward zero."""
-    return dividend // divisor if (dividend < 0) == (divisor < 0) else -(-dividend // divisor)
-
-
 def remainder(dividend: int, divisor: int) -> int:
-    return dividend % abs(divisor) if dividend >= 0 else -(-dividend % abs(divisor))
+    return dividend - quotient(dividend, divisor) * divisor
 
 
 class Operator(NamedTuple):

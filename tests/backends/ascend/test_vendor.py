@@ -16,7 +16,10 @@ from numpy.lib.stride_tricks import as_strided
 
 import tilewright as tw
 from tilewright.ascend import ConvTile, ConvTileShape, GlobalTensor, MatrixTile, Program
+from tilewright.backends.ascend.program import assemble
 from tilewright.backends.ascend.rules import CPP_TYPES
+from tilewright.backends.ascend.simulation import global_memory, run_cores
+from tilewright.backends.ascend.source import kernel_source
 from tilewright.layout import to_format
 
 INCLUDE = os.environ.get("PTO_ISA_INCLUDE")
@@ -100,7 +103,7 @@ def planned(dtype, a_shape, b_shape, options, overrides):
 def example():
     a, b = integers((128, 1024), "f2"), integers((1024, 256), "f2")
     program = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "ascend_matmul.py"))["p"]
-    return program, {"a": a, "b": b}, a.astype(float) @ b.astype(float)
+    return assemble(program), {"a": a, "b": b}, a.astype(float) @ b.astype(float)
 
 
 def conversion():
@@ -115,7 +118,7 @@ def conversion():
     p.ttrans(tiles[1], tiles[0], scratch)
     p.ttrans(tiles[2], tiles[1], scratch)
     p.tstore(p.output("y", GlobalTensor("half", (16, 512))), last)
-    return p, {"int": filters.reshape(16, 512)}, to_format(filters, "FRACTAL_Z")
+    return assemble(p), {"int": filters.reshape(16, 512)}, to_format(filters, "FRACTAL_Z")
 
 
 def static_convolution():
@@ -134,7 +137,7 @@ def static_convolution():
     p.tstore(p.output("y", GlobalTensor("half", (1, 2, 4, 4, 16), layout="NC1HWC0")), acc)
     padded = np.pad(x.astype(float), [(0, 0), (0, 0), (1, 1), (1, 1)], constant_values=2)
     expected = torch.conv2d(torch.from_numpy(padded), torch.from_numpy(w.astype(float))).numpy()
-    return p, inputs, to_format(expected.astype("f2"), "NC1HWC0")
+    return assemble(p), inputs, to_format(expected.astype("f2"), "NC1HWC0")
 
 
 WRITTEN = {each.__name__: each for each in (example, conversion, static_convolution)}
@@ -155,18 +158,18 @@ def folder(cases, tmp_path_factory):
     """All the kernels in one executable, since the headers take longer to compile than any of them."""
     folder, kernels, calls = tmp_path_factory.mktemp("pto"), [], []
     for name, (program, inputs, _) in cases.items():
-        (folder / f"{name}.cpp").write_text(program.source(), encoding="utf-8")
+        (folder / f"{name}.cpp").write_text(kernel_source(program), encoding="utf-8")
         kernels.append(f'namespace case_{name} {{\n#include "{name}.cpp"\n}}')
         files, pointers = [], []
-        for index, argument in enumerate(program._arguments):
+        for index, argument in enumerate(program.arguments):
             memory = np.full(np.prod(argument.tensor.shape), 99, argument.tensor.dtype.numpy)
             if not argument.is_output:
                 strided(memory, argument.tensor)[...] = inputs[argument.key]
             (folder / f"{name}.{index}").write_bytes(memory.tobytes())
             files.append(f'File f{index}("{name}.{index}");')
             pointers.append(f"f{index}.as<{CPP_TYPES[argument.tensor.dtype]}>()")
-        launch = f"start_core(core); case_{name}::{program._routine().name}({', '.join(pointers)});"
-        calls.append(f"{{ {' '.join(files)} for (int core = 0; core < {program._cores}; ++core) {{ {launch} }} }}")
+        launch = f"start_core(core); case_{name}::{program.routine.name}({', '.join(pointers)});"
+        calls.append(f"{{ {' '.join(files)} for (int core = 0; core < {program.cores}; ++core) {{ {launch} }} }}")
     head = ["#include <algorithm>", "#include <cstdint>", "#include <pto/pto-inst.hpp>", HARNESS]
     main = ["int main() {", "using namespace pto;", "NPU_MEMORY_INIT(NPUArch::A5);", *calls, "}"]
     (folder / "main.cpp").write_text("\n".join(head + kernels + main), encoding="utf-8")
@@ -180,7 +183,9 @@ def folder(cases, tmp_path_factory):
 @pytest.mark.parametrize("name", [*PLANNED, *WRITTEN])
 def test_our_simulator_is_exact(cases, name):
     program, inputs, expected = cases[name]
-    (result,) = program.simulate(**inputs).outputs.values()
+    memory = global_memory(program.arguments, inputs)
+    run_cores(program, memory, None)
+    result = memory[program.arguments[-1]]
     np.testing.assert_array_equal(result.ravel(), expected.ravel())
 
 
@@ -188,6 +193,6 @@ def test_our_simulator_is_exact(cases, name):
 @pytest.mark.parametrize("name", [*PLANNED, *WRITTEN])
 def test_the_vendors_simulator_is_exact(cases, folder, name):
     program, _, expected = cases[name]
-    *inputs, output = program._arguments
+    *inputs, output = program.arguments
     result = np.fromfile(folder / f"{name}.{len(inputs)}", output.tensor.dtype.numpy)
     np.testing.assert_array_equal(result, expected.ravel())

@@ -5,9 +5,9 @@ from itertools import product
 
 from tilewright.backends.ascend.choices import AscendChoices
 from tilewright.backends.ascend.schedule import AscendSchedule, fused_activation
-from tilewright.backends.ascend.tiles import c0_of
+from tilewright.backends.ascend.source import kernel_source
 from tilewright.hardware.ascend import Ascend
-from tilewright.layout.formats import FRACTAL_ROWS
+from tilewright.layout.formats import FRACTAL_ROWS, c0_of
 from tilewright.program.simulated import plain_copy
 from tilewright.tiling.problem import Conv, Problem
 from tilewright.tiling.schedule import Kernel
@@ -55,7 +55,7 @@ def representative(problem: Problem) -> Problem:
 
 
 def sources(schedule: AscendSchedule) -> dict[str, str]:
-    return {f"{schedule.name}.cpp": f"// {schedule.problem}\n// {schedule.choices}\n{schedule.program.source()}"}
+    return {f"{schedule.name}.cpp": f"// {schedule.problem}\n// {schedule.choices}\n{kernel_source(schedule.program)}"}
 
 
 def build(schedule: AscendSchedule, device: int) -> Kernel:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from tilewright.backends.ascend.operands import Argument, Slot
 from tilewright.backends.ascend.rules import BUFFERS, EVENTS, PIPES
-from tilewright.backends.ascend.tiles import DYNAMIC, Dims
+from tilewright.backends.ascend.tiles import DYNAMIC, Dims, layout_of
 from tilewright.errors import SimulationError
 from tilewright.hardware.ascend import Ascend
 from tilewright.layout import Layout, size
@@ -70,7 +70,7 @@ class Held:
 
     def __init__(self, core: Core, slot: Slot) -> None:
         self.core, self.name, self.tile = core, slot.name, slot.tile
-        self.memory, self.dims = core.memories[slot.tile.location], slot.tile._dims
+        self.memory, self.dims = core.memories[slot.tile.location], slot.tile.dims
         self.sliding: Sliding | None = None
         self._sites: dict[int, Site] = {}
         self._site: Site | None = None
@@ -96,7 +96,7 @@ class Held:
     @property
     def offsets(self) -> NDArray[np.int64]:
         """Of the elements in use."""
-        layout = self.tile._tile(self.name, self.core.machine, self.dims).layout
+        layout = layout_of(self.tile, self.core.machine, self.dims)
         return offsets_of(layout)[tuple(map(slice, self.dims))]
 
     def read(self, offsets: NDArray[np.int64] | None = None) -> NDArray[Any]:

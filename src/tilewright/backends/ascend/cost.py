@@ -35,7 +35,8 @@ def price(blocking: Blocking, least_bytes: int) -> Price:
     if "acc" in doubled:
         period = max(fed, store)
     else:  # the cube waits for the store, while L1 fills no more than its stages
-        ahead = min(store, feed.choices.stages * load / chunks - compute / chunks * ("a" in doubled))
+        spent = compute / chunks if "a" in doubled else 0
+        ahead = min(store, feed.choices.stages * load / chunks - spent)
         period = max(compute + store, fed + store - max(ahead, 0))
 
     turns = ceil_div(blocking.tiles, blocking.cores)

@@ -11,11 +11,11 @@ from tilewright.backends.ascend.core import Core, Held, Sliding, offsets_of
 from tilewright.backends.ascend.operands import Slot, Stage
 from tilewright.backends.ascend.rules import GENERATIONS, MOST_SIDE, MULTIPLIED, check_img2col, one_of
 from tilewright.backends.ascend.steps import Step, expect, step
-from tilewright.backends.ascend.tiles import BufferTile, ConvTile, Dims, c0_of, fractal_layout
+from tilewright.backends.ascend.tiles import BufferTile, ConvTile, Dims, fractal_layout
 from tilewright.dtypes import DType, accumulator
 from tilewright.errors import InputError
 from tilewright.hardware.ascend import Ascend
-from tilewright.layout.formats import FRACTAL_ROWS
+from tilewright.layout.formats import FRACTAL_ROWS, c0_of
 from tilewright.program.values import Call, Instruction, Int
 from tilewright.tiling.problem import Window
 from tilewright.tiling.tensor import ceil_div, round_up
@@ -46,7 +46,7 @@ _SET_WINDOW = """
 
 def _fractal_bytes(held: Held) -> int:
     """MTE1 moves whole fractals."""
-    rows, columns = held.dims[:: 1 if held.tile.location == "Left" else -1]
+    rows, columns = held.dims if held.tile.location == "Left" else reversed(held.dims)
     return round_up(rows, FRACTAL_ROWS) * round_up(columns, c0_of(held.tile.dtype)) * held.tile.dtype.itemsize
 
 
@@ -66,7 +66,8 @@ def set_window(stage: Stage, fields: Sequence[Int], pad_value: float) -> Call:
         *_, blocks, height, width, c0 = held.dims
         check(fields)
         check_img2col(height=(height,), width=(width,), channels=(blocks * c0,))
-        windows = Window(*fields[2:6:2], *fields[6:8]), Window(*fields[3:6:2], *fields[8:])
+        stride_h, stride_w, dilation_h, dilation_w, top, bottom, left, right = fields[2:]
+        windows = Window(stride_h, dilation_h, top, bottom), Window(stride_w, dilation_w, left, right)
         held.sliding = Sliding(held.dims, fields[:2], windows, pad_value)
 
     _check_images(stage.tile)
@@ -135,13 +136,16 @@ def textract(machine: Ascend, target: Stage, source: Stage, *corner: Int) -> Ste
     name, location, dtype = "TEXTRACT" if corner else "TMOV", target.tile.location, source.tile.dtype
     is_filters = isinstance(source.tile, ConvTile)
     one_of("location", source.tile.location, ["Mat"], f"the source of {name}")
-    places = ["Right"] if is_filters else ["Left", "Right", *["Bias"] * (not corner)]
+    if is_filters:
+        places, layouts = ["Right"], ["FRACTAL_Z", "FRACTAL_Z_3D"]
+    else:
+        places = ["Left", "Right"] if corner else ["Left", "Right", "Bias"]
+        layouts = ["ND"] if location == "Bias" else ["NZ", "ZN"]
     one_of("location", location, places, f"the target of {name} from {source.tile.layout}")
-    layouts = ["FRACTAL_Z", "FRACTAL_Z_3D"] if is_filters else ["ND"] if location == "Bias" else ["NZ", "ZN"]
     one_of("layout", source.tile.layout, layouts, f"the source of {name} into {location}")
     widened = DType.f32 if (location, dtype) == ("Bias", DType.f16) else dtype
     one_of("dtype", target.tile.dtype, [widened], f"the target of {name} from {dtype}")
-    fractal = (FRACTAL_ROWS, c0_of(dtype))[:: 1 if location == "Left" else -1]
+    fractal = (FRACTAL_ROWS, c0_of(dtype)) if location == "Left" else (c0_of(dtype), FRACTAL_ROWS)
 
     def effect(core: Core, target: Held, source: Held, row: int = 0, column: int = 0) -> float:
         (rows, columns), whole = target.dims, _as_matrix(source)
@@ -176,7 +180,7 @@ def tmatmul(machine: Ascend, acc: Stage, left: Stage, right: Stage, *bias: Stage
         if (acc, left[1]) != ((left[0], right[1]), right[0]):
             raise InputError(f"{left} times {right} does not give {acc}")
 
-    check(acc.tile._dims, left.tile._dims, right.tile._dims)
+    check(acc.tile.dims, left.tile.dims, right.tile.dims)
 
     def effect(core: Core, acc: Held, left: Held, right: Held, *bias: Held) -> float:
         check(acc.dims, left.dims, right.dims)
@@ -191,5 +195,5 @@ def tmatmul(machine: Ascend, acc: Stage, left: Stage, right: Stage, *bias: Stage
             acc.write(sums)
         return machine.cube.cycles(cube_steps(m, n, k, dtype), dtype is DType.f32)
 
-    spelling = "TMATMUL_ACC({0}, {0}, {1}, {2})" * accumulates
+    spelling = "TMATMUL_ACC({0}, {0}, {1}, {2})" if accumulates else ""
     return step(name, "M", effect, acc, left, right, *bias, spelling=spelling, updates=accumulates)

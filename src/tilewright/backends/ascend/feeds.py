@@ -13,8 +13,8 @@ from tilewright.backends.ascend.choices import AscendChoices
 from tilewright.backends.ascend.operands import GlobalTensor, Part, Stage
 from tilewright.backends.ascend.program import Program
 from tilewright.backends.ascend.rules import IMG2COL_RANGES, MOST_GAP, MOST_SIDE, check_img2col
-from tilewright.backends.ascend.tiles import DYNAMIC, BufferTile, ConvTile, ConvTileShape, MatrixTile, c0_of
-from tilewright.layout.formats import FRACTAL_ROWS, to_format
+from tilewright.backends.ascend.tiles import DYNAMIC, BufferTile, ConvTile, ConvTileShape, MatrixTile
+from tilewright.layout.formats import FRACTAL_ROWS, c0_of, to_format
 from tilewright.program.values import Int, maximum, minimum
 from tilewright.tiling.problem import Conv, Matmul, Problem, Window
 from tilewright.tiling.schedule import require
@@ -145,7 +145,7 @@ class MatmulFeed(Feed):
 
 def fit(p: Program, stage: Stage, rows: Int, columns: Int) -> None:
     """Binds a matrix tile, unless it is always full."""
-    if (rows, columns) != stage.tile._dims:
+    if (rows, columns) != stage.tile.dims:
         p.bind(stage, rows, columns)
 
 
@@ -198,23 +198,34 @@ class ConvFeed(Feed):
         self.groups, self.taps, self.within_row = problem.groups, r * s, choices.within_row
         self.batches, self.n = max(images, 1) * self.groups, max(filters // self.groups, 1)
         self.depth = round_up(max(channels, 1), self.c0)
-        p, q, block_m = down.positions, across.positions, choices.block_m
+        p, q = down.positions, across.positions
         self.lines, self.line = (p, q) if self.within_row else (1, p * q)
+        self.held = self._most_pixels()
+        self._check_fields()
+
+    def _most_pixels(self) -> tuple[int, int]:
+        """The height and width of the part of the image under any one tile."""
+        (down, across), block_m = self.axes, self.choices.block_m
+        p, q = down.positions, across.positions
         if self.within_row:
-            self.held = int(down.pixels_under(1)), int(across.pixels_under(block_m) if block_m < q else across.extent)
-        else:
-            self.held = int(down.pixels_under(ceil_div(q - gcd(q, block_m) + block_m, q))), across.extent
-        if down.positions == 1 or (not self.within_row and block_m >= p * q):
-            self.held = down.extent, self.held[1]
+            rows, width = 1, across.pixels_under(block_m) if block_m < q else across.extent
+        else:  # a tile starts at most q - gcd(q, block_m) pixels into a row
+            rows, width = ceil_div(q - gcd(q, block_m) + block_m, q), across.extent
+        is_whole = p == 1 or (not self.within_row and block_m >= p * q)
+        return down.extent if is_whole else int(down.pixels_under(rows)), int(width)
+
+    def _check_fields(self) -> None:
+        """That every size fits the field of TIMG2COL or TLOAD that carries it."""
+        (down, across), choices = self.axes, self.choices
         windows = [axis.window for axis in self.axes]
         check_img2col(
-            filter=(r, s),
+            filter=(down.taps, across.taps),
             stride=tuple(window.stride for window in windows),
             dilation=tuple(window.dilation for window in windows),
             height=self.held[:1],
             width=self.held[1:],
             channels=(choices.chunk,),
-            m=(0 if self.within_row else q - 1,),
+            m=(0 if self.within_row else across.positions - 1,),
             k=(choices.chunk * self.taps - self.c0,),
         )
         is_cut = self.held[1] < across.extent and self.held[0] > 1

@@ -12,11 +12,11 @@ from itertools import groupby
 
 from tilewright.backends.ascend.operands import Declaration, Stage
 from tilewright.backends.ascend.rules import EVENTS, PIPES
-from tilewright.backends.ascend.steps import Assignment, set_flag, wait_flag
-from tilewright.backends.ascend.tree import Block, blocks_of, steps_in, surrounded, touched, variables_of, walk
+from tilewright.backends.ascend.steps import Assignment, set_flag, steps_in, touched, wait_flag
 from tilewright.program.cpp import expression
 from tilewright.program.memory import Region
 from tilewright.program.routine import Comment, Let, Loop, Statement
+from tilewright.program.tree import Block, blocks_of, surrounded, variables_of, walk
 from tilewright.program.values import Int
 
 _FENCE = EVENTS - 1

@@ -8,9 +8,9 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from tilewright.backends.ascend.rules import element_type, one_of, whole
-from tilewright.backends.ascend.tiles import BufferTile, Dims, c0_of, check_layout_is_defined
+from tilewright.backends.ascend.tiles import BufferTile, Dims, check_layout_is_defined
 from tilewright.errors import InputError
-from tilewright.layout.formats import FRACTAL_ROWS
+from tilewright.layout.formats import FRACTAL_ROWS, c0_of
 from tilewright.program.values import Constant, Int, Value
 from tilewright.tiling.tensor import Tensor
 
@@ -34,7 +34,7 @@ def integer(name: str, value: Any) -> Int:
 
 
 def integers(name: str, values: Any, count: int | None = None) -> tuple[Int, ...]:
-    if not isinstance(values, Sequence) or len(values) != (count or len(values)):
+    if not isinstance(values, Sequence) or count not in (None, len(values)):
         raise InputError(f"{name}={values!r} must be a tuple of {count or 'some'} integers")
     return tuple(integer(f"an entry of {name}", value) for value in values)
 

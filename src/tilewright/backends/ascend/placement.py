@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 
 from tilewright.backends.ascend.operands import Declaration, Stage
 from tilewright.backends.ascend.rules import BUFFERS
-from tilewright.backends.ascend.steps import pipe_barrier, tassign
-from tilewright.backends.ascend.tree import Block, touched
+from tilewright.backends.ascend.steps import pipe_barrier, tassign, touched
 from tilewright.errors import InputError
 from tilewright.hardware.ascend import Ascend
 from tilewright.program.memory import Region
 from tilewright.program.routine import Statement
+from tilewright.program.tree import Block
 from tilewright.tiling.tensor import round_up
 
 
@@ -65,5 +65,7 @@ def place(machine: Ascend, declarations: Sequence[Declaration], body: Block) -> 
             start = lives[declared].start
             if any(region.overlaps(placed[other]) and lives[other].stop <= start for other in placed):
                 takeovers.add(start)
-    barriers = ([pipe_barrier()] * (position in takeovers) for position in range(len(body)))
-    return assignments, [each for before, own in zip(barriers, body, strict=True) for each in (*before, own)]
+    guarded = list(body)
+    for position in sorted(takeovers, reverse=True):
+        guarded.insert(position, pipe_barrier())
+    return assignments, guarded

@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
 from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tilewright.backends.ascend import cube, steps, transfers
-from tilewright.backends.ascend.flags import insert_flags
+from tilewright.backends.ascend.assembly import Assembled
 from tilewright.backends.ascend.operands import (
     Argument,
     Declaration,
@@ -24,18 +23,17 @@ from tilewright.backends.ascend.operands import (
     integer,
     integers,
 )
-from tilewright.backends.ascend.placement import place
 from tilewright.backends.ascend.rules import BUFFERS, whole
 from tilewright.backends.ascend.simulation import Simulation, global_memory, run_cores, timing_of
 from tilewright.backends.ascend.source import Names, kernel_source
 from tilewright.backends.ascend.steps import expect
 from tilewright.backends.ascend.tiles import BufferTile
-from tilewright.backends.ascend.tree import calls_in, check_scopes
 from tilewright.errors import InputError, unknown
 from tilewright.hardware.ascend import Ascend
 from tilewright.hardware.catalog import load_machine
 from tilewright.program import values
-from tilewright.program.routine import Routine, Statement, Writer
+from tilewright.program.routine import Writer
+from tilewright.program.tree import calls_in
 from tilewright.program.values import Int, Value
 
 AnyTile: TypeAlias = BufferTile | Stage
@@ -120,7 +118,7 @@ class Program:
         return self._writer.let(self._names.claim(name), integer(name, value))
 
     def comment(self, text: str) -> None:
-        self._writer.comment(text)
+        self._writer.comment(str(text))
 
     equal = staticmethod(values.equal)
     minimum = staticmethod(values.minimum)
@@ -209,27 +207,15 @@ class Program:
 
     def simulate(self, /, **inputs: Any) -> Simulation:
         """Runs on an array for each input. A broken rule raises SimulationError."""
-        routine = self._routine()
-        calls = self._cores * calls_in(routine.body)
+        kernel = assemble(self)
+        calls = kernel.cores * calls_in(kernel.routine.body)
         expect(calls <= MOST_CALLS, f"the program runs some {calls:,} statements; the simulator takes {MOST_CALLS:,}")
-        cores = run_cores(self._machine, routine, self._cores, global_memory(self._arguments, inputs), None)
+        cores = run_cores(kernel, global_memory(kernel.arguments, inputs), None)
         return Simulation(cores, timing_of(self._machine, cores, None), self._slot)
 
     def source(self) -> str:
         """The kernel as C++ for PTO-ISA."""
-        heading = f"For {self._machine.name}. Launch it on {self._cores} {'cores' if self._cores > 1 else 'core'}."
-        return kernel_source(self._routine(), self._arguments, self._declarations, heading)
-
-    def _routine(self) -> Routine:
-        written = self._writer.routine()
-        check_scopes(written.body, written.parameters)
-        assignments: list[Statement] = []
-        body = list(written.body)
-        if self._places:
-            assignments, body = place(self._machine, self._declarations, body)
-        if self._flags:
-            body = insert_flags(body, self._declarations)
-        return replace(written, body=(*assignments, *body))
+        return kernel_source(assemble(self))
 
     def _argument(self, name: str, tensor: GlobalTensor, is_output: bool) -> Part:
         expect(isinstance(tensor, GlobalTensor), f"{name} is {tensor!r}, and must be a GlobalTensor")
@@ -264,3 +250,10 @@ class Program:
 
     def _check_flags_are_manual(self) -> None:
         expect(not self._flags, "this program has flags='auto', which owns every event; leave yours out")
+
+
+def assemble(program: Program) -> Assembled:
+    """What has been written so far. It is no method, as a Program's methods are promised to users."""
+    routine, arguments, declarations = program._writer.routine(), program._arguments, program._declarations
+    written = Assembled(program._machine, program._cores, routine, tuple(arguments), tuple(declarations))
+    return written.completed(program._places, program._flags)

@@ -57,6 +57,9 @@ BUFFERS = {
 }
 
 
+L0 = ("Left", "Right", "Acc")
+
+
 @dataclass(frozen=True)
 class Generation:
     left_layout: str

@@ -10,18 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.backends.ascend import cost
+from tilewright.backends.ascend.assembly import Assembled
 from tilewright.backends.ascend.choices import AscendChoices
 from tilewright.backends.ascend.feeds import feed_of
 from tilewright.backends.ascend.kernel import Blocking, write_kernel
-from tilewright.backends.ascend.program import Program
+from tilewright.backends.ascend.program import assemble
 from tilewright.backends.ascend.rules import BUFFERS, MOST_SIDE, MULTIPLIED, STORED_AS
 from tilewright.backends.ascend.simulation import global_memory, run_cores, timing_of
-from tilewright.backends.ascend.tiles import c0_of
+from tilewright.backends.ascend.tiles import as_part
 from tilewright.dtypes import EPSILON, FLOATS, DType, accumulator
 from tilewright.errors import InputError, PlanError
 from tilewright.hardware.ascend import Ascend
-from tilewright.layout.formats import FRACTAL_ROWS
-from tilewright.program.routine import Routine
+from tilewright.layout.formats import FRACTAL_ROWS, c0_of
 from tilewright.program.simulated import SimulatedSchedule, Timing
 from tilewright.program.trace import Trace
 from tilewright.scalar.activations import ACTIVATIONS
@@ -94,8 +94,8 @@ class AscendSchedule(SimulatedSchedule[Problem, Ascend, AscendChoices]):
         return "conv2d" if isinstance(self.problem, Conv) else "matmul"
 
     @cached_property
-    def program(self) -> Program:
-        return write_kernel(self.blocking, self.name)
+    def program(self) -> Assembled:
+        return assemble(write_kernel(self.blocking, self.name))
 
     @cached_property
     def price(self) -> Price:
@@ -105,8 +105,9 @@ class AscendSchedule(SimulatedSchedule[Problem, Ascend, AscendChoices]):
     def parts(self) -> Sequence[Tile | Ring | Group]:
         parts: list[Tile | Ring | Group] = []
         for held, stages in self.blocking.rings.values():
-            tile = held._capacity(self.machine)
-            parts += [tile, *[Ring(f"{tile.memory} ring", (tile,), stages)] * (stages > 1)]
+            parts.append(tile := as_part(held, self.machine))
+            if stages > 1:
+                parts.append(Ring(f"{tile.memory} ring", (tile,), stages))
         cores = self.blocking.cores
         across = max(count for count in range(1, cores + 1) if cores % count == self.blocking.tiles_across % count == 0)
         return [*parts, Group("cube cores", cores // across, across)]
@@ -141,7 +142,9 @@ class AscendSchedule(SimulatedSchedule[Problem, Ascend, AscendChoices]):
     def check_simulable(self, with_data: bool) -> None:
         steps = self.blocking.tiles * self.blocking.steps
         limits = [("cube steps", steps, MOST_STEPS_WITH_DATA if with_data else MOST_STEPS)]
-        for what, count, most in limits + [("FLOP", self.problem.flops, MOST_FLOPS_WITH_DATA)] * with_data:
+        if with_data:
+            limits.append(("FLOP", self.problem.flops, MOST_FLOPS_WITH_DATA))
+        for what, count, most in limits:
             if count > most:
                 timing = ", and `run --timing-only` time it" * (steps <= MOST_STEPS)
                 raise InputError(
@@ -163,13 +166,9 @@ class AscendSchedule(SimulatedSchedule[Problem, Ascend, AscendChoices]):
     def simulate(
         self, arrays: Sequence[NDArray[Any]] | None, scalars: Sequence[float] = (), trace: Trace | None = None
     ) -> Timing:
-        machine, arguments = self.machine, self.program._arguments
+        machine, arguments = self.machine, self.program.arguments
         memory = None if arrays is None else global_memory(arguments, self.inputs(arrays))
-        cores = run_cores(machine, self._routine, self.blocking.cores, memory, trace)
+        cores = run_cores(self.program, memory, trace)
         if arrays is not None and memory is not None:
             arrays[2][...] = self.blocking.feed.result(memory[arguments[-1]], arrays[2].shape)
         return timing_of(machine, cores, trace, self.price.limits["memory"])
-
-    @cached_property
-    def _routine(self) -> Routine:
-        return self.program._routine()

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.backends.ascend.assembly import Assembled
 from tilewright.backends.ascend.core import Core
 from tilewright.backends.ascend.operands import Argument, Slot
 from tilewright.backends.ascend.rules import PIPES
@@ -13,7 +14,6 @@ from tilewright.errors import Error, InputError, SimulationError
 from tilewright.hardware.ascend import Ascend
 from tilewright.program.engine import Engine
 from tilewright.program.interpreter import run
-from tilewright.program.routine import Routine
 from tilewright.program.simulated import Timing
 from tilewright.program.trace import Trace
 
@@ -35,12 +35,12 @@ def global_memory(arguments: Sequence[Argument], given: Mapping[str, Any]) -> Ar
     return arrays
 
 
-def run_cores(machine: Ascend, routine: Routine, count: int, arrays: Arrays | None, trace: Trace | None) -> list[Core]:
+def run_cores(kernel: Assembled, arrays: Arrays | None, trace: Trace | None) -> list[Core]:
     """Cores share nothing but global memory, where none reads what another writes, so they run one by one."""
     engine = Engine(trace)
-    cores = [Core(machine, engine, number, arrays) for number in range(count)]
+    cores = [Core(kernel.machine, engine, number, arrays) for number in range(kernel.cores)]
     for number, core in enumerate(cores):
-        steps = run(routine, core, {"core": number})
+        steps = run(kernel.routine, core, {"core": number})
         try:
             with np.errstate(all="ignore"):  # the device overflows in silence too
                 next(steps, None)  # no instruction yields, so this runs them all

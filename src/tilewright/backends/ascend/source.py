@@ -1,14 +1,14 @@
 """A routine as a PTO kernel in C++, and the names in it."""
 
-from collections.abc import Iterator, Sequence
-
+from tilewright.backends.ascend.assembly import Assembled
 from tilewright.backends.ascend.operands import Argument, Declaration
-from tilewright.backends.ascend.rules import CPP_TYPES
+from tilewright.backends.ascend.rules import CPP_TYPES, L0
 from tilewright.backends.ascend.steps import View
-from tilewright.errors import InputError
+from tilewright.backends.ascend.tiles import DYNAMIC, ConvTile
 from tilewright.program import cpp
-from tilewright.program.routine import Routine
+from tilewright.program.names import free_name
 
+_CPP_ORDERS = {"NZ": ("ColMajor", "RowMajor"), "ZN": ("RowMajor", "ColMajor"), "ND": ("RowMajor", "NoneBox")}
 # The words of C++, and those of PTO that a kernel uses.
 _RESERVED = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl concept const consteval
@@ -30,12 +30,7 @@ class Names:
         self._views: dict[tuple[Argument, str], str] = {}
 
     def claim(self, wish: str) -> str:
-        if not (isinstance(wish, str) and wish.isascii() and wish.isidentifier()) or wish.startswith("_"):
-            raise InputError(f"{wish!r} cannot be a name in C++; use a letter, then letters, digits and _")
-        name, count = wish, 1
-        while self._taken & {name, f"{name}_t"}:
-            count += 1
-            name = f"{wish}{count}"
+        name = free_name(wish, lambda each: each in self._taken or f"{each}_t" in self._taken)
         self._taken |= {name, f"{name}_t"}
         return name
 
@@ -45,24 +40,48 @@ class Names:
         return self._views[argument, cpp_type]
 
 
-def _variables(declarations: Sequence[Declaration]) -> Iterator[str]:
-    for each in declarations:
-        kind, arguments = f"{each.name}_t", ", ".join(each.tile._cpp(each.is_resized)[1])
-        if each.stages == 1:
-            yield f"{kind} {each.name}{f'({arguments})' * bool(arguments)};"
-        else:
-            values = f" = {{{', '.join([f'{kind}({arguments})'] * each.stages)}}}" * bool(arguments)
-            yield f"{kind} {each.name}[{each.stages}]{values};"
+def _type_of(declared: Declaration) -> str:
+    tile, element = declared.tile, CPP_TYPES[declared.tile.dtype]
+    if isinstance(tile, ConvTile):
+        shape = f"ConvTileShape<{', '.join(map(str, tile.shape.declared))}>"
+        return f"ConvTile<TileType::{tile.location}, {element}, {tile.buffer_size}, Layout::{tile.layout}, {shape}>"
+    sides = ", ".join(map(str, tile.dims))
+    valid = f"{DYNAMIC}, {DYNAMIC}" if declared.is_resized else sides
+    if tile.location not in L0:
+        outer, inner = _CPP_ORDERS[tile.layout]
+        return f"Tile<TileType::{tile.location}, {element}, {sides}, BLayout::{outer}, {valid}, SLayout::{inner}>"
+    if declared.is_resized:
+        return f"Tile{tile.location}Compact<{element}, {sides}, {valid}>"
+    return f"Tile{tile.location}<{element}, {sides}>"
 
 
-def kernel_source(
-    routine: Routine, arguments: Sequence[Argument], declarations: Sequence[Declaration], heading: str
-) -> str:
-    types = {f"{each.name}_t": each.tile._cpp(each.is_resized)[0] for each in declarations}
+def _constructor_arguments(declared: Declaration) -> str:
+    """The extents that its type leaves dynamic, where they are known from the start."""
+    tile = declared.tile
+    if isinstance(tile, ConvTile):
+        bound = (dim for dim, was in zip(tile.dims, tile.shape.declared, strict=True) if dim != was)
+        return ", ".join(f"int64_t{{{dim}}}" for dim in bound)
+    return ", ".join(map(str, tile.dims)) if declared.is_resized else ""
+
+
+def _variable(declared: Declaration) -> str:
+    name, kind, arguments = declared.name, f"{declared.name}_t", _constructor_arguments(declared)
+    if declared.stages == 1:
+        return f"{kind} {name}({arguments});" if arguments else f"{kind} {name};"
+    array, values = f"{kind} {name}[{declared.stages}]", ", ".join([f"{kind}({arguments})"] * declared.stages)
+    return f"{array} = {{{values}}};" if arguments else f"{array};"
+
+
+def kernel_source(kernel: Assembled) -> str:
+    routine, arguments, declarations = kernel.routine, kernel.arguments, kernel.declarations
+    heading = f"For {kernel.machine.name}. Launch it on {kernel.cores} {'cores' if kernel.cores > 1 else 'core'}."
+    types = {f"{each.name}_t": _type_of(each) for each in declarations}
     types |= {value.alias: value.cpp for value in routine.values() if isinstance(value, View)}
     pointers = ", ".join(f"__gm__ {CPP_TYPES[each.tensor.dtype]}* {each.name}" for each in arguments)
     prologue = [f"using {alias} = {meaning};" for alias, meaning in types.items()]
-    prologue += ["", *_variables(declarations), *["const int64_t core = get_block_idx();"] * bool(routine.parameters)]
+    prologue += ["", *map(_variable, declarations)]
+    if routine.parameters:
+        prologue.append("const int64_t core = get_block_idx();")
     comments = [heading] + [
         f"{each.name}: {each.tensor.dtype} {each.tensor.shape} in {each.tensor.layout}, strides {each.tensor.strides}"
         for each in arguments

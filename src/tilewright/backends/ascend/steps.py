@@ -4,18 +4,21 @@ Each instruction is one function. It checks what is known while a program is wri
 effect checks the rest, moves the data and gives the cost.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tilewright.backends.ascend.core import Core
-from tilewright.backends.ascend.operands import Argument, Box, Part, Slot, Stage
-from tilewright.backends.ascend.rules import CPP_TYPES, EVENTS, PIPES, one_of
-from tilewright.backends.ascend.tiles import DYNAMIC, ConvTile
+from tilewright.backends.ascend.operands import Argument, Box, Declaration, Part, Slot, Stage
+from tilewright.backends.ascend.rules import BUFFERS, CPP_TYPES, EVENTS, PIPES, one_of
+from tilewright.backends.ascend.tiles import DYNAMIC, BufferTile, ConvTile, check_count, resized
 from tilewright.errors import Error, InputError, SimulationError
 from tilewright.hardware.ascend import Ascend
 from tilewright.program.cpp import expression
+from tilewright.program.memory import Region, misplacement
+from tilewright.program.tree import Block, walk
 from tilewright.program.values import Call, Instruction, Int, Value, Variable
+from tilewright.tiling.tensor import round_up
 
 _LVALUE = """
     // TLOAD and TSTORE take their tensor by reference.
@@ -50,6 +53,14 @@ class View(Call):
 
     alias: str
     cpp: str
+
+
+def steps_in(block: Block) -> Iterator[Step]:
+    return (statement for statement in walk(block) if isinstance(statement, Step))
+
+
+def touched(block: Block) -> set[Declaration]:
+    return {stage.declaration for step in steps_in(block) for stage in (*step.written, *step.read)}
 
 
 def step(
@@ -111,16 +122,27 @@ def view(part: Part, name_type: Callable[[Argument, str], str]) -> View:
         offset += first * stride
     pointer = f"{argument.name} + {expression(offset)}".removesuffix(" + 0")
     dynamic = ", ".join(expression(each) for each in part.shape[:5] if isinstance(each, Value))
-    text = f"lvalue({alias}({pointer}{f', {{{dynamic}}}' * bool(dynamic)}))"
+    text = f"lvalue({alias}({pointer}, {{{dynamic}}}))" if dynamic else f"lvalue({alias}({pointer}))"
     return View(Instruction(lambda *_: text, effect, _LVALUE), (*part.start, *part.shape), alias, cpp)
+
+
+def _check_address(machine: Ascend, name: str, tile: BufferTile, address: int) -> None:
+    buffer = BUFFERS[tile.location]
+    if address < 0 or address % buffer.alignment:
+        raise InputError(
+            f"misaligned address: {name} is at {address:#x}, but a tile in {buffer.name} starts at a multiple of "
+            f"{buffer.alignment} bytes, such as {round_up(max(address, 0), buffer.alignment):#x}"
+        )
+    if reason := misplacement([Region(name, address, tile.nbytes)], buffer.name, buffer.capacity(machine)):
+        raise InputError(f"tile past its buffer's end: {reason}")
 
 
 def tassign(machine: Ascend, stage: Stage, address: Int) -> Assignment:
     if isinstance(address, int):
-        stage.tile._check_address(expression(stage.value), machine, address)
+        _check_address(machine, expression(stage.value), stage.tile, address)
 
     def effect(core: Core, slot: Slot, address: int) -> None:
-        slot.tile._check_address(slot.name, machine, address)
+        _check_address(machine, slot.name, slot.tile, address)
         core.held(slot).assign(address)
 
     spelling = f"TASSIGN({{0}}, {address:#x})" if isinstance(address, int) else "TASSIGN({0}, {1})"
@@ -130,7 +152,7 @@ def tassign(machine: Ascend, stage: Stage, address: Int) -> Assignment:
 def bind(stage: Stage, values: Sequence[Int]) -> Call:
     tile = stage.tile
     if isinstance(tile, ConvTile):
-        tile.shape._filled(values)
+        check_count(tile.shape, values)
         expect(values, f"{stage.declaration.name} has no DYNAMIC dimension to bind")
         widened = ("{}" if isinstance(value, Variable) else "int64_t({})" for value in values)
         spelling = f"{{}}.SetDynamicShape({', '.join(widened)})"
@@ -138,11 +160,11 @@ def bind(stage: Stage, values: Sequence[Int]) -> Call:
         expect(len(values) == 2, f"a MatrixTile is bound to its rows and columns in use, not to {len(values)} values")
         spelling = "{}.SetValidShape({}, {})"
     if len(known := [value for value in values if isinstance(value, int)]) == len(values):
-        tile._resized(known)
+        resized(tile, known)
 
     def effect(core: Core, slot: Slot, *values: int) -> None:
         try:
-            core.held(slot).dims = tile._resized(values)
+            core.held(slot).dims = resized(tile, values)
         except InputError as fault:
             raise SimulationError(f"{slot.name}: {fault}") from None
 

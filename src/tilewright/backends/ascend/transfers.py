@@ -18,9 +18,9 @@ from tilewright.backends.ascend.rules import (
     one_of,
 )
 from tilewright.backends.ascend.steps import Step, View, expect, step
-from tilewright.backends.ascend.tiles import ConvTile, Dims, c0_of
+from tilewright.backends.ascend.tiles import ConvTile, Dims
 from tilewright.hardware.ascend import Ascend
-from tilewright.layout.formats import BLOCK_BYTES, FRACTAL_ROWS, format_layout, from_format, to_format
+from tilewright.layout.formats import BLOCK_BYTES, FRACTAL_ROWS, c0_of, format_layout, from_format, to_format
 from tilewright.tiling.tensor import round_up
 
 # Counted from the last, the axes of a stored tensor that the columns of a matrix run over. Rows run over the others.
@@ -48,7 +48,7 @@ def _check_bursts(held: Held, box: Box, tensor: GlobalTensor) -> None:
             return
         axis = -3 if tensor.layout.endswith("C0") else -4
         rows, row = box.shape[axis], prod(box.shape[axis + 1 :])
-        gap = (tensor.strides[axis] - row) // c0_of(tensor.dtype) * (rows > 1)
+        gap = (tensor.strides[axis] - row) // c0_of(tensor.dtype) if rows > 1 else 0
         most = MOST_SIDE if gap else MOST_GAP
     elif held.tile.layout == "ND":
         rows, most, gap = held.dims[0], MOST_SIDE, 0
@@ -125,7 +125,7 @@ def tstore(machine: Ascend, tensor: GlobalTensor, target: View, stage: Stage, re
         return route.cycles(rows * columns * tensor.dtype.itemsize)
 
     types = f"{stage.declaration.name}_t, {target.alias}, AtomicType::AtomicNone, ReluPreMode::NormalRelu"
-    spelling = f"TSTORE<{types}>({{}}, {{}})" * relu
+    spelling = f"TSTORE<{types}>({{}}, {{}})" if relu else ""
     return step("TSTORE", "FIX" if from_acc else "MTE3", effect, target, stage, spelling=spelling)
 
 

@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from tilewright.backends.ascend.operands import Declaration
-from tilewright.backends.ascend.steps import Step
 from tilewright.errors import InputError
 from tilewright.program.routine import Branch, Let, Loop, Statement
 from tilewright.program.values import Call, Operation, Variable
@@ -25,14 +23,6 @@ def walk(block: Block) -> Iterator[Statement]:
         yield statement
         for inner in blocks_of(statement):
             yield from walk(inner)
-
-
-def steps_in(block: Block) -> Iterator[Step]:
-    return (statement for statement in walk(block) if isinstance(statement, Step))
-
-
-def touched(block: Block) -> set[Declaration]:
-    return {stage.declaration for step in steps_in(block) for stage in (*step.written, *step.read)}
 
 
 def surrounded(block: Block, around: Callable[[Statement], tuple[Iterable[Statement], ...]]) -> tuple[Statement, ...]:
@@ -61,8 +51,8 @@ def check_scopes(block: Block, outer: Iterable[Variable]) -> None:
     for statement in block:
         fields = [statement] if isinstance(statement, Call) else vars(statement).values()
         own = {statement.variable} if isinstance(statement, Let | Loop) else set()
-        for stray in set().union(*map(variables_of, fields)) - known - own:
-            raise InputError(f"{stray.name} is used outside the loop, branch or program that made it")
+        if strays := set().union(*map(variables_of, fields)) - known - own:
+            raise InputError(f"{strays.pop().name} is used outside the loop, branch or program that made it")
         for inner in blocks_of(statement):
             check_scopes(inner, known | own)
         if isinstance(statement, Let):
