@@ -95,3 +95,26 @@ def test_out_may_lie_just_after_prepacked_filters():
 def test_a_block_that_overflows_a_word_is_refused(key):
     with pytest.raises(tw.PlanError, match=rf"under 2\^62.*{key}=\d+.* would work"):
         tw.plan("8x64x64", machine="cpu", overrides={key: 2**63, "dot": True})
+
+
+@pytest.mark.parametrize("channels", [3, 16])
+def test_filters_too_large_for_a_block(channels):
+    check_conv2d((1, channels, 300, 299), (2, channels, 299, 299))
+
+
+@pytest.mark.parametrize("prepack", [False, True])
+def test_winograd_keeps_infinities_as_the_direct_sum_does(prepack):
+    rng = np.random.default_rng(0)
+    x, w = (rng.standard_normal(shape, np.float32) for shape in ((1, 40, 9, 8), (2 * 70, 20, 3, 3)))
+    x[0, 3, 2, 2], x[0, 25, 0, 7], x[0, 26, 1, 6], x[0, 7, 8, 0] = np.inf, -np.inf, np.inf, np.nan
+    args, options = (x, tw.prepack(w, groups=2) if prepack else w), {"padding": 1, "groups": 2}
+    plans = [tw.plan(tw.conv2d, args, options, overrides={"winograd": flag, "kc": 16}) for flag in (True, False)]
+    actual, expected = (tw.conv2d(*args, **options, plan=plan) for plan in plans)
+    assert np.isinf(expected).any()
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("x", "w"), [((2, 3, 9, 75), (11, 3, 2, 5)), ((1, 6, 7, 20), (12, 1, 3, 3))])
+def test_vectors_along_the_rows_of_channels_first_images(x, w):
+    options = {**FUSED, "channels_last": [False] * 3, "padding": (2, 1, 3, 4), "stride": (2, 1), "dilation": (1, 2)}
+    check_conv2d(x, w, overrides={"pack_b": False, "winograd": False, "mr": 4, "nc": 32, "mc": 100}, **options)

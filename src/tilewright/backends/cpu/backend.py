@@ -1,6 +1,7 @@
 """The CPU's answers to the Backend protocol."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -10,6 +11,7 @@ from tilewright.backends.cpu.blocked.schedule import MatmulSchedule
 from tilewright.backends.cpu.depthwise import DepthwiseSchedule
 from tilewright.backends.cpu.dot import DotSchedule
 from tilewright.backends.cpu.launch import Operand, kernel
+from tilewright.backends.cpu.planar import PlanarSchedule, suits_planar
 from tilewright.backends.cpu.prepack import has_narrow_groups, packed_filters, packed_matrix, prepack_launch
 from tilewright.backends.cpu.schedule import CpuChoices, CpuSchedule, Restated
 from tilewright.backends.cpu.split import SplitSchedule
@@ -52,7 +54,8 @@ def candidates(problem: Problem, machine: Cpu) -> Iterator[CpuChoices]:
     if isinstance(problem, Matmul):
         return choose.for_matmul(problem, machine)
     is_narrow = has_narrow_groups(problem.b, problem.groups, machine)
-    return (choose.for_depthwise if is_narrow else choose.for_conv)(problem, machine)
+    usual = (choose.for_depthwise if is_narrow else choose.for_conv)(problem, machine)
+    return chain(usual, choose.for_planar(problem, machine) if suits_planar(problem) else ())
 
 
 def schedule(problem: Problem, machine: Cpu, choices: CpuChoices) -> CpuSchedule[Problem]:
@@ -62,6 +65,8 @@ def schedule(problem: Problem, machine: Cpu, choices: CpuChoices) -> CpuSchedule
     if isinstance(simple, Matmul):
         product = _matmul_schedule(simple, machine, choices)
         return product if simple is problem else Restated(problem, machine, choices, product)
+    if not (choices.pack_b or choices.winograd) and suits_planar(simple):
+        return PlanarSchedule(simple, machine, choices)
     if has_narrow_groups(simple.b, simple.groups, machine):
         return DepthwiseSchedule(simple, machine, choices)
     return (WinogradSchedule if choices.winograd and suits_winograd(simple) else ConvSchedule)(simple, machine, choices)

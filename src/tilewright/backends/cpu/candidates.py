@@ -128,6 +128,17 @@ def _for_winograd(problem: Conv, machine: Cpu) -> Iterator[CpuChoices]:
         yield CpuChoices(mr, nr, _even_block(tiles, most_tiles, mr, down), nc, kc, threads, winograd=True)
 
 
+def for_planar(problem: Conv, machine: Cpu) -> Iterator[CpuChoices]:
+    (groups, _, filters, depth), (images, _, height, width) = problem.extents, problem.out.shape
+    lanes, teams = lanes_of(machine, problem.dtype), {team[0] for team in _teams(machine, _LOAD_BOUND * problem.flops)}
+    for most_vectors, threads in product((2, 4), sorted(teams)):
+        nc = _even_block(width, most_vectors * lanes, lanes)
+        mr = _even_block(filters, min(8, (machine.vector_registers - 1) // (nc // lanes) - 1), 1)
+        ways = ceil_div(4 * threads, max(images * groups, 1)) if threads > 1 else 1
+        rows = _even_block(height, _TASK_FLOPS // _LOAD_BOUND // max(filters * depth * width, 1), 1, ways)
+        yield CpuChoices(mr, lanes, rows * width, nc, lanes, threads, pack_b=False)
+
+
 def for_depthwise(problem: Conv, machine: Cpu) -> Iterator[CpuChoices]:
     (images, channels, height, columns), width = problem.out.shape, problem.b.shape[1]
     lanes, teams = lanes_of(machine, problem.dtype), {team[0] for team in _teams(machine, _LOAD_BOUND * problem.flops)}

@@ -14,19 +14,17 @@ from typing import NamedTuple
 from tilewright.backends.cpu.arguments import Form, View, unpack
 from tilewright.backends.cpu.epilogue import Output, instructions
 from tilewright.backends.cpu.ir import I64, POINTER, Function, Value, Variable, new_module
-from tilewright.backends.cpu.launch import LINE_BYTES, WORKSPACE, Launch, Operand
+from tilewright.backends.cpu.launch import Launch
 from tilewright.backends.cpu.memory import STORAGE, Pointer
-from tilewright.backends.cpu.prepack import packed_filters, prepack_launch
 from tilewright.backends.cpu.schedule import FMA_LATENCY, fma_cycles, shared_among
-from tilewright.backends.cpu.windows import Axis, WindowSchedule
+from tilewright.backends.cpu.windows import AXIS_WORDS, Axis, WindowSchedule
 from tilewright.dtypes import DType
 from tilewright.scalar.expr import Expr
 from tilewright.tiling.parts import Group
 from tilewright.tiling.schedule import require
-from tilewright.tiling.tensor import Tensor, ceil_div, round_up
+from tilewright.tiling.tensor import ceil_div
 
 _MOST_UNROLLED_TAPS = 7
-_AXIS = len(Axis._fields)
 
 
 class _Code(NamedTuple):
@@ -36,10 +34,13 @@ class _Code(NamedTuple):
     pixels: int
     vectors: int
     width: int
-    panel: int
     columns: tuple[int, int, int]  # how many taps of a filter's row are unrolled, the stride and the dilation
     epilogue: Expr
     scalars: int
+
+    @property
+    def panel(self) -> int:
+        return self.forms[1].panel
 
     @property
     def reach(self) -> list[int]:
@@ -59,6 +60,10 @@ class DepthwiseSchedule(WindowSchedule):
         self.require_registers(c.mr * (c.nr // lanes * self.width + 1) + 1)
 
     @property
+    def copies_filters(self) -> bool:
+        return not self.problem.b.panel
+
+    @property
     def width(self) -> int:
         return self.problem.b.shape[1]
 
@@ -73,34 +78,12 @@ class DepthwiseSchedule(WindowSchedule):
 
     @cached_property
     def launches(self) -> list[Launch]:
-        c, problem, machine, (images, channels, height, _) = (
-            self.choices,
-            self.problem,
-            self.machine,
-            self.problem.out.shape,
-        )
-        packed, nbytes = packed_filters(problem.b, problem.groups, machine)
-        weights, layout = Operand(Tensor.dense(packed.dtype, [1, nbytes // packed.dtype.itemsize]), 1), []
-        if not problem.b.panel:
-            offset = round_up(self.images.tensor.span.stop + LINE_BYTES, LINE_BYTES) * self.copies_images
-            weights = Operand(weights.tensor, WORKSPACE, offset)
-            layout = [prepack_launch(self.given[1], weights._replace(tensor=packed), problem.groups, machine, 1)]
-        operands, epilogue, tasks = [self.images, weights, *self.outputs], problem.epilogue, self.parts[0].size
+        c, epilogue, (images, channels, height, _) = self.choices, self.problem.epilogue, self.problem.out.shape
+        operands, tasks, across = [self.images, self.filters, *self.outputs], self.parts[0].size, self.axes[1]
         forms = tuple(Form.of(operand.tensor) for operand in operands)
-        across, vectors = self.axes[1], c.nr // self.lanes
         columns = (across.taps if across.taps <= _MOST_UNROLLED_TAPS else 1, across.stride, across.dilation)
-        code = _Code(
-            forms,
-            self.dtype,
-            self.lanes,
-            c.mr,
-            vectors,
-            self.width,
-            packed.panel,
-            columns,
-            epilogue.expr,
-            epilogue.scalars,
-        )
+        microtile = c.mr, c.nr // self.lanes, self.width
+        code = _Code(forms, self.dtype, self.lanes, *microtile, columns, epilogue.expr, epilogue.scalars)
         launch = Launch(
             "depthwise",
             "convolve with vectors across the groups",
@@ -109,10 +92,10 @@ class DepthwiseSchedule(WindowSchedule):
             [*self.axes[0], *self.axes[1], images * height, self.rows, channels],
             tasks,
             c.threads,
-            shared_among(machine, tasks, c.threads, self._limits(code)),
+            shared_among(self.machine, tasks, c.threads, self._limits(code)),
             epilogue.scalars,
         )
-        return [*self.image_copy, *layout, launch]
+        return [*self.copies, launch]
 
     def _limits(self, code: _Code) -> dict[str, float]:
         images, channels, height, width = self.problem.out.shape
@@ -185,8 +168,12 @@ def _source(code: _Code) -> str:
     module, lanes, nr = new_module("depthwise"), code.lanes, code.vectors * code.lanes
     with Function(module, "task", [POINTER, I64, POINTER]) as f:
         block, task, scratch = f.arguments
-        (images, weights, *outputs), scalars, sizes = unpack(block, code.forms, code.scalars, 2 * _AXIS + 3)
-        vertical, horizontal, (all_rows, rows, channels) = Axis(*sizes[:_AXIS]), Axis(*sizes[_AXIS:-3]), sizes[-3:]
+        (images, weights, *outputs), scalars, sizes = unpack(block, code.forms, code.scalars, 2 * AXIS_WORDS + 3)
+        vertical, horizontal, (all_rows, rows, channels) = (
+            Axis(*sizes[:AXIS_WORDS]),
+            Axis(*sizes[AXIS_WORDS:-3]),
+            sizes[-3:],
+        )
         output, zeros = Output(code.epilogue, code.dtype, outputs, scalars), Pointer(scratch, images.base.dtype)
         for offset in range(0, nr, lanes):
             (zeros + offset).store(f.constant(0, STORAGE[code.dtype], lanes))

@@ -114,7 +114,10 @@ class Value:
 
     def within(self, extent: Value) -> Value:
         """0 ≤ self < extent, in one comparison."""
-        return self.function.emit("icmp_unsigned", "<", self, extent)
+        return self.function.emit("icmp_unsigned", "<", *self._pair(extent))
+
+    def any(self) -> Value:
+        return self.function.intrinsic("vector.reduce.or", [self.raw.type], BIT, self)
 
     def blocks_of(self, size: Number) -> Value:
         """Division, rounding up."""
@@ -144,8 +147,7 @@ class Variable:
 
     def __init__(self, initial: Value) -> None:
         self.function, self.type = initial.function, initial.raw.type
-        with self.function.builder.goto_block(self.function.entry):
-            self.slot = self.function.builder.alloca(self.type)
+        self.slot = self.function.stack(self.type)
         self.set(initial)
 
     def get(self) -> Value:
@@ -178,10 +180,17 @@ class Function:
         raws = [operand.raw if isinstance(operand, Value) else operand for operand in operands]
         return Value(self, getattr(self.builder, instruction)(*raws, **options))
 
+    def stack(self, type_: Type, count: int = 1) -> Value:
+        with self.builder.goto_block(self.entry):
+            return self.emit("alloca", type_, count)
+
     def constant(self, value: Number | Sequence[float], element: Type = I64, lanes: int = 1) -> Value:
         if isinstance(value, Value):
             return value
         return Value(self, ir.Constant(vector(element, lanes), value))
+
+    def lane_numbers(self, lanes: int, element: Type = I64) -> Value:
+        return self.constant(list(range(lanes)), element, lanes)
 
     def intrinsic(self, name: str, overloads: Sequence[Type], result: Type, *arguments: Value) -> Value:
         name = ".".join(["llvm", name, *map(_mangled, overloads)])

@@ -10,6 +10,7 @@ from tilewright.tiling.tensor import Tensor, round_up
 
 WORKSPACE = -1  # the slot of its address
 LINE_BYTES = 64  # the workspace is used from its first whole cache line on
+_SECONDS_A_CLAIM = 5e-6  # threads that claimed less at a time would mostly fight over the counter
 _SECONDS_BETWEEN_SIGNAL_CHECKS = 0.05
 
 
@@ -36,21 +37,14 @@ class Launch(NamedTuple):
 
 
 def _kernel(launch: Launch) -> Kernel:
-    tasks, threads, count = launch.tasks, launch.threads, launch.scalars
-    task = jit.address_of("task", launch.source())
-    block = packer([operand.tensor for operand in launch.operands], count, launch.sizes)
-    quota = max(1, int(_SECONDS_BETWEEN_SIGNAL_CHECKS / (sum(launch.limits.values()) or 1) * tasks / threads))
+    task_seconds = sum(launch.limits.values()) * launch.threads / max(launch.tasks, 1) or 1
+    grain, quota = (max(1, int(span / task_seconds)) for span in (_SECONDS_A_CLAIM, _SECONDS_BETWEEN_SIGNAL_CHECKS))
+    run = pool.runner(pool.Terms(jit.address_of("task", launch.source()), launch.tasks, launch.threads, grain, quota))
+    block, count = packer([operand.tensor for operand in launch.operands], launch.scalars, launch.sizes), launch.scalars
     places = [operand[1:] for operand in launch.operands]
     if places == [(slot, 0) for slot in range(len(places))]:
-        return lambda addresses, scalars, _: pool.run(
-            task, block(*addresses[: len(places)], *scalars[:count]), tasks, threads, quota
-        )
-
-    def run(addresses: tuple[int, ...], scalars: tuple[float, ...], _: int) -> None:
-        moved = [addresses[slot] + offset for slot, offset in places]
-        pool.run(task, block(*moved, *scalars[:count]), tasks, threads, quota)
-
-    return run
+        return lambda addresses, scalars, _: run(block(*addresses[: len(places)], *scalars[:count]))
+    return lambda addresses, scalars, _: run(block(*[addresses[slot] + at for slot, at in places], *scalars[:count]))
 
 
 def kernel(launches: Sequence[Launch], tensors: int) -> Kernel:

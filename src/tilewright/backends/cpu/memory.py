@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.backends.cpu.ir import BIT, F16, F32, F64, I8, I16, I32, I64, POINTER, VOID, Number, Value, vector
@@ -56,37 +57,29 @@ class Pointer:
         """The address or addresses of the lanes, and which of them are live."""
         function = self.address.function
         limit = function.constant(lanes) if count is None else count.at_most(lanes).at_least(0)
-        live = function.constant(list(range(lanes)), I32, lanes) < limit.convert("trunc", I32)
+        live = function.lane_numbers(lanes, I32) < limit.convert("trunc", I32)
         if stride == 1:
             return self.address, live
-        return self._offset(function.constant(list(range(lanes)), I64, lanes) * stride), live
+        return self._offset(function.lane_numbers(lanes) * stride), live
+
+    def _masked(self, to: DType, where: Value, live: Value) -> Value:
+        f, zeros = where.function, where.function.constant(0, STORAGE[self.dtype], live.lanes)
+        name, type_ = "masked.gather" if where.lanes > 1 else "masked.load", zeros.raw.type
+        return _widen(f.intrinsic(name, [type_, where.raw.type], type_, where, live, zeros), self.dtype, to)
 
     def load(self, to: DType, lanes: int = 1, count: Value | None = None, stride: Number = 1) -> Value:
-        function, element = self.address.function, STORAGE[self.dtype]
         if stride == 0:
             return self.load(to).splat(lanes)
-        type_ = vector(element, lanes)
-        if count is None and stride == 1:
-            raw = function.emit("load", self.address, typ=type_, align=1)
-        else:
-            where, live = self._lanes(lanes, count, stride)
-            name, zero = (
-                "masked.load" if stride == 1 else "masked.gather",
-                function.constant(0, element, lanes),
-            )
-            raw = function.intrinsic(name, [type_, where.raw.type], type_, where, live, zero)
+        if count is not None or stride != 1:
+            return self._masked(to, *self._lanes(lanes, count, stride))
+        raw = self.address.function.emit("load", self.address, typ=vector(STORAGE[self.dtype], lanes), align=1)
         return _widen(raw, self.dtype, to)
 
+    def load_where(self, to: DType, lanes: int, live: Value | None) -> Value:
+        return self._masked(to, self.address, live) if live else self.load(to, lanes)
+
     def gather(self, to: DType, offsets: Value) -> Value:
-        function, type_, where = (
-            self.address.function,
-            vector(STORAGE[self.dtype], offsets.lanes),
-            self._offset(offsets),
-        )
-        live, zero = function.constant(1, BIT, offsets.lanes), function.constant(0, STORAGE[self.dtype], offsets.lanes)
-        return _widen(
-            function.intrinsic("masked.gather", [type_, where.raw.type], type_, where, live, zero), self.dtype, to
-        )
+        return self._masked(to, self._offset(offsets), offsets.function.constant(1, BIT, offsets.lanes))
 
     def store(self, value: Value, count: Value | None = None, stride: Number = 1) -> None:
         function, raw = self.address.function, _narrow(value, self.dtype)
@@ -101,3 +94,19 @@ class Pointer:
         function = self.address.function
         read, locality, data = (function.constant(flag, I32) for flag in (0, 4 - level, 1))
         function.intrinsic("prefetch", [POINTER], VOID, self.address, read, locality, data)
+
+
+class PointerTable:
+    """Pointers of one type on the stack, so that a loop can index them."""
+
+    def __init__(self, pointers: Sequence[Pointer]) -> None:
+        self.function, self.dtype = pointers[0].address.function, pointers[0].dtype
+        self.slots = self.function.stack(POINTER, len(pointers))
+        for index, pointer in enumerate(pointers):
+            self.function.emit("store", pointer.address, self._slot(self.function.constant(index)))
+
+    def _slot(self, index: Value) -> Value:
+        return self.function.emit("gep", self.slots, [index.raw], source_etype=POINTER)
+
+    def __getitem__(self, index: Value) -> Pointer:
+        return Pointer(self.function.emit("load", self._slot(index), typ=POINTER), self.dtype)

@@ -40,7 +40,7 @@ def pack(
             row = next_row.at_most(rows - lanes)
             starts = [(column + lane).at_most(columns - 1) * column_stride for lane in range(lanes)]
             square = transposed([(source + start + row).load(dtype, lanes) for start in starts])
-            live = f.constant(list(range(lanes)), lanes=lanes) < columns - column
+            live = f.lane_numbers(lanes) < columns - column
             for lane, values in enumerate(square):
                 (target + place(row + lane) * pitch + column).store(live.select(values, 0))
     with f.loop(transposable, rows) as row, f.loop(0, columns, lanes) as column:

@@ -1,4 +1,4 @@
-"""The thread pool. A job is numbered tasks, which the caller and the workers claim one at a time.
+"""The thread pool. A job is numbered tasks, which the caller and the workers claim `grain` at a time.
 
 A task is `void task(arguments, index, scratch)`. Workers poll in native code for a short while after each job and
 then sleep in Python. A worker that wakes late does no harm: the caller takes its share. The pool is taken, filled
@@ -6,13 +6,17 @@ and given back in native code, so that a KeyboardInterrupt cannot fall between t
 """
 
 import ctypes
+import struct
 import threading
+from collections.abc import Callable
 from functools import cache
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright.backends.cpu import jit
 from tilewright.backends.cpu.ir import I64, POINTER, Function, Value, Variable, new_module
+from tilewright.backends.cpu.memory import Pointer
+from tilewright.dtypes import DType
 from tilewright.hardware import system
 from tilewright.runtime.arrays import aligned_bytes
 
@@ -22,12 +26,22 @@ _DONE, _PAUSED, _TAKEN = range(3)
 _NO_QUOTA = 1 << 62
 
 
+class Terms(NamedTuple):
+    """Tasks 0 to `tasks` − 1 run. After each `quota` of its own, the caller lets Python see a Ctrl-C."""
+
+    task: int
+    tasks: int
+    threads: int
+    grain: int
+    quota: int
+
+
 class _Job(ctypes.Structure):
     """`owner` is the address of the caller's scratch memory, or 0 while the pool is free."""
 
     _fields_ = [
         (name, ctypes.c_int64)
-        for name in ("owner", "task", "arguments", "count", "threads", "unclaimed", "unfinished", "give_way")
+        for name in ("owner", "task", "arguments", "count", "threads", "grain", "unclaimed", "unfinished", "give_way")
     ]
 
 
@@ -63,11 +77,14 @@ def _emit_serve(module: Any) -> Any:
                 if has_work:
                     with f.when(ran.get() >= quota):
                         f.emit("ret", I64(_PAUSED))
-                    with f.when(job.swapped("unclaimed", left, left - 1)):
-                        # The job cannot end or change while this task is unfinished.
-                        f.call_address(job.read("task"), job.read("arguments"), job.read("count") - left, scratch)
-                        job.update("sub", "unfinished", 1)
-                        ran.set(ran.get() + 1)
+                    claimed = left.at_most(job.read("grain"))
+                    with f.when(job.swapped("unclaimed", left, left - claimed)):
+                        # The job cannot end or change while these tasks are unfinished.
+                        task, arguments, first = job.read("task"), job.read("arguments"), job.read("count") - left
+                        with f.loop(first, first + claimed) as index:
+                            f.call_address(task, arguments, index, scratch)
+                        job.update("sub", "unfinished", claimed)
+                        ran.set(ran.get() + claimed)
                         idle.set(f.constant(0))
                 else:
                     with f.when((rank < 1) & (job.read("unfinished") < 1)):
@@ -85,11 +102,13 @@ def _emit_serve(module: Any) -> Any:
 def _source() -> str:
     module = new_module("pool")
     serve = _emit_serve(module)
-    with Function(module, "offer", [POINTER, *[I64] * 6], I64) as f:
-        job, (task, arguments, count, threads, scratch, quota) = _Shared(f.arguments[0]), f.arguments[1:]
+    with Function(module, "offer", [POINTER, POINTER, I64, I64], I64) as f:
+        job, (terms, arguments, scratch) = _Shared(f.arguments[0]), f.arguments[1:]
+        words = Pointer(terms, DType.i64)
+        task, count, threads, grain, quota = ((words + index).load(DType.i64) for index in range(len(Terms._fields)))
         with f.when(job.swapped("owner", f.constant(0), scratch)):
-            fields = {"task": task, "arguments": arguments, "threads": threads, "count": count, "unfinished": count}
-            for name, value in (*fields.items(), ("unclaimed", count)):  # the last one publishes the others
+            fields = {"task": task, "arguments": arguments, "threads": threads, "grain": grain, "count": count}
+            for name, value in (*fields.items(), ("unfinished", count), ("unclaimed", count)):  # which publishes them
                 job.update("xchg", name, value)
             f.emit("ret", f.emit("call", serve, [job.job.raw, I64(0), scratch.raw, quota.raw]))
         f.emit("ret", I64(_TAKEN))
@@ -119,7 +138,7 @@ class _Pool:
         self.hiring = threading.RLock()
         self.alarms: list[SimpleQueue[bool]] = []  # a worker sleeps on its own
 
-    def _wake(self, workers: int) -> None:
+    def _hire(self, workers: int) -> None:
         while len(self.alarms) < workers:
             with self.hiring:
                 rank, alarm = len(self.alarms) + 1, SimpleQueue[bool]()
@@ -128,28 +147,29 @@ class _Pool:
                         target=self._work, args=[rank, alarm], name=f"tilewright-{rank}", daemon=True
                     ).start()
                     self.alarms.append(alarm)
-        for alarm in self.alarms[:workers]:
-            if alarm.empty():
-                alarm.put(True)
 
     def _work(self, rank: int, alarm: SimpleQueue[bool]) -> None:
         while alarm.get():
             _native("serve", 4)(self.address, rank, _seat.scratch, _NO_QUOTA)
 
-    def share(self, task: int, arguments: bytes, count: int, threads: int, quota: int) -> bool:
+    def share(self, terms: bytes, arguments: bytes, workers: int, quota: int) -> bool:
         """False, with nothing run, if another caller has the pool."""
-        job, scratch, serve = self.job, _seat.scratch, _native("serve", 4)
-        self._wake(threads - 1)
+        job, scratch = self.job, _seat.scratch
+        if len(self.alarms) < workers:
+            self._hire(workers)
+        for alarm in self.alarms[:workers]:
+            if alarm.empty():
+                alarm.put(True)
         try:
-            state = _native("offer", 7)(self.address, task, arguments, count, threads, scratch, quota)
+            state = _native("offer", 4)(self.address, terms, arguments, scratch)
             while state == _PAUSED:
-                state = serve(self.address, 0, scratch, quota)
+                state = _native("serve", 4)(self.address, 0, scratch, quota)
         except BaseException:
             # Workers still hold the operands' addresses: turn what is left into no-ops, and wait.
             # The arguments tell this call from one that a signal handler interrupted in order to make it.
             if job.owner == scratch and job.arguments == ctypes.cast(arguments, ctypes.c_void_p).value:  # type: ignore[arg-type]
                 job.task = job.give_way
-                serve(self.address, 0, scratch, _NO_QUOTA)
+                _native("serve", 4)(self.address, 0, scratch, _NO_QUOTA)
             raise
         return bool(state == _DONE)
 
@@ -158,13 +178,16 @@ _seat, _pool = _Seat(), _Pool()
 system.around_fork(before=lambda: None, parent=lambda: None, child=lambda: _Pool.__init__(_pool))
 
 
-def run(task: int, arguments: bytes, count: int, threads: int, quota: int) -> None:
-    """Runs tasks 0 to `count` − 1. After each `quota` of its own, the caller lets Python see a Ctrl-C."""
-    # When another caller has the pool, the cores are busy anyway.
-    if threads > 1 and count > 1 and _pool.share(task, arguments, count, threads, quota):
-        return
-    alone, start = _native("alone", 5), 0
-    while count - start > quota:
-        alone(task, arguments, start, start + quota, _seat.scratch)
-        start += quota
-    alone(task, arguments, start, count, _seat.scratch)
+def runner(terms: Terms) -> Callable[[bytes], None]:
+    """What runs the tasks on a block of arguments."""
+    task, count, threads, _, quota = terms
+    packed, workers = struct.pack(f"{len(terms)}q", *terms), min(threads, count) - 1
+    alone, starts = _native("alone", 5), range(0, count, quota)
+
+    def run(arguments: bytes) -> None:
+        # When another caller has the pool, the cores are busy anyway.
+        if workers < 1 or not _pool.share(packed, arguments, workers, quota):
+            for start in starts:
+                alone(task, arguments, start, min(start + quota, count), _seat.scratch)
+
+    return run

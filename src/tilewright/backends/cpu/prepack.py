@@ -85,12 +85,13 @@ def prepack_launch(weights: Operand, packed: Operand, groups: int, machine: Cpu,
     taps_first, lanes = filters.permuted(*TAPS_FIRST), lanes_of(machine, filters.dtype)
     r, s, count, channels = taps_first.shape
     if has_narrow_groups(filters, groups, machine):
-        source, tasks = partial(_diagonals_source, Form.of(taps_first), panel), r * s
+        source, panels, tasks = partial(_diagonals_source, Form.of(taps_first), panel), ceil_div(count, panel), r * s
     else:
         count //= groups
         source = partial(_panels_source, Form.of(taps_first), has_dense_taps(filters), panel, lanes)
-        tasks = groups * ceil_div(count, panel)
-    operands = [weights._replace(tensor=taps_first), packed._replace(tensor=Tensor.dense(filters.dtype, [1, 1]))]
+        panels = tasks = groups * ceil_div(count, panel)
+    whole = Tensor.dense(filters.dtype, [1, panels * r * s * channels * panel])
+    operands = [weights._replace(tensor=taps_first), packed._replace(tensor=whole)]
     limits = shared_among(machine, tasks, threads, {"packing": 2 * filters.size / machine.clock_hz})
     return Launch("weights", "lay w out", source, operands, [r, s, count, channels], tasks, threads, limits)
 

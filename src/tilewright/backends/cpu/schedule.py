@@ -35,7 +35,7 @@ class CpuChoices(Choices, frozen=True):
     swap: bool = False  # compute the transpose, so that b is the operand that is read where it lies
     dot: bool = False  # run vectors along k, and pack nothing
     pack_a: bool = False  # even if it could be read where it lies
-    pack_b: bool = True
+    pack_b: bool = True  # a convolution that packs nothing is the planar one
     split_k: Count = 1
     winograd: bool = False
 
@@ -118,9 +118,11 @@ class CpuSchedule(Schedule[P, Cpu, CpuChoices]):
 
     @property
     def workspace_bytes(self) -> int:
-        lent = [operand for each in self.launches for operand in each.operands if operand.slot == WORKSPACE]
+        operands = (operand for launch in self.launches for operand in launch.operands)
+        # Strides do not give the span of panels, but the launch that writes them sees plain memory.
+        ends = (at + tensor.span.stop for tensor, slot, at in operands if slot == WORKSPACE and not tensor.panel)
         # A line to spare at each end: one for alignment, one for a last whole vector.
-        return max((offset + tensor.span.stop + 2 * LINE_BYTES for tensor, _, offset in lent), default=0)
+        return max((end + 2 * LINE_BYTES for end in ends), default=0)
 
     @cached_property
     def price(self) -> Price:

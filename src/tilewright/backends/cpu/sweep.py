@@ -19,9 +19,9 @@ from tilewright.hardware.machine import Cpu
 from tilewright.scalar.expr import READS, Expr, nodes
 from tilewright.tiling.schedule import Kernel
 from tilewright.tiling.sweep import Sweep
-from tilewright.tiling.tensor import Tensor, ceil_div
+from tilewright.tiling.tensor import Tensor, ceil_div, round_up
 
-_PIECE = 2048
+_PIECE = 2048  # about so many elements make a unit
 _TASK_SECONDS = 20e-6  # long enough to hide the claiming of a task
 _IDENTITIES = {"add": (0, 0), "mul": (1, 1), "max": (-inf, -(2**63)), "min": (inf, 2**63 - 1)}  # real, integer
 
@@ -43,9 +43,9 @@ class _Emitter:
     def __init__(self, f: Function, sweep: Sweep, lanes: int, is_ragged: bool) -> None:
         self.f, self.sweep, self.lanes, self.is_ragged = f, sweep, lanes, is_ragged
         forms = [Form(t.dtype, tuple(s if s in (0, 1) else None for s in t.strides)) for t in sweep.tensors]
-        self.views, _, sizes = unpack(f.arguments[0], forms, 0, len(_sizes(sweep, 0, 0)))
+        self.views, _, sizes = unpack(f.arguments[0], forms, 0, len(_sizes(sweep, 0, 0, 0)))
         rest = iter(sizes)
-        self.units, self.units_per_task = next(rest), next(rest)
+        self.units, self.units_per_task, self.piece = next(rest), next(rest), next(rest)
         self.extents = [next(rest) for _ in sweep.shape]
         self.limits = [[next(rest) for _ in tensor.shape[len(sweep.shape) :]] for tensor in sweep.inputs]
 
@@ -63,7 +63,7 @@ class _Emitter:
             offset += index.at_most(limit - 1).at_least(0) * step
         if offset.lanes == 1:
             return (table.base + offset).load(dtype, self.lanes if stride != 0 else 1, place.count, stride)
-        lane = self.f.constant(list(range(self.lanes)), I64, self.lanes)
+        lane = self.f.lane_numbers(self.lanes)
         return table.base.gather(
             dtype, offset + (lane if place.count is None else lane.at_most(place.count - 1)) * stride
         )
@@ -111,7 +111,7 @@ class _Emitter:
             value = body(place).splat(self.lanes)
             total, identity = totals[not value.is_float], identities[not value.is_float]
             if is_along_row and place.count is not None:
-                value = (f.constant(list(range(self.lanes)), I64, self.lanes) < place.count).select(value, identity)
+                value = (f.lane_numbers(self.lanes) < place.count).select(value, identity)
             total.set(combine(total.get(), value))
         result = total.get()
         while is_along_row and result.lanes > 1:
@@ -140,19 +140,19 @@ class _Emitter:
         with f.loop(first, (first + self.units_per_task).at_most(self.units)) as unit:
             start = _Place((f.constant(0),) * len(self.extents))
             for axis in reversed(range(sweep.kept_rank)):
-                count = (self.extents[axis] + _PIECE - 1) // _PIECE if axis == sweep.vector_axis else self.extents[axis]
+                count = self.extents[axis].blocks_of(self.piece) if axis == sweep.vector_axis else self.extents[axis]
                 start, unit = start.moved(axis, unit % count if axis else unit), unit // count
             if sweep.vector_axis >= sweep.kept_rank:
                 self._evaluate(start)
             else:
-                left = start.indices[sweep.vector_axis] * _PIECE
-                for place in self._vectors(start, left, (left + _PIECE).at_most(self.extents[sweep.vector_axis])):
+                left = start.indices[sweep.vector_axis] * self.piece
+                for place in self._vectors(start, left, (left + self.piece).at_most(self.extents[sweep.vector_axis])):
                     self._evaluate(place)
 
 
-def _sizes(sweep: Sweep, units: int, units_per_task: int) -> list[int]:
+def _sizes(sweep: Sweep, units: int, units_per_task: int, piece: int) -> list[int]:
     limits = (extent for tensor in sweep.inputs for extent in tensor.shape[len(sweep.shape) :])
-    return [units, units_per_task, *sweep.shape, *limits]
+    return [units, units_per_task, piece, *sweep.shape, *limits]
 
 
 @cache
@@ -163,14 +163,17 @@ def _pattern_source(pattern: Sweep, lanes: int, is_ragged: bool) -> str:
     return str(module)
 
 
-def _source(sweep: Sweep, machine: Cpu) -> str:
+def _lanes(sweep: Sweep, machine: Cpu) -> int:
     """Reductions take two registers at a time, to hide the latency of their sums."""
-    lanes = machine.vector_bytes // sweep.real.itemsize * (2 if sweep.row_rank else 1)
+    return machine.vector_bytes // sweep.real.itemsize * (2 if sweep.row_rank else 1)
 
+
+def _source(sweep: Sweep, machine: Cpu) -> str:
     def blurred(tensor: Tensor) -> Tensor:
         strides = tuple(stride if stride in (0, 1) else 2 for stride in tensor.strides)
         return Tensor(tensor.dtype, (2,) * len(strides), strides)
 
+    lanes = _lanes(sweep, machine)
     pattern = replace(sweep, out=blurred(sweep.out), inputs=tuple(map(blurred, sweep.inputs)))
     return _pattern_source(pattern, lanes, sweep.shape[sweep.vector_axis] % lanes > 0)
 
@@ -179,15 +182,15 @@ def _launch(sweep: Sweep, machine: Cpu) -> Launch:
     cycles = sweep.out.size * len(nodes(sweep.expr)) * sweep.real.itemsize / machine.fma_bytes_per_cycle
     alone = cycles / machine.clock_hz + sweep.least_bytes / machine.core_bandwidth
     threads = machine.cores if alone > 4 * machine.wake_seconds else 1
-    kept = sweep.shape[: sweep.kept_rank]
-    units = prod(ceil_div(extent, _PIECE) if axis == sweep.vector_axis else extent for axis, extent in enumerate(kept))
+    kept, piece = sweep.shape[: sweep.kept_rank], round_up(ceil_div(_PIECE, sweep.row_length), _lanes(sweep, machine))
+    units = prod(ceil_div(extent, piece) if axis == sweep.vector_axis else extent for axis, extent in enumerate(kept))
     units_per_task = max(1, int(units * _TASK_SECONDS / alone))
     return Launch(
         name="sweep",
         step=str(sweep),
         source=partial(_source, sweep, machine),
         operands=[Operand(tensor, slot) for slot, tensor in enumerate(sweep.tensors)],
-        sizes=_sizes(sweep, units, units_per_task),
+        sizes=_sizes(sweep, units, units_per_task, piece),
         tasks=ceil_div(units, units_per_task),
         threads=threads,
         limits={"vector units and memory": max(alone / threads, sweep.least_bytes / machine.memory_bandwidth)},

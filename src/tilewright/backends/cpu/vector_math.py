@@ -21,7 +21,8 @@ class _Format(NamedTuple):
 
 
 _FORMATS = {F32: _Format(I32, 23, 127, 7, 10, 4.0), F64: _Format(I64, 52, 1023, 13, 28, 6.0)}
-# ln 2 in two parts. The first is short, so that its product with an exponent is exact.
+_LN2 = math.log(2)
+# The same in two parts. The first is short, so that its product with an exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058e-4
 
 
@@ -32,18 +33,24 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def _reduce(x: Value) -> tuple[Value, Value]:
-    """The whole n and the small r for which exp(x) = 2ⁿ · (1 + r)."""
+def _rounded(x: Value, factor: float = 1) -> tuple[Value, Value]:
+    """The whole number nearest to x · factor, as an integer and as a real."""
     form = _FORMATS[x.element]
-    reach = 1.3 * form.exponent_bias  # far enough to overflow and to underflow
-    x = x.at_most(reach).at_least(-reach)
-    shifter = 1.5 * 2.0**form.mantissa_bits  # adding it leaves a rounded integer in the low bits
-    shifted = x.fma(1 / math.log(2), shifter)
-    n = shifted - shifter
-    rest = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
-    taylor = [1 / math.factorial(term + 1) for term in range(form.exp_terms)]
-    whole = shifted.convert("bitcast", form.integer) - x.like(shifter).convert("bitcast", form.integer)
-    return whole, rest * _polynomial(rest, taylor)
+    shifter = x.like(1.5 * 2.0**form.mantissa_bits)  # adding it leaves a rounded integer in the low bits
+    shifted = x.fma(factor, shifter)
+    return shifted.convert("bitcast", form.integer) - shifter.convert("bitcast", form.integer), shifted - shifter
+
+
+def _taylor(x: Value, log_base: float = 1) -> Value:
+    """(baseˣ − 1) / x, while baseˣ is within √2 of 1."""
+    terms = range(1, _FORMATS[x.element].exp_terms + 1)
+    return _polynomial(x, [log_base**term / math.factorial(term) for term in terms])
+
+
+def _reduce(x: Value) -> tuple[Value, Value]:
+    """The whole n and the small r for which exp(x) = 2ⁿ · exp(r)."""
+    whole, n = _rounded(x, 1 / _LN2)
+    return whole, n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
 
 
 def _power_of_two(n: Value, element: Type) -> Value:
@@ -52,30 +59,38 @@ def _power_of_two(n: Value, element: Type) -> Value:
 
 
 def exp(x: Value) -> Value:
-    n, r = _reduce(x)
+    reach = 1.3 * _FORMATS[x.element].exponent_bias  # far enough to overflow and to underflow
+    n, r = _reduce(x.at_most(reach).at_least(-reach))
     half = x.function.emit("ashr", n, n.like(1))  # two factors reach the subnormals and infinity
-    return (r + 1) * _power_of_two(half, x.element) * _power_of_two(n - half, x.element)
+    return r.fma(_taylor(r), 1) * _power_of_two(half, x.element) * _power_of_two(n - half, x.element)
 
 
-def _expm1(x: Value) -> Value:
-    """For x of moderate size."""
-    n, r = _reduce(x)
-    scale = _power_of_two(n, x.element)
-    return scale.fma(r, scale - 1)
+def sigmoid(x: Value) -> Value:
+    """At the ends of this range the power of two is 0 and infinity, so the result is exactly 1 and 0."""
+    bias = _FORMATS[x.element].exponent_bias
+    n, r = _reduce((x * -1).at_most((bias + 1) * _LN2).at_least(-bias * _LN2))
+    return x.like(1) / r.fma(_taylor(r), 1).fma(_power_of_two(n, x.element), 1)
+
+
+def _exp2m1(x: Value) -> Value:
+    """2ˣ − 1, for x of moderate size."""
+    whole, n = _rounded(x)
+    scale, r = _power_of_two(whole, x.element), x - n
+    return scale.fma(r * _taylor(r, _LN2), scale - 1)
 
 
 def tanh(x: Value) -> Value:
-    grown = _expm1(x.intrinsic("fabs").at_most(20) * 2)
+    grown = _exp2m1(x.intrinsic("fabs").at_most(20) * (2 / _LN2))
     return (grown / (grown + 2)).intrinsic("copysign", x)
 
 
 @cache
 def _erf_exponent(degree: int, limit: float) -> list[float]:
-    """The polynomial p, in t = 2x / limit − 1, for which erfc(x) = exp(x · p)."""
+    """The polynomial p, in t = 2x / limit − 1, for which erfc(x) = 2^(x · p)."""
 
     def exact(t: float) -> float:
         x = (t + 1) * limit / 2
-        return (math.log1p(-math.erf(x)) if x < 1 else math.log(math.erfc(x))) / x
+        return (math.log1p(-math.erf(x)) if x < 1 else math.log(math.erfc(x))) / (x * _LN2)
 
     chebyshev = np.polynomial.chebyshev
     return [float(c) for c in chebyshev.cheb2poly(chebyshev.chebinterpolate(np.vectorize(exact), degree))]
@@ -85,7 +100,7 @@ def erf(x: Value) -> Value:
     form = _FORMATS[x.element]
     size = x.intrinsic("fabs").at_most(form.erf_saturates)
     p = _polynomial(size.fma(2 / form.erf_saturates, -1), _erf_exponent(form.erf_degree, form.erf_saturates))
-    return _expm1(size * p).intrinsic("copysign", x)
+    return _exp2m1(size * p).intrinsic("copysign", x)
 
 
 def _divide_integers(instruction: str, x: Value, y: Value) -> Value:
@@ -135,5 +150,5 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "exp": exp,
     "tanh": tanh,
     "erf": erf,
-    "sigmoid": lambda x: x.like(1) / (exp(x * -1) + 1),
+    "sigmoid": sigmoid,
 }

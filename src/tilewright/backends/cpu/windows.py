@@ -6,10 +6,10 @@ from typing import Generic, NamedTuple, TypeVar
 
 from tilewright.backends.cpu.arguments import Form, unpack
 from tilewright.backends.cpu.ir import I64, POINTER, Function, new_module
-from tilewright.backends.cpu.launch import WORKSPACE, Launch, Operand
+from tilewright.backends.cpu.launch import LINE_BYTES, WORKSPACE, Launch, Operand
 from tilewright.backends.cpu.memory import STORAGE
 from tilewright.backends.cpu.packing import pack
-from tilewright.backends.cpu.prepack import packed_filters
+from tilewright.backends.cpu.prepack import packed_filters, prepack_launch
 from tilewright.backends.cpu.schedule import CpuSchedule, shared_among
 from tilewright.dtypes import accumulator
 from tilewright.tiling.problem import Conv
@@ -29,6 +29,17 @@ class Axis(NamedTuple, Generic[T]):
     stride: T
     dilation: T
     before: T
+
+
+AXIS_WORDS = len(Axis._fields)
+
+
+def axes_of(problem: Conv) -> list[Axis[int]]:
+    extents = zip(problem.a.shape[2:], problem.out.shape[2:], problem.b.shape[2:], strict=True)
+    return [
+        Axis(*extent, window.stride, window.dilation, window.before)
+        for extent, window in zip(extents, (problem.vertical, problem.horizontal), strict=True)
+    ]
 
 
 @dataclass(frozen=True)
@@ -69,28 +80,42 @@ class WindowSchedule(CpuSchedule[Conv]):
         row = round_up(width * pixel, self.lanes) + self.lanes
         return Operand(Tensor(self.dtype, (count, height, width, channels), (height * row, row, pixel, 1)), WORKSPACE)
 
+    @property
+    def copies_filters(self) -> bool:
+        """Whether all the filters are prepacked first, on every call."""
+        return False
+
+    @cached_property
+    def filters(self) -> Operand:
+        if not self.copies_filters:
+            return self.given[1]
+        offset = round_up(self.images.tensor.span.stop + LINE_BYTES, LINE_BYTES) * self.copies_images
+        return Operand(packed_filters(self.problem.b, self.problem.groups, self.machine)[0], WORKSPACE, offset)
+
+    @property
+    def copies(self) -> list[Launch]:
+        """The launches that come before the convolution."""
+        launches = [self._image_copy()] if self.copies_images else []
+        if self.copies_filters:
+            launches.append(prepack_launch(self.given[1], self.filters, self.problem.groups, self.machine, 1))
+        return launches
+
     @cached_property
     def outputs(self) -> list[Operand]:
         return [Operand(tensor.permuted(*CHANNELS_LAST), slot) for tensor, slot, _ in self.given[2:]]
 
     @cached_property
     def axes(self) -> list[Axis[int]]:
-        problem = self.problem
-        extents = zip(self.images.tensor.shape[1:3], problem.out.shape[2:], problem.b.shape[2:], strict=True)
-        vertical, horizontal = (
-            Axis(*extent, window.stride, window.dilation, window.before)
-            for extent, window in zip(extents, (problem.vertical, problem.horizontal), strict=True)
-        )
-        return [vertical, horizontal._replace(taps=1, before=0) if self.joins_columns else horizontal]
+        vertical, horizontal = axes_of(self.problem)
+        if self.joins_columns:
+            horizontal = horizontal._replace(extent=horizontal.extent + sum(self.margins), taps=1, before=0)
+        return [vertical, horizontal]
 
-    @property
-    def image_copy(self) -> list[Launch]:
-        if not self.copies_images:
-            return []
+    def _image_copy(self) -> Launch:
         given, copy, threads = self.problem.a.permuted(*CHANNELS_LAST), self.images.tensor, self.choices.threads
         count, height, width, channels = given.shape
         seconds = 3 * copy.distinct_bytes / self.bandwidth + 4 * count * height * width / self.machine.clock_hz
-        launch = Launch(
+        return Launch(
             "images",
             f"copy x to channels-last {copy.dtype}{', with its side padding' * self.joins_columns}",
             partial(_copy_source, Form.of(given), Form.of(copy), self.lanes),
@@ -100,7 +125,6 @@ class WindowSchedule(CpuSchedule[Conv]):
             threads,
             shared_among(self.machine, count * height, threads, {"packing": seconds}),
         )
-        return [launch]
 
 
 @cache

@@ -4,24 +4,22 @@ A row is an output pixel. For each tap of the filter, the microkernel is pointed
 under it, or at a row of zeros where that is padding. Nothing of the image is copied.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tilewright.backends.cpu.arguments import View
 from tilewright.backends.cpu.blocked.loops import Multiply, Task
 from tilewright.backends.cpu.blocked.microkernel import Microtile, Panel
-from tilewright.backends.cpu.ir import Value
+from tilewright.backends.cpu.ir import I64, Value
 from tilewright.backends.cpu.memory import STORAGE, Pointer
 from tilewright.backends.cpu.prepack import pack_filters
-from tilewright.backends.cpu.windows import Axis
-
-_AXIS = len(Axis._fields)
+from tilewright.backends.cpu.windows import AXIS_WORDS, Axis
 
 
 class ConvTask(Task):
-    EXTRA_SIZES = 2 * _AXIS + 1
+    EXTRA_SIZES = 2 * AXIS_WORDS + 1
 
     def begin(self, matrix: Value, extra_sizes: Sequence[Value]) -> None:
-        self.vertical, self.horizontal = Axis(*extra_sizes[:_AXIS]), Axis(*extra_sizes[_AXIS:-1])
+        self.vertical, self.horizontal = Axis(*extra_sizes[:AXIS_WORDS]), Axis(*extra_sizes[AXIS_WORDS:-1])
         self.group, self.joined_columns, self.zeros = matrix, extra_sizes[-1], self.scratch
         with self.f.loop(0, self.size.kc.at_most(self.size.k), self.code.lanes) as offset:
             (self.zeros + offset).store(self.f.constant(0, STORAGE[self.code.dtype], self.code.lanes))
@@ -36,15 +34,23 @@ class ConvTask(Task):
         extents = (self.vertical.taps, self.horizontal.taps * joined, (self.width - j).at_most(nr), depth // joined)
         pack_filters(filters, extents, self.code.dense_taps, target, nr, self.code.lanes)
 
-    def _pixel(self, i: Value) -> tuple[Value, Value, Value]:
+    def _is_inside(self, y: Value, x: Value) -> Value:
+        return y.within(self.vertical.extent) & x.within(self.horizontal.extent)
+
+    def _pixels(self, i: Value, count: Value) -> Iterator[tuple[Value, Value, Value]]:
+        """The image, row and column of mr outputs. Only the first is divided for: that takes as long as a short sum."""
         index, height, width = self.top + i, self.vertical.positions, self.horizontal.positions
-        return index // width // height, index // width % height, index % width
+        image, p, q, zero = index // width // height, index // width % height, index % width, i.like(0)
+        for row in range(self.code.mr):
+            yield image, p, q
+            q += (count > row + 1).convert("zext", I64)
+            p, q = p + (q >= width).convert("zext", I64), (q >= width).select(zero, q)
+            image, p = image + (p >= height).convert("zext", I64), (p >= height).select(zero, p)
 
     def rows(self, i: Value, count: Value, k: Value, depth: Value) -> Multiply:
         f, vertical, horizontal = self.f, self.vertical, self.horizontal
         corners = []
-        for row in range(self.code.mr):
-            image, p, q = self._pixel(i + (count - 1).at_most(row))
+        for image, p, q in self._pixels(i, count):
             y, x = p * vertical.stride - vertical.before, q * horizontal.stride - horizontal.before
             corners.append((self.a.at(image, y, x, self.group * self.size.k + k), y, x))
 
@@ -54,14 +60,12 @@ class ConvTask(Task):
                 down, across, tap = r * vertical.dilation, s * horizontal.dilation, r * horizontal.taps + s
                 offset = down * self.a.strides[1] + across * self.a.strides[2]
                 rows = [
-                    self.zeros.unless(
-                        (y + down).within(vertical.extent) & (x + across).within(horizontal.extent), corner + offset
-                    )
+                    self.zeros.unless(self._is_inside(y + down, x + across), corner + offset)
                     for corner, y, x in corners
                 ]
                 tile.multiply(rows, Panel(panel.start + tap * panel.tap_pitch, panel.pitch), depth)
 
         return multiply
 
-    def output_row(self, i: Value) -> list[Pointer]:
-        return self.output.row(*self._pixel(i), self.group * self.size.n + self.left)
+    def output_rows(self, i: Value, count: Value) -> list[list[Pointer]]:
+        return [self.output.row(*pixel, self.group * self.size.n + self.left) for pixel in self._pixels(i, count)]

@@ -10,6 +10,7 @@ from tilewright.backends.cpu.blocked.conv import ConvTask
 from tilewright.backends.cpu.blocked.schedule import BlockedSchedule
 from tilewright.backends.cpu.blocked.winograd import OUTPUTS, POINTS, TAPS, WinogradTask
 from tilewright.backends.cpu.launch import Launch, Operand
+from tilewright.backends.cpu.pool import SCRATCH_BYTES
 from tilewright.backends.cpu.prepack import TAPS_FIRST, has_dense_taps
 from tilewright.backends.cpu.schedule import lanes_of
 from tilewright.backends.cpu.windows import WindowSchedule
@@ -39,8 +40,15 @@ class ConvSchedule(BlockedSchedule[Conv], WindowSchedule):
         return super().copies_images or self.joins_columns or self.problem.a.dtype != self.dtype
 
     @cached_property
+    def copies_filters(self) -> bool:
+        """A block holds every tap, which for the very largest filters is too much for a thread's scratch memory."""
+        filters = self.problem.b
+        taps = prod(filters.shape[1:] if self.joins_columns else filters.shape[2:])
+        return not filters.panel and taps * self.machine.vector_bytes > SCRATCH_BYTES // 8
+
+    @cached_property
     def operands(self) -> list[Operand]:
-        return [self.images, Operand(self.problem.b.permuted(*TAPS_FIRST), 1), *self.outputs]
+        return [self.images, self.filters._replace(tensor=self.filters.tensor.permuted(*TAPS_FIRST)), *self.outputs]
 
     @cached_property
     def extents(self) -> tuple[int, int, int, int, int]:
@@ -65,7 +73,7 @@ class ConvSchedule(BlockedSchedule[Conv], WindowSchedule):
         filters, (vertical, horizontal) = self.problem.b, self.axes
         step = f"convolve through pointers to the pixels{', packing w block by block' * self.pack_b}"
         sizes = [*vertical, *horizontal, filters.shape[3] // horizontal.taps]
-        return [*self.image_copy, self.launch("conv", step, ConvTask, sizes)]
+        return [*self.copies, self.launch("conv", step, ConvTask, sizes)]
 
 
 def suits_winograd(problem: Conv) -> bool:
@@ -131,4 +139,4 @@ class WinogradSchedule(ConvSchedule):
         tiles, filters, _ = (tile.layout for tile in self.buffers)
         step = f"convolve by Winograd's F(2×2, 3×3){', packing w block by block' * self.pack_b}"
         sizes = [*self.axes[0], *self.axes[1], 1, *self.offsets[:3], tiles(0, 1, 0), tiles(1, 0, 0), filters(1, 0)]
-        return [*self.image_copy, self.launch("winograd", step, WinogradTask, sizes)]
+        return [*self.copies, self.launch("winograd", step, WinogradTask, sizes)]

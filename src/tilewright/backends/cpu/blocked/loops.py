@@ -15,7 +15,7 @@ from tilewright.backends.cpu.blocked.microkernel import Code, Microtile, Panel, 
 from tilewright.backends.cpu.epilogue import Output
 from tilewright.backends.cpu.ir import I64, POINTER, Function, Value, new_module
 from tilewright.backends.cpu.launch import LINE_BYTES
-from tilewright.backends.cpu.memory import Pointer
+from tilewright.backends.cpu.memory import Pointer, PointerTable
 
 T = TypeVar("T")
 
@@ -67,7 +67,8 @@ class Task(ABC):
         """Readies `count` rows of a. The rest of the mr repeat the last one, and are never stored."""
 
     @abstractmethod
-    def output_row(self, i: Value) -> list[Pointer]: ...
+    def output_rows(self, i: Value, count: Value) -> list[list[Pointer]]:
+        """For each of the same mr rows, where it starts in the output and in the epilogue's tensors."""
 
     def prepacked(self) -> Pointer:
         return self.b.base
@@ -93,24 +94,36 @@ class Task(ABC):
             with f.loop(0, self.height, code.mr) as i:
                 count = (self.height - i).at_most(code.mr)
                 multiply = self.rows(i, count, k, depth)
+                starts = [PointerTable(each) for each in zip(*self.output_rows(i, count), strict=True)]
                 with f.loop(0, self.width, code.nr) as j:
-                    self._microtile(multiply, i, j, count, k, depth)
+                    self._microtile(multiply, starts, i, j, count, k, depth)
 
-    def _microtile(self, multiply: Multiply, i: Value, j: Value, count: Value, k: Value, depth: Value) -> None:
+    def _microtile(
+        self,
+        multiply: Multiply,
+        starts: Sequence[PointerTable],
+        i: Value,
+        j: Value,
+        count: Value,
+        k: Value,
+        depth: Value,
+    ) -> None:
         f, size, code, output = self.f, self.size, self.code, self.output
         waiting = self.scratch + size.sums_offset + (size.k > size.kc).select(i * size.nc + j * code.mr, 0)
         tile, is_last = Microtile(f, code), k + depth >= size.k
 
         def row_at(row: Value) -> list[Pointer]:
-            return output.moved(self.output_row(i + row), j)
+            return output.moved([table[row] for table in starts], j)
 
-        rows = [row_at((count - 1).at_most(row)) for row in range(code.mr)]
+        def rows() -> list[list[Pointer]]:
+            return [row_at(f.constant(row)) for row in range(code.mr)]
+
         line = LINE_BYTES // code.dtype.itemsize
         with f.when(size.k > size.kc):
             for offset in range(0, code.mr * code.nr, line):
                 (waiting + offset).prefetch()
         with f.when(is_last):
-            for row in rows:
+            for row in rows():
                 for pointer, view in zip(row, output.views, strict=True):
                     for column in range(0, code.nr * (view.strides[-1] == 1), line):
                         (pointer + column).prefetch()
@@ -123,7 +136,7 @@ class Task(ABC):
         ways = f.either(is_last & (width >= code.nr)) if code.finishes_in_registers else [False]
         for in_registers in ways:
             if in_registers:
-                tile.finish(output, rows, count)
+                tile.finish(output, rows(), count)
             else:
                 tile.spill(waiting)
                 with f.when(is_last):

@@ -83,5 +83,6 @@ class MatmulTask(Task):
 
         return multiply
 
-    def output_row(self, i: Value) -> list[Pointer]:
-        return self.output.row(*self.batch, self.top + i, self.left)
+    def output_rows(self, i: Value, count: Value) -> list[list[Pointer]]:
+        rows = (self.top + i + (count - 1).at_most(row) for row in range(self.code.mr))
+        return [self.output.row(*self.batch, row, self.left) for row in rows]

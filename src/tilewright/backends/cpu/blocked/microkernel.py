@@ -1,6 +1,6 @@
 """One microtile: mr × nr sums in registers, and their way to the output."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,12 +24,12 @@ class Code:
     lanes: int
     mr: int
     nr: int
-    pack_a: bool
-    pack_b: bool
     epilogue: Expr
     scalars: int
-    prefetch_b: bool
-    dense_taps: bool
+    pack_a: bool = False
+    pack_b: bool = False
+    prefetch_b: bool = False
+    dense_taps: bool = False
 
     @property
     def finishes_in_registers(self) -> bool:
@@ -53,6 +53,13 @@ class Microtile:
         self.columns = range(0, code.nr, code.lanes)
         self.sums = [[Variable(zero) for _ in self.columns] for _ in range(code.mr)]
 
+    def add_products(self, a: Sequence[Pointer], b: Sequence[Value]) -> None:
+        """One step: an element for each row, times a vector for each column."""
+        for element, sums in zip(a, self.sums, strict=True):
+            factor = element.load(self.code.dtype).splat(self.code.lanes)
+            for vector, total in zip(b, sums, strict=True):
+                total.set(factor.fma(vector, total.get()))
+
     def multiply(
         self, rows: Sequence[Pointer], panel: Panel, depth: Value, prefetch: Callable[[Value], None] = lambda k: None
     ) -> None:
@@ -64,10 +71,7 @@ class Microtile:
 
         def step(k: Value) -> None:
             b = [(panel.start + k * panel.pitch + column).load(dtype, lanes) for column in self.columns]
-            for row, sums in zip(rows, self.sums, strict=True):
-                a = (row + k).load(dtype).splat(lanes)
-                for factor, total in zip(b, sums, strict=True):
-                    total.set(a.fma(factor, total.get()))
+            self.add_products([row + k for row in rows], b)
 
         unrolled = depth - depth % UNROLL
         with self.f.loop(0, unrolled, UNROLL) as k:
@@ -97,20 +101,33 @@ class Microtile:
                     output.store(total.get(), output.moved(row, self.f.constant(column)))
 
 
+def row_pieces(code: Code, width: Value) -> Iterator[tuple[Value, int, Value | None]]:
+    """Emits its caller's loop body for a row of a microtile, and gives it the column, the lanes and their count.
+
+    A whole row is one long vector, so that the long chains of an epilogue run side by side.
+    """
+    f = width.function
+    for is_whole in f.either(width >= code.nr):
+        if is_whole:
+            yield f.constant(0), code.nr, None
+        else:
+            with f.loop(0, width, code.lanes) as column:
+                yield column, code.lanes, width - column
+
+
 def finish_spilled(
     code: Code, tile: Pointer, height: Value, width: Value, output: Output, row_at: Callable[[Value], list[Pointer]]
 ) -> None:
-    f, lanes, column_stride = height.function, code.lanes, output.views[0].strides[-1]
+    f, column_stride = height.function, output.views[0].strides[-1]
     with f.loop(0, height) as i:
         row = row_at(i)
-        with f.loop(0, width, lanes) as j:
+        for j, lanes, count in row_pieces(code, width):
             cell = tile + i * code.nr + j
-            for whole in f.either(width - j >= lanes):
-                arguments = cell.load(code.dtype, lanes), output.moved(row, j), None if whole else width - j
-                if column_stride == 1:
-                    output.store(*arguments)
-                else:
-                    cell.store(output.result(*arguments))
+            arguments = cell.load(code.dtype, lanes), output.moved(row, j), count
+            if column_stride == 1:
+                output.store(*arguments)
+            else:
+                cell.store(output.result(*arguments))
     if column_stride != 1:
         # A scatter is slower than single stores, and these run down the columns, where the output is likely dense.
         indices = [(height - 1).at_most(i) for i in range(code.mr)]

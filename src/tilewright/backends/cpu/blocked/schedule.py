@@ -25,7 +25,7 @@ from tilewright.tiling.tensor import ceil_div, round_up
 class BlockedSchedule(CpuSchedule[P]):
     def __post_init__(self) -> None:
         super().__post_init__()
-        c, lanes, panel = self.choices, self.lanes, self.problem.b.panel
+        c, lanes, panel = self.choices, self.lanes, self.operands[1].tensor.panel
         require(c.nr in (lanes, 2 * lanes, 4 * lanes), f"nr={c.nr} must be 1, 2 or 4 vectors of {lanes}")
         require(panel % c.nr == 0, f"nr={c.nr} must divide the {panel} columns of the prepacked panels")
         self.require_registers((c.mr + 1) * (c.nr // lanes) + 1)
@@ -53,7 +53,7 @@ class BlockedSchedule(CpuSchedule[P]):
 
     @property
     def pack_b(self) -> bool:
-        return not self.problem.b.panel
+        return not self.operands[1].tensor.panel
 
     @property
     def dense_taps(self) -> bool:
@@ -70,7 +70,7 @@ class BlockedSchedule(CpuSchedule[P]):
 
     @cached_property
     def b_block(self) -> Tile:
-        c, depth = self.choices, self.kc * self.extents[4]
+        c, depth = self.choices, 1 if self.operands[1].tensor.panel else self.kc * self.extents[4]
         layout = Layout(((c.nr, c.nc // c.nr if self.pack_b else 1), depth), ((1, c.nr * depth), c.nr))
         return Tile("b", "L2", self.dtype, layout)
 
@@ -104,19 +104,8 @@ class BlockedSchedule(CpuSchedule[P]):
         # Only b that is read where it lies, over several passes and from beyond L2, gains by being asked for.
         b = self.operands[1].tensor
         prefetch_b = not (self.pack_b or b.panel) and c.mr < c.mc and b.distinct_bytes > self.machine.l2.nbytes // 2
-        packs = self.pack_a, self.pack_b
-        return Code(
-            forms,
-            self.dtype,
-            self.lanes,
-            c.mr,
-            c.nr,
-            *packs,
-            epilogue.expr,
-            epilogue.scalars,
-            prefetch_b,
-            self.dense_taps,
-        )
+        flags = self.pack_a, self.pack_b, prefetch_b, self.dense_taps
+        return Code(forms, self.dtype, self.lanes, c.mr, c.nr, epilogue.expr, epilogue.scalars, *flags)
 
     @property
     def limits(self) -> dict[str, float]:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from itertools import product
 
 from tilewright.backends.cpu.blocked.conv import ConvTask
-from tilewright.backends.cpu.blocked.microkernel import Microtile, Panel
-from tilewright.backends.cpu.ir import Value
-from tilewright.backends.cpu.memory import Pointer
+from tilewright.backends.cpu.blocked.microkernel import Microtile, Panel, row_pieces
+from tilewright.backends.cpu.ir import Value, Variable
+from tilewright.backends.cpu.memory import STORAGE, Pointer
 
 TAPS, POINTS, OUTPUTS = 9, 16, 4
 
@@ -76,17 +76,12 @@ class WinogradTask(ConvTask):
                 (target + self.filter_slab * point + k * code.nr + j).store(value)
 
     def _transform_tile(self, i: Value, k: Value, depth: Value, target: Pointer) -> None:
-        f, code, vertical, horizontal, (image, p, q) = (
-            self.f,
-            self.code,
-            self.vertical,
-            self.horizontal,
-            self._corner(i),
-        )
+        f, code, vertical, horizontal = self.f, self.code, self.vertical, self.horizontal
+        image, p, q = self._corner(i)
         ys, xs = ([start - axis.before + step for step in range(4)] for start, axis in ((p, vertical), (q, horizontal)))
         pixels = [
             self.zeros.unless(
-                y.within(vertical.extent) & x.within(horizontal.extent),
+                self._is_inside(y, x),
                 self.a.at(image, y, x, self.group * self.size.k + k),
             )
             for y, x in product(ys, xs)
@@ -110,21 +105,43 @@ class WinogradTask(ConvTask):
     def _transform_products(self, i: Value, row: Value, j: Value, k: Value, depth: Value) -> None:
         """The transform is linear, so what waits for the next depth is the four outputs."""
         f, size, code, output = self.f, self.size, self.code, self.output
-        cell = (size.k > size.kc).select(i * size.nc + j * code.mr, 0) + row * code.nr
-        waiting, width = self.scratch + size.sums_offset + cell * OUTPUTS, (self.width - j).at_most(code.nr)
+        place = (size.k > size.kc).select(i * size.nc + j * code.mr, 0) + row * code.nr
+        waiting, width = self.scratch + size.sums_offset + place * OUTPUTS, (self.width - j).at_most(code.nr)
+        probe = Variable(f.constant(0, STORAGE[code.dtype], code.lanes))  # turns NaN if an output is not finite
         with f.loop(0, width, code.lanes) as column:
             first, slab = self.products + row * code.nr + column, code.mr * code.nr + code.lanes
             products = [(first + point * slab).load(code.dtype, code.lanes) for point in range(POINTS)]
             for pixel, value in enumerate(_both_ways(_of_products, products)):
-                total = waiting + pixel * code.nr + column
-                total.store((k > 0).select(value + total.load(code.dtype, code.lanes), value))
+                cell = waiting + pixel * code.nr + column
+                total = (k > 0).select(value + cell.load(code.dtype, code.lanes), value)
+                cell.store(total)
+                probe.set(total.fma(0, probe.get()))
 
         image, top, left = self._corner(i + row)
         with f.when(k + depth >= size.k), f.loop(0, OUTPUTS) as index:
             p, q = top + index // 2, left + index % 2
             with f.when((p < self.vertical.positions) & (q < self.horizontal.positions)):
-                start = output.row(image, p, q, self.group * size.n + self.left + j)
-                with f.loop(0, width, code.lanes) as column:
-                    acc = (waiting + index * code.nr + column).load(code.dtype, code.lanes)
-                    for whole in f.either(width - column >= code.lanes):
-                        output.store(acc, output.moved(start, column), None if whole else width - column)
+                start, sums = output.row(image, p, q, self.group * size.n + self.left + j), waiting + index * code.nr
+                with f.when(f.emit("fcmp_unordered", "uno", probe.get(), probe.get()).any()):
+                    self._sum_directly(image, p, q, j, width, sums)
+                for column, lanes, count in row_pieces(code, width):
+                    output.store((sums + column).load(code.dtype, lanes), output.moved(start, column), count)
+
+    def _sum_directly(self, image: Value, p: Value, q: Value, j: Value, width: Value, target: Pointer) -> None:
+        """The transforms subtract an infinite input from itself, where the direct sum may stay infinite."""
+        f, size, code, zero = self.f, self.size, self.code, j.like(0)
+        with f.loop(0, width, code.lanes) as column:
+            total = Variable(f.constant(0, STORAGE[code.dtype], code.lanes))
+            with f.loop(0, TAPS) as tap:
+                y, x = p + tap // 3 - self.vertical.before, q + tap % 3 - self.horizontal.before
+                pixel = self.a.at(image, y, x, self.group * size.k)
+                if code.pack_b:
+                    first = self.b.at(tap // 3, tap % 3, self.group * size.n + self.left + j + column, zero)
+                    across, down = self.b.strides[2:]
+                else:
+                    panel = self.panel(j, zero, size.k)
+                    first, across, down = panel.start + tap * panel.tap_pitch + column, 1, panel.pitch
+                with f.when(self._is_inside(y, x)), f.loop(0, size.k) as k:
+                    weights = (first + k * down).load(code.dtype, code.lanes, width - column, across)
+                    total.set(weights.fma((pixel + k).load(code.dtype), total.get()))
+            (target + column).store(total.get())
