@@ -6,10 +6,11 @@ from contextlib import suppress
 from itertools import product
 
 from tilewright.backends.tensix.device.matrix import Arithmetic
-from tilewright.backends.tensix.formats import BF16, FORMATS, FP32, parse_fidelity
+from tilewright.backends.tensix.formats import BF16, FP32, phases_for
 from tilewright.backends.tensix.group.blocking import Blocking
 from tilewright.backends.tensix.group.operands import L1Map, Operand, whole
 from tilewright.backends.tensix.group.plan import GroupPlan
+from tilewright.backends.tensix.group.program import GroupProgram
 from tilewright.backends.tensix.group.team import SIDES, Mode, Team, coordinate
 from tilewright.errors import InputError, PlanError
 from tilewright.hardware.catalog import load_machine
@@ -58,12 +59,10 @@ def plan_group(
             f"{name} = {tiles} is not divisible by the {parts} members that share it; pass ragged=True",
         )
     a, b, out = _operands(chip, [activation, weight, output])
-    phases = max(FORMATS[each.format].phases for each in (a, b)) if fidelity is None else parse_fidelity(fidelity)
+    phases = phases_for(fidelity, a.format, b.format)
     arithmetic = Arithmetic(chip.matrix, phases, FP32 if chip.matrix.fp32 else BF16)
 
-    limit = _PREFETCH_TILES if prefetch_tiles is None else whole(prefetch_tiles, "prefetch_tiles", 1)
-    most = min(limit, kt, chip.l1_bytes)
-    depths = [depth for depth in range(most, 0, -1) if kt % depth == 0][: None if prefetch_tiles is None else 1]
+    depths = _depths(kt, prefetch_tiles, chip)
     panels = ceil_div(mt, team.group.m), ceil_div(nt, team.group.n)
 
     def blocking(depth: int, size: int) -> Blocking:
@@ -78,7 +77,14 @@ def plan_group(
             break
     else:
         fitting = blocking(*smallest)
-    return GroupPlan(fitting)
+    return GroupPlan(GroupProgram(fitting))
+
+
+def _depths(kt: int, prefetch_tiles: int | None, chip: Tensix) -> list[int]:
+    """The block depths to try, deepest first. One that was asked for is not made shallower to fit."""
+    limit = _PREFETCH_TILES if prefetch_tiles is None else whole(prefetch_tiles, "prefetch_tiles", 1)
+    divisors = [depth for depth in range(min(limit, kt, chip.l1_bytes), 0, -1) if kt % depth == 0]
+    return divisors if prefetch_tiles is None else divisors[:1]
 
 
 def _operands(chip: Tensix, given: list[Operand | Coordinate | None]) -> list[Operand]:

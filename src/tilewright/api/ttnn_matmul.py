@@ -12,7 +12,7 @@ from tilewright.api.machines import MachineName, find_machine
 from tilewright.api.plan import Plan
 from tilewright.backends.tensix import backend
 from tilewright.backends.tensix.formats import FORMATS, TILE
-from tilewright.backends.tensix.group.plan import GroupPlan
+from tilewright.backends.tensix.group.program import GroupProgram
 from tilewright.backends.tensix.group.team import SIDES
 from tilewright.backends.tensix.launch import TTNN_DTYPES, Launch, machine_of
 from tilewright.backends.tensix.schedule import TensixSchedule
@@ -104,7 +104,7 @@ def _group(
     activation: str | None,
     precision: str | None,
     plan: Plan | None,
-) -> GroupPlan:
+) -> GroupProgram:
     """The tensors fix their own places and formats. A plan pins the other choices."""
     m, n, k = sizes
     a, b, out = (
@@ -123,4 +123,4 @@ def _group(
     log(CHOICES, f"{problem} on {machine.name}: {schedule.choices}")
     assert isinstance(schedule, TensixSchedule)
     # ttnn leaves the padding of a tile undefined, and along k it would be summed.
-    return GroupPlan(replace(schedule.blocking, k_tail=k % TILE))
+    return GroupProgram(replace(schedule.blocking, k_tail=k % TILE))

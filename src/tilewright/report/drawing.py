@@ -62,21 +62,14 @@ def lanes(
     title: str, rows: Sequence[tuple[str, Sequence[Span], str]], end: float | None = None, caption: str = ""
 ) -> Figure:
     """Rows of (name, spans, note), on one scale up to `end`, or each on its own if there is none."""
-    left, length, pitch = 170, WIDTH - 330, 28
+    longest = max((len(name) for name, _, _ in rows), default=0)
+    left = min(max(170, 8 + longest * _CHARACTER_WIDTH), WIDTH / 2)
+    length, pitch = WIDTH - left - 160, 28
     figure = Figure(title, pitch * len(rows), caption)
     for row, (name, spans, note) in enumerate(rows):
         y, scale = row * pitch, length / (end or max((span.start + span.length for span in spans), default=0) or 1)
         figure.labels += [Label(left - 8, y + 16, name, "end"), Label(left + length + 8, y + 16, note)]
-        figure.boxes += [
-            Box(
-                left + span.start * scale,
-                y,
-                max(span.length * scale, 1),
-                pitch - 5,
-                span.colour,
-                span.label,
-                span.detail,
-            )
-            for span in spans
-        ]
+        for span in spans:
+            x, width = left + span.start * scale, max(span.length * scale, 1)
+            figure.boxes.append(Box(x, y, width, pitch - 5, span.colour, span.label, span.detail))
     return figure

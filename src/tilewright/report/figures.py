@@ -21,10 +21,11 @@ def tiling(schedule: AnySchedule) -> Figure:
     # To scale, unless that would make one side too thin to see.
     scale = min(WIDTH / shown_n, 300 / shown_m)
     x_scale, y_scale = max(scale, 60 / shown_n), max(scale, 24 / shown_m)
-    cut = "; only the top left corner is drawn" * ((shown_m, shown_n) != (m, n))
-    caption = (
-        f"The {m:,} × {n:,} output in {down:,} × {across:,} tiles of {rows} × {columns}{cut}. Grey ones are part full."
-    )
+    caption = f"The {m:,} × {n:,} output in {down:,} × {across:,} tiles of {rows} × {columns}."
+    if (shown_m, shown_n) != (m, n):
+        caption += " Only the top left corner is drawn."
+    if shown_m % rows or shown_n % columns:
+        caption += " Grey ones are part full."
     figure = Figure("Tiling", shown_m * y_scale, caption)
     for top in range(0, shown_m, rows):
         for left in range(0, shown_n, columns):
@@ -67,10 +68,8 @@ def roofline(schedules: Sequence[AnySchedule]) -> Figure:
         (each.problem.flops / each.problem.least_bytes, each.problem.flops / each.price.seconds) for each in working
     ]
     ridge = peak / bandwidth
-    first, last = (
-        floor(log10(min(ridge / 10, *(x for x, _ in points)))),
-        floor(log10(max(ridge, *(x for x, _ in points)))) + 1,
-    )
+    intensities = [intensity for intensity, _ in points]
+    first, last = floor(log10(min(ridge / 10, *intensities))), floor(log10(max(ridge, *intensities))) + 1
     lowest, highest = floor(log10(min(10**first * bandwidth, *(y for _, y in points)))), log10(peak) + 0.3
 
     def place(intensity: float, rate: float) -> tuple[float, float]:

@@ -1,10 +1,9 @@
 """The buffer map and the timeline, as rows of spans that the page and the terminal both draw."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
-from math import ceil
 from typing import TypeAlias
 
 from tilewright.program.simulated import SimulatedSchedule
@@ -15,9 +14,8 @@ from tilewright.tiling.parts import Ring, Tile
 from tilewright.tiling.schedule import AnySchedule
 
 Rows: TypeAlias = Sequence[tuple[str, Sequence[Span], str]]
-_COLUMNS, _SHADES = 64, " ░▒▓█"
 _MOST_IN_TRACK, _MOST_IN_ALL = 200, 40_000
-_FREE = "free"
+FREE = "free"
 
 
 def buffer_rows(schedule: AnySchedule) -> Rows:
@@ -37,7 +35,7 @@ def buffer_rows(schedule: AnySchedule) -> Rows:
     capacities = schedule.capacities if isinstance(schedule, SimulatedSchedule) else {}
     for name, spans in memories.items():
         if (free := capacities.get(name, 0) - used[name]) > 0:
-            spans.append(Span(used[name], free, _FREE, f"{free:,} of {capacities[name]:,} bytes are free"))
+            spans.append(Span(used[name], free, FREE, f"{free:,} of {capacities[name]:,} bytes are free"))
     return [(name, spans, f"{used[name]:,} bytes") for name, spans in memories.items()]
 
 
@@ -81,29 +79,3 @@ def timeline_rows(schedule: AnySchedule) -> tuple[Rows, float, str]:
                 spans.append(Span(begin, length, activity, detail, colours.setdefault(activity, len(colours))))
         rows.append((unit, spans, f"{sum(span.length for span in spans) / end:.0%} busy"))
     return rows, end, f"The first {duration(end)} after the launch on {first}, simulated"
-
-
-def buffer_lines(rows: Rows) -> Iterator[str]:
-    """Each memory on its own scale."""
-    width = max((len(name) for name, _, _ in rows), default=0)
-    for name, spans, note in rows:
-        scale, bar = _COLUMNS / (spans[-1].start + spans[-1].length), ""
-        for span in spans:
-            room = round((span.start + span.length) * scale) - len(bar)
-            bar += (f"|{'·' * room}" if span.label == _FREE else f"|{span.label:=<{max(room, 0)}}")[: max(room, 0)]
-        counts = Counter(span.label for span in spans if span.label != _FREE)
-        contents = ", ".join(f"{count} × " * (count > 1) + label for label, count in counts.items())
-        yield f"{name:<{width}} {bar}| {note}: {contents}"
-
-
-def timeline_lines(rows: Rows, end: float) -> Iterator[str]:
-    """A column is darker the more of its time the unit works."""
-    width = max((len(name) for name, _, _ in rows), default=0)
-    for name, spans, note in rows:
-        shares = [0.0] * _COLUMNS
-        for span in spans:
-            start, stop = (time / end * _COLUMNS for time in (span.start, span.start + span.length))
-            for column in range(int(start), min(ceil(stop), _COLUMNS)):
-                shares[column] += min(stop, column + 1) - max(start, column)
-        bar = "".join(_SHADES[max(share > 0, round(min(share, 1) * (len(_SHADES) - 1)))] for share in shares)
-        yield f"{name:<{width}} |{bar}| {note}: {', '.join(dict.fromkeys(span.label for span in spans))}".rstrip(": ")

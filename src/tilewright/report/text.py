@@ -4,10 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from msgspec.structs import asdict
-
 from tilewright.program.simulated import SimulatedSchedule
-from tilewright.report.maps import buffer_lines, buffer_rows, timeline_lines, timeline_rows
+from tilewright.report.bars import buffer_lines, timeline_lines
+from tilewright.report.maps import buffer_rows, timeline_rows
 from tilewright.report.units import duration, flop_rate
 from tilewright.tiling.schedule import AnySchedule, Choices
 from tilewright.tiling.search import Decision
@@ -16,8 +15,7 @@ _SHOWN = 5
 
 
 def differences(choices: Choices, chosen: Choices) -> str:
-    changed = {key: value for key, value in asdict(choices).items() if value != getattr(chosen, key)}
-    return " ".join(f"{key}={str(value).lower()}" for key, value in changed.items())
+    return " ".join(own for own, other in zip(choices.settings, chosen.settings, strict=True) if own != other)
 
 
 def section(title: str, lines: Iterable[object]) -> list[str]:

@@ -19,8 +19,13 @@ from tilewright.tiling.tensor import Tensor
 class Choices(Record, frozen=True):
     """The few free decisions of a schedule. Each field is a key of `overrides` and of a saved plan."""
 
+    @property
+    def settings(self) -> list[str]:
+        """Each as `--set` takes it."""
+        return [f"{key}={str(value).lower()}" for key, value in asdict(self).items()]
+
     def __str__(self) -> str:
-        return " ".join(f"{key}={str(value).lower()}" for key, value in asdict(self).items())
+        return " ".join(self.settings)
 
 
 class Price(NamedTuple):
@@ -61,15 +66,14 @@ class Schedule(ABC, Generic[P, M, C]):
         """Every launch and copy, in order."""
 
     @property
+    @abstractmethod
     def output_tile(self) -> tuple[int, int]:
         """The rows and columns of the output that one worker takes at a time."""
-        _, m, n, _ = self.problem.extents
-        return max(m, 1), max(n, 1)
 
     @property
+    @abstractmethod
     def peak_flops(self) -> float:
         """The most that the machine's arithmetic could do each second, in this problem's type."""
-        return self.problem.flops / self.price.seconds
 
     @property
     def workspace_bytes(self) -> int:

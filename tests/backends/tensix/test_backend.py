@@ -68,7 +68,7 @@ def test_a_saved_plan_serves_another_m(packer_adds):
 def test_the_price_is_near_the_simulated_time_and_no_ports_collide(workload, machine):
     schedule = tw.plan(workload, machine=machine)._schedule
     assert schedule.price.seconds == pytest.approx(schedule.simulate(None).seconds, rel=0.2)
-    assert schedule.plan.row_collisions == 0
+    assert not schedule.program.storage.collisions
 
 
 def test_a_multicast_spans_a_harvested_row(tmp_path):

@@ -78,8 +78,8 @@ def without(body, instruction):
     ],
 )
 def test_a_missing_instruction_is_named(plan, kernel, instruction, fault):
-    routine = plan._routines[kernel]
-    plan._routines[kernel] = replace(routine, body=without(routine.body, instruction))
+    routine = plan._program.routines[kernel]
+    plan._program.routines[kernel] = replace(routine, body=without(routine.body, instruction))
     with pytest.raises(SimulationError, match=fault):
         simulate(plan)
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 
 from tilewright import InputError, PlanError
+from tilewright.backends.tensix.group.program import GroupProgram
 from tilewright.hardware.catalog import load_machine
 from tilewright.tensix import GroupPlan, L1Map, Operand, plan_group
 
@@ -123,7 +124,7 @@ def test_malformed_arguments_are_refused():
 def test_readers_can_clear_what_lies_past_k(format):
     group = plan((2, 4, 4), prefetch_tiles=2, activation=Operand.bank(0, format=format))
     a, b = np.random.default_rng(0).integers(1, 3, (2, 128, 128))
-    cleared = GroupPlan(replace(group._blocking, k_tail=19))
+    cleared = GroupPlan(GroupProgram(replace(group._blocking, k_tail=19)))
     assert (cleared.simulate(a[:64], b).output == (a[:64, :115] @ b[:115]).astype(bfloat16)).all()
 
 
@@ -177,3 +178,10 @@ def test_any_legal_group_computes_the_product(case):
     result = group.simulate(a, b)
     assert (result.output == a @ b).all()
     assert group.simulate().seconds == result.seconds
+
+
+def test_one_bank_for_shards_and_a_vast_dimension_are_refused():
+    with pytest.raises(InputError, match="an entry for each member"):
+        Operand.sharded(3)
+    with pytest.raises(PlanError, match="under 2⁶³"):
+        plan((10**30, 4, 4))

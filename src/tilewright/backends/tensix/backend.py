@@ -105,7 +105,7 @@ def representative(problem: Problem) -> Problem:
 
 
 def sources(schedule: TensixSchedule) -> dict[str, str]:
-    return {**schedule.plan.sources(), "group.json": schedule.plan.to_json()}
+    return {**schedule.program.sources(), "group.json": schedule.program.to_json()}
 
 
 def build(schedule: TensixSchedule, device: int) -> Kernel:

@@ -109,3 +109,8 @@ def parse_fidelity(name: object) -> int:
         if str(name).lower() == fidelity.lower():
             return phases
     raise unknown("fidelity", name, FIDELITIES)
+
+
+def phases_for(fidelity: str | None, *formats: str) -> int:
+    """With no fidelity named, the fewest that multiply all they can of operands in these formats."""
+    return max(FORMATS[each].phases for each in formats) if fidelity is None else parse_fidelity(fidelity)

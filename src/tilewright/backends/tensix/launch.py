@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from tilewright.backends.tensix.device.chip import Buffer
 from tilewright.backends.tensix.device.dataflow import WORD_BYTES, Status
 from tilewright.backends.tensix.device.metalium import argument_words
 from tilewright.backends.tensix.formats import FP32
 from tilewright.backends.tensix.group.blocking import BUFFER_NUMBERS, CONTROL, CONTROL_BYTES
 from tilewright.backends.tensix.group.kernels import NOCS, PREFIXES
-from tilewright.backends.tensix.group.plan import GroupPlan
+from tilewright.backends.tensix.group.program import GroupProgram
 from tilewright.backends.tensix.group.team import SIDES
 from tilewright.errors import DeviceError, InputError
 from tilewright.hardware.catalog import load_machine
@@ -40,14 +41,14 @@ def _ascending_corners(arguments: Mapping[str, Any]) -> dict[str, int]:
 
 
 class Launch:
-    """The plan's operands must be interleaved or block-sharded, as the tensors are.
+    """The program's operands must be interleaved or block-sharded, as the tensors are.
 
     The device has the last word on addresses, on coordinates, which harvesting shifts, and on the number of banks.
     """
 
-    def __init__(self, plan: GroupPlan, device: Any) -> None:
+    def __init__(self, program: GroupProgram, device: Any) -> None:
         self.ttnn = ttnn = sys.modules["ttnn"]
-        self.plan, self.device, self.blocking, self.sources = plan, device, plan._blocking, plan.sources()
+        self.program, self.device, self.blocking, self.sources = program, device, program.blocking, program.sources()
         machine = self.blocking.team.machine
         self.cores = [
             ttnn.CoreCoord(machine.worker_columns.index(x), machine.worker_rows.index(y))
@@ -74,7 +75,7 @@ class Launch:
             control = ttnn.to_device(ttnn.Tensor(words, ttnn.uint32), self.device, memory_config=in_l1)
             tensors = zip(SIDES, (a, b, out), strict=True)
             addresses = {f"{PREFIXES[side]}_address": tensor.buffer_address() for side, tensor in tensors}
-            ttnn.generic_op([a, b, control, out], self._program({**addresses, "control": control.buffer_address()}))
+            ttnn.generic_op([a, b, control, out], self._descriptor({**addresses, "control": control.buffer_address()}))
             self._check(np.reshape(control.cpu().to_list(), words.shape))
         except RuntimeError as error:
             raise DeviceError(
@@ -92,31 +93,23 @@ class Launch:
         if faults:
             raise DeviceError(f"{len(faults)} kernels gave up, so the result is void; {'; '.join(faults[:4])}")
 
-    def _program(self, addresses: Mapping[str, int]) -> Any:
-        ttnn = self.ttnn
-        buffers = [
-            ttnn.CBDescriptor(
-                buffer.nbytes,
-                self.ranges,
-                [
-                    ttnn.CBFormatDescriptor(
-                        buffer.number, getattr(ttnn, TTNN_DTYPES[buffer.format.name]), buffer.format.tile_bytes
-                    )
-                ],
-            )
-            for buffer in self.plan.buffers
-        ]
-        return ttnn.ProgramDescriptor(
-            kernels=[self._kernel(name, addresses) for name in self.plan._routines], cbs=buffers
-        )
+    def _descriptor(self, given: Mapping[str, int]) -> Any:
+        kernels = [self._kernel(name, given) for name in self.program.routines]
+        return self.ttnn.ProgramDescriptor(kernels=kernels, cbs=list(map(self._buffer, self.blocking.buffers)))
 
-    def _kernel(self, name: str, addresses: Mapping[str, int]) -> Any:
+    def _buffer(self, buffer: Buffer) -> Any:
+        ttnn, dtype = self.ttnn, getattr(self.ttnn, TTNN_DTYPES[buffer.format.name])
+        page = ttnn.CBFormatDescriptor(buffer.number, dtype, buffer.format.tile_bytes)
+        return ttnn.CBDescriptor(buffer.nbytes, self.ranges, [page])
+
+    def _kernel(self, name: str, given: Mapping[str, int]) -> Any:
+        """`given` are the arguments that only the launch knows."""
         ttnn, arguments = self.ttnn, self.ttnn.RuntimeArgs()
-        for member, core in zip(self.plan.members, self.cores, strict=True):
+        for member, core in zip(self.program.members, self.cores, strict=True):
             own = {key: self._on_device(key, value) for key, value in getattr(member, name).items()}
             if not self.translates:
                 own |= _ascending_corners(own)
-            arguments[core.x][core.y] = argument_words(self.plan._routines[name], {**own, **addresses})
+            arguments[core.x][core.y] = argument_words(self.program.routines[name], {**own, **given})
         return ttnn.KernelDescriptor(
             kernel_source=self.sources[f"{name}.cpp"],
             source_type=ttnn.KernelDescriptor.SourceType.SOURCE_CODE,

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from math import prod
 from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
@@ -12,11 +13,11 @@ from numpy.typing import NDArray
 
 from tilewright.backends.tensix.device.matrix import FUNCTIONS, LEFT_BITS, RIGHT_BITS, Arithmetic
 from tilewright.backends.tensix.device.noc import topology
-from tilewright.backends.tensix.formats import FORMATS, TILE, FormatName, parse_fidelity
+from tilewright.backends.tensix.formats import FORMATS, TILE, FormatName, phases_for
 from tilewright.backends.tensix.group import cost
 from tilewright.backends.tensix.group.blocking import Blocking
 from tilewright.backends.tensix.group.operands import Operand
-from tilewright.backends.tensix.group.plan import GroupPlan
+from tilewright.backends.tensix.group.program import GroupProgram
 from tilewright.backends.tensix.group.simulation import check_size
 from tilewright.backends.tensix.group.team import INPUTS, SIDES, Mode, Side, Team
 from tilewright.dtypes import EPSILON
@@ -119,8 +120,7 @@ class TensixSchedule(SimulatedSchedule[Matmul, Tensix, TensixChoices]):
         team = team_on(machine, choices.mode, rows, columns, mt, nt)
         a, b, out = (_operand(team, getattr(choices, side), getattr(choices, f"{side}_format")) for side in SIDES)
         _check_dram(team, mt, kt, nt, (a, b, out))
-        enough = max(FORMATS[operand.format].phases for operand in (a, b))
-        phases = parse_fidelity(self.problem.precision) if self.problem.precision else enough
+        phases = phases_for(self.problem.precision, a.format, b.format)
         block = min(choices.block_m, ceil_div(mt, team.group.m)), min(choices.block_n, ceil_div(nt, team.group.n))
         arithmetic = Arithmetic(machine.matrix, phases, FORMATS[choices.accumulate], choices.packer_adds)
         return Blocking(
@@ -128,8 +128,8 @@ class TensixSchedule(SimulatedSchedule[Matmul, Tensix, TensixChoices]):
         )
 
     @cached_property
-    def plan(self) -> GroupPlan:
-        return GroupPlan(self.blocking)
+    def program(self) -> GroupProgram:
+        return GroupProgram(self.blocking)
 
     @property
     def launches(self) -> int:
@@ -148,18 +148,18 @@ class TensixSchedule(SimulatedSchedule[Matmul, Tensix, TensixChoices]):
     @property
     def steps(self) -> Sequence[str]:
         blocking, team, arithmetic = self.blocking, self.blocking.team, self.blocking.arithmetic
-        m_blocks, n_blocks, steps = blocking.counts
+        storage = self.program.storage
         used = sum(region.nbytes for region in blocking.regions)
         return [
             f"{self.launches} launch{'es' * (self.launches != 1)} of reader, compute and writer, {team.mode} on "
             f"{len(team.cores)} cores from {team.cores[0]} to {team.cores[-1]}; host arrays run in the simulator",
             "each core walks up to {} × {} tiles in {} × {} blocks, of {} steps and sub-blocks of {} × {}".format(
-                *blocking.widest, m_blocks, n_blocks, steps, *blocking.subblock
+                *blocking.widest, *blocking.counts, *blocking.subblock
             ),
             f"it multiplies at {arithmetic.fidelity}, sums in {arithmetic.sums.name}, "
             f"and uses {used:,} of its {self.machine.l1_bytes:,} bytes of L1",
             *map(self._journey, SIDES),
-            f"{self.plan.distinct_endpoints} DRAM ports are read, with {self.plan.row_collisions} row collisions",
+            f"{storage.distinct_endpoints} DRAM ports are read, with {len(storage.collisions)} row collisions",
         ]
 
     def _journey(self, side: Side) -> str:
@@ -171,6 +171,16 @@ class TensixSchedule(SimulatedSchedule[Matmul, Tensix, TensixChoices]):
         }[operand.place]
         verb = "written" if side == "output" else "read and multicast" if team.shares(side) else "read"
         return f"{side}: {operand.format}, {place}; {verb} by {len(team.movers(side))} cores on NoC {team.noc(side)}"
+
+    @property
+    def output_tile(self) -> tuple[int, int]:
+        return TILE * self.blocking.block_m, TILE * self.blocking.block_n
+
+    @property
+    def peak_flops(self) -> float:
+        machine = self.machine
+        product_cycles = self.blocking.arithmetic.phases * machine.matrix.phase_cycles
+        return 2 * TILE**3 / product_cycles * prod(machine.grid) * machine.clock_hz
 
     @property
     def tolerance(self) -> float:
@@ -189,11 +199,11 @@ class TensixSchedule(SimulatedSchedule[Matmul, Tensix, TensixChoices]):
         self, arrays: Sequence[NDArray[Any]] | None, scalars: Sequence[float] = (), trace: Trace | None = None
     ) -> Timing:
         if arrays is None:
-            _, timing = self.plan._run(None, trace)
+            _, timing = self.program.run(None, trace)
         else:
             a, b, out = arrays
             for index in np.ndindex(out.shape[:2]):
-                results, timing = self.plan._run((a[index], b[index].T), None if any(index) else trace)
+                results, timing = self.program.run((a[index], b[index].T), None if any(index) else trace)
                 assert results is not None
                 out[index] = results[0, : out.shape[2], : out.shape[3]]
         return replace(timing, seconds=timing.seconds * self.launches, trace=trace)  # every launch takes the same time

@@ -9,6 +9,7 @@ from tilewright.backends.tensix.formats import FORMATS, FP32, Format, tiles_layo
 from tilewright.backends.tensix.group.operands import L1Map, Operand
 from tilewright.backends.tensix.group.team import INPUTS, SIDES, Side, Team, share
 from tilewright.dtypes import DType
+from tilewright.errors import PlanError
 from tilewright.layout import Layout
 from tilewright.program.memory import Region, misplacement
 from tilewright.tiling.parts import Ring, Tile
@@ -23,6 +24,12 @@ _SEMAPHORES = tuple(f"{side} {use}" for side in INPUTS for use in ("ready", "arr
 CONTROL = {name: 16 * index for index, name in enumerate((*_WORDS, *_SEMAPHORES))}
 CONTROL_BYTES = 192
 _MOST_PAGES = 2**16 - 1
+
+
+def check_aligned(region: Region, alignment: int) -> None:
+    if region.address % alignment:
+        nearest = round_up(region.address, alignment)
+        raise PlanError(f"{region} is misaligned: it needs {alignment} bytes, as {nearest:#x} has")
 
 
 def runs(extent: int, size: int) -> list[tuple[int, int]]:
@@ -45,6 +52,15 @@ def block_cycles(
         for rows, tall in runs(block[0], subblock[0])
         for columns, wide in runs(block[1], subblock[1])
     )
+
+
+@lru_cache(1024)
+def _fastest_subblock(
+    arithmetic: Arithmetic, left: Format, right: Format, block: tuple[int, int, int], most: int
+) -> tuple[int, int]:
+    """Among those of at most `most` tiles."""
+    shapes = [(rows, min(most // rows, block[1])) for rows in range(1, min(most, block[0]) + 1)]
+    return min(shapes, key=lambda shape: block_cycles(arithmetic, left, right, block, shape))
 
 
 @dataclass(frozen=True)
@@ -83,18 +99,18 @@ class Blocking:
         require(not reason, f"the buffers overflow L1 or overlap: {reason}; use smaller blocks")
         require(self.buffers[0].address >= self.regions[0].end, "the buffers must lie above the kernel text")
         require(max(buffer.pages for buffer in self.buffers) <= _MOST_PAGES, "a buffer has too many pages to count")
+        read_into = self.regions[1 : 1 + len(INPUTS)]
         for region in self.regions[1:]:
-            alignment = machine.dram.read_alignment if region.name in self._read_into else machine.noc.alignment
-            require(
-                region.address % alignment == 0,
-                f"{region} is misaligned: it needs {alignment} bytes, as {round_up(region.address, alignment):#x} has",
-            )
+            check_aligned(region, machine.dram.read_alignment if region in read_into else machine.noc.alignment)
 
     def operand(self, side: Side) -> Operand:
         return {"activation": self.activation, "weight": self.weight, "output": self.output}[side]
 
     def format(self, side: Side) -> Format:
         return FORMATS[self.operand(side).format]
+
+    def extents(self, side: Side) -> tuple[int, int]:
+        return {"activation": (self.mt, self.kt), "weight": (self.kt, self.nt), "output": (self.mt, self.nt)}[side]
 
     def panel(self, member: int) -> tuple[range, range]:
         """The member's rows and columns of the output."""
@@ -113,10 +129,9 @@ class Blocking:
     @cached_property
     def subblock(self) -> tuple[int, int]:
         """The fastest shape that DEST holds."""
-        most, block = self.arithmetic.dest_tiles, (self.block_m, self.block_n, self.depth)
-        shapes = [(rows, min(most // rows, self.block_n)) for rows in range(1, min(most, self.block_m) + 1)]
         left, right = map(self.format, INPUTS)
-        return min(shapes, key=lambda shape: block_cycles(self.arithmetic, left, right, block, shape))
+        block = self.block_m, self.block_n, self.depth
+        return _fastest_subblock(self.arithmetic, left, right, block, self.arithmetic.dest_tiles)
 
     def is_even(self, axis: int) -> bool:
         """Whether every block of every member is whole along m or n."""
@@ -133,10 +148,6 @@ class Blocking:
     @property
     def l1_size(self) -> int:
         return self.team.machine.l1_bytes if self.l1.size is None else self.l1.size
-
-    @property
-    def _read_into(self) -> list[str]:
-        return [str(buffer) for buffer in self.buffers[: len(INPUTS)]]
 
     @cached_property
     def _stages(self) -> dict[str, tuple[Format, int, int, int]]:

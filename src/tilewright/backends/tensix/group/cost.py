@@ -38,22 +38,26 @@ def _loads(
 @lru_cache(1024)
 def traffic(team: Team, side: Side, operand: Operand) -> Traffic:
     machine, noc, network = team.machine, team.noc(side), topology(team.machine)
-    links, banks, entrances = (
-        np.zeros(len(network.link_names)),
-        np.zeros(len(machine.dram.banks)),
-        doors(team, side, operand),
-    )
-    for member in team.movers(side):
-        bank, port = entrances[member]
-        ends = (port,) if port else tuple(each.ports[noc] for each in machine.dram.banks)
-        if operand.place == "l1":
-            ends = line.cores if (line := team.line(member, side)) else ends
-        else:
+    links, banks = np.zeros(len(network.link_names)), np.zeros(len(machine.dram.banks))
+    entrances, movers = doors(team, side, operand), team.movers(side)
+
+    def far_ends(member: int) -> tuple[Coordinate, ...]:
+        if operand.place == "l1" and (line := team.line(member, side)):
+            return line.cores
+        port = entrances[member].port
+        return (port,) if port else tuple(each.ports[noc] for each in machine.dram.banks)
+
+    for member in movers:
+        bank, ends = entrances[member].bank, far_ends(member)
+        if operand.place != "l1":
             banks[slice(None) if bank is None else bank] += 1 / len(ends)
         links += _loads(machine, noc, team.cores[member], ends, side != "output")
-    latency = max(network.path(noc, end, team.cores[member]).round_trip for end in ends)
-    latency += machine.dram.latency_cycles * (operand.place != "l1" and side != "output")
-    line = team.line(member, side)
+
+    last = movers[-1]  # its latency stands for every mover's
+    latency = max(network.path(noc, end, team.cores[last]).round_trip for end in far_ends(last))
+    if operand.place != "l1" and side != "output":
+        latency += machine.dram.latency_cycles
+    line = team.line(last, side)
     tree = network.tree(noc, line.leader, line.cores).one_way if line else 0.0
     return Traffic(float(links.max()), float(banks.max()), latency, tree)
 

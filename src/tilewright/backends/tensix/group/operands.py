@@ -11,6 +11,7 @@ from tilewright.backends.tensix.formats import parse_format
 from tilewright.backends.tensix.group.team import coordinate
 from tilewright.errors import InputError, PlanError, unknown
 from tilewright.hardware.tensix import Coordinate
+from tilewright.tiling.schedule import require
 
 Place = Literal["bank", "striped", "sharded", "interleaved", "coordinate", "l1"]
 
@@ -20,6 +21,7 @@ def whole(value: Any, argument: str, least: int = 0) -> int:
         raise InputError(f"{argument}={value!r} must be a whole number, such as {max(least, 1)}")
     if int(value) < least:
         raise PlanError(f"{argument}={value} must be at least {least}")
+    require(int(value) < 2**63, f"{argument} must be under 2⁶³")
     return int(value)
 
 
@@ -64,6 +66,8 @@ class Operand:
     @staticmethod
     def sharded(banks: Iterable[int | None], addresses: Iterable[int] = (), **options: Any) -> Operand:
         """A bank for each member: for its own panel of the weights or output, or a whole copy of the activation."""
+        if not (isinstance(banks, Iterable) and isinstance(addresses, Iterable)):
+            raise InputError("banks and addresses must be lists with an entry for each member, such as [0, 1]")
         banks = list(banks)
         if None in banks:
             raise PlanError(f"member {banks.index(None)} has no shard; give one to every member or to none")

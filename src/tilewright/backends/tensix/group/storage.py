@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import combinations
 from typing import NamedTuple
 
-from tilewright.backends.tensix.group.blocking import Blocking
+from tilewright.backends.tensix.group.blocking import Blocking, check_aligned
 from tilewright.backends.tensix.group.operands import Operand
 from tilewright.backends.tensix.group.team import INPUTS, SIDES, Side, Team
 from tilewright.hardware.tensix import Coordinate
@@ -100,24 +100,29 @@ class Storage:
         return {"activation": (rows, depth), "weight": (depth, columns), "output": (rows, columns)}[side]
 
     def _piece(self, side: Side, member: int) -> Piece:
-        blocking, operand, bank = self.blocking, self.blocking.operand(side), self.doors[side][member].bank
-        mt, kt, nt = blocking.mt, blocking.kt, blocking.nt
-        height, width = {"activation": (mt, kt), "weight": (kt, nt), "output": (mt, nt)}[side]
-        rows, columns = self.needed(side, member)
+        operand = self.blocking.operand(side)
         require(operand.major == "k" or side == "weight", f"only weights may be N-major, not the {side}")
         alignment = self.team.machine.noc.alignment if side == "output" else self.dram.read_alignment
         require(operand.page_bytes % alignment == 0, f"the {side}'s tile_bytes is misaligned: it needs {alignment}")
+        return self._in_l1(side, member) if operand.place == "l1" else self._in_dram(side, member, alignment)
 
-        if operand.place == "l1":
-            pitch = len(columns)
-            if side == "activation":
-                pitch, seat = blocking.shard_depth, self.team.seats[member][1]
-                columns = columns[seat * pitch :][:pitch]
-            layout = Layout((len(rows), max(len(columns), 1)), (pitch, 1))
-            return Piece(None, self.team.cores[member], blocking.shards[side].address, rows, columns, layout)
+    def _in_l1(self, side: Side, member: int) -> Piece:
+        rows, columns = self.needed(side, member)
+        pitch = len(columns)
+        if side == "activation":  # whose depth the members of a row share out
+            pitch, (_, seat) = self.blocking.shard_depth, self.team.seats[member]
+            columns = columns[seat * pitch :][:pitch]
+        layout = Layout((len(rows), max(len(columns), 1)), (pitch, 1))
+        return Piece(None, self.team.cores[member], self.blocking.shards[side].address, rows, columns, layout)
 
-        copies = len(self.team.cores) if side == "output" and self.team.mode == "independent" else 1
-        first, pages, owner = member * height * width * (copies > 1), copies * height * width, None
+    def _in_dram(self, side: Side, member: int, alignment: int) -> Piece:
+        """The piece starts at page `first` of an allocation of `pages`, which members with one `owner` share."""
+        operand, bank = self.blocking.operand(side), self.doors[side][member].bank
+        (height, width), (rows, columns) = self.blocking.extents(side), self.needed(side, member)
+        first, pages = 0, height * width
+        owner: object = None
+        if side == "output" and self.team.mode == "independent":
+            first, pages = member * pages, len(self.team.cores) * pages
         if operand.place == "sharded" and side != "activation":
             first, pages, owner = 0, len(rows) * len(columns), member if side == "output" else columns
         elif side == "output" and operand.place != "interleaved":  # panel-major
@@ -125,10 +130,11 @@ class Storage:
         else:
             rows, columns = range(height), range(width)
         layout = Layout((len(rows), len(columns)), (len(columns), 1) if operand.major == "k" else (1, len(rows)))
+
         nbytes = operand.page_bytes * (ceil_div(pages, len(self.dram.banks)) if bank is None else pages)
-        key = side, bank, owner, self._given_address(side, member)
-        if key not in self._bases:
-            self._bases[key] = self._claim(side, bank, key[-1], nbytes, alignment)
+        given = self._given_address(side, member)
+        if (key := (side, bank, owner, given)) not in self._bases:
+            self._bases[key] = self._claim(side, bank, given, nbytes, alignment)
         if bank is None:
             return Piece(None, None, self._bases[key], rows, columns, layout, first)
         return Piece(bank, None, self._bases[key] + first * operand.page_bytes, rows, columns, layout)
@@ -148,10 +154,7 @@ class Storage:
             starts = sorted(round_up(end, self.dram.read_alignment) for end in ends if end >= ends[0])
             address = next(start for start in starts if not any(map(claim_at(start).clashes, self._claims)))
         claim, where = claim_at(address), "each bank" if bank is None else f"bank {bank}"
-        require(
-            address % alignment == 0,
-            f"{claim.region} is misaligned: it needs {alignment} bytes, as {round_up(address, alignment):#x} has",
-        )
+        check_aligned(claim.region, alignment)
         require(
             claim.region.end <= self.dram.bank_bytes,
             f"{claim.region} overflows {where}, which ends at {self.dram.bank_bytes:#x}",
