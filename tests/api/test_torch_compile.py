@@ -172,6 +172,20 @@ def test_image_operators(device):
     check(function, x, torch.randn(12, device=device))
 
 
+def test_transposed_convolution_and_instance_norm_are_ours(device):
+    def function(x, w, bias):
+        return (
+            F.conv_transpose2d(x, w, bias, (2, 3), (1, 0), (1, 2), groups=2),
+            F.conv_transpose2d(x, w, None, (4, 1), (0, 2), dilation=(2, 3)),
+            F.conv_transpose1d(x[:, :, 0], w[..., 0], bias[:3], 3),
+            F.instance_norm(x, weight=bias, bias=bias),
+        )
+
+    args = [torch.randn(shape, device=device) for shape in ((2, 6, 5, 7), (6, 3, 3, 2), 6)]
+    check(function, *args)
+    assert "Left to PyTorch" not in tw.plan(function, args).explain()
+
+
 def test_what_we_lack_stays_with_pytorch(device):
     def function(x):
         spectrum = torch.fft.rfft(x * 2)

@@ -13,6 +13,7 @@ from tilewright.dtypes import DType
 from tilewright.graph import operators
 from tilewright.graph.builder import Builder
 from tilewright.graph.constants import constant, value_of
+from tilewright.graph.windows import pool
 from tilewright.runtime.arrays import HOST, library_of
 from tilewright.scalar.expr import apply
 from tilewright.scalar.functions import FUNCTIONS, modulo
@@ -108,7 +109,7 @@ def test_gathers_clamp_their_indices(device, axis):
 @pytest.mark.parametrize("op", ["row_max", "row_sum"])
 def test_pooling_in_channels_last(device, op):
     x = normal(2, 9, 8, 24, dtype="bf16").transpose(0, 3, 1, 2)
-    check(device, lambda g, x: operators.pool(g, op, x, (3, 3), [Window(2, 1, 1, 1)] * 2), x, tolerance=0.01)
+    check(device, lambda g, x: pool(g, op, x, (3, 3), [Window(2, 1, 1, 1)] * 2), x, tolerance=0.01)
 
 
 def test_a_gpu_reduce_compiles_without_spilling():

@@ -1,12 +1,10 @@
 """Operators that both front ends have, written as primitives. Fusion makes each of them one kernel again."""
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from math import inf, prod
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tilewright.dtypes import FLOATS, DType, accumulator
 from tilewright.errors import InputError
@@ -15,7 +13,6 @@ from tilewright.graph.constants import constant, value_of
 from tilewright.graph.views import View, memory_order
 from tilewright.scalar.expr import Expr, apply
 from tilewright.scalar.functions import FUNCTIONS, equal, less, log1p, logical_not, rsqrt, select
-from tilewright.tiling.problem import Window
 
 
 def wide(x: View) -> DType:
@@ -173,76 +170,3 @@ def triangle(g: Builder, x: View, diagonal: int, upper: bool) -> View:
         return select(less(column, row + diagonal) if upper else less(row + diagonal, column), 0, x)
 
     return g.map(keep, x, rows.unsqueeze(1), columns)
-
-
-def _taps(window: Window, extent: int, taps: int, ceil_mode: bool) -> NDArray[Any]:
-    """The index under each tap of each position."""
-    count = window.positions(extent + (window.stride - 1) * ceil_mode, taps)
-    count -= ceil_mode and window.source(count - 1, 0) >= extent  # a window may not start in the padding
-    if count < 1 or taps < 1:
-        raise InputError(f"a window of {taps} does not fit an axis of {extent} with its padding")
-    return np.asarray(window.source(np.arange(count)[:, None], np.arange(taps)))
-
-
-def pool(
-    g: Builder,
-    op: str,
-    x: View,
-    kernel: Sequence[int],
-    windows: Sequence[Window],
-    ceil_mode: bool = False,
-    count_padding: bool = False,
-) -> View:
-    """The maximum, or for `row_sum` the mean, of each window over the last axes."""
-    count, first = len(windows), x.rank - len(windows)
-    indices, insides, counts = [], [], []
-    for axis, (window, extent, taps) in enumerate(zip(windows, x.shape[first:], kernel, strict=True)):
-        sources = _taps(window, extent, taps, ceil_mode)
-        sources = np.expand_dims(sources, [other for other in range(2 * count) if other % count != axis])
-        inside = (sources >= 0) & (sources < extent)
-        indices.append(constant(sources.clip(0, extent - 1)))
-        # A tap outside the image reads the edge, which an undilated window holds anyway: a maximum needs no mask.
-        if not (inside.all() or (op == "row_max" and window.dilation == 1)):
-            insides.append(constant(inside))
-        counted = sources < extent + window.after if count_padding else inside
-        counts.append(counted.sum(tuple(range(count, 2 * count))))
-    patches, rows = take(g, x, first, indices), range(x.rank, x.rank + count)
-    for mask in insides:
-        patches = g.map(
-            lambda x, inside, fill: select(inside, x, fill),
-            patches,
-            mask,
-            full((), 0 if op == "row_sum" else -inf, x.dtype),
-        )
-    if op == "row_max":
-        return g.reduce(op, patches, rows).without(rows)
-    divisors = constant(reduce(np.multiply, counts).astype(wide(x).numpy))
-    return g.map(Expr.__truediv__, g.reduce(op, patches, rows, wide(x)).without(rows), divisors, dtype=x.dtype)
-
-
-def resample(g: Builder, x: View, axis: int, sources: NDArray[Any], weights: NDArray[Any]) -> View:
-    """Element i along `axis` becomes Σ weights[i, tap] · x[sources[i, tap]]. Past an edge, the edge is read."""
-    sources = sources.clip(0, x.shape[axis] - 1).astype(np.int64)
-    heaviest = np.take_along_axis(sources, weights.argmax(1)[:, None], 1)[:, 0]
-    if ((weights != 0).sum(1) == 1).all():
-        return x if np.array_equal(heaviest, np.arange(x.shape[axis])) else take(g, x, axis, [constant(heaviest)])
-    factors = constant(weights.astype(wide(x).numpy)).unsqueeze(*range(2, x.rank + 1 - axis))
-    terms = g.map(Expr.__mul__, take(g, x, axis, [constant(sources)]), factors, dtype=wide(x))
-    return g.reduce("row_sum", terms, [axis + 1], x.dtype).select(axis + 1, 0)
-
-
-def conv_transpose(
-    g: Builder, x: View, w: View, windows: Sequence[Window], extra: Sequence[int], groups: int = 1
-) -> View:
-    """A convolution of the image with zeros between its pixels, by the flipped filters."""
-    filters = g.reshape(w, (groups, w.shape[0] // groups, *w.shape[1:])).swap(1, 2)
-    filters, plain = g.reshape(filters, (-1, *filters.shape[2:])), []
-    for axis, (window, more) in enumerate(zip(windows, extra, strict=True), 2):
-        spread = pad(g, x.unsqueeze(axis + 1), axis + 1, 0, window.stride - 1)
-        x = g.reshape(spread, (*x.shape[:axis], x.shape[axis] * window.stride, *x.shape[axis + 1 :]))
-        reach = (w.shape[axis] - 1) * window.dilation
-        before, after = reach - window.before, reach - window.after + more - (window.stride - 1)
-        x = pad(g, x, axis, min(before, 0), min(after, 0))
-        filters = filters.slice(axis, None, None, -1)
-        plain.append(Window(1, window.dilation, max(before, 0), max(after, 0)))
-    return g.conv(x, g.copy(filters), plain, groups)

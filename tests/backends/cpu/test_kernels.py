@@ -118,3 +118,13 @@ def test_winograd_keeps_infinities_as_the_direct_sum_does(prepack):
 def test_vectors_along_the_rows_of_channels_first_images(x, w):
     options = {**FUSED, "channels_last": [False] * 3, "padding": (2, 1, 3, 4), "stride": (2, 1), "dilation": (1, 2)}
     check_conv2d(x, w, overrides={"pack_b": False, "winograd": False, "mr": 4, "nc": 32, "mc": 100}, **options)
+
+
+@pytest.mark.skipif(not host_cpu().bf16_pairs, reason="this processor does not multiply bf16 in pairs")
+@pytest.mark.parametrize("prepack", [False, True])
+@pytest.mark.parametrize("mc", [4, 60])
+def test_bf16_in_pairs_at_odd_depths(prepack, mc):
+    overrides = {"mr": 2, "mc": mc, "kc": 23, "dot": False, "swap": False, "winograd": False}
+    common = {"dtypes": ("bf16", "bf16", "f32"), "prepack": prepack, "overrides": overrides}
+    check_matmul((70, 52), (52, 75), storages=("transposed", "dense", "dense"), **common)
+    check_conv2d((1, 29, 9, 8), (70, 29, 3, 2), padding=(1, 1, 1, 0), channels_last=[not prepack] * 3, **common)

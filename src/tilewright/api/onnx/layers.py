@@ -13,6 +13,7 @@ from tilewright.graph import operators
 from tilewright.graph.builder import Builder
 from tilewright.graph.operators import affine, along
 from tilewright.graph.views import View
+from tilewright.graph.windows import conv_transpose, pool
 from tilewright.scalar.expr import Expr, apply
 from tilewright.scalar.functions import equal, power, rsqrt, select
 from tilewright.tiling.problem import Window
@@ -152,8 +153,7 @@ def _conv_transpose(
             )
             before = max(0, (total + (auto_pad != "SAME_UPPER")) // 2)
             windows[axis] = Window(window.stride, window.dilation, before, total - before)
-    y = operators.conv_transpose(c.g, x, c.g.cast(w, x.dtype), windows, extra, group)
-    return affine(c.g, y, None, bias and along(bias, 1, y.rank))
+    return conv_transpose(c.g, x, c.g.cast(w, x.dtype), bias, windows, extra, group)
 
 
 def _pool(
@@ -167,7 +167,7 @@ def _pool(
     **sliding: Any,
 ) -> View:
     windows = _windows(x.shape[2:], kernel_shape, **sliding)
-    return operators.pool(c.g, op, x, kernel_shape, windows, bool(ceil_mode), bool(count_include_pad))
+    return pool(c.g, op, x, kernel_shape, windows, bool(ceil_mode), bool(count_include_pad))
 
 
 OPERATORS |= {
@@ -250,5 +250,5 @@ def _local_response_norm(
 ) -> View:
     squares = c.g.map(Expr.__mul__, x, x, dtype=operators.wide(x)).swap(1, -1)
     window = Window(before=(size - 1) // 2, after=size // 2)
-    means = operators.pool(c.g, "row_sum", squares, [size], [window], count_padding=True).swap(1, -1)
+    means = pool(c.g, "row_sum", squares, [size], [window], count_padding=True).swap(1, -1)
     return c.g.map(lambda x, mean, exponent: x * power(mean * alpha + bias, exponent), x, means, -beta)

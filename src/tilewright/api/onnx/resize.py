@@ -7,8 +7,8 @@ import numpy as np
 
 from tilewright.api.onnx.context import Context, Integers, operator
 from tilewright.api.onnx.loading import Unsupported
-from tilewright.graph import operators
 from tilewright.graph.views import View
+from tilewright.graph.windows import resample
 
 _ROUNDINGS: dict[str, Any] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
@@ -77,5 +77,5 @@ def _resize(
         else:
             taps, weights = _interpolation(sources, mode, cubic_coeff_a, min(scale, 1) if antialias else 1)
             weights *= (taps >= 0) & (taps < x.shape[axis]) if exclude_outside else 1
-        x = operators.resample(c.g, x, axis, taps, weights / weights.sum(1, keepdims=True))
+        x = resample(c.g, x, axis, taps, weights / weights.sum(1, keepdims=True))
     return x

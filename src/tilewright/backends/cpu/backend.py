@@ -13,9 +13,10 @@ from tilewright.backends.cpu.dot import DotSchedule
 from tilewright.backends.cpu.launch import Operand, kernel
 from tilewright.backends.cpu.planar import PlanarSchedule, suits_planar
 from tilewright.backends.cpu.prepack import has_narrow_groups, packed_filters, packed_matrix, prepack_launch
-from tilewright.backends.cpu.schedule import CpuChoices, CpuSchedule, Restated
+from tilewright.backends.cpu.schedule import CpuChoices, CpuSchedule, Restated, factor_dtype
 from tilewright.backends.cpu.split import SplitSchedule
-from tilewright.dtypes import FLOATS
+from tilewright.dtypes import FLOATS, DType
+from tilewright.hardware.host import host_cpu
 from tilewright.hardware.machine import Cpu
 from tilewright.tiling.problem import Conv, Matmul, Problem
 from tilewright.tiling.schedule import Kernel, require
@@ -90,6 +91,8 @@ def sources(schedule: CpuSchedule[Problem]) -> dict[str, str]:
 
 
 def build(schedule: CpuSchedule[Problem], device: int) -> Kernel:
+    can_run = host_cpu().bf16_pairs or factor_dtype(schedule.problem, schedule.machine) is not DType.bf16
+    require(can_run, f"{schedule.machine.name} has bf16_pairs, which this processor lacks; set it to false")
     return kernel(schedule.launches, len(schedule.problem.tensors))
 
 

@@ -10,7 +10,7 @@ from tilewright.backends.cpu.blocked.cost import STREAMS
 from tilewright.backends.cpu.blocked.winograd import OUTPUTS, POINTS
 from tilewright.backends.cpu.pool import SCRATCH_BYTES
 from tilewright.backends.cpu.prepack import panel_widths
-from tilewright.backends.cpu.schedule import CpuChoices, lanes_of
+from tilewright.backends.cpu.schedule import CpuChoices, factor_dtype, lanes_of
 from tilewright.dtypes import accumulator
 from tilewright.hardware.machine import Cpu
 from tilewright.tiling.padding import preferred_pitch
@@ -59,8 +59,8 @@ def _microtiles(machine: Cpu, problem: Matmul | Conv, m: int, n: int) -> Iterato
 def _blocks(
     machine: Cpu, problem: Matmul | Conv, m: int, n: int, k: int, taps: int = 1, **flags: bool
 ) -> Iterator[CpuChoices]:
-    size, lanes = accumulator(problem.dtype).itemsize, lanes_of(machine, problem.dtype)
-    room = machine.l2.nbytes // 2 // size
+    size, lanes = factor_dtype(problem, machine).itemsize, lanes_of(machine, problem.dtype)
+    room, sum_size = machine.l2.nbytes // 2 // size, accumulator(problem.dtype).itemsize
     for (mr, nr), (threads, down, across) in product(
         _microtiles(machine, problem, m, n), _teams(machine, problem.flops, problem.extents[0])
     ):
@@ -70,7 +70,9 @@ def _blocks(
         for most_depth in sorted(depths if flags.get("pack_b", True) else {STREAMS, 4 * STREAMS, *depths}):
             kc = _even_block(k, most_depth // taps, lanes if most_depth >= lanes * taps else 1)
             nc = _even_block(n, room // (kc * taps), nr, across)
-            most_rows = min(SCRATCH_BYTES // 2 // (nc * size) if k > kc else m, _TASK_FLOPS // (nc * max(k * taps, 1)))
+            most_rows = min(
+                SCRATCH_BYTES // 2 // (nc * sum_size) if k > kc else m, _TASK_FLOPS // (nc * max(k * taps, 1))
+            )
             mc = _even_block(m, max(most_rows, 4 * _FEW), mr, down)
             yield CpuChoices(mr, nr, mc, nc, kc, threads, **flags)
 

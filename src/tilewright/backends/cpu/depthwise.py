@@ -25,6 +25,7 @@ from tilewright.tiling.schedule import require
 from tilewright.tiling.tensor import ceil_div
 
 _MOST_UNROLLED_TAPS = 7
+_SCATTERED_ELEMENT = 6  # cycles
 
 
 class _Code(NamedTuple):
@@ -104,7 +105,8 @@ class DepthwiseSchedule(WindowSchedule):
         spilled = max(0, results * code.width + inputs + 4 - self.machine.vector_registers)
         step = fma_cycles(self.machine, weights * code.pixels, weights + inputs * code.vectors) + 8 * spilled
         step = max(step, code.columns[0] * FMA_LATENCY)
-        cycles = rounds * step + results * (2 * code.width + instructions(code.epilogue)) + 30
+        scattered = _SCATTERED_ELEMENT * code.lanes * sum(form.strides[-1] is None for form in code.forms[2:])
+        cycles = rounds * step + results * (2 * code.width + instructions(code.epilogue) + scattered) + 30
         tiles = images * height * ceil_div(width, code.pixels) * ceil_div(channels, self.choices.nr)
         return {
             "FMA units": tiles * cycles / self.machine.clock_hz,

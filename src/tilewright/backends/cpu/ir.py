@@ -8,8 +8,16 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
+
+class _BFloat(ir.Type):  # type: ignore[misc]
+    """llvmlite lacks it. Only intrinsics take it: elsewhere a bf16 is its 16 bits."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
 BIT, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+BF16, F16, F32, F64 = _BFloat(), ir.HalfType(), ir.FloatType(), ir.DoubleType()
 POINTER, VOID = ir.PointerType(), ir.VoidType()
 
 Type: TypeAlias = Any

@@ -3,6 +3,7 @@
 import ctypes
 import threading
 from functools import cache
+from itertools import count
 from typing import Any
 
 from llvmlite import binding as llvm
@@ -40,6 +41,7 @@ def _compile(source: str, machine: Any) -> bytes:
 
 
 _libraries: dict[str, Any] = {}
+_numbers = count()  # a link that was interrupted keeps its name
 
 
 def address_of(symbol: str, source: str) -> int:
@@ -50,6 +52,6 @@ def address_of(symbol: str, source: str) -> int:
             machine, jit, target = _host()
             binary = compiled(source, target, lambda: _compile(source, machine))
             builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
-            _libraries[key] = builder.export_symbol(symbol).link(jit, f"library{len(_libraries)}")
+            _libraries[key] = builder.export_symbol(symbol).link(jit, f"library{next(_numbers)}")
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(_libraries[key]))
         return int(_libraries[key][symbol])

@@ -15,7 +15,7 @@ STORAGE |= {DType.bool: I8, DType.i8: I8, DType.u8: I8, DType.i32: I32, DType.i6
 def _widen(value: Value, stored: DType, to: DType) -> Value:
     if stored not in FLOATS:
         return value.convert("sext" if stored in (DType.i8, DType.i32) else "zext", STORAGE[to])
-    if stored is DType.bf16:
+    if stored is DType.bf16 and to is not DType.bf16:
         value = (value.convert("zext", I32) << 16).convert("bitcast", F32)
     if value.element == STORAGE[to]:
         return value
@@ -23,6 +23,8 @@ def _widen(value: Value, stored: DType, to: DType) -> Value:
 
 
 def _narrow(value: Value, to: DType) -> Value:
+    if value.element == STORAGE[to]:
+        return value
     if to not in FLOATS:
         return value.convert("trunc", STORAGE[to])
     # LLVM goes straight to 16 bits only by calling a run-time library, which the JIT lacks.
@@ -43,6 +45,9 @@ class Pointer:
 
     def __add__(self, elements: Number) -> Pointer:
         return Pointer(self._offset(self.address.function.constant(elements)), self.dtype)
+
+    def to(self, dtype: DType) -> Pointer:
+        return Pointer(self.address, dtype)
 
     def unless(self, condition: Value, other: Pointer) -> Pointer:
         return Pointer(condition.select(other.address, self.address), self.dtype)

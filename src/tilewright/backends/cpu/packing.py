@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tilewright.backends.cpu.ir import Number, Value
 from tilewright.backends.cpu.memory import Pointer
-from tilewright.dtypes import accumulator
+from tilewright.dtypes import DType, accumulator
 
 
 def transposed(rows: list[Value]) -> list[Value]:
@@ -20,6 +20,11 @@ def transposed(rows: list[Value]) -> list[Value]:
     return rows
 
 
+def carrier(source: Pointer, target: Pointer) -> DType:
+    """The type in which elements are copied. bf16 that stays bf16 need not be rounded again."""
+    return DType.bf16 if source.dtype is target.dtype is DType.bf16 else accumulator(target.dtype)
+
+
 def pack(
     source: Pointer,
     strides: tuple[Number, Number],
@@ -30,7 +35,7 @@ def pack(
     place: Callable[[Value], Value] = lambda row: row,
 ) -> None:
     """Writes whole vectors: rows are filled up to a multiple of `lanes` with zeros. Each goes to row `place(row)`."""
-    f, dtype = source.address.function, accumulator(target.dtype)
+    f, dtype = source.address.function, carrier(source, target)
     (rows, columns), (row_stride, column_stride) = shape, strides
     transposable: Number = 0
     if row_stride == 1 and column_stride != 1:

@@ -44,6 +44,12 @@ def lanes_of(machine: Cpu, dtype: DType) -> int:
     return machine.vector_bytes // accumulator(dtype).itemsize
 
 
+def factor_dtype(problem: Problem, machine: Cpu) -> DType:
+    """The type in which the blocked kernel reads its operands: bf16 if it can multiply that in pairs."""
+    is_paired = machine.bf16_pairs and machine.vector_bytes == 64 and problem.a.dtype is problem.b.dtype is DType.bf16
+    return DType.bf16 if is_paired else accumulator(problem.dtype)
+
+
 def core_bandwidth(machine: Cpu, footprint: int, threads: int) -> float:
     """What each thread can draw from the nearest memory that holds `footprint` bytes."""
     if footprint <= machine.l2.nbytes // 2:
@@ -90,6 +96,11 @@ class CpuSchedule(Schedule[P, Cpu, CpuChoices]):
     def dtype(self) -> DType:
         return accumulator(self.problem.dtype)
 
+    @property
+    def factors(self) -> DType:
+        """The type of the operands' copies."""
+        return self.dtype
+
     @cached_property
     def lanes(self) -> int:
         return lanes_of(self.machine, self.dtype)
@@ -114,7 +125,7 @@ class CpuSchedule(Schedule[P, Cpu, CpuChoices]):
     @property
     def peak_flops(self) -> float:
         machine = self.machine
-        return 2 * machine.fma_bytes_per_cycle / self.dtype.itemsize * machine.cores * machine.clock_hz
+        return 2 * machine.fma_bytes_per_cycle / self.factors.itemsize * machine.cores * machine.clock_hz
 
     @property
     def workspace_bytes(self) -> int:

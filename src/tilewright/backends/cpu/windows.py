@@ -78,7 +78,7 @@ class WindowSchedule(CpuSchedule[Conv]):
         # Pixels are written as whole vectors. Where one holds all channels, the next pixel overwrites its excess.
         pixel = channels if channels <= self.lanes else round_up(channels, self.lanes)
         row = round_up(width * pixel, self.lanes) + self.lanes
-        return Operand(Tensor(self.dtype, (count, height, width, channels), (height * row, row, pixel, 1)), WORKSPACE)
+        return Operand(Tensor(self.factors, (count, height, width, channels), (height * row, row, pixel, 1)), WORKSPACE)
 
     @property
     def copies_filters(self) -> bool:

@@ -9,6 +9,7 @@ from tilewright.dtypes import FLOATS
 from tilewright.graph import operators
 from tilewright.graph.operators import affine, along
 from tilewright.graph.views import View
+from tilewright.graph.windows import conv_transpose, pool
 from tilewright.scalar.activations import ACTIVATIONS
 from tilewright.tiling.problem import Window
 
@@ -42,6 +43,18 @@ def _batch_norm(
     return [operators.batch_norm(c.g, x, scale, shift, mean, variance, epsilon), None, None]
 
 
+@operator("_native_batch_norm_legit.no_stats")
+def _instance_norm(
+    c: Call, x: View, scale: View | None, shift: View | None, training: bool, momentum: float, epsilon: float
+) -> list[View]:
+    """Batch norm by the batch's own statistics, which is how PyTorch writes instance norm."""
+    require(training and x.size)
+    axes = [0, *range(2, x.rank)]
+    normal, *statistics = operators.standardise(c.g, x, axes, epsilon)
+    scale, shift = (side and along(side, 1, x.rank) for side in (scale, shift))
+    return [affine(c.g, normal, scale, shift, c.dtype), *(statistic.without(axes) for statistic in statistics)]
+
+
 def _windows(count: int, stride: Sizes, padding: Sizes, dilation: Sizes) -> list[Window]:
     axes = zip(*(list(sizes) * (count // len(sizes)) for sizes in (stride, padding, dilation)), strict=True)
     return [Window(step, gap, pad, pad) for step, pad, gap in axes]
@@ -58,7 +71,7 @@ def _max_pool(
     ceil_mode: bool = False,
 ) -> list[View | None]:
     windows = _windows(2, stride or kernel, padding, dilation)
-    return [operators.pool(c.g, "row_max", x, (kernel[0], kernel[-1]), windows, ceil_mode), None]
+    return [pool(c.g, "row_max", x, (kernel[0], kernel[-1]), windows, ceil_mode), None]
 
 
 @operator("avg_pool2d")
@@ -74,7 +87,7 @@ def _average_pool(
 ) -> View:
     require(divisor_override is None and c.dtype in FLOATS)
     windows = _windows(2, stride or kernel, padding, [1])
-    return operators.pool(c.g, "row_sum", x, (kernel[0], kernel[-1]), windows, ceil_mode, count_include_pad)
+    return pool(c.g, "row_sum", x, (kernel[0], kernel[-1]), windows, ceil_mode, count_include_pad)
 
 
 @operator("_adaptive_avg_pool2d")
@@ -107,8 +120,11 @@ def _convolution(
     extra: Sizes,
     groups: int,
 ) -> View:
-    require(x.rank <= 4 and c.dtype in FLOATS and not transposed)  # ours would multiply the zeros that it inserts
-    y = c.g.conv(x, w, _windows(x.rank - 2, stride, padding, dilation), groups)
+    require(x.rank <= 4 and c.dtype in FLOATS and x.size)
+    windows = _windows(x.rank - 2, stride, padding, dilation)
+    if transposed:
+        return conv_transpose(c.g, x, w, bias, windows, list(extra) * (len(windows) // len(extra)), groups)
+    y = c.g.conv(x, w, windows, groups)
     return affine(c.g, y, None, bias and along(bias, 1, y.rank))
 
 

@@ -16,8 +16,8 @@ from tilewright.graph.views import View
 from tilewright.tiling.tensor import ceil_div
 
 
-@operator("alias clone detach lift_fresh_copy _to_copy")
-def _same(c: Call, x: View, **storage: Any) -> View:
+@operator("alias clone detach lift_fresh_copy _to_copy prims::convert_element_type")
+def _same(c: Call, x: View, *dtype: Any, **storage: Any) -> View:
     return x
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from tilewright.backends.cpu.arguments import View
 from tilewright.backends.cpu.blocked.loops import Multiply, Task
-from tilewright.backends.cpu.blocked.microkernel import Microtile, Panel
+from tilewright.backends.cpu.blocked.microkernel import Microtile
 from tilewright.backends.cpu.ir import I64, Value
 from tilewright.backends.cpu.memory import STORAGE, Pointer
 from tilewright.backends.cpu.prepack import pack_filters
@@ -20,7 +20,7 @@ class ConvTask(Task):
 
     def begin(self, matrix: Value, extra_sizes: Sequence[Value]) -> None:
         self.vertical, self.horizontal = Axis(*extra_sizes[:AXIS_WORDS]), Axis(*extra_sizes[AXIS_WORDS:-1])
-        self.group, self.joined_columns, self.zeros = matrix, extra_sizes[-1], self.scratch
+        self.group, self.joined_columns, self.zeros = matrix, extra_sizes[-1], self.scratch.to(self.code.factors)
         with self.f.loop(0, self.size.kc.at_most(self.size.k), self.code.lanes) as offset:
             (self.zeros + offset).store(self.f.constant(0, STORAGE[self.code.dtype], self.code.lanes))
 
@@ -63,7 +63,7 @@ class ConvTask(Task):
                     self.zeros.unless(self._is_inside(y + down, x + across), corner + offset)
                     for corner, y, x in corners
                 ]
-                tile.multiply(rows, Panel(panel.start + tap * panel.tap_pitch, panel.pitch), depth)
+                tile.multiply(rows, panel.at_tap(tap), depth)
 
         return multiply
 

@@ -14,6 +14,7 @@ from tilewright.backends.cpu.pool import SCRATCH_BYTES
 from tilewright.backends.cpu.prepack import TAPS_FIRST, has_dense_taps
 from tilewright.backends.cpu.schedule import lanes_of
 from tilewright.backends.cpu.windows import WindowSchedule
+from tilewright.dtypes import DType
 from tilewright.hardware.machine import Cpu
 from tilewright.layout import Layout
 from tilewright.tiling.padding import spread_pitch
@@ -37,7 +38,7 @@ class ConvSchedule(BlockedSchedule[Conv], WindowSchedule):
 
     @property
     def copies_images(self) -> bool:
-        return super().copies_images or self.joins_columns or self.problem.a.dtype != self.dtype
+        return super().copies_images or self.joins_columns or self.problem.a.dtype != self.factors
 
     @cached_property
     def copies_filters(self) -> bool:
@@ -66,7 +67,7 @@ class ConvSchedule(BlockedSchedule[Conv], WindowSchedule):
 
     @cached_property
     def a_block(self) -> Tile:
-        return Tile("zeros", "L1", self.dtype, Layout(self.kc, 1))
+        return Tile("zeros", "L1", self.factors, Layout(self.kc, 1))
 
     @cached_property
     def launches(self) -> list[Launch]:
@@ -93,6 +94,10 @@ class WinogradSchedule(ConvSchedule):
     @cached_property
     def joins_columns(self) -> bool:
         return False
+
+    @cached_property
+    def factors(self) -> DType:
+        return self.dtype
 
     @cached_property
     def extents(self) -> tuple[int, int, int, int, int]:

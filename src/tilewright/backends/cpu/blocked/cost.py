@@ -13,6 +13,7 @@ from tilewright.tiling.tensor import ceil_div
 _MICROTILE, _TAP, _TASK = 60, 12, 300
 _COPY_VECTOR, _TRANSPOSE_VECTOR, _SINGLE_ELEMENT = 4, 7, 1.5
 _LOOP_OVERHEAD = 0.25  # of each step: counting, and prefetching
+_INTERLEAVE = 1.5  # two vectors of bf16, between the FMAs
 _EVICTED = 0.35  # of each step
 STREAMS = 8  # as many rows as the hardware prefetches side by side
 _TRANSFORM = 55  # 16 vectors, to or from Winograd's domain
@@ -22,7 +23,10 @@ _UNHIDDEN = 0.25  # the share of prefetched traffic that delays the FMAs even so
 def _step(machine: Cpu, code: Code) -> float:
     vectors, from_l2 = code.nr // code.lanes, code.nr * code.forms[1].dtype.itemsize / l2_bytes_per_cycle(machine)
     # Two broadcasts, or one whole vector, load in the time of one FMA.
-    return max(fma_cycles(machine, code.mr * vectors, code.mr // 2 + vectors), from_l2) + _LOOP_OVERHEAD + 0.1 * from_l2
+    fmas = fma_cycles(machine, code.mr * vectors, code.mr // 2 + vectors)
+    if code.pairs:
+        fmas = (fmas + _INTERLEAVE * vectors * (not code.interleaves)) / 2
+    return max(fmas, from_l2) + _LOOP_OVERHEAD + 0.1 * from_l2
 
 
 def _finish(code: Code, in_registers: bool) -> float:
@@ -42,7 +46,7 @@ def limits(
     bandwidth = core_bandwidth(machine, problem.least_bytes, threads)
 
     # Rows of a that take over half of L1, or of one of its sets, are evicted by the panels that stream past them.
-    evicted = max(crowding, code.mr * size.kc * itemsize / machine.l1.nbytes) > 0.5
+    evicted = max(crowding, code.mr * size.kc * code.factors.itemsize / machine.l1.nbytes) > 0.5
     step = _step(machine, code) * max(1, crowding) ** 2 + _EVICTED * evicted
     finish = _finish(code, code.finishes_in_registers)
     cycles = depth * step + depths * (_MICROTILE + _TAP * size.taps) + sums * (3 * (depths - 1) + finish)
@@ -62,6 +66,7 @@ def limits(
             packing += fetch
         else:
             streaming += fetch
+    packing += code.interleaves * batch * down * size.n * depth / code.lanes * _COPY_VECTOR / machine.clock_hz
     b_in_place = not (code.pack_b or b.panel)
     if b_in_place and size.n > code.nr and size.kc > STREAMS * (4 if code.prefetch_b else 1):
         # Too many rows of b for the hardware to prefetch: each is a miss of its own.

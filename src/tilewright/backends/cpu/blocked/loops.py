@@ -79,9 +79,28 @@ class Task(ABC):
                 self.pack_b(j, k, depth, self.panel(j, k, depth).start)
 
     def panel(self, j: Value, k: Value, depth: Value) -> Panel:
-        size, nr, pitch = self.size, self.code.nr, self.code.forms[1].panel
-        if self.code.pack_b:
-            return Panel(self.scratch + size.b_offset + j * depth * size.taps, nr, depth * nr)
+        """Where the microkernel reads it."""
+        size, code = self.size, self.code
+        if not (code.pack_b or code.interleaves):
+            return self._prepacked_panel(j, k)
+        block = (self.scratch + size.b_offset).to(code.factors)
+        return Panel(block + j * depth * size.taps, code.nr, depth * code.nr)
+
+    def _interleave(self, k: Value, depth: Value) -> None:
+        """In place if b was packed. The last step of an odd depth stays as it is."""
+        f, code, columns = self.f, self.code, range(0, self.code.nr, self.code.lanes)
+        with f.loop(0, self.width, code.nr) as j, f.loop(0, self.size.taps) as tap:
+            target = self.panel(j, k, depth).at_tap(tap)
+            source = target if code.pack_b else self._prepacked_panel(j, k).at_tap(tap)
+            with f.loop(0, depth - 1, 2) as step:
+                for column, pairs in [(column, source.interleaved(step, column, code.lanes)) for column in columns]:
+                    (target.start + step * code.nr + 2 * column).store(pairs)
+            with f.when(depth % 2 > 0):
+                last = (source.start + (depth - 1) * source.pitch).load(code.factors, code.nr)
+                (target.start + (depth - 1) * code.nr).store(last)
+
+    def _prepacked_panel(self, j: Value, k: Value) -> Panel:
+        size, pitch = self.size, self.code.forms[1].panel
         column = self.left + j
         start = self.prepacked() + (column - column % pitch) * size.k * size.taps + k * pitch + column % pitch
         return Panel(start, pitch, size.k * pitch)
@@ -91,6 +110,8 @@ class Task(ABC):
         with f.loop(0, size.k.at_least(1), size.kc) as k:
             depth = (size.k - k).at_most(size.kc)
             self.prepare_b(k, depth)
+            if code.interleaves:
+                self._interleave(k, depth)
             with f.loop(0, self.height, code.mr) as i:
                 count = (self.height - i).at_most(code.mr)
                 multiply = self.rows(i, count, k, depth)

@@ -6,7 +6,7 @@ from tilewright.backends.cpu.blocked.loops import Multiply, Task
 from tilewright.backends.cpu.blocked.microkernel import UNROLL, Microtile, Panel
 from tilewright.backends.cpu.ir import Value
 from tilewright.backends.cpu.memory import Pointer
-from tilewright.backends.cpu.packing import pack
+from tilewright.backends.cpu.packing import carrier, pack
 
 _ROWS_AT_ONCE = 8
 
@@ -18,7 +18,7 @@ class MatmulTask(Task):
         inner_batch, self.a_rows, self.a_pitch = extra_sizes
         self.batch = (matrix // inner_batch, matrix % inner_batch)
         self.b_in_place = not (self.code.pack_b or self.code.forms[1].panel)
-        self.edge = Pointer((self.scratch + self.size.b_offset).address, self.b.base.dtype)
+        self.edge = (self.scratch + self.size.b_offset).to(self.b.base.dtype)
 
     def pack_b(self, j: Value, k: Value, depth: Value, target: Pointer) -> None:
         b, nr = self.b, self.code.nr
@@ -37,7 +37,7 @@ class MatmulTask(Task):
             source, target = b.at(*self.batch, self.left + j, k + row), self.panel(j, k, depth).start + row * nr
             for column in range(0, nr, lanes):
                 (source + row.like(_ROWS_AT_ONCE) * b.strides[3] + column).prefetch(level=2)
-                (target + column).store((source + column).load(self.code.dtype, lanes))
+                (target + column).store((source + column).load(carrier(source, target), lanes))
         with f.when(whole < self.width):
             self.pack_b(whole, k, depth, self.panel(whole, k, depth).start)
 
@@ -63,10 +63,11 @@ class MatmulTask(Task):
         first, pitch = a.at(*self.batch, self.top + i, k), a.strides[2]
         upcoming = first + i.like(code.mr) * pitch
         if code.pack_a:
+            block = self.scratch.to(code.factors)
             with self.f.when(i % self.a_rows < 1):
                 shape = ((self.height - i).at_most(self.a_rows), depth)
-                pack(first, (a.strides[2], a.strides[3]), shape, self.scratch, self.a_pitch, code.lanes)
-            first, pitch = self.scratch + i % self.a_rows * self.a_pitch, self.a_pitch
+                pack(first, (a.strides[2], a.strides[3]), shape, block, self.a_pitch, code.lanes)
+            first, pitch = block + i % self.a_rows * self.a_pitch, self.a_pitch
         rows = [first + (count - 1).at_most(row) * pitch for row in range(code.mr)]
 
         def multiply(tile: Microtile, j: Value) -> None:

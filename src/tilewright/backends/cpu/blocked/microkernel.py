@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tilewright.backends.cpu.arguments import Form
 from tilewright.backends.cpu.epilogue import Output, instructions
-from tilewright.backends.cpu.ir import Function, Number, Value, Variable
+from tilewright.backends.cpu.ir import BF16, Function, Number, Value, Variable, vector
 from tilewright.backends.cpu.memory import STORAGE, Pointer
 from tilewright.dtypes import DType
 from tilewright.scalar.expr import Expr
@@ -30,6 +30,12 @@ class Code:
     pack_b: bool = False
     prefetch_b: bool = False
     dense_taps: bool = False
+    pairs: bool = False  # the operands stay bf16, and one instruction takes two steps
+    interleaves: bool = False  # the block of b is put in pairs once, in place of each time that it is read
+
+    @property
+    def factors(self) -> DType:
+        return DType.bf16 if self.pairs else self.dtype
 
     @property
     def finishes_in_registers(self) -> bool:
@@ -45,6 +51,14 @@ class Panel(NamedTuple):
     pitch: Number
     tap_pitch: Number = 0
 
+    def at_tap(self, tap: Value) -> "Panel":
+        return Panel(self.start + tap * self.tap_pitch, self.pitch)
+
+    def interleaved(self, k: Value, column: int, lanes: int) -> Value:
+        """A vector of bf16 from each of two steps, with each column's two side by side."""
+        first, second = ((self.start + (k + step) * self.pitch + column).load(DType.bf16, lanes) for step in (0, 1))
+        return first.shuffle(second, [step * lanes + lane for lane in range(lanes) for step in (0, 1)])
+
 
 class Microtile:
     def __init__(self, f: Function, code: Code) -> None:
@@ -57,8 +71,25 @@ class Microtile:
         """One step: an element for each row, times a vector for each column."""
         for element, sums in zip(a, self.sums, strict=True):
             factor = element.load(self.code.dtype).splat(self.code.lanes)
-            for vector, total in zip(b, sums, strict=True):
-                total.set(factor.fma(vector, total.get()))
+            for columns, total in zip(b, sums, strict=True):
+                total.set(factor.fma(columns, total.get()))
+
+    def _step(self, rows: Sequence[Pointer], panel: Panel, k: Value) -> None:
+        b = [(panel.start + k * panel.pitch + column).load(self.code.dtype, self.code.lanes) for column in self.columns]
+        self.add_products([row + k for row in rows], b)
+
+    def _two_steps(self, rows: Sequence[Pointer], panel: Panel, k: Value) -> None:
+        """Rows of a have their pairs side by side already."""
+        f, lanes, pairs = self.f, self.code.lanes, vector(BF16, 2 * self.code.lanes)
+        if self.code.interleaves:
+            b = [(panel.start + k * panel.pitch + 2 * column).load(DType.bf16, 2 * lanes) for column in self.columns]
+        else:
+            b = [panel.interleaved(k, column, lanes) for column in self.columns]
+        for row, sums in zip(rows, self.sums, strict=True):
+            factor = (row + k).to(DType.f32).load(DType.f32).splat(lanes)
+            for columns, total in zip(b, sums, strict=True):
+                operands = (f.emit("bitcast", operand, pairs) for operand in (factor, columns))
+                total.set(f.intrinsic("x86.avx512bf16.dpbf16ps.512", [], total.type, total.get(), *operands))
 
     def multiply(
         self, rows: Sequence[Pointer], panel: Panel, depth: Value, prefetch: Callable[[Value], None] = lambda k: None
@@ -67,19 +98,17 @@ class Microtile:
 
         Panels are left to the hardware's prefetcher: asking for the next block too was measured to cost up to a fifth.
         """
-        dtype, lanes = self.code.dtype, self.code.lanes
-
-        def step(k: Value) -> None:
-            b = [(panel.start + k * panel.pitch + column).load(dtype, lanes) for column in self.columns]
-            self.add_products([row + k for row in rows], b)
-
+        advance, stride = (self._two_steps, 2) if self.code.pairs else (self._step, 1)
         unrolled = depth - depth % UNROLL
         with self.f.loop(0, unrolled, UNROLL) as k:
             prefetch(k)
-            for offset in range(UNROLL):
-                step(k + offset)
-        with self.f.loop(unrolled, depth) as k:
-            step(k)
+            for offset in range(0, UNROLL, stride):
+                advance(rows, panel, k + offset)
+        with self.f.loop(unrolled, depth - depth % stride, stride) as k:
+            advance(rows, panel, k)
+        if self.code.pairs:
+            with self.f.when(depth % 2 > 0):
+                self._step(rows, panel, depth - 1)
 
     def cells(self, memory: Pointer) -> list[tuple[Pointer, Variable]]:
         flat = (total for sums in self.sums for total in sums)

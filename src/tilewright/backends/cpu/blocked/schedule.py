@@ -12,13 +12,16 @@ from tilewright.backends.cpu.blocked.matmul import MatmulTask
 from tilewright.backends.cpu.blocked.microkernel import Code
 from tilewright.backends.cpu.launch import Launch, Operand
 from tilewright.backends.cpu.pool import SCRATCH_BYTES
-from tilewright.backends.cpu.schedule import CpuSchedule, P, shared_among
+from tilewright.backends.cpu.schedule import CpuSchedule, P, factor_dtype, shared_among
+from tilewright.dtypes import DType
 from tilewright.layout import Layout
 from tilewright.tiling.padding import row_starts, spread_pitch
 from tilewright.tiling.parts import Group, Tile
 from tilewright.tiling.problem import Matmul
 from tilewright.tiling.schedule import require
 from tilewright.tiling.tensor import ceil_div, round_up
+
+_PASSES_TO_INTERLEAVE = 8
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,10 @@ class BlockedSchedule(CpuSchedule[P]):
     @abstractmethod
     def a_block(self) -> Tile: ...
 
+    @cached_property
+    def factors(self) -> DType:
+        return factor_dtype(self.problem, self.machine)
+
     @property
     def pack_a(self) -> bool:
         return False
@@ -54,6 +61,13 @@ class BlockedSchedule(CpuSchedule[P]):
     @property
     def pack_b(self) -> bool:
         return not self.operands[1].tensor.panel
+
+    @property
+    def interleaves(self) -> bool:
+        c, has_panels = self.choices, self.pack_b or bool(self.operands[1].tensor.panel)
+        is_reused = min(c.mc, self.extents[1]) >= _PASSES_TO_INTERLEAVE * c.mr
+        fits = self.kc * self.extents[4] * c.nc * self.factors.itemsize <= SCRATCH_BYTES // 4
+        return self.factors is DType.bf16 and has_panels and is_reused and fits
 
     @property
     def dense_taps(self) -> bool:
@@ -70,9 +84,11 @@ class BlockedSchedule(CpuSchedule[P]):
 
     @cached_property
     def b_block(self) -> Tile:
-        c, depth = self.choices, 1 if self.operands[1].tensor.panel else self.kc * self.extents[4]
-        layout = Layout(((c.nr, c.nc // c.nr if self.pack_b else 1), depth), ((1, c.nr * depth), c.nr))
-        return Tile("b", "L2", self.dtype, layout)
+        """Whole if b is copied. If it is read where it lies, one panel for its ragged edge."""
+        c, is_copied = self.choices, self.pack_b or self.interleaves
+        depth = self.kc * self.extents[4] if is_copied or not self.operands[1].tensor.panel else 1
+        layout = Layout(((c.nr, c.nc // c.nr if is_copied else 1), depth), ((1, c.nr * depth), c.nr))
+        return Tile("b", "L2", self.factors, layout)
 
     @cached_property
     def sums(self) -> Tile:
@@ -85,8 +101,8 @@ class BlockedSchedule(CpuSchedule[P]):
     @cached_property
     def sizes(self) -> Sizes[int]:
         c, size = self.choices, self.dtype.itemsize
-        b_offset = round_up(self.a_block.nbytes // size, self.lanes)
-        sums_offset = b_offset + self.b_block.nbytes // size
+        b_offset = round_up(ceil_div(self.a_block.nbytes, size), self.lanes)
+        sums_offset = b_offset + round_up(self.b_block.nbytes // size, self.lanes)
         return Sizes(*self.extents[1:], c.mc, c.nc, self.kc, b_offset, sums_offset)
 
     @cached_property
@@ -95,7 +111,12 @@ class BlockedSchedule(CpuSchedule[P]):
 
     @property
     def parts(self) -> list[Tile | Group]:
-        return [*[self.a_block] * self.pack_a, *[self.b_block] * self.pack_b, self.sums, self.blocks]
+        return [
+            *[self.a_block] * self.pack_a,
+            *[self.b_block] * (self.pack_b or self.interleaves),
+            self.sums,
+            self.blocks,
+        ]
 
     @cached_property
     def code(self) -> Code:
@@ -104,7 +125,7 @@ class BlockedSchedule(CpuSchedule[P]):
         # Only b that is read where it lies, over several passes and from beyond L2, gains by being asked for.
         b = self.operands[1].tensor
         prefetch_b = not (self.pack_b or b.panel) and c.mr < c.mc and b.distinct_bytes > self.machine.l2.nbytes // 2
-        flags = self.pack_a, self.pack_b, prefetch_b, self.dense_taps
+        flags = self.pack_a, self.pack_b, prefetch_b, self.dense_taps, self.factors is DType.bf16, self.interleaves
         return Code(forms, self.dtype, self.lanes, c.mr, c.nr, epilogue.expr, epilogue.scalars, *flags)
 
     @property
@@ -155,7 +176,7 @@ class MatmulSchedule(SwappableSchedule, BlockedSchedule[Matmul]):
     def pack_a(self) -> bool:
         """The microkernel can read rows of a where they lie, if they are dense and need no widening."""
         a = self.operands[0].tensor
-        return self.choices.pack_a or a.dtype != self.dtype or not a.is_contiguous_along(-1)
+        return self.choices.pack_a or a.dtype != self.factors or not a.is_contiguous_along(-1)
 
     @cached_property
     def pack_b(self) -> bool:
@@ -165,15 +186,15 @@ class MatmulSchedule(SwappableSchedule, BlockedSchedule[Matmul]):
     @cached_property
     def a_block(self) -> Tile:
         """Rows that must be transposed are packed many at a time: whole microtiles, and whole squares."""
-        size, a = self.dtype.itemsize, self.operands[0].tensor
+        size, a = self.factors.itemsize, self.operands[0].tensor
         pitch = round_up(spread_pitch(self.kc * size, self.machine.l1) // size, self.lanes)
         rows = self.choices.mr * (1 if a.is_contiguous_along(-1) else self.lanes)
-        return Tile("a", "L2", self.dtype, Layout((rows, pitch), (pitch, 1)))
+        return Tile("a", "L2", self.factors, Layout((rows, pitch), (pitch, 1)))
 
     @property
     def crowding(self) -> float:
         pitch = self.a_block.shape[1] if self.pack_a else self.operands[0].tensor.strides[2]
-        return row_starts(self.choices.mr, pitch * self.dtype.itemsize, self.machine.l1).crowding
+        return row_starts(self.choices.mr, pitch * self.factors.itemsize, self.machine.l1).crowding
 
     @cached_property
     def launches(self) -> list[Launch]:

@@ -140,7 +140,7 @@ class WinogradTask(ConvTask):
                     across, down = self.b.strides[2:]
                 else:
                     panel = self.panel(j, zero, size.k)
-                    first, across, down = panel.start + tap * panel.tap_pitch + column, 1, panel.pitch
+                    first, across, down = panel.at_tap(tap).start + column, 1, panel.pitch
                 with f.when(self._is_inside(y, x)), f.loop(0, size.k) as k:
                     weights = (first + k * down).load(code.dtype, code.lanes, width - column, across)
                     total.set(weights.fma((pixel + k).load(code.dtype), total.get()))
