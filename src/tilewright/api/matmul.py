@@ -49,8 +49,8 @@ def matmul(
     if "ttnn" in sys.modules and isinstance(a, sys.modules["ttnn"].Tensor):
         from tilewright.api.ttnn_matmul import ttnn_matmul
 
-        has_addends = bias is not None or residual is not None or bool(scalars)
-        return ttnn_matmul(a, b, out, has_addends, activation, out_dtype, precision, machine, plan)
+        addends = {name: side for name, side in (("bias", bias), ("residual", residual)) if side is not None}
+        return ttnn_matmul(a, b, out, addends, scalars, activation, out_dtype, precision, machine, plan)
     options = (activation, out_dtype, precision, bool(scalars))
     return call(MATMUL, (a, b, out, bias, residual), options, scalars, machine, plan)
 

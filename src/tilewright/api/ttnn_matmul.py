@@ -1,6 +1,7 @@
 """Matmul on ttnn tensors, which lie tile by tile on a Tenstorrent card and so have no strides to read."""
 
 import sys
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 from math import prod
@@ -29,7 +30,8 @@ def ttnn_matmul(
     a: Any,
     b: Any,
     out: Any,
-    has_addends: bool,
+    addends: Mapping[str, Any],
+    scalars: tuple[float, ...],
     activation: str | None,
     out_dtype: Any,
     precision: str | None,
@@ -37,10 +39,10 @@ def ttnn_matmul(
     plan: Plan | None,
 ) -> Any:
     ttnn = sys.modules["ttnn"]
-    if has_addends:
-        raise PlanError("Tenstorrent kernels fuse an activation, but no bias, residual or alpha")
     for name, tensor in {"a": a, "b": b, "out": a if out is None else out}.items():
         _check(name, tensor, a)
+        if len(tensor.shape) < 2 or 0 in list(tensor.shape):
+            raise InputError(f"{name} has shape {tuple(tensor.shape)}; it needs at least two axes, and none empty")
     (*rows, depth), (*batch, b_depth, columns) = a.shape, b.shape
     if depth != b_depth or prod(batch) != 1:
         raise InputError(f"b of shape {tuple(b.shape)} must be one matrix, with as many rows as a's {depth} columns")
@@ -55,13 +57,15 @@ def ttnn_matmul(
         raise InputError(f"out is {_format(out.dtype)} but out_dtype is {formats[2]}; leave out_dtype out")
 
     device, sizes = a.device(), (prod(list(a.padded_shape)[:-1]), columns, depth)
-    group = _group(_machine(device, machine), sizes, formats, activation, precision, plan)
+    added = tuple(_addend(name, tensor, a, shape, sizes[0]) for name, tensor in addends.items())
+    epilogue = Epilogue.standard(added, activation, bool(scalars))
+    group = _group(_machine(device, machine), sizes, formats, epilogue, precision, plan)
     if out is None:
         dtype = getattr(ttnn, TTNN_DTYPES[formats[2]])
         out = ttnn.allocate_tensor_on_device(
             ttnn.Shape(shape), dtype, ttnn.TILE_LAYOUT, device, ttnn.DRAM_MEMORY_CONFIG
         )
-    Launch(group, device)(a, b, out)
+    Launch(group, device)(a, b, out, *addends.values(), alpha=scalars[0] if scalars else 1)
     return out
 
 
@@ -73,8 +77,19 @@ def _check(name: str, tensor: Any, first: Any) -> None:
         raise InputError(f"{name} must be in tiles of {TILE} × {TILE}; use ttnn.to_layout({name}, ttnn.TILE_LAYOUT)")
     if tensor.is_sharded() or tensor.memory_config().buffer_type != ttnn.BufferType.DRAM:
         raise InputError(f"{name} must be interleaved in DRAM; use ttnn.to_memory_config with DRAM_MEMORY_CONFIG")
-    if len(tensor.shape) < 2 or 0 in list(tensor.shape):
-        raise InputError(f"{name} has shape {tuple(tensor.shape)}; it needs at least two axes, and none empty")
+
+
+def _addend(name: str, tensor: Any, first: Any, shape: list[int], rows: int) -> Tensor:
+    """As it is added to a result of `shape`, which has `rows` when its matrices are padded and stacked."""
+    _check(name, tensor, first)
+    own, dtype = [1] * (len(shape) - len(tensor.shape)) + list(tensor.shape), FORMATS[_format(tensor.dtype)].dtype
+    is_row = own == [1] * (len(shape) - 1) + shape[-1:]
+    if dtype is None or not (is_row or own == shape):
+        raise InputError(
+            f"{name} is {_format(tensor.dtype)} of shape {tuple(tensor.shape)}; it must be bf16 or fp32, and one row "
+            f"of {shape[-1]} or of the result's shape {tuple(shape)}"
+        )
+    return Tensor(dtype, (1, 1, rows, shape[-1]), (0, 0, 0 if is_row else shape[-1], 1))
 
 
 def _format(dtype: Any) -> str:
@@ -101,7 +116,7 @@ def _group(
     machine: Tensix,
     sizes: tuple[int, int, int],
     formats: tuple[str, ...],
-    activation: str | None,
+    epilogue: Epilogue,
     precision: str | None,
     plan: Plan | None,
 ) -> GroupProgram:
@@ -111,11 +126,13 @@ def _group(
         Tensor.dense(FORMATS[format].dtype or DType.bf16, (1, 1, *shape))
         for format, shape in zip(formats, ((m, k), (n, k), (m, n)), strict=True)
     )
-    problem, pinned = Matmul(a, b, out, Epilogue.standard(activation=activation), precision), {}
+    problem, pinned = Matmul(a, b, out, epilogue, precision), {}
     if plan is not None:
         own = plan._schedule if isinstance(plan, Plan) else None
         if not isinstance(own, TensixSchedule) or own.problem.extents[2:] != (n, k):
             raise PlanError(f"plan={plan!r} must be a Tenstorrent plan for {problem}; only m may differ")
+        if own.choices.mode == "independent":
+            raise PlanError("mode='independent' writes an output for each core, and a call has one; use 'split'")
         pinned = asdict(own.choices)
     for side, format in zip(SIDES, formats, strict=True):
         pinned |= {side: "interleaved", f"{side}_format": format}

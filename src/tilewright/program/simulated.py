@@ -3,13 +3,17 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from numpy.typing import NDArray
 
+from tilewright.errors import PlanError
 from tilewright.hardware.machine import Machine
 from tilewright.program.trace import Trace
 from tilewright.runtime.arrays import array_at
+from tilewright.scalar.activations import ACTIVATIONS
+from tilewright.tiling.problem import Epilogue
 from tilewright.tiling.schedule import C, Kernel, M, P, Schedule
 from tilewright.tiling.tensor import Tensor
 
@@ -53,6 +57,15 @@ class SimulatedSchedule(Schedule[P, M, C]):
                 self.simulate(list(map(array_at, addresses, self.problem.tensors)), scalars)
 
         return run
+
+
+@lru_cache(64)
+def activation_of(epilogue: Epilogue) -> str | None:
+    """These machines have an instruction for each part of `Epilogue.standard`, and compute no other expression."""
+    for name in (None, *ACTIVATIONS):
+        if epilogue == Epilogue.standard(epilogue.tensors, name, bool(epilogue.scalars)):
+            return name
+    raise PlanError("only alpha, a bias, a residual and an activation, in that order, are fused on this machine")
 
 
 def plain_copy(weights: Tensor, groups: int, machine: Machine, device: int) -> tuple[Tensor, int, Kernel]:

@@ -40,6 +40,35 @@ def test_batches_strides_and_an_activation():
     assert np.array_equal(tw.matmul(a[0], tw.prepack(b[0], machine="n150"), machine="n150"), a[0] @ b[0])
 
 
+@settings(max_examples=25)
+@given(
+    st.sampled_from(["e150", "n150", "p100"]),
+    st.tuples(st.sampled_from([1, 70, 290]), st.sampled_from([1, 33, 230]), st.sampled_from([0, 96])),
+    st.sampled_from(["independent", "split", "cooperative", "cooperative_rows", "cooperative_2d"]),
+    st.sampled_from([(1, 1), (2, 3), (5, 4)]),
+    st.lists(st.sampled_from(["row", "column", "matrix", "batch", "scalar"]), max_size=2),
+    st.sampled_from([1, -2]),
+    st.booleans(),
+)
+def test_alpha_a_bias_and_a_residual_are_exact(machine, sizes, mode, block, kinds, alpha, packer_adds):
+    m, n, k = sizes
+    shapes = {"row": (n,), "column": (m, 1), "matrix": (m, n), "batch": (2, m, n), "scalar": ()}
+    a, b, dtypes = integers(2, m, k), integers(k, n), (bfloat16, bfloat16 if machine == "e150" else np.float32)
+    addends = [np.asarray(integers(*shapes[kind], dtype=dtype)) for kind, dtype in zip(kinds, dtypes, strict=False)]
+    options = {"alpha": alpha, "activation": "relu", **dict(zip(("bias", "residual"), addends, strict=False))}
+    choices = {"mode": mode, "grid": "2x2", "block_m": block[0], "block_n": block[1], "packer_adds": packer_adds}
+    plan = tw.plan(tw.matmul, (a, b), options, machine=machine, overrides={**choices, "block_k": 1})
+    expected = alpha * (a.astype(int) @ b.astype(int)) + sum(each.astype(int) for each in addends)
+    assert np.array_equal(tw.matmul(a, b, **options, plan=plan), np.maximum(expected, 0))
+
+
+@pytest.mark.parametrize("shape", [(1200,), (1000, 1200)], ids=["bias", "residual"])
+def test_the_price_of_an_addend_is_near_its_simulated_time(shape):
+    operands, options = (integers(1000, 256), integers(256, 1200)), {"bias": integers(*shape), "alpha": 2}
+    schedule = tw.plan(tw.matmul, operands, options, machine="n150")._schedule
+    assert schedule.price.seconds == pytest.approx(schedule.simulate(None).seconds, rel=0.2)
+
+
 def test_lower_fidelity_is_faster_and_coarser():
     a, b = np.random.default_rng(0).standard_normal((2, 128, 128), np.float32)
     fidelities = ("LoFi", "HiFi2", "HiFi4")
@@ -89,8 +118,8 @@ def test_what_the_machine_lacks_is_refused_by_name():
     a = integers(32, 32)
     with pytest.raises(tw.PlanError, match="not f16"):
         tw.matmul(a.astype(np.float16), a, machine="n150")
-    with pytest.raises(tw.PlanError, match="residual"):
-        tw.matmul(a, a, residual=a, machine="n150")
+    with pytest.raises(tw.PlanError, match="no convolution"):
+        tw.conv2d(a[None, None], a[None, None], machine="n150")
     with pytest.raises(tw.PlanError, match="exceeds the 7x8 cores"):
         tw.plan("64x64x64", machine="n300", overrides={"grid": "8x8"})
     with pytest.raises(tw.PlanError, match="of a DRAM bank"):

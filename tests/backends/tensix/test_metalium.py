@@ -95,6 +95,26 @@ def test_matmul_on_ttnn_tensors(card):
         np.testing.assert_array_equal(download(tw.matmul(*kept, activation="relu")), np.maximum(a @ b, 0))
 
 
+@pytest.mark.parametrize(("dtype", "most"), [("bfloat16", 100), ("float32", 100_000)])
+def test_alpha_a_bias_and_a_residual(card, dtype, most):
+    """Two blocks of several sub-blocks for a core, with sums that wait in L1. The padding of each tile is infinite."""
+    a, b = integers(0, 40, 64), integers(1, 64, 150)
+    bias, residual = integers(2, 1, 150, most=most), integers(3, 40, 150, most=most)
+    blocks = {"mode": "cooperative", "grid": "1x2", "block_m": 2, "block_n": 2, "block_k": 1}
+    plan = tw.plan("40x150x64", machine=machine_of(card).name, overrides=blocks)
+    addends = {"bias": upload(card, bias, dtype), "residual": upload(card, residual, dtype)}
+    options = {"alpha": -1.5, "activation": "relu", "out_dtype": "float32", "plan": plan}
+    out = tw.matmul(upload(card, a), upload(card, b), **addends, **options)
+    np.testing.assert_array_equal(download(out), np.maximum(-1.5 * a @ b + bias + residual, 0))
+
+
+def test_a_vector_of_bias_over_a_batch_and_a_residual_in_place(card):
+    a, b, bias, residual = integers(0, 2, 20, 32), integers(1, 32, 50), integers(2, 50), integers(3, 2, 20, 50)
+    out = upload(card, residual)
+    tw.matmul(upload(card, a, "float32"), upload(card, b), bias=upload(card, bias), residual=out, out=out)
+    np.testing.assert_array_equal(download(out), a @ b + bias + residual)
+
+
 def test_pinned_blocks_and_long_sums(card):
     """Three blocks for each core, of which one core's last is empty, and sums too long for a source register."""
     a, b = integers(0, 32, 96, most=100), integers(1, 96, 160, most=100)
@@ -120,6 +140,11 @@ def test_tensors_that_cannot_be_read_are_refused(card):
         tw.matmul(a, integers(0, 32, 32))
     with pytest.raises(tw.InputError, match="neither a nor b"):
         tw.matmul(a, a, out=a)
+    with pytest.raises(tw.InputError, match="one row of 32"):
+        tw.matmul(a, a, bias=upload(card, integers(0, 32, 1)))
+    copies = tw.plan("32x32x32", machine=machine_of(card).name, overrides={"mode": "independent", "grid": "1x2"})
+    with pytest.raises(tw.PlanError, match="an output for each core"):
+        tw.matmul(a, a, plan=copies)
 
 
 @pytest.mark.parametrize("fidelity", ["LoFi", "HiFi2"])

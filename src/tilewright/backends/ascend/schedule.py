@@ -22,11 +22,10 @@ from tilewright.dtypes import EPSILON, FLOATS, DType, accumulator
 from tilewright.errors import InputError, PlanError
 from tilewright.hardware.ascend import Ascend
 from tilewright.layout.formats import FRACTAL_ROWS, c0_of
-from tilewright.program.simulated import SimulatedSchedule, Timing
+from tilewright.program.simulated import SimulatedSchedule, Timing, activation_of
 from tilewright.program.trace import Trace
-from tilewright.scalar.activations import ACTIVATIONS
 from tilewright.tiling.parts import Group, Ring, Tile
-from tilewright.tiling.problem import Conv, Epilogue, Problem
+from tilewright.tiling.problem import Conv, Problem
 from tilewright.tiling.schedule import Price, require
 
 # Each is a few minutes of simulating.
@@ -56,11 +55,9 @@ def fused_activation(problem: Problem, machine: Ascend) -> str | None:
         require(is_row, f"{only} a residual, or a bias that differs between rows; add it afterwards")
         fits = dtype in FLOATS or bias.dtype in (DType.i8, DType.u8, DType.i32)
         require(fits, f"{name} adds a bias of i32 to sums of {dtype}, not one of {bias.dtype}")
-    for activation in (None, *ACTIVATIONS):
-        if epilogue == Epilogue.standard(epilogue.tensors, activation):
-            require(activation in (None, "relu"), f"{only} {activation}; apply it afterwards")
-            return activation
-    raise PlanError(f"{only} other epilogues")
+    activation = activation_of(epilogue)
+    require(activation in (None, "relu"), f"{only} {activation}; apply it afterwards")
+    return activation
 
 
 @dataclass(frozen=True)

@@ -5,26 +5,24 @@ from functools import lru_cache
 from itertools import product
 from typing import get_args
 
-from tilewright.backends.tensix.formats import FormatName
-from tilewright.backends.tensix.group.team import Mode, Team
+from tilewright.backends.tensix.device.vector import FUNCTIONS
+from tilewright.backends.tensix.group.team import ADDENDS, Mode, Team
 from tilewright.backends.tensix.schedule import (
-    EPILOGUES,
+    FORMAT_OF,
     TensixChoices,
     TensixSchedule,
     WeightPlace,
     team_on,
     tile_counts,
 )
-from tilewright.dtypes import DType
 from tilewright.errors import PlanError
 from tilewright.hardware.tensix import Tensix
-from tilewright.program.simulated import plain_copy
+from tilewright.program.simulated import activation_of, plain_copy
 from tilewright.tiling.problem import Matmul, Problem
 from tilewright.tiling.schedule import Kernel, require
 from tilewright.tiling.tensor import ceil_div
 
 CHOICES = TensixChoices
-_FORMATS: dict[DType, FormatName] = {DType.bf16: "bf16", DType.f32: "fp32"}
 _MODES: tuple[Mode, ...] = ("cooperative_2d", "cooperative", "cooperative_rows", "split")
 _BLOCK_LIMITS, _DEPTH_LIMITS = (24, 16, 8, 4), (32, 16, 8, 4, 2)
 
@@ -34,8 +32,9 @@ def _supported(problem: Problem, machine: Tensix) -> Matmul:
     if not isinstance(problem, Matmul):
         raise PlanError(f"{machine.name} runs matmul, but no convolution on its own")
     for tensor in problem.tensors:
-        require(tensor.dtype in _FORMATS, f"{machine.name} takes bf16 or f32, not {tensor.dtype}; convert to bf16")
-    require(problem.epilogue in EPILOGUES, f"{machine.name} fuses an activation, but no bias, residual or alpha")
+        require(tensor.dtype in FORMAT_OF, f"{machine.name} takes bf16 or f32, not {tensor.dtype}; convert to bf16")
+    require(len(problem.epilogue.tensors) <= len(ADDENDS), f"{machine.name} adds a bias and a residual, but no more")
+    require(activation_of(problem.epilogue) in (None, *FUNCTIONS), f"{machine.name} lacks this activation")
     return problem
 
 
@@ -76,7 +75,7 @@ def _shapes(machine: Tensix, mt: int, nt: int) -> Iterator[tuple[Mode, str, int,
 def candidates(problem: Problem, machine: Tensix) -> Iterator[TensixChoices]:
     """The activation and output stay interleaved, as other operators expect them. The weights are ours to place."""
     mt, kt, nt = tile_counts(_supported(problem, machine))
-    a, b, out = (_FORMATS[tensor.dtype] for tensor in problem.tensors)
+    a, b, out = (FORMAT_OF[tensor.dtype] for tensor in (problem.a, problem.b, problem.out))
     depths = dict.fromkeys(max(size for size in range(1, limit + 1) if kt % size == 0) for limit in _DEPTH_LIMITS)
     shapes = _shapes(machine, mt, nt)
     for (mode, grid, block_m, block_n), weight, depth in product(shapes, get_args(WeightPlace), depths):

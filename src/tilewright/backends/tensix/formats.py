@@ -61,6 +61,12 @@ class Format:
     def value_bits(self) -> int:
         return 8 * (self.tile_bytes - self.exponent_bytes) // TILE_VALUES
 
+    @property
+    def row_doublings(self) -> list[tuple[tuple[int, ...], int]]:
+        """Copies, in turn, that fill a tile with its first row: where each starts, and the bytes that it repeats."""
+        face = self.tile_bytes // 4
+        return [*(((0, face), face // FACE * rows) for rows in (1, 2, 4, 8)), ((0,), 2 * face)]
+
     def encode(self, tiles: Floats, by_packer: bool = False) -> Bytes:
         """The bytes of each tile along the last axis. The host and a core's packer round block formats differently."""
         if self.dtype:

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from tilewright.backends.tensix.device.chip import Buffer
 from tilewright.backends.tensix.device.dataflow import WORD_BYTES, Status
 from tilewright.backends.tensix.device.metalium import argument_words
+from tilewright.backends.tensix.device.vector import float_bits
 from tilewright.backends.tensix.formats import FP32
-from tilewright.backends.tensix.group.blocking import BUFFER_NUMBERS, CONTROL, CONTROL_BYTES
+from tilewright.backends.tensix.group.blocking import CONTROL, CONTROL_BYTES
 from tilewright.backends.tensix.group.kernels import NOCS, PREFIXES
 from tilewright.backends.tensix.group.program import GroupProgram
 from tilewright.backends.tensix.group.team import SIDES
@@ -65,7 +66,7 @@ class Launch:
         dram = device.dram_core_from_logical_core(ttnn.CoreCoord(0, 0))
         self.translates = max(dram.x, *self.translated["_x"].values()) >= machine.noc.width
 
-    def __call__(self, a: Any, b: Any, out: Any, stopped: bool = False) -> None:
+    def __call__(self, a: Any, b: Any, out: Any, *addends: Any, alpha: float = 1, stopped: bool = False) -> None:
         """Returns when the kernels have ended, since it reads their status. `stopped` sets the stop flag first."""
         ttnn, words = self.ttnn, np.zeros((len(self.cores), CONTROL_BYTES // WORD_BYTES), np.uint32)
         words[:, CONTROL["stop flag"] // WORD_BYTES] = stopped
@@ -73,9 +74,10 @@ class Launch:
         in_l1 = ttnn.MemoryConfig(ttnn.TensorMemoryLayout.HEIGHT_SHARDED, ttnn.BufferType.L1, shards)
         try:
             control = ttnn.to_device(ttnn.Tensor(words, ttnn.uint32), self.device, memory_config=in_l1)
-            tensors = zip(SIDES, (a, b, out), strict=True)
+            tensors = zip(self.blocking.sides, (a, b, out, *addends), strict=True)
             addresses = {f"{PREFIXES[side]}_address": tensor.buffer_address() for side, tensor in tensors}
-            ttnn.generic_op([a, b, control, out], self._descriptor({**addresses, "control": control.buffer_address()}))
+            given = {**addresses, "control": control.buffer_address(), "alpha": float_bits(alpha)}
+            ttnn.generic_op([a, b, *addends, control, out], self._descriptor(given))
             self._check(np.reshape(control.cpu().to_list(), words.shape))
         except RuntimeError as error:
             raise DeviceError(
@@ -135,8 +137,10 @@ class Launch:
             math_fidelity=getattr(ttnn.MathFidelity, arithmetic.fidelity),
             fp32_dest_acc_en=arithmetic.sums is FP32,
         )
-        if arithmetic.sums is FP32:  # or partial sums would lose bits on their way back through a source register
+        if arithmetic.sums is FP32:  # or sums and addends would lose bits on their way through a source register
             modes = [ttnn.UnpackToDestMode.Default] * _CIRCULAR_BUFFERS
-            modes[BUFFER_NUMBERS["partial sums"]] = ttnn.UnpackToDestMode.UnpackToDestFp32
+            for buffer in self.blocking.buffers:
+                if buffer.format is FP32 and buffer.name not in SIDES:
+                    modes[buffer.number] = ttnn.UnpackToDestMode.UnpackToDestFp32
             config.unpack_to_dest_mode = modes
         return config

@@ -11,27 +11,27 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from tilewright.backends.tensix.device.matrix import FUNCTIONS, LEFT_BITS, RIGHT_BITS, Arithmetic
+from tilewright.backends.tensix.device.matrix import LEFT_BITS, RIGHT_BITS, Arithmetic
 from tilewright.backends.tensix.device.noc import topology
 from tilewright.backends.tensix.formats import FORMATS, TILE, FormatName, phases_for
 from tilewright.backends.tensix.group import cost
-from tilewright.backends.tensix.group.blocking import Blocking
+from tilewright.backends.tensix.group.blocking import Addend, Blocking
 from tilewright.backends.tensix.group.operands import Operand
 from tilewright.backends.tensix.group.program import GroupProgram
 from tilewright.backends.tensix.group.simulation import check_size
 from tilewright.backends.tensix.group.team import INPUTS, SIDES, Mode, Side, Team
-from tilewright.dtypes import EPSILON
+from tilewright.dtypes import EPSILON, DType
 from tilewright.hardware.machine import Count
 from tilewright.hardware.tensix import Tensix
-from tilewright.program.simulated import SimulatedSchedule, Timing
+from tilewright.program.simulated import SimulatedSchedule, Timing, activation_of
 from tilewright.program.trace import Trace
 from tilewright.tiling.parts import Group, Ring, Tile
-from tilewright.tiling.problem import Epilogue, Matmul
+from tilewright.tiling.problem import Matmul
 from tilewright.tiling.schedule import Choices, Price, require
-from tilewright.tiling.tensor import ceil_div
+from tilewright.tiling.tensor import Tensor, ceil_div
 
 WeightPlace: TypeAlias = Literal["interleaved", "sharded"]
-EPILOGUES = {Epilogue.standard(activation=name): name for name in (None, *FUNCTIONS)}
+FORMAT_OF: dict[DType, FormatName] = {DType.bf16: "bf16", DType.f32: "fp32"}
 
 
 class TensixChoices(Choices, frozen=True):
@@ -92,7 +92,12 @@ def _operand(team: Team, place: str, format: str) -> Operand:
     return Operand.block_sharded(format=format) if place == "l1" else Operand.interleaved(format=format)
 
 
-def _check_dram(team: Team, mt: int, kt: int, nt: int, operands: Sequence[Operand]) -> None:
+def _addend(team: Team, tensor: Tensor) -> Addend:
+    rows, row_stride = tensor.axes[2]
+    return Addend(_operand(team, "interleaved", FORMAT_OF[tensor.dtype]), is_row=rows <= 1 or row_stride == 0)
+
+
+def _check_dram(team: Team, mt: int, kt: int, nt: int, operands: Sequence[Operand], addends: Sequence[Addend]) -> None:
     """As the group's plan would, but without placing anything: every candidate comes through here."""
     dram, copies = team.machine.dram, len(team.cores) // team.group.size
     fullest = [ceil_div(tiles, len(dram.banks)) for tiles in (mt * kt, kt * nt, copies * mt * nt)]
@@ -100,6 +105,8 @@ def _check_dram(team: Team, mt: int, kt: int, nt: int, operands: Sequence[Operan
         shards = {(bank, column) for bank, (_, column) in zip(banks, team.seats, strict=True)}
         fullest[1] = kt * ceil_div(nt, team.group.n) * max(Counter(bank for bank, _ in shards).values())
     needed = sum(tiles * operand.page_bytes for tiles, operand in zip(fullest, operands, strict=True))
+    for operand, is_row in addends:
+        needed += ceil_div(nt if is_row else mt * nt, len(dram.banks)) * operand.page_bytes
     room = dram.bank_bytes - dram.first_address
     require(needed <= room, f"the operands take {needed:,} bytes of a DRAM bank, which has {room:,}")
 
@@ -119,12 +126,27 @@ class TensixSchedule(SimulatedSchedule[Matmul, Tensix, TensixChoices]):
         )
         team = team_on(machine, choices.mode, rows, columns, mt, nt)
         a, b, out = (_operand(team, getattr(choices, side), getattr(choices, f"{side}_format")) for side in SIDES)
-        _check_dram(team, mt, kt, nt, (a, b, out))
+        epilogue = self.problem.epilogue
+        addends = tuple(_addend(team, tensor) for tensor in epilogue.tensors)
+        _check_dram(team, mt, kt, nt, (a, b, out), addends)
         phases = phases_for(self.problem.precision, a.format, b.format)
         block = min(choices.block_m, ceil_div(mt, team.group.m)), min(choices.block_n, ceil_div(nt, team.group.n))
         arithmetic = Arithmetic(machine.matrix, phases, FORMATS[choices.accumulate], choices.packer_adds)
+        function, is_scaled = activation_of(epilogue), bool(epilogue.scalars)
         return Blocking(
-            team, mt, kt, nt, *block, choices.block_k, a, b, out, arithmetic, EPILOGUES[self.problem.epilogue]
+            team,
+            mt,
+            kt,
+            nt,
+            *block,
+            choices.block_k,
+            a,
+            b,
+            out,
+            arithmetic,
+            function,
+            addends=addends,
+            is_scaled=is_scaled,
         )
 
     @cached_property
@@ -158,7 +180,7 @@ class TensixSchedule(SimulatedSchedule[Matmul, Tensix, TensixChoices]):
             ),
             f"it multiplies at {arithmetic.fidelity}, sums in {arithmetic.sums.name}, "
             f"and uses {used:,} of its {self.machine.l1_bytes:,} bytes of L1",
-            *map(self._journey, SIDES),
+            *map(self._journey, blocking.sides),
             f"{storage.distinct_endpoints} DRAM ports are read, with {len(storage.collisions)} row collisions",
         ]
 
@@ -170,7 +192,8 @@ class TensixSchedule(SimulatedSchedule[Matmul, Tensix, TensixChoices]):
             "l1": "block-sharded in L1",
         }[operand.place]
         verb = "written" if side == "output" else "read and multicast" if team.shares(side) else "read"
-        return f"{side}: {operand.format}, {place}; {verb} by {len(team.movers(side))} cores on NoC {team.noc(side)}"
+        name = f"{side}, one row" if self.blocking.is_row(side) else side
+        return f"{name}: {operand.format}, {place}; {verb} by {len(team.movers(side))} cores on NoC {team.noc(side)}"
 
     @property
     def output_tile(self) -> tuple[int, int]:
@@ -201,9 +224,12 @@ class TensixSchedule(SimulatedSchedule[Matmul, Tensix, TensixChoices]):
         if arrays is None:
             _, timing = self.program.run(None, trace)
         else:
-            a, b, out = arrays
+            a, b, out, *addends = arrays
+            pairs = zip(addends, self.blocking.addends, strict=True)
+            addends = [array[:, :, :1] if addend.is_row else array for array, addend in pairs]
             for index in np.ndindex(out.shape[:2]):
-                results, timing = self.program.run((a[index], b[index].T), None if any(index) else trace)
+                operands = [a[index], b[index].T, *(addend[index] for addend in addends)]
+                results, timing = self.program.run(operands, None if any(index) else trace, *scalars)
                 assert results is not None
                 out[index] = results[0, : out.shape[2], : out.shape[3]]
         return replace(timing, seconds=timing.seconds * self.launches, trace=trace)  # every launch takes the same time

@@ -92,6 +92,11 @@ def noc_address(mover: Mover, x: int, y: int, address: int) -> NocAddress:
     return (x, y), address
 
 
+@instruction("get_noc_addr({0})")
+def own_address(mover: Mover, address: int) -> NocAddress:
+    return mover.core.coordinate, address
+
+
 @instruction(
     "interleaved_page({0}, {1}, {2})",
     """

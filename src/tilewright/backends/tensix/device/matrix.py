@@ -23,10 +23,7 @@ from tilewright.errors import SimulationError
 from tilewright.hardware.tensix import MatrixUnit
 from tilewright.program.engine import Actor
 from tilewright.program.routine import Routine
-from tilewright.program.values import Instruction, instruction
-from tilewright.scalar.activations import ACTIVATIONS
-from tilewright.scalar.expr import ACC
-from tilewright.scalar.meaning import evaluate
+from tilewright.program.values import instruction
 
 # The mantissa bits in an operand's high part, and in its high and low parts together.
 LEFT_BITS, RIGHT_BITS = (6, 10), (4, 9)
@@ -61,6 +58,9 @@ class Arithmetic:
 
     def unpack_cycles(self, source: Format, tiles: int) -> float:
         return tiles * source.tile_bytes / self.unit.unpack_bytes_per_cycle
+
+    def add_cycles(self, source: Format, tiles: int) -> float:
+        return self.unpack_cycles(source, tiles) + tiles * self.unit.function_cycles
 
     def pack_cycles(self, target: Format, tiles: int) -> float:
         return tiles * target.tile_bytes / self.unit.pack_bytes_per_cycle
@@ -224,30 +224,3 @@ def reload(compute: Compute, buffer: int, first: int, tiles: int, right: int) ->
 @instruction("pack_tile({0}, {1})")
 def pack_tile(compute: Compute, tile: int, buffer: int) -> None:
     compute.pack(buffer, 0, slice(tile, tile + 1))
-
-
-def _function(name: str, header: str, template: str = "") -> Instruction:
-    def effect(compute: Compute, tiles: int) -> None:
-        compute.work(tiles * compute.machine.matrix.function_cycles, name)
-        compute.shape = ()
-        if compute.chip.with_data:
-            values = evaluate(ACTIVATIONS[name](ACC), compute.dest[:tiles])
-            compute.dest[:tiles] = compute.arithmetic.rounded(values.astype(np.float32))
-
-    definition = f"""
-    #include "api/compute/{header}.h"
-
-    inline void apply_{name}(uint32_t tiles) {{
-        {name}_tile_init{template}();
-        for (uint32_t tile = 0; tile < tiles; ++tile) {name}_tile{template}(tile);
-    }}
-    """
-    return Instruction(f"apply_{name}({{0}})", effect, definition)
-
-
-FUNCTIONS = {
-    "relu": _function("relu", "eltwise_unary/relu"),
-    "gelu": _function("gelu", "eltwise_unary/gelu", "<false>"),  # not its coarse approximation
-    "gelu_tanh": _function("gelu_tanh", "eltwise_unary/gelu"),
-    **{name: _function(name, "compute_kernel_api") for name in ("silu", "sigmoid", "tanh")},
-}

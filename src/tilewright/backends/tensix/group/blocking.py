@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 from tilewright.backends.tensix.device.chip import Buffer
 from tilewright.backends.tensix.device.matrix import Arithmetic
 from tilewright.backends.tensix.formats import FORMATS, FP32, Format, tiles_layout
 from tilewright.backends.tensix.group.operands import L1Map, Operand
-from tilewright.backends.tensix.group.team import INPUTS, SIDES, Side, Team, share
+from tilewright.backends.tensix.group.team import ADDENDS, INPUTS, SIDES, Side, Team, share
 from tilewright.dtypes import DType
 from tilewright.errors import PlanError
 from tilewright.layout import Layout
@@ -16,7 +17,7 @@ from tilewright.tiling.parts import Ring, Tile
 from tilewright.tiling.schedule import require
 from tilewright.tiling.tensor import ceil_div, round_up
 
-BUFFER_NUMBERS = {"activation": 0, "weight": 1, "output": 16, "partial sums": 24}
+BUFFER_NUMBERS = {"activation": 0, "weight": 1, "addend0": 2, "addend1": 3, "output": 16, "partial sums": 24}
 STAGES = 2
 _WORDS = ("reader status", "writer status", "stop flag")
 _SEMAPHORES = tuple(f"{side} {use}" for side in INPUTS for use in ("ready", "arrival", "valid"))
@@ -24,6 +25,13 @@ _SEMAPHORES = tuple(f"{side} {use}" for side in INPUTS for use in ("ready", "arr
 CONTROL = {name: 16 * index for index, name in enumerate((*_WORDS, *_SEMAPHORES))}
 CONTROL_BYTES = 192
 _MOST_PAGES = 2**16 - 1
+
+
+class Addend(NamedTuple):
+    """A matrix that is added to the product, or one row that is added to every row."""
+
+    operand: Operand
+    is_row: bool
 
 
 def check_aligned(region: Region, alignment: int) -> None:
@@ -81,14 +89,17 @@ class Blocking:
     function: str | None = None
     l1: L1Map = field(default_factory=L1Map)
     k_tail: int = 0  # how much of K the last tile holds, if the rest may not be zero
+    addends: tuple[Addend, ...] = ()
+    is_scaled: bool = False  # by a run-time alpha, before the addends
 
     def __post_init__(self) -> None:
         machine, group = self.team.machine, self.team.group
         for name, tiles, parts in (("columns", self.nt, group.n), ("rows", self.mt, group.m)):
             require(parts <= tiles, f"{parts} members share {tiles} {name} of tiles, so one has no {name}; use fewer")
         require(self.kt % self.depth == 0, f"a block depth of {self.depth} does not divide Kt = {self.kt}")
-        formats = [self.arithmetic.sums, *map(self.format, SIDES)]
+        formats = [self.arithmetic.sums, *map(self.format, self.sides)]
         require(machine.matrix.fp32 or FP32 not in formats, f"{machine.name} has no fp32; use bf16")
+        require(self.sums_in_dest, f"the DEST of {machine.name} has no tile to spare for a bias or a residual")
         require(self.weight.place != "l1", "weights stream from DRAM; only the activation and output lie in L1")
         require(
             self.team.mode == "cooperative_2d" or "l1" not in (self.activation.place, self.output.place),
@@ -99,18 +110,33 @@ class Blocking:
         require(not reason, f"the buffers overflow L1 or overlap: {reason}; use smaller blocks")
         require(self.buffers[0].address >= self.regions[0].end, "the buffers must lie above the kernel text")
         require(max(buffer.pages for buffer in self.buffers) <= _MOST_PAGES, "a buffer has too many pages to count")
-        read_into = self.regions[1 : 1 + len(INPUTS)]
+        read_into = self.regions[1 : 1 + len(INPUTS) + len(self.addends)]
         for region in self.regions[1:]:
             check_aligned(region, machine.dram.read_alignment if region in read_into else machine.noc.alignment)
 
+    @cached_property
+    def added(self) -> dict[Side, Addend]:
+        return dict(zip(ADDENDS, self.addends, strict=False))
+
+    @property
+    def sides(self) -> tuple[Side, ...]:
+        return (*SIDES, *self.added)
+
     def operand(self, side: Side) -> Operand:
+        if side in ADDENDS:
+            return self.added[side].operand
         return {"activation": self.activation, "weight": self.weight, "output": self.output}[side]
 
     def format(self, side: Side) -> Format:
         return FORMATS[self.operand(side).format]
 
     def extents(self, side: Side) -> tuple[int, int]:
-        return {"activation": (self.mt, self.kt), "weight": (self.kt, self.nt), "output": (self.mt, self.nt)}[side]
+        if side in INPUTS:
+            return (self.mt, self.kt) if side == "activation" else (self.kt, self.nt)
+        return 1 if self.is_row(side) else self.mt, self.nt
+
+    def is_row(self, side: Side) -> bool:
+        return side in ADDENDS and self.added[side].is_row
 
     def panel(self, member: int) -> tuple[range, range]:
         """The member's rows and columns of the output."""
@@ -131,7 +157,12 @@ class Blocking:
         """The fastest shape that DEST holds."""
         left, right = map(self.format, INPUTS)
         block = self.block_m, self.block_n, self.depth
-        return _fastest_subblock(self.arithmetic, left, right, block, self.arithmetic.dest_tiles)
+        return _fastest_subblock(self.arithmetic, left, right, block, self.sums_in_dest)
+
+    @property
+    def sums_in_dest(self) -> int:
+        """An addend passes through a tile of its own on its way to the sums."""
+        return self.arithmetic.dest_tiles - (1 if self.addends else 0)
 
     def is_even(self, axis: int) -> bool:
         """Whether every block of every member is whole along m or n."""
@@ -152,11 +183,13 @@ class Blocking:
     @cached_property
     def _stages(self) -> dict[str, tuple[Format, int, int, int]]:
         """For each buffer the format, the rows and columns of a stage, and the number of stages."""
-        stages = {
+        stages: dict[str, tuple[Format, int, int, int]] = {
             "activation": (self.format("activation"), self.block_m, self.depth, STAGES),
             "weight": (self.format("weight"), self.depth, self.block_n, STAGES),
-            "output": (self.format("output"), 1, 1, STAGES),
         }
+        for side in self.added:
+            stages[side] = self.format(side), 1 if self.is_row(side) else self.block_m, self.block_n, 1
+        stages["output"] = self.format("output"), 1, 1, STAGES
         if self.depth < self.kt:
             count = ceil_div(self.block_m, self.subblock[0]) * ceil_div(self.block_n, self.subblock[1])
             stages["partial sums"] = (self.arithmetic.sums, *self.subblock, count)

@@ -110,6 +110,12 @@ class _Block(NamedTuple):
     limits: dict[str, float]
 
 
+def _repeating(blocking: Blocking, side: Side, tiles: int) -> float:
+    """The cycles in which the reader fills tiles with their first rows."""
+    noc, doublings = blocking.team.machine.noc, blocking.format(side).row_doublings if blocking.is_row(side) else []
+    return sum(tiles * len(starts) * noc.issue_cycles + noc.round_trip_cycles for starts, _ in doublings)
+
+
 def _block(blocking: Blocking, rows: int, columns: int) -> _Block:
     """The slower of feeding and computing sets the pace of the steps, and the writes end the last one."""
     arithmetic, depth, steps, tiles = blocking.arithmetic, blocking.depth, blocking.counts[2], rows * columns
@@ -123,19 +129,25 @@ def _block(blocking: Blocking, rows: int, columns: int) -> _Block:
     left, right, result = map(blocking.format, SIDES)
     compute = block_cycles(arithmetic, left, right, (rows, columns, depth), blocking.subblock)
     reload = arithmetic.unpack_cycles(arithmetic.sums, tiles)
-    last = compute + reload * (steps > 1) + tiles * arithmetic.unit.function_cycles * bool(blocking.function)
+    functions = blocking.is_scaled + bool(blocking.function)
+    last = compute + reload * (steps > 1) + tiles * arithmetic.unit.function_cycles * functions
+    last += sum(arithmetic.add_cycles(blocking.format(side), tiles) for side in blocking.added)
+    # Addends are read after the last inputs, in whatever time the step before the last leaves over.
+    addends = [_Move.of(blocking, side, columns if blocking.is_row(side) else tiles) for side in blocking.added]
+    fetching = sum(each.first for each in addends) + sum(_repeating(blocking, side, columns) for side in blocking.added)
+    late = max(0, fetching - (max(0, compute - steady) if steps > 1 else 0))
     if steps > 2 and not arithmetic.packer_adds:  # the first step has nothing to reload
         compute += reload * (steps - 2) / (steps - 1)
     writing = max(out.alone, out.link, out.bank, arithmetic.pack_cycles(result, tiles))
     overlap = 1 - min(1, arithmetic.dest_tiles / tiles)  # nothing is written beside the first sub-block
-    ending = last + writing - overlap * min(last, writing)
+    ending = late + last + writing - overlap * min(last, writing)
 
     stall = a.first * writer_feeds  # the reader runs ahead into the next block, but the writer cannot
     runs_ahead = blocking.counts[:2] != (1, 1)
     cycles = (steps - 1) * max(compute, steady) + max(ending + stall, max(steady, dram + out.bank) * runs_ahead)
     limits = {
         "the matrix unit": (steps - 1) * compute + last,
-        "DRAM": steps * dram + out.bank,
+        "DRAM": steps * dram + out.bank + sum(each.bank for each in addends),
         "the NoC": steps * max(max(each.link, each.alone + each.multicast) for each in feeds) + out.link,
     }
     return _Block(first - stall, cycles, limits)

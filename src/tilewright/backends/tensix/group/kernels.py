@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from tilewright.backends.tensix.device import buffers, dataflow, matrix
+from tilewright.backends.tensix.device import buffers, dataflow, matrix, vector
 from tilewright.backends.tensix.device.metalium import INTEGER
 from tilewright.backends.tensix.formats import TILE
 from tilewright.backends.tensix.group.blocking import BUFFER_NUMBERS, CONTROL, STAGES, Blocking
@@ -17,7 +17,7 @@ from tilewright.backends.tensix.group.team import INPUTS, READER_NOC, WRITER_NOC
 from tilewright.program.routine import Routine, Writer
 from tilewright.program.values import Call, Constant, Instruction, Int, Variable, equal, minimum
 
-PREFIXES: dict[Side, str] = {"activation": "a", "weight": "b", "output": "out"}
+PREFIXES: dict[Side, str] = {"activation": "a", "weight": "b", "output": "out", "addend0": "c", "addend1": "d"}
 NOCS = {"reader": READER_NOC, "writer": WRITER_NOC}
 
 
@@ -49,7 +49,9 @@ class _Kernel:
         return Constant(f"CB_{PREFIXES[side].upper()}", BUFFER_NUMBERS[side])
 
     def pages(self, side: Side) -> Int:
-        return self.block[INPUTS.index(side)] * self.depth
+        if side in INPUTS:
+            return self.block[INPUTS.index(side)] * self.depth
+        return self.block[1] if self.blocking.is_row(side) else self.block[0] * self.block[1]
 
     @contextmanager
     def blocks(self) -> Iterator[_Block]:
@@ -91,6 +93,9 @@ class _Mover(_Kernel):
             if inputs:
                 with code.loop("k", self.steps) as k:
                     self.fetch(inputs, block, k)
+            for side in self.blocking.added:
+                if team.noc(side) == NOCS[name]:
+                    self.fetch_addend(side, block)
             if team.noc("output") == NOCS[name]:
                 self.store(block)
         code.do(dataflow.finish_writes())
@@ -147,6 +152,26 @@ class _Mover(_Kernel):
                 self.lead(side, slots[side], rows.size * columns.size, step)
             code.do(dataflow.wait_for_count(self.word(f"{side} arrival"), step + 1))
         code.do(*(buffers.push_back(self.buffer(side), self.pages(side)) for side in sides))
+
+    def fetch_addend(self, side: Side, block: _Block) -> None:
+        code, buffer = self.code, self.buffer(side)
+        code.do(buffers.reserve_back(buffer, self.pages(side)))
+        slot = code.let(f"{PREFIXES[side]}_slot", buffers.write_pointer(buffer))
+        self.read(side, slot, _Span(0, 1) if self.blocking.is_row(side) else block.rows, block.columns)
+        if self.blocking.is_row(side):
+            self.repeat_rows(side, slot, block.columns.size)
+        code.do(dataflow.read_barrier(), buffers.push_back(buffer, self.pages(side)))
+
+    def repeat_rows(self, side: Side, slot: Int, tiles: Int) -> None:
+        """Not left to `unary_bcast`, which on Wolfpine misplaces bf16 rows among fp32 sums."""
+        code = self.code
+        code.comment("Each tile's first row is doubled until it fills the two upper faces, and then the lower ones.")
+        for starts, nbytes in self.blocking.format(side).row_doublings:
+            code.do(dataflow.read_barrier())
+            with code.loop("j", tiles) as j:
+                tile = code.let("tile", slot + j * self.tile_bytes(side))
+                for start in starts:
+                    code.do(dataflow.read(dataflow.own_address(tile + start), tile + (start + nbytes), nbytes))
 
     def read(self, side: Side, slot: Int, rows: _Span, columns: _Span) -> None:
         code, nbytes = self.code, self.tile_bytes(side)
@@ -223,18 +248,19 @@ class _Compute(_Kernel):
                 code.do(matrix.pack_into(self.out))
             if self.in_place:
                 code.do(buffers.push_back(*self.held), buffers.wait_front(*self.held))
-            with self.step(), self.subblocks(block) as (rows, columns):
+            with self.step(*self.blocking.added), self.subblocks(block) as (rows, columns):
                 self.multiply(block, rows, columns, resumes=self.spills)
-                self.finish(rows.size * columns.size)
+                self.finish(block, rows, columns)
             if self.in_place:
                 code.do(buffers.pop_front(*self.held))
         return code.routine()
 
     @contextmanager
-    def step(self) -> Iterator[None]:
-        self.code.do(*(buffers.wait_front(self.buffer(side), self.pages(side)) for side in INPUTS))
+    def step(self, *addends: Side) -> Iterator[None]:
+        blocks = [(self.buffer(side), self.pages(side)) for side in (*INPUTS, *addends)]
+        self.code.do(*(buffers.wait_front(*each) for each in blocks))
         yield
-        self.code.do(*(buffers.pop_front(self.buffer(side), self.pages(side)) for side in INPUTS))
+        self.code.do(*(buffers.pop_front(*each) for each in blocks))
 
     def sums(self, rows: _Span, columns: _Span) -> tuple[Int, Int, Int]:
         """The buffer, first tile and number of tiles of a sub-block's partial sums."""
@@ -261,10 +287,16 @@ class _Compute(_Kernel):
     def queued(self, take: Instruction, use: Call, give: Instruction) -> list[Call]:
         return [use] if self.in_place else [take(*self.held), use, give(*self.held)]
 
-    def finish(self, tiles: Int) -> None:
-        code, out = self.code, self.out
+    def finish(self, block: _Block, rows: _Span, columns: _Span) -> None:
+        code, out, tiles = self.code, self.out, rows.size * columns.size
+        if self.blocking.is_scaled:
+            code.do(vector.scale(tiles, code.parameter("alpha")))
+        for side in self.blocking.added:
+            pitch = 0 if self.blocking.is_row(side) else block.columns.size
+            first = rows.first * pitch + columns.first
+            code.do(vector.add_block(self.buffer(side), first, pitch, rows.size, columns.size, self.buffer("weight")))
         if self.blocking.function:
-            code.do(matrix.FUNCTIONS[self.blocking.function](tiles))
+            code.do(vector.FUNCTIONS[self.blocking.function](tiles))
         code.do(matrix.hand_to_packer())
         with code.loop("tile", tiles) as tile:
             code.do(buffers.reserve_back(out, 1), matrix.pack_tile(tile, out), buffers.push_back(out, 1))

@@ -9,6 +9,7 @@ import msgspec
 
 from tilewright.backends.tensix.device import metalium
 from tilewright.backends.tensix.device.noc import Rectangle
+from tilewright.backends.tensix.device.vector import float_bits
 from tilewright.backends.tensix.group import kernels, simulation
 from tilewright.backends.tensix.group.blocking import CONTROL, Blocking
 from tilewright.backends.tensix.group.storage import Storage
@@ -80,7 +81,8 @@ class GroupProgram:
             "fidelity": arithmetic.fidelity,
             "accumulate": arithmetic.sums.name,
             "nocs": kernels.NOCS,
-            "operands": {side: blocking.operand(side) for side in SIDES},
+            "operands": {side: blocking.operand(side) for side in blocking.sides},
+            "row_addends": [side for side in blocking.added if blocking.is_row(side)],
             "l1": [region._asdict() for region in blocking.regions],
             "control": {name: blocking.control.address + offset for name, offset in CONTROL.items()},
             "buffers": buffers,
@@ -91,8 +93,10 @@ class GroupProgram:
         }
         return msgspec.json.format(msgspec.json.encode(record)).decode()
 
-    def run(self, operands: simulation.Operands | None, trace: Trace | None) -> simulation.Outcome:
+    def run(self, operands: simulation.Operands | None, trace: Trace | None, alpha: float = 1) -> simulation.Outcome:
         arguments = [{kernel: getattr(member, kernel) for kernel in self.routines} for member in self.members]
+        for own in arguments:
+            own["compute"] = {**own["compute"], "alpha": float_bits(alpha)}
         return simulation.simulate(self.storage, self.routines, arguments, operands, trace)
 
     def _arithmetic(self) -> str:
@@ -107,8 +111,9 @@ class GroupProgram:
             "column_count": len(columns),
             "control": blocking.control.address,
             "spin_limit": SPIN_LIMIT,
+            "alpha": float_bits(1),
         }
-        for side in SIDES:
+        for side in blocking.sides:
             known |= {f"{kernels.PREFIXES[side]}_{name}": value for name, value in self._arguments(side, index).items()}
         core, lines = team.cores[index], [team.line(index, side) for side in INPUTS]
         leaders = [line.leader for line in lines if line]

@@ -22,7 +22,7 @@ from tilewright.program.simulated import Timing
 from tilewright.program.trace import Trace
 from tilewright.tiling.tensor import ceil_div
 
-Operands: TypeAlias = tuple[NDArray[Any], NDArray[Any]]
+Operands: TypeAlias = Sequence[NDArray[Any]]  # the two inputs, then the addends
 Outcome: TypeAlias = tuple[Floats | None, Timing]
 MOST_OPERATIONS = 20_000_000  # transfers and sub-block products: some minutes
 MOST_PRODUCTS = 2**24  # of tiles, with data: 8192 × 8192 × 8192
@@ -34,6 +34,8 @@ def check_size(blocking: Blocking, launches: int, with_data: bool) -> None:
     reads = len(team.movers("activation")) * rows * n_blocks + len(team.movers("weight")) * columns * m_blocks
     subblocks = prod(map(ceil_div, blocking.widest, blocking.subblock))
     per_core = steps * (subblocks + 4 * m_blocks * n_blocks) + 3 * rows * columns + 100
+    for side in blocking.added:  # a row's tiles are each read, and then filled by nine copies
+        per_core += 10 * m_blocks * columns if blocking.is_row(side) else rows * columns
     operations = launches * (reads * blocking.kt + cores * per_core)
     products = launches * blocking.mt * blocking.kt * blocking.nt * (cores if team.mode == "independent" else 1)
     if operations > MOST_OPERATIONS:
@@ -67,7 +69,7 @@ def simulate(
         return None, chip.run()
 
     with np.errstate(all="ignore"):  # infinities and NaNs pass through as they would on the card
-        for side, matrix in zip(INPUTS, operands, strict=True):
+        for side, matrix in zip((*INPUTS, *blocking.added), operands, strict=True):
             tiles = blocking.format(side).encode(tilize(matrix))
             for piece in dict.fromkeys(storage.pieces[side]):
                 _load(chip, piece, blocking.operand(side).page_bytes, tiles)

@@ -1,4 +1,4 @@
-"""Where every tile of the three operands lies, and the port through which each member reaches it."""
+"""Where every tile of the operands lies, and the port through which each member reaches it."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilewright.backends.tensix.group.blocking import Blocking, check_aligned
 from tilewright.backends.tensix.group.operands import Operand
-from tilewright.backends.tensix.group.team import INPUTS, SIDES, Side, Team
+from tilewright.backends.tensix.group.team import INPUTS, Side, Team
 from tilewright.hardware.tensix import Coordinate
 from tilewright.layout import Layout
 from tilewright.program.memory import Region
@@ -86,18 +86,20 @@ class Storage:
 
     def __init__(self, blocking: Blocking) -> None:
         self.blocking, self.team, self.dram = blocking, blocking.team, blocking.team.machine.dram
-        self.doors = {side: doors(self.team, side, blocking.operand(side)) for side in SIDES}
+        self.doors = {side: doors(self.team, side, blocking.operand(side)) for side in blocking.sides}
         self._claims: list[_Claim] = []
         self._bases: dict[tuple[object, ...], int] = {}
         self.pieces: dict[Side, list[Piece]] = {}
         # Those with addresses of their own go first, and the others around them.
-        for side in sorted(SIDES, key=lambda side: self._given_address(side, 0) is None):
+        for side in sorted(blocking.sides, key=lambda side: self._given_address(side, 0) is None):
             self.pieces[side] = [self._piece(side, member) for member in range(len(self.team.cores))]
 
     def needed(self, side: Side, member: int) -> tuple[range, range]:
         """The rows and columns of an operand that the member's panel involves."""
         (rows, columns), depth = self.blocking.panel(member), range(self.blocking.kt)
-        return {"activation": (rows, depth), "weight": (depth, columns), "output": (rows, columns)}[side]
+        if side in INPUTS:
+            return (rows, depth) if side == "activation" else (depth, columns)
+        return range(1) if self.blocking.is_row(side) else rows, columns
 
     def _piece(self, side: Side, member: int) -> Piece:
         operand = self.blocking.operand(side)

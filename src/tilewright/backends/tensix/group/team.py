@@ -13,9 +13,10 @@ from tilewright.tiling.parts import Group
 from tilewright.tiling.schedule import require
 
 Mode: TypeAlias = Literal["independent", "split", "cooperative", "cooperative_rows", "cooperative_2d"]
-Side: TypeAlias = Literal["activation", "weight", "output"]
+Side: TypeAlias = Literal["activation", "weight", "output", "addend0", "addend1"]
 INPUTS: tuple[Side, Side] = ("activation", "weight")
 SIDES: tuple[Side, ...] = (*INPUTS, "output")
+ADDENDS: tuple[Side, ...] = ("addend0", "addend1")  # a bias and a residual, or either alone
 READER_NOC, WRITER_NOC = 0, 1  # DRAM is read faster over NoC 0, and written faster over NoC 1
 
 
@@ -95,7 +96,7 @@ class Team:
         return Group(f"{len(self.cores)} cores", m, n, multicast=self.cooperates)
 
     def shares(self, side: Side) -> bool:
-        return {"activation": self.group.sharing_a, "weight": self.group.sharing_b, "output": 1}[side] > 1
+        return {"activation": self.group.sharing_a, "weight": self.group.sharing_b}.get(side, 1) > 1
 
     def noc(self, side: Side) -> int:
         """Multicast trees on one NoC must not cross, so in two dimensions the writer takes the activations."""
