@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -106,3 +107,19 @@ def test_an_edited_machine_file_is_read_again(tmp_path):
 def test_an_example_with_a_bad_alpha_is_refused():
     with pytest.raises(tw.InputError, match="real number"):
         tw.plan(tw.matmul, [np.ones((4, 4))] * 2, {"alpha": "2"})
+
+
+@pytest.mark.parametrize(
+    ("machine", "key", "value"),
+    [
+        ("h100", "clock_hz", "1e-300"),
+        ("h100", "memory_bandwidth", "inf"),
+        ("n150", "hop_cycles", "inf"),
+        ("mi210", "sets", 10**12),
+    ],
+)
+def test_an_absurd_number_in_a_machine_file_is_named(tmp_path, machine, key, value):
+    text = re.sub(rf"\b{key} = [\d.]+", f"{key} = {value}", machine_file(load_machine(machine)))
+    (path := tmp_path / "mine.toml").write_text(text)
+    with pytest.raises(tw.InputError, match=key):
+        tw.advise_padding("64x64x64", machine=path)

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 Count = Annotated[int, Meta(gt=0)]
-Rate = Annotated[float, Meta(gt=0)]
+Rate = Annotated[float, Meta(ge=1e-12, le=1e18)]  # TOML has inf, and prices must stay finite
 
 
 class Record(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, cache_hash=True):
@@ -15,7 +15,7 @@ class Record(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, cach
 
 class Cache(Record, frozen=True):
     line_bytes: Count
-    sets: Count
+    sets: Annotated[int, Meta(gt=0, le=2**24)]
     ways: Count
 
     @property

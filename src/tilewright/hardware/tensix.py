@@ -7,7 +7,7 @@ from msgspec import Meta
 from tilewright.hardware.machine import Count, Machine, Rate, Record
 
 Coordinate: TypeAlias = tuple[int, int]
-Cycles = Annotated[float, Meta(ge=0)]
+Cycles = Annotated[float, Meta(ge=0, le=1e9)]
 Side = Annotated[int, Meta(gt=0, le=32)]
 
 
@@ -56,7 +56,7 @@ class MatrixUnit(Record, frozen=True):
     unpack_bytes_per_cycle: Rate
     pack_bytes_per_cycle: Rate
     function_cycles: Cycles  # an activation function over one tile
-    dest_tiles: Count  # of 16-bit values, in the half of DEST that math holds
+    dest_tiles: Annotated[int, Meta(gt=0, le=1024)]  # of 16-bit values, in the half of DEST that math holds
     fp32: bool
 
 
