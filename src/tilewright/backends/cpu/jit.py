@@ -3,10 +3,9 @@
 import ctypes
 import threading
 from functools import cache
+from importlib import import_module
 from itertools import count
 from typing import Any
-
-from llvmlite import binding as llvm
 
 from tilewright.hardware import system
 from tilewright.runtime.cache import compiled
@@ -16,9 +15,15 @@ _lock = threading.Lock()
 system.around_fork(before=_lock.acquire, parent=_lock.release, child=_lock.release)
 
 
+def _llvm() -> Any:
+    """Loaded on first use, as planning needs none of it."""
+    return import_module("llvmlite.binding")
+
+
 @cache
 def _host() -> tuple[Any, Any, str]:
     """The target machine, the JIT, and the words that tell their output from another's."""
+    llvm = _llvm()
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
@@ -30,6 +35,7 @@ def _host() -> tuple[Any, Any, str]:
 
 
 def _compile(source: str, machine: Any) -> bytes:
+    llvm = _llvm()
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
@@ -51,7 +57,7 @@ def address_of(symbol: str, source: str) -> int:
         if key not in _libraries:
             machine, jit, target = _host()
             binary = compiled(source, target, lambda: _compile(source, machine))
-            builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
+            builder = _llvm().JITLibraryBuilder().add_object_img(binary).add_current_process()
             _libraries[key] = builder.export_symbol(symbol).link(jit, f"library{next(_numbers)}")
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(_libraries[key]))
         return int(_libraries[key][symbol])
