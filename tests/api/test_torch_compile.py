@@ -2,6 +2,7 @@ import copy
 import tomllib
 from pathlib import Path
 from pkgutil import resolve_name
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tilewright as tw
+from tilewright.graph.builder import Builder
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
 BACKEND = resolve_name(PROJECT["entry-points"]["torch_dynamo_backends"]["tilewright"])
@@ -119,6 +121,37 @@ def test_sizes_may_change(device):
         for shape in ((2, 9, 32), (3, 5, 32), (2, 17, 32), (2, 9, 32)):
             x = torch.randn(shape, device=device)
             torch.testing.assert_close(ours(x), model(x), rtol=2e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_only_what_a_new_size_reaches_is_translated_again(device, freeze):
+    first, second = (Block().eval().to(device) for _ in range(2))
+
+    def step(x, past):
+        hidden = first(x + past.shape[1])
+        past = torch.cat([past, hidden], 1)
+        return second(hidden + past.max(1, keepdim=True).values), past
+
+    x, past = torch.randn(2, 1, 32, device=device), torch.randn(2, 3, 32, device=device)
+    torch._dynamo.mark_dynamic(past, 1)
+    ours = compiled(step, options={"freeze": freeze})
+    with torch.no_grad(), mock.patch.object(Builder, "matmul", autospec=True, side_effect=Builder.matmul) as matmul:
+        for _ in range(3):
+            torch.testing.assert_close(ours(x, past), expected := step(x, past), rtol=1e-4, atol=1e-4)
+            x, past = expected
+    assert matmul.call_count == 12
+
+
+def test_graphs_of_one_function_share_frozen_weights_until_a_reset():
+    layer = nn.Linear(8, 8)
+    ours = compiled(lambda x: layer(x), options={"freeze": True})
+    with torch.no_grad():
+        ours(torch.randn(2, 8))
+        before = layer(x := torch.randn(3, 8))
+        layer.weight.data += 1  # which a second graph that packed them again would see
+        torch.testing.assert_close(ours(x), before)
+        torch.compiler.reset()
+        torch.testing.assert_close(ours(x := torch.randn(2, 8)), layer(x))
 
 
 def test_mutation_aliasing_and_strides_are_as_in_eager(device):

@@ -3,7 +3,8 @@
 Layouts are chosen on the way: a convolution writes channels-last, and a map writes in the order of its input.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from math import isqrt, prod
 from typing import Any, TypeAlias
 
@@ -12,7 +13,7 @@ import numpy as np
 from tilewright.dtypes import FLOATS, DType, accumulator
 from tilewright.errors import InputError
 from tilewright.graph.constants import Constant, constant, folded, value_of
-from tilewright.graph.nodes import Contraction, Graph, Map, Node
+from tilewright.graph.nodes import Contraction, Foreign, Graph, Map, Node
 from tilewright.graph.views import Buffer, View, memory_order
 from tilewright.scalar.expr import ACC, Expr, apply, const, integer, tensor
 from tilewright.scalar.kinds import settle
@@ -63,10 +64,23 @@ class Builder:
 
     def input(self, name: str, layout: Tensor, known: Constant | None = None) -> View:
         self.inputs[name] = view = View.allocate(name, layout, known)
-        self.reserve(view)
+        self._reserve(view)
         return view
 
-    def reserve(self, view: View) -> None:
+    def append(self, node: Node) -> None:
+        self.nodes.append(node)
+        for view in node.writes if isinstance(node, Foreign) else ():
+            self._reserve(view)
+
+    @contextmanager
+    def apart(self) -> Iterator[list[Node]]:
+        """Collects the nodes that are built meanwhile. They and the others never look into each other."""
+        others = self.nodes, self.zero_padded
+        self.nodes, self.zero_padded = [], {}
+        yield self.nodes
+        self.nodes, self.zero_padded = others
+
+    def _reserve(self, view: View) -> None:
         """Keeps the outputs out of a buffer that is not ours to give away."""
         self._owners[view.buffer] = self
 

@@ -15,6 +15,7 @@ from tilewright.api.plan import Plan
 from tilewright.api.pytorch.aten.table import DECOMPOSED
 from tilewright.api.pytorch.attention import defer_masks
 from tilewright.api.pytorch.compiled import Compiled, device_of
+from tilewright.api.pytorch.frozen import forget_weights
 from tilewright.api.pytorch.importer import import_graph
 from tilewright.api.pytorch.traced import is_ours, known
 from tilewright.errors import InputError, unknown
@@ -65,6 +66,9 @@ def backend(
     return _trace(module, example_inputs, partial(compile_graph, False), partial(compile_graph, True))
 
 
+backend.reset = forget_weights  # type: ignore[attr-defined]  # torch.compiler.reset calls it
+
+
 def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     return function(*args, **kwargs)
 
@@ -99,7 +103,8 @@ def plan_module(
         device = device_of(graph)
         constants = {at: known(arguments[at]) for at in frozen if is_ours(arguments[at], device)}
         target = find_machine(machine, library_of(torch.Tensor).device(device))
-        plans.append(ModelPlan(import_graph(graph, arguments, constants, device).graph, target, choices))
+        imported = import_graph(graph, graph.graph.nodes, arguments, constants, device)
+        plans.append(ModelPlan(imported.graph, target, choices))
     if not plans:
         raise InputError(f"{function!r} does nothing with PyTorch tensors that could be planned")
     return plans[0] if len(plans) == 1 else SplitPlan(plans)

@@ -9,12 +9,13 @@ import torch
 
 from tilewright.api.machines import find_machine
 from tilewright.api.models.executable import Executable
-from tilewright.api.models.memory import Constants
 from tilewright.api.models.plan import ModelPlan
 from tilewright.api.models.replay import Replay, Replays
+from tilewright.api.pytorch.frozen import constants_on, freezer
 from tilewright.api.pytorch.importer import Alias, Imported, Opaque, Output, import_graph
 from tilewright.api.pytorch.memory import Boxed, TorchMemory
-from tilewright.api.pytorch.traced import is_ours, known
+from tilewright.api.pytorch.stretches import stretches
+from tilewright.api.pytorch.traced import is_ours, is_symbolic
 from tilewright.graph.constants import Constant
 from tilewright.graph.nodes import Foreign
 from tilewright.runtime.arrays import HOST, Device, library_of
@@ -52,12 +53,12 @@ def _capture(executable: Executable, memory: TorchMemory, addresses: list[int], 
 
 
 class _Specialised:
-    def __init__(self, imported: Imported, constants: Constants, memory: TorchMemory, may_capture: bool) -> None:
+    def __init__(self, imported: Imported, memory: TorchMemory, may_capture: bool) -> None:
         graph, self.results, self.opaque = imported
         machine = find_machine(None, memory.device if memory.device.kind in ("cpu", "cuda") else HOST)
         plan = ModelPlan(graph, machine)
         log(CHOICES, plan)
-        self.executable, self.memory = Executable(plan._program, constants), memory
+        self.executable, self.memory = Executable(plan._program, constants_on(memory.native)), memory
         self.positions, self.arena_bytes = [int(name) for name in graph.inputs], plan._program.arena.nbytes
         self.slots = {buffer: len(self.positions) + slot for slot, buffer in enumerate(self.executable.results)}
         whole = {each.view.buffer: each for each in self.results if isinstance(each, Output) and each.is_whole}
@@ -108,7 +109,7 @@ class Compiled:
         self.module, self.may_capture = module, may_capture and is_inference
         self._boxed_call = True  # AOTAutograd then passes one list
         self.memory = TorchMemory(device_of(module))
-        self.constants = Constants(self.memory)
+        self.parts, self.freeze = list(stretches(module)), freezer()
         traced = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
         self.tensors = [position for position, value in enumerate(traced) if is_ours(value, self.memory.native)]
         self.frozen = [slot for slot, position in enumerate(self.tensors) if position in frozen]
@@ -118,17 +119,15 @@ class Compiled:
             if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
         ]
         # Dynamo's guards hold what was traced as a fixed size. Gradients come with no guards.
-        self.varying = [position for position in self.tensors if not is_inference or _is_symbolic(traced[position])]
-        self.specialised, self.weights = (
-            Recent[_Specialised](_REMEMBERED_SIZES),
-            Recent[Mapping[int, Constant]](_REMEMBERED_WEIGHTS),
-        )
+        self.varying = [position for position in self.tensors if not is_inference or is_symbolic(traced[position])]
+        self.specialised = Recent[_Specialised](_REMEMBERED_SIZES)
+        self.weights = Recent[Mapping[int, Constant]](_REMEMBERED_WEIGHTS)
 
     def _specialise(self, arguments: Sequence[Any], weights_key: tuple[int, ...]) -> _Specialised:
         positions = [self.tensors[slot] for slot in self.frozen]
-        frozen = self.weights.get(weights_key, lambda: {position: known(arguments[position]) for position in positions})
-        imported = import_graph(self.module, arguments, frozen, self.memory.native)
-        return _Specialised(imported, self.constants, self.memory, self.may_capture)
+        frozen = self.weights.get(weights_key, lambda: {at: self.freeze(arguments[at]) for at in positions})
+        imported = import_graph(self.module, self.parts, arguments, frozen, self.memory.native)
+        return _Specialised(imported, self.memory, self.may_capture)
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         addresses = [arguments[position].data_ptr() for position in self.tensors]
@@ -141,7 +140,3 @@ class Compiled:
             *((arguments[position].shape, arguments[position].stride()) for position in self.varying),
         )
         return self.specialised.get(key, partial(self._specialise, arguments, weights_key))(arguments, addresses)
-
-
-def _is_symbolic(traced: Any) -> bool:
-    return any(isinstance(size, torch.SymInt) for size in (*traced.shape, *traced.stride()))

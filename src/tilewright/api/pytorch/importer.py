@@ -1,7 +1,7 @@
 """From a graph of ATen operators, and the sizes of one call, to a graph of ours."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from tilewright.api.pytorch.aten.table import OPERATORS, Call, Declined
 from tilewright.api.pytorch.attention import ATTENTION, attend, hides_only
 from tilewright.api.pytorch.foreign import Argument, caller, is_attention, is_plain, is_pure, may_alias
 from tilewright.api.pytorch.memory import host_tensor
+from tilewright.api.pytorch.stretches import Stretch
 from tilewright.api.pytorch.traced import (
     Sizes,
     Untranslatable,
@@ -95,6 +96,10 @@ class _Importer:
             return self.opaque_argument(position)
         self.storages.setdefault(storage_of(traced), (position, self.size(traced.storage_offset())))
         return self.g.input(str(position), describe(given), frozen)
+
+    def translate(self, node: Any) -> None:
+        self.g.name = name_of(node)
+        self.values[node] = self.attribute(node) if node.op == "get_attr" else self.call(node)
 
     def attribute(self, node: Any) -> Any:
         value = operator.attrgetter(node.target)(self.module)
@@ -215,9 +220,7 @@ class _Importer:
         self, name: str, call: Any, reads: Sequence[View], layouts: Sequence[Tensor | None], plain: bool
     ) -> list[View | Opaque]:
         writes = tuple(View.allocate(self.g.name, layout or _NO_BYTES) for layout in layouts)
-        for view in writes:
-            self.g.reserve(view)
-        self.g.nodes.append(Foreign(self.g.name, tuple(reads), writes, name, call, plain))
+        self.g.append(Foreign(self.g.name, tuple(reads), writes, name, call, plain))
         return [view if layout else Opaque(view) for view, layout in zip(writes, layouts, strict=True)]
 
     def result(self, node: Any) -> Any:
@@ -228,19 +231,14 @@ class _Importer:
             return Alias(list(self.values).index(node))
         if not isinstance(value, View):
             return value
-        storage, layout, offset = (
-            storage_of(traced),
-            self.layout(traced),
-            self.size(traced.storage_offset()),
-        )
+        storage, layout, offset = storage_of(traced), self.layout(traced), self.size(traced.storage_offset())
         if storage in self.storages:
             position, start = self.storages[storage]
             return Alias(position, layout, offset - start)
         if traced.device != self.device:
             call = caller(torch.clone, ((Argument(layout.strides, traced.device),), {}), [None])
-            return self.add_foreign(f"copy to {traced.device}", call, [self._as_traced(value, layout)], [None], False)[
-                0
-            ]
+            reads = [self._as_traced(value, layout)]
+            return self.add_foreign(f"copy to {traced.device}", call, reads, [None], plain=False)[0]
         return Output(self.g.output(value, layout, storage, offset), layout)
 
     def imported(self, results: Sequence[Any]) -> Imported:
@@ -257,18 +255,22 @@ def _whole(module: Any, count: int, reason: str) -> Imported:
     return importer.imported(importer.add_foreign(f"whole graph, as {reason}", call, reads, layouts, False))
 
 
-def import_graph(module: Any, arguments: Sequence[Any], frozen: Mapping[int, Constant], device: Any) -> Imported:
+def import_graph(
+    module: Any, parts: Iterable[Any], arguments: Sequence[Any], frozen: Mapping[int, Constant], device: Any
+) -> Imported:
+    """`parts` are the module's nodes, or its `stretches`."""
     if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
         return _whole(module, len(arguments), f"it runs on {device}")
     allows_tf32 = device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32
     importer = _Importer(module, device, "tf32" if allows_tf32 else None)
     try:
-        for position, node in enumerate(module.graph.nodes):
-            importer.g.name = name_of(node)
-            if node.op == "placeholder":
-                importer.values[node] = importer.argument(node, position, arguments[position], frozen.get(position))
-            elif node.op != "output":
-                importer.values[node] = importer.attribute(node) if node.op == "get_attr" else importer.call(node)
+        for position, part in enumerate(parts):
+            if isinstance(part, Stretch):
+                part.add(importer.g, importer.values, importer.translate)
+            elif part.op == "placeholder":
+                importer.values[part] = importer.argument(part, position, arguments[position], frozen.get(position))
+            elif part.op != "output":
+                importer.translate(part)
         return importer.imported([importer.result(each) for each in module.graph.output_node().args[0]])
     except Untranslatable as reason:
         return _whole(module, len(arguments), str(reason))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tilewright.api.models.memory import Block, Memory
 from tilewright.graph.constants import elements_of
 from tilewright.graph.views import View
-from tilewright.runtime.arrays import HOST, library_of
+from tilewright.runtime.arrays import HOST, aligned_bytes, library_of
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,10 @@ class TorchMemory(Memory):
         self.native, self._stream = native, library.stream_getter(self.device)
 
     def allocate(self, nbytes: int) -> Block:
-        memory = torch.empty(nbytes, dtype=torch.uint8, device=self.native)
+        if self.device == HOST and nbytes:  # NumPy asks for huge pages, and PyTorch does not
+            memory = torch.from_numpy(aligned_bytes(nbytes))
+        else:
+            memory = torch.empty(nbytes, dtype=torch.uint8, device=self.native)
         return Block(memory, memory.data_ptr(), memory.nbytes)
 
     def upload(self, elements: NDArray[Any]) -> Block:

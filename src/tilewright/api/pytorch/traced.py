@@ -1,5 +1,6 @@
 """Reading what PyTorch traced: its tensors, its symbolic sizes, and its nodes' results and names."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -21,8 +22,10 @@ class Untranslatable(Exception):
 def known(tensor: Any) -> Constant:
     """A tensor that will never change. Its elements come to the host only if something is derived from them."""
 
+    tensor = tensor.detach()  # which keeps its memory, whatever becomes of the parameter
+
     def load() -> Any:
-        elements = tensor.detach().as_strided([len(describe(tensor).span) // tensor.itemsize], [1]).cpu()
+        elements = tensor.as_strided([len(describe(tensor).span) // tensor.itemsize], [1]).cpu()
         return elements.view(torch.uint8).numpy().view(_DTYPES[tensor.dtype].numpy)
 
     return Constant(load=load)
@@ -54,6 +57,12 @@ def differs(traced: Any, given: Any) -> bool:
     return (traced.device, traced.dim()) != (given.device, given.dim()) or any(fixed)
 
 
+def is_symbolic(traced: Any) -> bool:
+    is_strided = isinstance(traced, torch.Tensor) and traced.layout is torch.strided
+    sizes = (*traced.shape, *traced.stride(), traced.storage_offset()) if is_strided else (traced,)
+    return any(isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) for size in sizes)
+
+
 def results_of(node: Any) -> list[Any]:
     traced = node.meta.get("val")
     return list(traced) if isinstance(traced, list | tuple) else [traced] * (traced is not None)
@@ -65,11 +74,16 @@ def used_results(node: Any) -> set[int]:
     return set(range(len(results_of(node))))
 
 
+@lru_cache(1024)
+def _module_path(path: str) -> list[str]:
+    parts = path.replace("_modules", "").translate(str.maketrans("[]'()", ".....")).split(".")
+    return [part for part in parts if part][2:]
+
+
 def name_of(node: Any) -> str:
     """The path of the innermost module, if there is one, and the node's own name."""
     path = next(reversed(node.meta.get("nn_module_stack", {}).values()), [""])[0]
-    parts = path.replace("_modules", "").translate(str.maketrans("[]'()", ".....")).split(".")
-    return ".".join([*[part for part in parts if part][2:], node.name])
+    return ".".join([*_module_path(path), node.name])
 
 
 class Sizes:
