@@ -74,11 +74,12 @@ def team_on(machine: Tensix, mode: Mode, rows: int, columns: int, mt: int, nt: i
 @lru_cache(1024)
 def shard_banks(team: Team) -> tuple[int, ...]:
     """For each member, the nearest of the least used banks. No two ports in use share a row."""
-    ports = [bank.ports[team.noc("weight")] for bank in team.machine.dram.banks]
-    route, use, chosen = topology(team.machine).route, dict.fromkeys(range(len(ports)), 0), {}
+    noc, path = team.noc("weight"), topology(team.machine).path
+    ports = [bank.ports[noc] for bank in team.machine.dram.banks]
+    use, chosen = dict.fromkeys(range(len(ports)), 0), {}
     for member in team.movers("weight"):
         core = team.cores[member]
-        bank = min(use, key=lambda each: (use[each], len(route(team.noc("weight"), ports[each], core))))
+        bank = min(use, key=lambda each: (use[each], len(path(noc, ports[each], core).links)))
         use = {each: count for each, count in use.items() if each == bank or ports[each][1] != ports[bank][1]}
         use[bank] += 1
         chosen[team.seats[member][1]] = bank
@@ -130,23 +131,21 @@ class TensixSchedule(SimulatedSchedule[Matmul, Tensix, TensixChoices]):
         addends = tuple(_addend(team, tensor) for tensor in epilogue.tensors)
         _check_dram(team, mt, kt, nt, (a, b, out), addends)
         phases = phases_for(self.problem.precision, a.format, b.format)
-        block = min(choices.block_m, ceil_div(mt, team.group.m)), min(choices.block_n, ceil_div(nt, team.group.n))
-        arithmetic = Arithmetic(machine.matrix, phases, FORMATS[choices.accumulate], choices.packer_adds)
-        function, is_scaled = activation_of(epilogue), bool(epilogue.scalars)
         return Blocking(
             team,
             mt,
             kt,
             nt,
-            *block,
-            choices.block_k,
-            a,
-            b,
-            out,
-            arithmetic,
-            function,
+            block_m=min(choices.block_m, ceil_div(mt, team.group.m)),
+            block_n=min(choices.block_n, ceil_div(nt, team.group.n)),
+            depth=choices.block_k,
+            activation=a,
+            weight=b,
+            output=out,
+            arithmetic=Arithmetic(machine.matrix, phases, FORMATS[choices.accumulate], choices.packer_adds),
+            function=activation_of(epilogue),
             addends=addends,
-            is_scaled=is_scaled,
+            is_scaled=bool(epilogue.scalars),
         )
 
     @cached_property

@@ -123,9 +123,8 @@ class Blocking:
         return (*SIDES, *self.added)
 
     def operand(self, side: Side) -> Operand:
-        if side in ADDENDS:
-            return self.added[side].operand
-        return {"activation": self.activation, "weight": self.weight, "output": self.output}[side]
+        operand: Operand = self.added[side].operand if side in ADDENDS else getattr(self, side)
+        return operand
 
     def format(self, side: Side) -> Format:
         return FORMATS[self.operand(side).format]
