@@ -97,3 +97,18 @@ def test_fuzzed_tables_raise_only_our_errors(tmp_path):
         with suppress(tw.Error):
             read.append(listed(tmp_path, mutant))
     assert 0 < len(read) < 500
+
+
+@pytest.mark.parametrize("cell", ["#DIV/0!", "#N/A", "#NAME?", "####"])
+def test_a_spreadsheets_error_is_no_comment(tmp_path, cell):
+    with pytest.raises(tw.InputError, match="line 4: m is '#"):
+        listed(tmp_path, f"m,n,k\n####\n# 1,2,3\n{cell},64,64\n8,8,8\n")
+
+
+def test_a_bad_shape_names_its_line(tmp_path):
+    with pytest.raises(tw.InputError, match="line 3: workload '64x64'"):
+        listed(tmp_path, "shape\n8x8x8\n64x64\n")
+
+
+def test_scientific_notation_that_shows_every_digit(tmp_path):
+    assert listed(tmp_path, "m,n,k\n1E+00,6.4E+01,2.048E+03\n") == ["1x64x2048"]

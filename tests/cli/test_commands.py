@@ -50,6 +50,7 @@ def test_a_printed_machine_is_a_machine_file(tmp_path):
         (["explain", "64x64x64", "--set", "stages"], "KEY=VALUE"),
         (["run", "1000000000000x64x64", "--machine", "cpu"], "memory"),
         (["run", "conv:n=1,c=4,h=0,w=1,k=4,r=1,s=1,padding=5", "--machine", "cpu"], "is empty"),
+        (["run", "16384x16384x16384", "--machine", "n150"], "--timing-only"),
         (["bench", "sdlx"], "did you mean 'sdxl'"),
         (["bench", "long" * 100], "unknown suite or file"),
         (["explain", "64x64x64", "--machine", "cpu", "--html", "."], "cannot write ."),

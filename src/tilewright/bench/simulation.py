@@ -1,15 +1,19 @@
 """One workload on a simulated machine: checked against float64, and timed by the simulator. There is no peer."""
 
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 from tilewright.api.call import OUT
 from tilewright.bench.reference import relative_error
 from tilewright.errors import InputError, SimulationError
+from tilewright.hardware.machine import Machine
+from tilewright.hardware.tensix import Tensix
 from tilewright.program.simulated import SimulatedSchedule, Timing
 from tilewright.program.trace import Trace
 from tilewright.runtime.arrays import array_over
 from tilewright.runtime.samples import POISON, check_fits_in_memory, check_has_work, normal_memory
+from tilewright.tiling.problem import Matmul, Problem
 from tilewright.tiling.schedule import AnySchedule
 
 
@@ -30,6 +34,15 @@ class Rehearsal:
             "simulated_seconds": self.timing.seconds,
             "busy": self.timing.busy,
         }
+
+
+def refuse_early(problem: Problem, machine: Machine) -> None:
+    """What is too large to simulate under any plan need not wait for Tensix's search, which is the slowest."""
+    if isinstance(machine, Tensix) and isinstance(problem, Matmul):
+        from tilewright.backends.tensix.group.simulation import check_products
+        from tilewright.backends.tensix.schedule import tile_counts
+
+        check_products(prod(tile_counts(problem)))
 
 
 def rehearse(schedule: AnySchedule, *, with_data: bool = True, traced: bool = False) -> Rehearsal | None:

@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from tilewright.api.workload import CONV_OPTIONS, CONV_SIZES
+from tilewright.api.workload import CONV_OPTIONS, CONV_SIZES, parse_workload
 from tilewright.errors import InputError, unknown
+from tilewright.hardware.host import host_cpu
 
 _SUITES = Path(__file__).parent / "suites"
 _LARGEST_FILE = 1 << 20
@@ -63,8 +64,14 @@ def _lines(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     for row in reader:
         cells = [cell.strip() for cell in row]
-        if any(cells) and not cells[0].startswith("#"):
+        if any(cells) and not _is_comment(cells):
             yield reader.line_num, cells
+
+
+def _is_comment(cells: list[str]) -> bool:
+    """A spreadsheet's errors start with # too: #DIV/0!, #N/A, or #### in a narrow column."""
+    is_error = re.fullmatch(r"#[A-Z][A-Z0-9/]*[!?]|#N/A", cells[0]) or (set(cells[0]) == {"#"} and any(cells[1:]))
+    return cells[0].startswith("#") and not is_error
 
 
 def _body(
@@ -98,8 +105,14 @@ def _value(name: str, cell: str, where: str) -> str:
     if whole := _WHOLE.fullmatch(cell):
         return re.sub(r"\D", "", whole[1])
     # A spreadsheet's 1.0E+04 may have lost digits, but its 2.048E+03 shows them all.
-    if (power := re.fullmatch(r"(?i)(\d)\.(\d+)e\+?(\d\d?)", cell)) and len(power[2]) == int(power[3]):
+    if (power := re.fullmatch(r"(?i)(\d)\.?(\d*)e\+?(\d\d?)", cell)) and len(power[2]) == int(power[3]):
         return power[1] + power[2]
-    if (name == "shape" and cell) or (name in CONV_OPTIONS and re.fullmatch(r"[\w×]+", cell)):
+    if name == "shape":
+        try:
+            parse_workload(cell, host_cpu())
+        except InputError as reason:
+            raise InputError(f"{where}: {reason}") from None
+        return cell
+    if name in CONV_OPTIONS and re.fullmatch(r"[\w×]+", cell):
         return cell
     raise InputError(f"{where}: {name} is {cell!r}; write a whole number in plain digits, such as 4096")

@@ -45,15 +45,17 @@ class Request:
     bias: Annotated[bool, Option("--bias", help="Fuse a bias.")] = False
     activation: Annotated[str | None, Option(help="Fuse an activation, such as relu or gelu.")] = None
 
-    def plan(self, text: str, overrides: dict[str, Any] | None = None, tune: bool = False) -> tuple[Workload, Plan]:
-        machine = find_machine(self.machine)
-        workload = parse_workload(text, machine, self.dtype)
+    def workload(self, text: str) -> Workload:
+        workload = parse_workload(text, find_machine(self.machine), self.dtype)
         names = {"activation": self.activation, "precision": self.precision}
         options = {key: name.lower() for key, name in names.items() if name}
         result = workload.lower().result
         bias = Tensor.dense(result.dtype, [result.shape[1]]) if self.bias else None
-        workload = replace(workload, options={**workload.options, **options}, bias=bias)
-        return workload, plan_lowered(workload.lower(), machine, overrides, tune)
+        return replace(workload, options={**workload.options, **options}, bias=bias)
+
+    def plan(self, text: str, overrides: dict[str, Any] | None = None, tune: bool = False) -> tuple[Workload, Plan]:
+        workload = self.workload(text)
+        return workload, plan_lowered(workload.lower(), find_machine(self.machine), overrides, tune)
 
 
 @dataclass(frozen=True)

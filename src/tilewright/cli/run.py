@@ -9,11 +9,11 @@ from rich.console import Console
 from typer import Option
 
 from tilewright.api.compile import is_model_path
-from tilewright.api.machines import device_of
+from tilewright.api.machines import device_of, find_machine
 from tilewright.api.plan import Plan
 from tilewright.bench.contest import Outcome, contest
 from tilewright.bench.peers import why_no_peer
-from tilewright.bench.simulation import Rehearsal, rehearse
+from tilewright.bench.simulation import Rehearsal, refuse_early, rehearse
 from tilewright.cli import mesh, models
 from tilewright.cli import options as o
 from tilewright.errors import InputError
@@ -46,6 +46,8 @@ def run(
     models.require_none(input=inputs, shape=shapes)
     if pin and (tune or fixed):
         raise InputError("--plan fixes every choice, so it goes with neither --tune nor overrides")
+    if not (timing_only or fixed):
+        refuse_early(request.workload(workload).lower().problem, find_machine(request.machine))
     with Console(stderr=True).status("Compiling, checking and timing"):
         parsed, plan = request.plan(workload, fixed, tune)
         if mesh.is_mapping(plan):

@@ -43,7 +43,12 @@ def check_size(blocking: Blocking, launches: int, with_data: bool) -> None:
             f"this simulation would take {operations:,} operations, over the limit of {MOST_OPERATIONS:,}; "
             "a plan still predicts its time, as `tilewright explain` shows"
         )
-    if with_data and products > MOST_PRODUCTS:
+    if with_data:
+        check_products(products)
+
+
+def check_products(products: int) -> None:
+    if products > MOST_PRODUCTS:
         raise InputError(
             f"simulating with data would multiply {products:,} pairs of tiles, over the limit of {MOST_PRODUCTS:,} "
             "(8192x8192x8192); simulate the timing only, as `tilewright run --timing-only` does"
