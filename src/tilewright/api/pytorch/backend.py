@@ -14,7 +14,7 @@ from tilewright.api.models.plan import ModelPlan, SplitPlan
 from tilewright.api.plan import Plan
 from tilewright.api.pytorch.aten.table import DECOMPOSED
 from tilewright.api.pytorch.attention import defer_masks
-from tilewright.api.pytorch.compiled import Compiled, device_of
+from tilewright.api.pytorch.compiled import Compiled, graph_device
 from tilewright.api.pytorch.frozen import forget_weights
 from tilewright.api.pytorch.importer import import_graph
 from tilewright.api.pytorch.traced import is_ours, known
@@ -100,7 +100,7 @@ def plan_module(
             getattr(function, "_orig_mod", function), args, kwargs
         )
     for graph, arguments, frozen in traced:
-        device = device_of(graph)
+        device = graph_device(graph)
         constants = {at: known(arguments[at]) for at in frozen if is_ours(arguments[at], device)}
         target = find_machine(machine, library_of(torch.Tensor).device(device))
         imported = import_graph(graph, graph.graph.nodes, arguments, constants, device)

@@ -26,7 +26,7 @@ from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor
 _REMEMBERED_SIZES, _REMEMBERED_WEIGHTS = 1024, 8
 
 
-def device_of(module: Any) -> Any:
+def graph_device(module: Any) -> Any:
     """The accelerator that the graph uses, if any."""
     devices = (node.meta["val"].device for node in module.graph.nodes if torch.is_tensor(node.meta.get("val")))
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
@@ -108,7 +108,7 @@ class Compiled:
     def __init__(self, module: Any, frozen: Sequence[int], is_inference: bool, may_capture: bool) -> None:
         self.module, self.may_capture = module, may_capture and is_inference
         self._boxed_call = True  # AOTAutograd then passes one list
-        self.memory = TorchMemory(device_of(module))
+        self.memory = TorchMemory(graph_device(module))
         self.parts, self.freeze = list(stretches(module)), freezer()
         traced = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
         self.tensors = [position for position, value in enumerate(traced) if is_ours(value, self.memory.native)]

@@ -15,7 +15,7 @@ from tilewright.api.pytorch.foreign import Argument, caller, is_attention, is_pl
 from tilewright.api.pytorch.memory import host_tensor
 from tilewright.api.pytorch.stretches import Stretch
 from tilewright.api.pytorch.traced import (
-    Sizes,
+    Symbols,
     Untranslatable,
     constant_view,
     describe,
@@ -75,7 +75,7 @@ class _Importer:
     def __init__(self, module: Any, device: Any, precision: str | None) -> None:
         self.module, self.device, self.g = module, device, Builder(precision)
         self.values: dict[Any, Any] = {}
-        self.sizes = Sizes()
+        self.sizes = Symbols()
         self.size, self.layout = self.sizes.size, self.sizes.layout
         self.storages: dict[int, tuple[int, int]] = {}  # the argument in each traced storage, and its offset
         self.opaque_arguments: set[int] = set()

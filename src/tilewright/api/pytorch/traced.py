@@ -86,7 +86,7 @@ def name_of(node: Any) -> str:
     return ".".join([*_module_path(path), node.name])
 
 
-class Sizes:
+class Symbols:
     """The values of a graph's symbols in one call, and of the expressions in them that were met so far."""
 
     def __init__(self) -> None:
