@@ -55,6 +55,8 @@ def torch_peer(workload: Workload, on_gpu: bool) -> Peer | None:
         return lambda a, b: activate(torch.mm(a, b, out_dtype=torch.float32))
     if on_gpu and workload.bias and activation in ("relu", "gelu", "gelu_tanh"):  # fused by cuBLASLt
         return lambda a, b, bias: torch._addmm_activation(bias, a, b, use_gelu=activation != "relu")
+    if len(b.shape) > 2:
+        return None if workload.bias else lambda a, b: activate(a @ b)
     return lambda a, b, bias=None: activate(functional.linear(a, b.t(), bias))
 
 

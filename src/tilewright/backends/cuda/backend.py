@@ -9,6 +9,7 @@ from tilewright.backends.cuda.direct import DirectSchedule
 from tilewright.backends.cuda.gemv import GemvSchedule
 from tilewright.backends.cuda.hopper import candidates as hopper
 from tilewright.backends.cuda.hopper.schedule import HopperSchedule
+from tilewright.backends.cuda.instructions import suits_wgmma
 from tilewright.backends.cuda.operands import aligned_copy
 from tilewright.backends.cuda.params import Address
 from tilewright.backends.cuda.portable import schedule as portable
@@ -53,7 +54,7 @@ def _check(problem: Problem, machine: Gpu) -> None:
 
 def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
     _check(problem, machine)
-    has_wgmma = machine.capability == 90 and problem.dtype.itemsize == 2
+    has_wgmma = machine.capability == 90 and suits_wgmma(problem)
     for family in [hopper] * has_wgmma + [gemv, direct, portable]:
         yield from family.candidates(problem, machine)
 

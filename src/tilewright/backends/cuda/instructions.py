@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from tilewright.dtypes import DType, accumulator
 from tilewright.layout import Layout, size
 from tilewright.layout.atoms import Atom, find_atom
+from tilewright.tiling.problem import Problem
 
+STEP_BYTES = 32  # the depth of one tensor-core instruction
 _MMA_SYNC = {
     DType.bf16: "SM80_16x8x16_F32BF16BF16F32_TN",
     DType.f16: "SM80_16x8x16_F32F16F16F32_TN",
@@ -20,6 +22,15 @@ DEVICE void mma(f32* d, const f32* a, const f32* b) {
 #pragma unroll
   for (int k = 0; k < 4; ++k) *d = fmaf(a[k], b[k], *d);
 }"""
+
+
+def operand_type(dtype: DType) -> str:
+    """As PTX's tensor-core instructions spell it."""
+    return "tf32" if dtype is DType.f32 else dtype
+
+
+def suits_wgmma(problem: Problem) -> bool:
+    return problem.dtype.itemsize == 2 or (problem.dtype is DType.f32 and problem.precision == "tf32")
 
 
 @dataclass(frozen=True)
@@ -63,7 +74,7 @@ class Instruction:
         lists = ", ".join("{" + ", ".join(f"%{place}" for place in group) + "}" for group in places)
         outputs = ", ".join(f'"+{total}"(d[{i}])' for i in range(d))
         inputs = ", ".join(f'"{operand}"({name}[{i}])' for name, count in (("a", a), ("b", b)) for i in range(count))
-        shape, inputs_type = "m{}n{}k{}".format(*atom.shape), "tf32" if self.dtype is DType.f32 else self.dtype
+        shape, inputs_type = "m{}n{}k{}".format(*atom.shape), operand_type(self.dtype)
         return f"""using Register = {register};
 DEVICE void mma({sums}* d, const Register* a, const Register* b) {{
   asm("mma.sync.aligned.{shape}.row.col.{sums}.{inputs_type}.{inputs_type}.{sums} "

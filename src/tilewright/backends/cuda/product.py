@@ -6,6 +6,7 @@ from math import gcd, prod
 
 from tilewright.backends.cuda import params
 from tilewright.backends.cuda.copy import Copy
+from tilewright.backends.cuda.instructions import STEP_BYTES
 from tilewright.backends.cuda.operands import DEPTH, Operand, matrix_operand, why_unaddressable
 from tilewright.backends.cuda.output import Output
 from tilewright.backends.cuda.params import Address, Field
@@ -13,8 +14,6 @@ from tilewright.dtypes import DType
 from tilewright.tiling.problem import Conv, Epilogue, Matmul, Problem, Window
 from tilewright.tiling.schedule import require
 from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor, ceil_div, merge_axes, round_up
-
-_NARROWEST_STEP_BYTES = 32  # the depth of one tensor-core instruction
 
 
 @dataclass(frozen=True)
@@ -99,11 +98,11 @@ def _as_matmul(conv: Conv) -> Matmul | None:
 
 def _gathered(conv: Conv) -> Product:
     size, (_, channels, r, s) = conv.dtype.itemsize, conv.b.shape
-    is_shallow = conv.groups == 1 and 0 < channels * size < _NARROWEST_STEP_BYTES
+    is_shallow = conv.groups == 1 and 0 < channels * size < STEP_BYTES
     if is_shallow and s > 1 and conv.horizontal.dilation == 1:
         return _folded(conv)
     # A step along k must not run into the next group's channels.
-    padded = round_up(max(channels, 1), _NARROWEST_STEP_BYTES // size) if conv.groups > 1 else max(channels, 1)
+    padded = round_up(max(channels, 1), STEP_BYTES // size) if conv.groups > 1 else max(channels, 1)
     images = conv.a.permuted(0, 2, 3, 1)
     reason = _why_copied(images, conv.dtype) or ("its groups are padded to whole steps" if padded != channels else None)
     a = Operand(images, Address(0))

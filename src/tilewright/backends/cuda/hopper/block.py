@@ -6,7 +6,14 @@ from typing import NamedTuple
 
 from tilewright.backends.cuda.choices import GpuChoices
 from tilewright.backends.cuda.hopper.patches import Patches
-from tilewright.backends.cuda.hopper.tiles import SWIZZLE_ALIGNMENT, OperandTile, inbox, operand_tile, output_slot
+from tilewright.backends.cuda.hopper.tiles import (
+    SWIZZLE_ALIGNMENT,
+    OperandTile,
+    depths,
+    inbox,
+    operand_tile,
+    output_slot,
+)
 from tilewright.dtypes import DType
 from tilewright.tiling.parts import Group, Ring, Tile
 from tilewright.tiling.schedule import require
@@ -108,7 +115,7 @@ def block(
 ) -> Block:
     team = warps(c.block_m, c.block_n, c.pingpong)
     group = Group("blocks of a cluster", c.group_m, c.group_n, c.split_k, multicast=c.group_m * c.group_n > 1)
-    require(c.block_k in (16, 32, 64), f"block_k={c.block_k} must be 16, 32 or 64")
+    require(c.block_k in depths(dtype), f"block_k={c.block_k} must be one of {depths(dtype)} for {dtype}")
     require(2 <= c.stages <= MAX_STAGES, f"stages={c.stages} must be from 2 to {MAX_STAGES}")
     require(max(c.group_m, c.group_n) <= 2, "group_m and group_n must be 1 or 2")
     require(c.block_n % (8 * c.group_m) == 0, f"block_n={c.block_n} does not halve into multiples of 8")

@@ -11,6 +11,7 @@ from tilewright.backends.cuda.choices import GpuChoices
 from tilewright.backends.cuda.hopper.block import MAX_STAGES, block
 from tilewright.backends.cuda.hopper.patches import Patches
 from tilewright.backends.cuda.hopper.schedule import half_of_shared, stageable_side
+from tilewright.backends.cuda.hopper.tiles import depths
 from tilewright.backends.cuda.product import Gather, Product, product
 from tilewright.dtypes import DType
 from tilewright.errors import PlanError
@@ -19,24 +20,24 @@ from tilewright.tiling.problem import Problem
 from tilewright.tiling.tensor import ceil_div, round_up
 
 _WIDTHS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
-_ENOUGH_DEPTH = 768  # in flight along k
+_ENOUGH_BYTES = 1536  # of each row, in flight
 
 
 @lru_cache(8192)
 def _filled(
-    c: GpuChoices, out_dtype: DType, budget: int, stages_side: bool, gather: Gather | None = None
+    c: GpuChoices, dtype: DType, out_dtype: DType, budget: int, stages_side: bool, gather: Gather | None = None
 ) -> GpuChoices:
     """`c` with the slots that its output wants, and then all the stages that fit in `budget`."""
     try:
-        patches = Patches(gather, DType.f16, c.block_k) if gather else None
-        bare = block(c, DType.f16, out_dtype, True, True, patches)
+        patches = Patches(gather, dtype, c.block_k) if gather else None
+        bare = block(c, dtype, out_dtype, True, True, patches)
     except PlanError:
         return c  # the search records the reason
     if c.slots:
         c = replace(c, slots=bare.chunks if stages_side else min(bare.chunks, 4096 // bare.slot.nbytes))
-        bare = block(c, DType.f16, out_dtype, True, True, patches)
+        bare = block(c, dtype, out_dtype, True, True, patches)
     more = (budget - bare.shared_bytes) // (bare.stage_pitch + 16)
-    return replace(c, stages=max(2, min(c.stages + more, _ENOUGH_DEPTH // c.block_k, MAX_STAGES)))
+    return replace(c, stages=max(2, min(c.stages + more, _ENOUGH_BYTES // (c.block_k * dtype.itemsize), MAX_STAGES)))
 
 
 def _shapes(seen: Product, machine: Gpu, swap: bool) -> Iterator[GpuChoices]:
@@ -66,9 +67,10 @@ def _shapes(seen: Product, machine: Gpu, swap: bool) -> Iterator[GpuChoices]:
 
 def _depth(seen: Product) -> int:
     """The deepest step that wastes little on each tap's last channels. A group's must divide evenly."""
+    options = depths(seen.b.tensor.dtype)
     if seen.gather and seen.output.extents[0] > 1:
-        return gcd(seen.gather.channels, 64)
-    return min((64, 32, 16), key=lambda depth: ceil_div(seen.depth, depth) * (depth + 16))
+        return gcd(seen.gather.channels, options[0])
+    return min(options, key=lambda depth: ceil_div(seen.depth, depth) * (depth + options[-1]))
 
 
 def _on_patches(seen: Product) -> Iterator[GpuChoices]:
@@ -80,15 +82,15 @@ def _on_patches(seen: Product) -> Iterator[GpuChoices]:
 
 
 def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
-    plain, dtype = product(problem), problem.out.dtype
+    plain, dtypes = product(problem), (problem.dtype, problem.out.dtype)
     _, m, n = plain.output.extents
     may_swap = not plain.gather and (m < min(n, 129) or not plain.output.out.is_contiguous_along(-1))
     for swap in (False, True) if may_swap else (False,):
         seen = product(problem, swap)
         stages_side = stageable_side(seen.output) is not None
         for shape in _on_patches(seen):
-            yield _filled(shape, dtype, machine.shared_bytes, stages_side, seen.gather)
+            yield _filled(shape, *dtypes, machine.shared_bytes, stages_side, seen.gather)
         for shape in _shapes(seen, machine, swap):
-            yield _filled(shape, dtype, machine.shared_bytes, stages_side)
+            yield _filled(shape, *dtypes, machine.shared_bytes, stages_side)
             if shape.block_m + shape.block_n <= 192 and not shape.pingpong:  # leaves room for the next launch
-                yield _filled(shape, dtype, half_of_shared(machine.shared_bytes), stages_side)
+                yield _filled(shape, *dtypes, half_of_shared(machine.shared_bytes), stages_side)

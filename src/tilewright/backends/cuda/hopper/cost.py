@@ -10,6 +10,7 @@ from functools import lru_cache
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tilewright.backends.cuda.instructions import STEP_BYTES
 from tilewright.hardware.calibration import HopperCosts, hopper_costs
 from tilewright.scalar.expr import Expr, nodes
 from tilewright.tiling.problem import Problem
@@ -78,8 +79,9 @@ def demand(schedule: HopperSchedule) -> Demand:
     (_, m, n), grid, group = schedule.product.output.extents, schedule.grid, block.group
     waves, steps = ceil_div(schedule.tiles, schedule.resident) or 1, ceil_div(schedule.k_steps, c.split_k)
     taps, atoms = block.a.tile.shape[2] if patches else 1, c.block_m // 64
-    instructions = taps * c.block_k // 16
-    a_rows, b_rows, row_bytes = c.block_m // group.sharing_a, c.block_n // group.sharing_b, 2 * c.block_k
+    row_bytes = c.block_k * schedule.problem.dtype.itemsize
+    instructions = taps * row_bytes // STEP_BYTES
+    a_rows, b_rows = c.block_m // group.sharing_a, c.block_n // group.sharing_b
     if patches:
         a_rows, b_rows, m = atoms * prod(patches.box[1:]), 0, grid.down * grid.rows
 
@@ -88,9 +90,9 @@ def demand(schedule: HopperSchedule) -> Demand:
     a_bytes = loads * a_rows * m / (grid.down * grid.rows or 1)
     b_bytes = loads * b_rows * n / (grid.across * grid.columns or 1)
     per_l2_byte, per_memory_byte = machine.clock_hz / machine.l2_bandwidth, machine.clock_hz / machine.memory_bandwidth
-    (read, written), depth = _traffic(schedule.problem), schedule.k_steps * c.block_k
+    (read, written), depth_bytes = _traffic(schedule.problem), schedule.k_steps * row_bytes
     repeated = sum(
-        min(read, 2 * rows * depth) * (1 - 1 / (askers or 1)) for rows, askers in ((m, grid.across), (n, grid.down))
+        min(read, rows * depth_bytes) * (1 - 1 / (askers or 1)) for rows, askers in ((m, grid.across), (n, grid.down))
     )
     stored_kib = min(c.block_m, m) * min(c.block_n, n) * schedule.problem.out.dtype.itemsize / c.split_k / _KIB
     operations = _operations(schedule.problem.epilogue.expr) + _GATHER_OPERATIONS * schedule.accesses.count("gathered")
@@ -104,8 +106,9 @@ def demand(schedule: HopperSchedule) -> Demand:
         multicast=group.multicast,
         co_resident=schedule.blocks_per_sm > 1,
         pingpong=c.pingpong,
-        tensor=2 * c.block_m * c.block_n * c.block_k * taps / machine.tensor_flops_per_cycle,
-        shared=(instructions * atoms * (64 + c.block_n) * 32 + block.ring.stage_bytes / 2) / _SHARED_BYTES_PER_CYCLE,
+        tensor=2 * c.block_m * c.block_n * c.block_k * taps / schedule.flops_per_cycle,
+        shared=(instructions * atoms * (64 + c.block_n) * STEP_BYTES + block.ring.stage_bytes / 2)
+        / _SHARED_BYTES_PER_CYCLE,
         instructions=instructions * block.warps.atoms,
         box_rows=min(b_rows, n) + min(a_rows, m) * (not schedule.product.gather),
         gathered_rows=min(a_rows, m) * is_gathered,

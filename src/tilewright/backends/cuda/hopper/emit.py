@@ -11,6 +11,7 @@ from tilewright.backends.cuda.hopper.block import ATOM_ROWS
 from tilewright.backends.cuda.hopper.patches import SIDE
 from tilewright.backends.cuda.hopper.tiles import OperandTile
 from tilewright.backends.cuda.index_maps import coordinate_maps
+from tilewright.backends.cuda.instructions import STEP_BYTES, operand_type
 from tilewright.backends.cuda.launch import Launch
 from tilewright.backends.cuda.operands import Operand
 from tilewright.backends.cuda.params import Address, Field
@@ -49,13 +50,14 @@ def _mma(schedule: HopperSchedule) -> str:
         return joint.join(", ".join(items[first : first + 8]) for first in range(0, values, 8))
 
     registers, operands = listed("%{}", ', "\n      "'), listed('"+f"(d[{}])', ",\n        ")
-    transposes = f"{int(not block.a.k_major)}, {int(not block.b.k_major)}"
+    transposes = f", {int(not block.a.k_major)}, {int(not block.b.k_major)}" * (dtype.itemsize == 2)
+    depth, element = STEP_BYTES // dtype.itemsize, operand_type(dtype)
     return f"""DEVICE void mma(f32 (&d)[{values}], u64 a, u64 b, bool accumulate) {{
   asm volatile(
       "{{\\n\\t.reg .pred accumulate;\\n\\tsetp.ne.b32 accumulate, %{values + 2}, 0;\\n\\t"
-      "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{dtype}.{dtype} {{"
+      "wgmma.mma_async.sync.aligned.m64n{width}k{depth}.f32.{element}.{element} {{"
       "{registers}}}, "
-      "%{values}, %{values + 1}, accumulate, 1, 1, {transposes};\\n\\t}}"
+      "%{values}, %{values + 1}, accumulate, 1, 1{transposes};\\n\\t}}"
       : {operands}
       : "l"(a), "l"(b), "r"(int(accumulate)));
 }}"""
@@ -137,8 +139,8 @@ def _slot_maps(schedule: HopperSchedule) -> dict[str, Field]:
         rows, columns = schedule.block.slot.shape
         if schedule.patches:
             images = schedule.problem.tensors[slot].permuted(1, 3, 2, 0)
-            return tensor_map.tiled(Address(slot), images, (columns, SIDE, rows // SIDE))
-        return tensor_map.tiled(Address(slot), tensor.permuted(3, 2, 1, 0), (columns, rows))
+            return tensor_map.tiled(Address(slot), images, (columns, SIDE, rows // SIDE), is_operand=False)
+        return tensor_map.tiled(Address(slot), tensor.permuted(3, 2, 1, 0), (columns, rows), is_operand=False)
 
     maps, tensors = dict.fromkeys(["out_map", "staged_map"], tensor_map.UNUSED), schedule.product.output
     if schedule.tma_store:

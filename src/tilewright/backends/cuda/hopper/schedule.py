@@ -7,6 +7,7 @@ from math import prod
 from tilewright.backends.cuda.hopper import cost, emit
 from tilewright.backends.cuda.hopper.block import RESERVED_BYTES, Block, block
 from tilewright.backends.cuda.hopper.patches import SIDE, Patches
+from tilewright.backends.cuda.instructions import suits_wgmma
 from tilewright.backends.cuda.launch import Launch
 from tilewright.backends.cuda.operands import why_unaddressable
 from tilewright.backends.cuda.order import Grid
@@ -57,7 +58,7 @@ class HopperSchedule(GpuSchedule):
         require(
             self.machine.capability == 90, f"wgmma needs compute capability 9.0, not {self.machine.capability / 10}"
         )
-        require(self.problem.dtype.itemsize == 2, f"wgmma multiplies bf16 or f16, not {self.problem.dtype}")
+        require(suits_wgmma(self.problem), f"wgmma multiplies bf16, f16 or TF32, not {self.problem.dtype}")
         if self.choices.patches:
             self._check_patches()
         elif gather := self.product.gather:
@@ -82,7 +83,8 @@ class HopperSchedule(GpuSchedule):
     def product(self) -> Product:
         c = self.choices
         narrow = c.block_n % (16 * c.group_m) != 0  # a box across rows is at least 32 bytes wide
-        return product(self.problem, c.swap, (False, narrow))
+        is_tf32 = self.problem.dtype.itemsize == 4  # wgmma transposes only 16-bit elements
+        return product(self.problem, c.swap, (is_tf32, is_tf32 or narrow))
 
     @cached_property
     def patches(self) -> Patches | None:

@@ -13,13 +13,17 @@ from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor
 UNUSED = Field("TensorMap", 64, bytes(128))
 
 
-def _field(address: Address, tensor: Tensor, row_bytes: int, encoder: str, box: Callable[[Any], list[Any]]) -> Field:
+def _field(
+    address: Address, tensor: Tensor, row_bytes: int, is_operand: bool, encoder: str, box: Callable[[Any], list[Any]]
+) -> Field:
     """`tensor` has its axes fastest first. `box` gives the arguments that are particular to `encoder`."""
 
     @cache
     def arguments() -> tuple[list[Any], list[Any]]:
         cuda, size = driver.api(), tensor.dtype.itemsize
-        element = getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}")
+        # TMA rounds an operand to TF32 as it loads it, where the tensor cores would truncate.
+        name = "TFLOAT32" if is_operand and size == 4 else f"UINT{8 * size}"
+        element = getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{name}")
         extents = [
             cuda.cuuint64_t(extent if stride or axis == 0 else 1) for axis, (extent, stride) in enumerate(tensor.axes)
         ]
@@ -45,13 +49,13 @@ def _field(address: Address, tensor: Tensor, row_bytes: int, encoder: str, box: 
     return UNUSED._replace(content=lambda addresses, _: encode(address.resolve(addresses)))
 
 
-def tiled(address: Address, tensor: Tensor, box: Sequence[int]) -> Field:
+def tiled(address: Address, tensor: Tensor, box: Sequence[int], is_operand: bool = True) -> Field:
     """Boxes over the first axes, swizzled over the width of one row."""
 
     def arguments(cuda: Any) -> list[Any]:
         return [[cuda.cuuint32_t(side) for side in sides] for sides in ([*box, 1, 1][:4], [1, 1, 1, 1])]
 
-    return _field(address, tensor, box[0] * tensor.dtype.itemsize, "cuTensorMapEncodeTiled", arguments)
+    return _field(address, tensor, box[0] * tensor.dtype.itemsize, is_operand, "cuTensorMapEncodeTiled", arguments)
 
 
 def im2col(address: Address, images: Tensor, box: Sequence[int], gather: Gather) -> Field:
@@ -64,4 +68,4 @@ def im2col(address: Address, images: Tensor, box: Sequence[int], gather: Gather)
         steps = [cuda.cuuint32_t(step) for step in (1, *(window.stride for window in windows), 1)]
         return [lower, upper, *map(cuda.cuuint32_t, box), steps]
 
-    return _field(address, images, box[0] * images.dtype.itemsize, "cuTensorMapEncodeIm2col", arguments)
+    return _field(address, images, box[0] * images.dtype.itemsize, True, "cuTensorMapEncodeIm2col", arguments)

@@ -14,6 +14,11 @@ WARP_ROWS = 16
 _DESCRIPTOR_SWIZZLES = {128: 1, 64: 2, 32: 3}
 
 
+def depths(dtype: DType) -> tuple[int, ...]:
+    """The lengths of row that TMA can swizzle, the longest first."""
+    return tuple(row_bytes // dtype.itemsize for row_bytes in _DESCRIPTOR_SWIZZLES)
+
+
 def swizzle(row_elements: int, dtype: DType) -> Swizzle:
     """TMA permutes the 16-byte pieces of each row by the index of its 128-byte line."""
     piece = 16 // dtype.itemsize

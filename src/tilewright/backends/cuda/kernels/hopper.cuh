@@ -91,7 +91,7 @@ DEVICE void multiply(f32 (&sums)[ATOMS][VALUES], Shared smem, int stage, int ste
 #pragma unroll
   for (int tap = 0; tap < TAPS; ++tap)
 #pragma unroll
-    for (int k = 0; k < BLOCK_K; k += 16)
+    for (int k = 0; k < BLOCK_K; k += 32 / sizeof(Input))
 #pragma unroll
       for (int atom = 0; atom < ATOMS; ++atom)
         mma(sums[atom], a + A::offset(64 * atom, k, tap) / 16, b + (tap * B::BYTES + B::offset(0, k, 0)) / 16,
