@@ -10,6 +10,7 @@ from tilewright.hardware.machine import Gpu
 from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor, ceil_div
 
 _THREADS = 256
+_LONGEST_BUNDLE = 8  # vectors: a line of L2
 
 
 @dataclass(frozen=True)
@@ -37,27 +38,29 @@ class Copy:
         return launch_seconds(machine) + traffic / machine.memory_bandwidth
 
     def launch(self, source: Address, target: Address, dependent: bool) -> Launch:
-        extents = [extent if stride else 1 for extent, stride in self.target.axes]
-        extents[self.vector_axis] = ceil_div(extents[self.vector_axis], self.width)
-        # Adjacent threads read adjacent memory: scattered writes merge in L2, scattered reads waste sectors.
-        order = sorted(range(len(extents)), key=lambda axis: (extents[axis] == 1, abs(self.source.strides[axis])))
+        extents, axis = [extent if stride else 1 for extent, stride in self.target.axes], self.vector_axis
+        order = sorted(range(len(extents)), key=lambda each: (extents[each] == 1, abs(self.source.strides[each])))
+        length, vectors = extents[axis], ceil_div(extents[axis], self.width)
+        bundle = 1 if order[0] == axis else min(_LONGEST_BUNDLE, 1 << vectors.bit_length() - 1)
+        extents[axis] = ceil_div(vectors, bundle)
         before = self.before or (0,) * len(order)
         definitions = [
             codegen.aliases(Source=self.source.dtype, Target=self.target.dtype),
             codegen.constants(
-                THREADS=_THREADS, RANK=len(order), VECTOR_AXIS=order.index(self.vector_axis), WIDTH=self.width
+                THREADS=_THREADS, RANK=len(order), VECTOR_AXIS=order.index(axis), WIDTH=self.width, BUNDLE=bundle
             ),
         ]
         fields = {
             "source": params.pointer(source),
             "target": params.pointer(target),
-            "source_strides": params.array([params.int64(self.source.strides[axis]) for axis in order]),
-            "target_strides": params.array([params.int64(self.target.strides[axis]) for axis in order]),
-            "extents": params.array([params.divisor(extents[axis]) for axis in order]),
-            "source_extents": params.array([params.int32(self.source.shape[axis]) for axis in order]),
-            "before": params.array([params.int32(before[axis]) for axis in order]),
+            "source_strides": params.array([params.int64(self.source.strides[each]) for each in order]),
+            "target_strides": params.array([params.int64(self.target.strides[each]) for each in order]),
+            "extents": params.array([params.divisor(extents[each]) for each in order]),
+            "source_extents": params.array([params.int32(self.source.shape[each]) for each in order]),
+            "length": params.int32(length),
+            "before": params.array([params.int32(before[each]) for each in order]),
         }
-        blocks = ceil_div(prod(extents), _THREADS)
+        blocks = ceil_div(prod(extents) * bundle, _THREADS)
         return Launch("copy", "copy.cuh", definitions, fields, blocks, _THREADS, dependent=dependent)
 
     def __str__(self) -> str:
