@@ -9,6 +9,7 @@ from tilewright.hardware.catalog import read_toml
 from tilewright.hardware.machine import Record
 
 HOPPER_FILE = Path(__file__).parent / "calibrations" / "hopper.toml"
+PORTABLE_FILE = HOPPER_FILE.with_name("portable.toml")
 
 
 class HopperCosts(Record, frozen=True):
@@ -18,6 +19,7 @@ class HopperCosts(Record, frozen=True):
     launch: float
     cluster_setup: float
     late_setup: float  # more, when a block has to wait for the previous kernel's shared memory
+    resident_per_kib: float
     # One step along k
     tensor_scale: float  # a ratio to the peak rate's time
     shared_scale: float  # a ratio to the time at 128 bytes a cycle
@@ -26,6 +28,7 @@ class HopperCosts(Record, frozen=True):
     box_row: float  # for TMA to issue it
     gathered_row: float
     patch_row: float
+    straddling_row: float  # more, for one that lies across two lines of L2
     l2_latency: float
     memory_latency: float
     multicast_latency: float
@@ -35,7 +38,9 @@ class HopperCosts(Record, frozen=True):
     l2_b: float
     l2_multicast_a: float
     l2_multicast_b: float
+    l2_straddling: float
     l2_write: float
+    straddling_write: float
     memory_read: float
     repeated_read: float
     idle_sms: float  # for the share of the SMs that ask for nothing
@@ -58,6 +63,43 @@ class HopperCosts(Record, frozen=True):
     # How fully limits overlap: the p of a p-norm
     step_overlap: float
     kernel_overlap: float
+
+
+class PortableCosts(Record, frozen=True):
+    """Likewise, for the portable kernel. An instruction is one warp's."""
+
+    launch: float
+    # One step of one block: ratios to the times at the peak rates, and then the costs of instructions
+    tensor_scale: float
+    f64_scale: float
+    fma_scale: float
+    shared_scale: float
+    conversion: float
+    fetch: float
+    copy: float
+    gathered_copy: float
+    # What a block waits for, when no other fills the gaps
+    barrier: float
+    lone_block: float  # a ratio to its step's time
+    lone_warp: float  # the same, with one warp for each scheduler
+    l2_latency: float
+    memory_latency: float
+    # Once in a block
+    block: float
+    fill: float
+    sector: float
+    operation: float  # on 1,024 values
+    # Traffic, as ratios to the time at the machine's bandwidths
+    l2: float
+    memory_read: float
+    memory_write: float
+    step_overlap: float
+    kernel_overlap: float
+
+
+@cache
+def portable_costs() -> PortableCosts:
+    return msgspec.convert(read_toml(PORTABLE_FILE), PortableCosts)
 
 
 @cache

@@ -117,6 +117,10 @@ class Window(Record, frozen=True):
     def positions(self, extent: int, taps: int) -> int:
         return (extent + self.before + self.after - (taps - 1) * self.dilation - 1) // self.stride + 1
 
+    def reach(self, positions: int, taps: int) -> int:
+        """The extent of the image that so many adjacent positions read."""
+        return (positions - 1) * self.stride + (taps - 1) * self.dilation + 1
+
     def source(self, position: Any, tap: Any) -> Any:
         """The index in the image under a tap of the filter. Outside the image it is padding."""
         return position * self.stride + tap * self.dilation - self.before

@@ -113,3 +113,34 @@ def test_patches(x, w, geometry, block_m, pingpong):
     overrides = {"patches": True, "block_m": block_m, "pingpong": pingpong}
     options = {"device": "cuda", "dtypes": ("bf16",) * 3, "bias": True, "residual": True, "overrides": overrides}
     check_conv2d(x, w, **geometry, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("slots", [1, 0])
+@pytest.mark.parametrize(("x", "w"), [((5, 96, 14, 19), (96, 16, 3, 3)), ((2, 2240, 9, 7), (4480, 16, 2, 3))])
+def test_patches_keep_to_their_group(x, w, slots):
+    options = {"device": "cuda", "dtypes": ("bf16",) * 3, "bias": True}
+    check_conv2d(x, w, padding=(1, 1, 1, 1), overrides={"patches": True, "slots": slots}, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("filters", "channels_last"), [(3, True), (40, False)])
+def test_patches_store_any_output(filters, channels_last):
+    options = {"device": "cuda", "dtypes": ("f16",) * 3, "bias": True, "residual": True, "overrides": {"patches": True}}
+    check_conv2d((3, 72, 61, 75), (filters, 72, 3, 3), channels_last=(channels_last,) * 3, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["wgmma", "portable"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_tf32_rounds_its_operands_to_nearest(kernel, transposed):
+    def rounded(x):
+        return ((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32).double()
+
+    a, b = (torch.randn(2, 520, 520, generator=torch.Generator().manual_seed(0)).view(torch.int32) | 1).view(
+        torch.float32
+    )
+    a, b = (a.cuda().T, b.cuda()) if transposed else (a.cuda(), b.cuda().T)  # odd, so that none is a tie
+    plan = tw.plan(tw.matmul, (a, b), {"precision": "tf32"}, overrides={"kernel": kernel})
+    result = tw.matmul(a, b, precision="tf32", plan=plan)
+    torch.testing.assert_close(result.double(), rounded(a) @ rounded(b), atol=5e-4, rtol=0)

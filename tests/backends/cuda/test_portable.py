@@ -33,8 +33,14 @@ VARIANTS = [
     ("bf16", portable(128, 256, block_k=64)),
     ("bf16", portable(256, 128, block_k=32, permute=False)),
     ("f16", portable(64, 64, stages=2)),
-    ("f32", portable(128, 128, block_k=16)),
-    ("f32", portable(64, 128, block_k=32, permute=False)),
+    ("f16", portable(16, 16, block_k=32)),
+    ("bf16", portable(64, 16, block_k=64)),
+    ("f32", portable(128, 128, block_k=16, widen=False)),
+    ("f32", portable(64, 128, block_k=32, permute=False, widen=False)),
+    ("f32", portable(16, 64, block_k=16, widen=False)),
+    ("f32", portable(128, 128, block_k=32, widen=True)),
+    ("f32", portable(32, 32, block_k=16, widen=True)),
+    ("f64", portable(16, 64, block_k=8)),
     ("f64", portable(128, 128, block_k=16)),
     ("f64", portable(64, 64, block_k=8)),
 ]
@@ -45,6 +51,7 @@ VARIANTS = [
 def test_every_variant(dtype, overrides):
     options = {"device": "cuda", "dtypes": (dtype,) * 3, "activation": "silu", "overrides": overrides}
     check_matmul((2, 300, 333), (333, 520), storages=("padded", "padded transposed", "dense"), bias=(520,), **options)
+    check_matmul((2, 301, 333), (333, 520), storages=("padded transposed", "padded", "transposed"), **options)
     geometry = {"stride": (2, 1), "padding": (1, 2, 0, 3), "dilation": (1, 2)}
     check_conv2d((3, 80, 21, 25), (144, 40, 3, 2), residual=True, **geometry, **options)
 

@@ -12,7 +12,7 @@ from tilewright.backends.cuda.hopper.schedule import HopperSchedule
 from tilewright.backends.cuda.instructions import suits_wgmma
 from tilewright.backends.cuda.operands import aligned_copy
 from tilewright.backends.cuda.params import Address
-from tilewright.backends.cuda.portable import schedule as portable
+from tilewright.backends.cuda.portable import candidates as portable
 from tilewright.backends.cuda.portable.schedule import PortableSchedule
 from tilewright.backends.cuda.product import filter_copy
 from tilewright.backends.cuda.schedule import GpuSchedule
@@ -33,10 +33,12 @@ _SCHEDULES: dict[str, type[GpuSchedule]] = {
     "portable": PortableSchedule,
 }
 _WGMMA_ONLY = ("slots", "group_m", "group_n", "split_k", "pingpong", "swap", "patches")
+_PORTABLE_ONLY = ("permute", "widen")
+_PRODUCTS_ONLY = (*_WGMMA_ONLY, *_PORTABLE_ONLY, "shards", "block_k", "stages")
 _IGNORED = {
-    "wgmma": ("permute",),
-    "gemv": (*_WGMMA_ONLY, "permute"),
-    "direct": (*_WGMMA_ONLY, "permute", "block_k", "stages"),
+    "wgmma": _PORTABLE_ONLY,
+    "gemv": (*_WGMMA_ONLY, *_PORTABLE_ONLY, "shards"),
+    "direct": _PRODUCTS_ONLY,
     "portable": _WGMMA_ONLY,
 }
 _DEFAULTS = GpuChoices(block_m=1, block_n=1)
@@ -70,7 +72,7 @@ def schedule(problem: Problem, machine: Gpu, choices: GpuChoices) -> GpuSchedule
 def representative(problem: Problem) -> Problem:
     """Rounds m up: to a power of two while it is small, and then to whole tiles."""
     m = problem.extents[1]
-    rounded = max(8, 1 << (m - 1).bit_length()) if m <= 128 else round_up(m, 128)
+    rounded = max(2, 1 << (m - 1).bit_length()) if m <= 64 else round_up(m, 64)
     return problem.with_rows(rounded) if isinstance(problem, Matmul) and m < rounded <= _MAX_EXTENT else problem
 
 

@@ -18,8 +18,10 @@ class GpuChoices(Choices, frozen=True, kw_only=True):
     group_m: Count = 1
     group_n: Count = 1
     split_k: Count = 1
+    shards: Count = 1  # cuts k among blocks that leave their sums in memory, for a second launch to add
     pingpong: bool = False
     swap: bool = False  # computes outᵀ = b · aᵀ, so that a small m becomes the instruction's narrow side
     patches: bool = False  # a convolution loads each pixel once for all taps, and keeps its filters resident
     permute: bool = False  # gives each thread of the portable kernel adjacent columns, for wide stores
+    widen: bool = False  # multiplies fp32 on the fp64 tensor cores
     dependent_launch: bool = True

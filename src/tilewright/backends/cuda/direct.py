@@ -35,6 +35,19 @@ def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
                 yield from (GpuChoices(kernel="direct", block_m=pixels, block_n=run) for pixels in (8, 4, 2, 1))
 
 
+def image_fields(conv: Conv) -> dict[str, params.Field]:
+    """For a kernel that reads the images and the filters where they lie."""
+    return {
+        "x": params.pointer(Address(0)),
+        "w": params.pointer(Address(1)),
+        "x_strides": params.array(list(map(params.int64, conv.a.strides))),
+        "w_strides": params.array(list(map(params.int64, conv.b.strides))),
+        "height": params.int32(conv.a.shape[2]),
+        "width": params.int32(conv.a.shape[3]),
+        "padding": params.array([params.int32(conv.vertical.before), params.int32(conv.horizontal.before)]),
+    }
+
+
 @dataclass(frozen=True)
 class DirectSchedule(GpuSchedule):
     def __post_init__(self) -> None:
@@ -123,7 +136,7 @@ class DirectSchedule(GpuSchedule):
         instructions = depth * c.block_n * (c.block_m + 0.5) + loads * (1 + 8 / self.load_run) + 20 * c.block_m + 60
         threads = self.strips * self.slabs * self.team.n
         limits = {
-            "FMA units": 1.6 * instructions * max(threads / machine.sms / 128, 1) / machine.clock_hz,
+            "FMA units": 2.2 * instructions * max(threads / machine.sms / 128, 1) / machine.clock_hz,
             "memory": self.conv.least_bytes / machine.memory_bandwidth,
         }
         return self.priced(limits, overlap=2)
@@ -140,14 +153,8 @@ class DirectSchedule(GpuSchedule):
             codegen.constants(PIECE=self.piece, WEIGHTS_PITCH=self.weights.shape[0]),
             *output.definitions(run=c.block_n),
         ]
-        fields = output.fields() | {
-            "x": params.pointer(Address(0)),
-            "w": params.pointer(Address(1)),
-            "x_strides": params.array(list(map(params.int64, conv.a.strides))),
-            "w_strides": params.array(list(map(params.int64, conv.b.strides))),
-            "height": params.int32(conv.a.shape[2]),
-            "width": params.int32(conv.a.shape[3]),
-            "padding": params.array([params.int32(conv.vertical.before), params.int32(conv.horizontal.before)]),
+        fields = output.fields() | image_fields(conv)
+        fields |= {
             "vertical_stride": params.int32(conv.vertical.stride),
             "vertical_dilation": params.int32(conv.vertical.dilation),
             "slabs": params.divisor(self.slabs),

@@ -18,6 +18,7 @@ _FOUR_DEEP = Layout((1, 4), (0, 1))
 _FMA = Atom("FMA", (1, 1, 4), Layout(1), _FOUR_DEEP, _FOUR_DEEP, Layout((1, 1), (0, 0)))
 
 _FMA_SOURCE = """using Register = f32;
+using Total = f32;
 DEVICE void mma(f32* d, const f32* a, const f32* b) {
 #pragma unroll
   for (int k = 0; k < 4; ++k) *d = fmaf(a[k], b[k], *d);
@@ -29,8 +30,12 @@ def operand_type(dtype: DType) -> str:
     return "tf32" if dtype is DType.f32 else dtype
 
 
+def is_strict_f32(problem: Problem) -> bool:
+    return problem.dtype is DType.f32 and problem.precision is None
+
+
 def suits_wgmma(problem: Problem) -> bool:
-    return problem.dtype.itemsize == 2 or (problem.dtype is DType.f32 and problem.precision == "tf32")
+    return problem.dtype is not DType.f64 and not is_strict_f32(problem)
 
 
 @dataclass(frozen=True)
@@ -48,23 +53,22 @@ class Instruction:
         return find_atom(_MMA_SYNC[self.dtype]) if self.tensor_core else _FMA
 
     @property
-    def uses_ldmatrix(self) -> bool:
-        return self.tensor_core and self.dtype is not DType.f64
-
-    @property
     def register_elements(self) -> int:
         return max(1, 4 // self.dtype.itemsize)
 
-    @property
-    def fetch_registers(self) -> int:
+    def suits_ldmatrix(self, k_major: bool) -> bool:
+        """It transposes only 16-bit elements."""
+        return self.tensor_core and self.dtype.itemsize <= (4 if k_major else 2)
+
+    def fetch_registers(self, k_major: bool) -> int:
         """What one read of shared memory fills."""
-        return 1 if self.dtype is DType.f64 else 4
+        return 4 if self.suits_ldmatrix(k_major) or not self.tensor_core else 1
 
     def registers(self, operand: Layout) -> int:
         return size(operand[1]) // self.register_elements
 
     def multiply_source(self) -> str:
-        """`mma(d, a, b)` adds one instruction's product to `d`. `Register` is what holds a and b."""
+        """`mma(d, a, b)` adds one instruction's product to `d`. `Register` is what holds a and b, and `Total` d."""
         if not self.tensor_core:
             return _FMA_SOURCE
         atom, sums = self.atom, accumulator(self.dtype)
@@ -76,7 +80,8 @@ class Instruction:
         inputs = ", ".join(f'"{operand}"({name}[{i}])' for name, count in (("a", a), ("b", b)) for i in range(count))
         shape, inputs_type = "m{}n{}k{}".format(*atom.shape), operand_type(self.dtype)
         return f"""using Register = {register};
-DEVICE void mma({sums}* d, const Register* a, const Register* b) {{
+using Total = {sums};
+DEVICE void mma(Total* d, const Register* a, const Register* b) {{
   asm("mma.sync.aligned.{shape}.row.col.{sums}.{inputs_type}.{inputs_type}.{sums} "
       "{lists};"
       : {outputs}

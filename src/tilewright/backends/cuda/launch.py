@@ -12,7 +12,12 @@ from tilewright.errors import DeviceError
 from tilewright.hardware.calibration import hopper_costs
 from tilewright.hardware.machine import Gpu
 from tilewright.tiling.schedule import Kernel
+from tilewright.tiling.tensor import round_up
 
+# What every GPU from compute capability 8.0 on has at least
+REGISTERS_PER_LANE = 512  # in each of an SM's four schedulers
+_SM_THREADS, _SM_BLOCKS = 1536, 16
+_RESERVED_SHARED_BYTES = 1024  # which the driver takes for each block
 _REMEMBERED_CALLS = 128
 
 
@@ -39,6 +44,19 @@ class Launch:
 def launch_seconds(machine: Gpu) -> float:
     """What a launch with no work takes. Hopper is the one GPU on which it was measured."""
     return hopper_costs().launch / machine.clock_hz
+
+
+def shared_bytes_each(machine: Gpu, blocks: int) -> int:
+    """The most that each of so many blocks can have on one SM."""
+    return (machine.shared_bytes + _RESERVED_SHARED_BYTES) // blocks // 128 * 128 - _RESERVED_SHARED_BYTES
+
+
+def resident_blocks(machine: Gpu, threads: int, registers: int, shared_bytes: int) -> int:
+    """How many fit on one SM, if each thread has so many registers."""
+    warps = 4 * (REGISTERS_PER_LANE // min(round_up(registers, 8), 256))
+    most = min(warps * 32, _SM_THREADS) // threads
+    counts = range(1, min(most, _SM_BLOCKS) + 1)
+    return max((count for count in counts if shared_bytes <= shared_bytes_each(machine, count)), default=1)
 
 
 @cache

@@ -15,6 +15,7 @@ from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor, merge_axes
 
 Access: TypeAlias = Literal["gathered", "per_row", "per_column", "staged"]
 OUT_SLOT, FIRST_SIDE_SLOT = 2, 3
+_OUT = Address(OUT_SLOT)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,24 +28,23 @@ class Output:
 
     problem: Problem
     tensors: tuple[Tensor, ...]
+    address: Address = _OUT
 
     @staticmethod
-    def of(problem: Problem, by_group: bool = True) -> Output:
+    def of(problem: Problem, by_group: bool = True, scattered: bool = False) -> Output:
         """A convolution's groups are its inner batch, or else just runs of columns."""
         tensors = problem.tensors[OUT_SLOT:]
         if not isinstance(problem, Conv):
             return Output(problem, tensors)
         images, filters, p, q = problem.out.shape
-        groups, m = problem.groups if by_group else 1, images * p * q
-        n = filters // groups
-        pixels = merge_axes((images, p, q), [(t.strides[0], *t.strides[2:]) for t in tensors]) or [
-            (1, (0,) * len(tensors))
-        ]
+        groups = problem.groups if by_group else 1
+        pixels = merge_axes((images, p, q), [(t.strides[0], *t.strides[2:]) for t in tensors])
 
         def as_matrices(slot: int, tensor: Tensor) -> Tensor:
             image, (_, step), *lines = tensor.axes
-            rows = lines if len(pixels) > 1 else [(m, pixels[0][1][slot])]
-            return tensor.with_axes([image if len(pixels) > 1 else (1, 0), (groups, n * step), *rows, (n, step)])
+            if not scattered and len(pixels) <= 1:
+                image, lines = (1, 0), [(images * p * q, pixels[0][1][slot] if pixels else 0)]
+            return tensor.with_axes([image, (groups, filters // groups * step), *lines, (filters // groups, step)])
 
         return Output(problem, tuple(as_matrices(slot, tensor) for slot, tensor in enumerate(tensors)))
 
@@ -101,7 +101,8 @@ class Output:
         ]
 
     def fields(self) -> dict[str, Field]:
-        out, *sides = (params.view(Address(slot), tensor) for slot, tensor in enumerate(self.tensors, OUT_SLOT))
+        out = params.view(self.address, self.out)
+        sides = [params.view(Address(slot), side) for slot, side in enumerate(self.sides, FIRST_SIDE_SLOT)]
         lines, pixels = self.problem.out.shape[2:] if isinstance(self.problem, Conv) else (1, 1)
         return {
             "out": out,

@@ -1,6 +1,6 @@
 """Any contraction as the tensor-core kernels see it: a batch of matrix products, with `a` perhaps gathered."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import gcd, prod
 
@@ -9,7 +9,8 @@ from tilewright.backends.cuda.copy import Copy
 from tilewright.backends.cuda.instructions import STEP_BYTES
 from tilewright.backends.cuda.operands import DEPTH, Operand, matrix_operand, why_unaddressable
 from tilewright.backends.cuda.output import Output
-from tilewright.backends.cuda.params import Address, Field
+from tilewright.backends.cuda.params import WORKSPACE, Address, Field
+from tilewright.backends.cuda.shards import Shards, unfinished
 from tilewright.dtypes import DType
 from tilewright.tiling.problem import Conv, Epilogue, Matmul, Problem, Window
 from tilewright.tiling.schedule import require
@@ -46,6 +47,7 @@ class Product:
     b: Operand
     output: Output
     gather: Gather | None = None
+    shards: Shards | None = None
 
     @property
     def depth(self) -> int:
@@ -60,10 +62,28 @@ class Product:
     def steps(self, block_k: int) -> int:
         return ceil_div(self.depth, block_k) * (prod(self.gather.taps) if self.gather else 1)
 
+    def steps_in_shard(self, block_k: int) -> int:
+        return ceil_div(self.steps(block_k), self.shards.count if self.shards else 1)
 
-@lru_cache(64)
-def product(problem: Problem, swap: bool = False, k_major: tuple[bool, bool] = (False, False)) -> Product:
+    def check_shards(self, block_k: int) -> None:
+        if self.shards:
+            steps, count = self.steps(block_k), self.shards.count
+            needed = ceil_div(steps, self.steps_in_shard(block_k))
+            require(needed == count, f"shards={count} leaves one with none of the {steps} steps along k")
+
+    @property
+    def workspace_bytes(self) -> int:
+        return max(self.a.workspace_end, self.b.workspace_end) + (self.shards.nbytes if self.shards else 0)
+
+
+@lru_cache(256)
+def product(
+    problem: Problem, swap: bool = False, k_major: tuple[bool, bool] = (False, False), shards: int = 1
+) -> Product:
     """`k_major` says which of the kernel's two operands must be dense along k."""
+    if shards > 1:
+        whole = product(unfinished(problem), swap, k_major)
+        return _sharded(whole, Shards(problem, shards, Address(WORKSPACE, whole.workspace_bytes)))
     if isinstance(problem, Conv):
         if pointwise := _as_matmul(problem):
             return product(pointwise, swap, k_major)
@@ -72,6 +92,19 @@ def product(problem: Problem, swap: bool = False, k_major: tuple[bool, bool] = (
     a = matrix_operand("a", Address(0), problem.a, problem.dtype, k_major[swap])
     b = matrix_operand("b", Address(1), problem.b, problem.dtype, k_major[not swap]).after(a)
     return Product(b, a, Output.of(problem).transposed()) if swap else Product(a, b, Output.of(problem))
+
+
+def _sharded(whole: Product, shards: Shards) -> Product:
+    """The shards become the outer batch axis, along which the operands are broadcast."""
+    out = whole.output.out
+    require(out.shape[0] == 1, "shards need batch axes that lie evenly apart")
+
+    def broadcast(operand: Operand) -> Operand:
+        return replace(operand, tensor=operand.tensor.with_axes([(shards.count, 0), *operand.tensor.axes[1:]]))
+
+    a, b = (whole.a, whole.b) if whole.gather else map(broadcast, (whole.a, whole.b))
+    output = Output(whole.output.problem, (out.with_axes([shards.sums.axes[0], *out.axes[1:]]),), shards.address)
+    return Product(a, b, output, whole.gather, shards)
 
 
 def _as_matmul(conv: Conv) -> Matmul | None:

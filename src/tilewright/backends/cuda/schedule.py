@@ -1,12 +1,15 @@
-"""What every GPU schedule shares: its operands' copies come first, then one kernel."""
+"""What every GPU schedule shares: its operands' copies come first, then one kernel, then the sum of any shards."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
 
 from tilewright.backends.cuda.choices import GpuChoices
+from tilewright.backends.cuda.instructions import is_strict_f32
 from tilewright.backends.cuda.launch import Launch, launch_seconds
 from tilewright.backends.cuda.operands import Operand
+from tilewright.backends.cuda.pricing import longest
 from tilewright.backends.cuda.product import Product
+from tilewright.backends.cuda.shards import Shards
 from tilewright.dtypes import DType
 from tilewright.hardware.machine import Gpu
 from tilewright.tiling.problem import Problem
@@ -25,6 +28,10 @@ class GpuSchedule(Schedule[Problem, Gpu, GpuChoices]):
         return (self.product.a, self.product.b) if self.product else ()
 
     @property
+    def shards(self) -> Shards | None:
+        return self.product.shards if self.product else None
+
+    @property
     @abstractmethod
     def summary(self) -> str:
         """The main launch, in words."""
@@ -35,12 +42,13 @@ class GpuSchedule(Schedule[Problem, Gpu, GpuChoices]):
     def launches(self) -> list[Launch]:
         if not self.problem.out.size:
             return []
-        copies = [launch for operand in self.operands for launch in operand.launches(self.choices.dependent_launch)]
-        return [*copies, self.launch()]
+        dependent = self.choices.dependent_launch
+        copies = [launch for operand in self.operands for launch in operand.launches(dependent)]
+        return [*copies, self.launch(), *([self.shards.launch(self.machine, dependent)] if self.shards else [])]
 
     @property
     def steps(self) -> list[str]:
-        return [*(str(operand.copy) for operand in self.operands if operand.copy), self.summary]
+        return [str(step) for step in (*(each.copy for each in self.operands), self.summary, self.shards) if step]
 
     @property
     def output_tile(self) -> tuple[int, int]:
@@ -51,9 +59,9 @@ class GpuSchedule(Schedule[Problem, Gpu, GpuChoices]):
     def flops_per_cycle(self) -> float:
         """Of one SM, at best."""
         machine, dtype = self.machine, self.problem.dtype
-        if dtype is DType.f64:
+        if dtype is DType.f64 or self.choices.widen:
             return machine.f64_flops_per_cycle
-        if dtype is DType.f32 and self.problem.precision is None:
+        if is_strict_f32(self.problem):
             return machine.f32_flops_per_cycle
         rate = machine.tensor_flops_per_cycle if self.choices.kernel == "wgmma" else machine.mma_sync_flops_per_cycle
         return rate * 2 / dtype.itemsize
@@ -64,14 +72,24 @@ class GpuSchedule(Schedule[Problem, Gpu, GpuChoices]):
 
     @property
     def workspace_bytes(self) -> int:
-        return max((operand.workspace_end for operand in self.operands), default=0)
+        return self.product.workspace_bytes if self.product else 0
 
-    def with_copies(self, seconds: float, limits: dict[str, float]) -> Price:
-        copies = sum(operand.copy.seconds(self.machine) for operand in self.operands if operand.copy)
-        return Price(seconds + copies, limits | {"copies": copies} if copies else limits)
+    def from_cycles(self, total: float, limits: dict[str, float]) -> Price:
+        hertz = self.machine.clock_hz
+        return self._with_other_launches(total / hertz, {name: limit / hertz for name, limit in limits.items()})
 
     def priced(self, limits: dict[str, float], overlap: float) -> Price:
         """Limits overlap the better the higher `overlap` is: 1 adds their times, infinity takes the longest."""
         launch = launch_seconds(self.machine)
-        overlapped = sum(seconds**overlap for seconds in limits.values()) ** (1 / overlap)
-        return self.with_copies(overlapped + launch, limits | {"launch": launch})
+        return self._with_other_launches(longest(overlap, *limits.values()) + launch, limits | {"launch": launch})
+
+    @property
+    def other_launches(self) -> dict[str, float]:
+        """Their seconds."""
+        copies = sum(operand.copy.seconds(self.machine) for operand in self.operands if operand.copy)
+        times = {"copies": copies, "adding the shards": self.shards.seconds(self.machine) if self.shards else 0}
+        return {name: seconds for name, seconds in times.items() if seconds}
+
+    def _with_other_launches(self, seconds: float, limits: dict[str, float]) -> Price:
+        others = self.other_launches
+        return Price(seconds + sum(others.values()), limits | others)

@@ -1,6 +1,6 @@
 """Maps and reduces on a GPU: how threads share the rows, and the code in front of kernels/sweep.cuh."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from math import gcd, inf, prod
@@ -88,6 +88,8 @@ def _evaluate(sweep: Sweep) -> str:
             value = f"load<{node.index}>({', '.join([place, *args])})"
         elif args:
             value = f"each({_lambda(node.op, len(args))}, {', '.join(args)})"
+        elif node.op == "scalar":
+            return f"uniform(Real({place}.p.scalars[{node.index}]))"
         else:
             integer = f"i64({node.index % 2**64:#x}ull)" if abs(node.index) >= 2**31 else f"i64({node.index})"
             return f"uniform({integer if node.op == 'int' else codegen.literal(node.value, 'Real')})"
@@ -109,7 +111,10 @@ def _evaluate(sweep: Sweep) -> str:
     return "\n".join([*lines, "}"])
 
 
-def launch_of(sweep: Sweep, machine: Gpu) -> Launch:
+def launch_of(
+    sweep: Sweep, machine: Gpu, addresses: Sequence[Address] = (), scalars: int = 0, dependent: bool = True
+) -> Launch:
+    """`addresses` are the tensors', if the kernel is not called with those alone."""
     s, rank, tensors = _share(sweep, machine), len(sweep.shape), sweep.tensors
     lookups = max(1, *(len(tensor.shape) - rank for tensor in tensors))  # C++ has no empty arrays
     axes = [[*tensor.axes, *[(1, 0)] * lookups][: rank + lookups] for tensor in tensors]
@@ -127,14 +132,16 @@ def launch_of(sweep: Sweep, machine: Gpu) -> Launch:
         _evaluate(sweep),
     ]
     fields = {
-        "data": params.array([params.pointer(Address(slot)) for slot in range(len(tensors))]),
+        "data": params.array([params.pointer(each) for each in addresses or map(Address, range(len(tensors)))]),
+        "scalars": params.scalars(scalars),
         "strides": params.array([params.int64(stride) for each in axes for _, stride in each]),
         "limits": params.array([params.int64(extent) for each in axes for extent, _ in each[rank:]]),
         "extents": params.array([params.divisor(extent) for extent in s.extents]),
         "rows": params.int32(s.rows),
         "row_length": params.int32(s.row_length),
     }
-    return Launch("sweep", "sweep.cuh", definitions, fields, ceil_div(s.rows, s.threads // s.team), s.threads)
+    blocks = ceil_div(s.rows, s.threads // s.team)
+    return Launch("sweep", "sweep.cuh", definitions, fields, blocks, s.threads, dependent=dependent)
 
 
 def seconds(sweep: Sweep, machine: Gpu) -> float:

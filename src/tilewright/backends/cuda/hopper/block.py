@@ -14,6 +14,7 @@ from tilewright.backends.cuda.hopper.tiles import (
     operand_tile,
     output_slot,
 )
+from tilewright.backends.cuda.launch import REGISTERS_PER_LANE
 from tilewright.dtypes import DType
 from tilewright.tiling.parts import Group, Ring, Tile
 from tilewright.tiling.schedule import require
@@ -21,13 +22,11 @@ from tilewright.tiling.tensor import ceil_div, round_up
 
 ATOM_ROWS = 64
 MAX_STAGES = 32
-RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each block
-_REGISTERS_PER_LANE = 512  # in each of an SM's four schedulers
 _OTHER_REGISTERS = 40  # what a consumer needs beside its sums
 
 
 def _register_cap(warps: int) -> int:
-    return min(255, _REGISTERS_PER_LANE // ceil_div(warps, 4) // 8 * 8)
+    return min(255, REGISTERS_PER_LANE // ceil_div(warps, 4) // 8 * 8)
 
 
 class Warps(NamedTuple):
@@ -124,6 +123,7 @@ def block(
     require(c.split_k <= 8, f"split_k={c.split_k} is over the 8 blocks of a cluster")
     alone = not (group.multicast or c.pingpong or c.slots)
     require(c.split_k == 1 or alone, "split_k goes with neither multicast, pingpong nor slots")
+    require(c.shards == 1 or not (c.pingpong or c.split_k > 1), "shards go with neither pingpong nor split_k")
 
     a = operand_tile("a", dtype, c.block_m, c.block_k, a_k_major, group.sharing_a)
     b = operand_tile("b", dtype, c.block_n, c.block_k, b_k_major, group.sharing_b)
@@ -132,7 +132,7 @@ def block(
     if c.split_k > 1:
         staging = inbox(32 * consumer_warps, team.sums // 4, c.split_k)
     if patches:
-        require(group.size == 1, "patches go with neither multicast nor split_k")
+        require(group.size * c.shards == 1, "patches go with neither multicast, split_k nor shards")
         a = patches.tile(c.block_m // ATOM_ROWS)
         return Block(team, group, a, b, Ring("ring", (a.tile,), c.stages), slot, staging, patches.weights(c.block_n))
     return Block(team, group, a, b, Ring("ring", (a.tile, b.tile), c.stages), slot, staging, None)

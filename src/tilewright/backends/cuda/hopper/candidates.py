@@ -10,16 +10,20 @@ from msgspec.structs import replace
 from tilewright.backends.cuda.choices import GpuChoices
 from tilewright.backends.cuda.hopper.block import MAX_STAGES, block
 from tilewright.backends.cuda.hopper.patches import Patches
-from tilewright.backends.cuda.hopper.schedule import half_of_shared, stageable_side
+from tilewright.backends.cuda.hopper.schedule import stageable_side
 from tilewright.backends.cuda.hopper.tiles import depths
+from tilewright.backends.cuda.launch import shared_bytes_each
 from tilewright.backends.cuda.product import Gather, Product, product
-from tilewright.dtypes import DType
+from tilewright.backends.cuda.shards import shard_counts
+from tilewright.dtypes import DType, accumulator
 from tilewright.errors import PlanError
 from tilewright.hardware.machine import Gpu
 from tilewright.tiling.problem import Problem
 from tilewright.tiling.tensor import ceil_div, round_up
 
 _WIDTHS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+_SPLITS = (2, 3, 4, 6, 8)
+_DEEP_STEPS = 64  # with fewer, shards cannot repay their second launch
 _ENOUGH_BYTES = 1536  # of each row, in flight
 
 
@@ -28,6 +32,8 @@ def _filled(
     c: GpuChoices, dtype: DType, out_dtype: DType, budget: int, stages_side: bool, gather: Gather | None = None
 ) -> GpuChoices:
     """`c` with the slots that its output wants, and then all the stages that fit in `budget`."""
+    if c.shards > 1:
+        out_dtype, stages_side = accumulator(dtype), False
     try:
         patches = Patches(gather, dtype, c.block_k) if gather else None
         bare = block(c, dtype, out_dtype, True, True, patches)
@@ -40,21 +46,38 @@ def _filled(
     return replace(c, stages=max(2, min(c.stages + more, _ENOUGH_BYTES // (c.block_k * dtype.itemsize), MAX_STAGES)))
 
 
+def _idles(blocks: int, steps: int, machine: Gpu) -> bool:
+    """Whether most SMs would wait through a long main loop, which a finer cut along k shortens."""
+    return 3 * blocks <= machine.sms and 2 * steps > _DEEP_STEPS
+
+
+def _along_k(base: GpuChoices, tiles: int, steps: int, machine: Gpu) -> Iterator[GpuChoices]:
+    splits = [split for split in _SPLITS if tiles <= machine.resident_clusters[:split][-1] and 2 * split <= steps]
+    for split in splits:
+        if split == splits[-1] or not _idles(tiles * split, steps // split, machine):
+            yield replace(base, split_k=split)
+    for count in shard_counts(tiles, steps, machine.sms) if steps >= _DEEP_STEPS else ():
+        yield replace(base, shards=count, slots=int(not base.swap and base.block_n % 16 == 0))
+
+
 def _shapes(seen: Product, machine: Gpu, swap: bool) -> Iterator[GpuChoices]:
     (batch, m, n), out = seen.output.extents, seen.output.out
     row_major = out.is_contiguous_along(-1) and out.dtype.itemsize <= 4 and not seen.output.scattered
     block_k = _depth(seen)
+    steps = seen.steps(block_k)
     heights = [height for height in (64, 128, 192, 256) if height < m + 64 or height == 64]
     widths = [width for width, below in zip(_WIDTHS, (-1, *_WIDTHS), strict=False) if below < n]
+    if n > 64 and (whole := round_up(n, 64)) in _WIDTHS[len(widths) :]:
+        widths.append(whole)  # its slots are whole lines of L2
     for block_m, block_n in itertools.product(heights, widths):
         down, across = ceil_div(m, block_m), ceil_div(n, block_n)
         tiles = batch * down * across
         if tiles > 2 * machine.sms and block_m * block_n < 8192 and block_n < widths[-1]:
             continue  # small tiles only serve to fill the SMs
         base = GpuChoices(block_m=block_m, block_n=block_n, block_k=block_k, stages=2, swap=swap)
-        for split in (2, 3, 4, 6, 8):
-            if tiles <= machine.resident_clusters[:split][-1] and 2 * split <= seen.steps(block_k):
-                yield replace(base, split_k=split)
+        yield from _along_k(base, tiles, steps, machine)
+        if _idles(tiles, steps, machine):
+            continue
         base = replace(base, slots=int(row_major and block_n % 16 == 0))
         pairs = [(2, 1)] * (down > 1) + [(1, 2)] * (across > 1) if tiles >= machine.sms / 4 else []
         # Over many waves, multicast was never measured to lose, unless it leaves a block without a partner.
@@ -74,9 +97,10 @@ def _depth(seen: Product) -> int:
 
 
 def _on_patches(seen: Product) -> Iterator[GpuChoices]:
-    groups, _, n = seen.output.extents
-    if seen.gather and groups == 1 and 0 < n <= _WIDTHS[-1]:
-        base = GpuChoices(block_m=64, block_n=round_up(n, 16), block_k=_depth(seen), stages=2, slots=1, patches=True)
+    n = seen.output.extents[2]
+    for slots in (1, 0) if seen.gather and 0 < n <= _WIDTHS[-1] else ():
+        width = round_up(n, 16 if slots else 8)
+        base = GpuChoices(block_m=64, block_n=width, block_k=_depth(seen), stages=2, slots=slots, patches=True)
         for block_m, pingpong in (64, True), (128, True), (128, False), (192, False):
             yield replace(base, block_m=block_m, pingpong=pingpong)
 
@@ -93,4 +117,4 @@ def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
         for shape in _shapes(seen, machine, swap):
             yield _filled(shape, *dtypes, machine.shared_bytes, stages_side)
             if shape.block_m + shape.block_n <= 192 and not shape.pingpong:  # leaves room for the next launch
-                yield _filled(shape, *dtypes, half_of_shared(machine.shared_bytes), stages_side)
+                yield _filled(shape, *dtypes, shared_bytes_each(machine, 2), stages_side)

@@ -6,23 +6,26 @@ so that calibration can run it over arrays of demands.
 
 from __future__ import annotations
 
-from functools import lru_cache
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilewright.backends.cuda.instructions import STEP_BYTES
+from tilewright.backends.cuda.pricing import (
+    GATHER_OPERATIONS,
+    KIB,
+    SHARED_BYTES_PER_CYCLE,
+    longest,
+    operations,
+    straddling,
+    straddling_rows,
+    traffic,
+)
 from tilewright.hardware.calibration import HopperCosts, hopper_costs
-from tilewright.scalar.expr import Expr, nodes
-from tilewright.tiling.problem import Problem
 from tilewright.tiling.schedule import Price
 from tilewright.tiling.tensor import ceil_div
 
 if TYPE_CHECKING:
     from tilewright.backends.cuda.hopper.schedule import HopperSchedule
-
-_KIB, _SHARED_BYTES_PER_CYCLE = 1024, 128
-_ARITHMETIC, _FUNCTION_OPERATIONS = ("add", "sub", "mul", "max"), 8
-_GATHER_OPERATIONS = 24  # a load from global memory in the accumulator's scattered order
 
 
 class Demand(NamedTuple):
@@ -40,16 +43,20 @@ class Demand(NamedTuple):
     tensor: float
     shared: float
     instructions: int
-    box_rows: int
+    box_rows: float
     gathered_rows: int
     patch_rows: int
+    straddling_rows: float  # those that lie across two lines of L2
     stage_kib: float
     # The whole launch
+    resident_kib: float
     l2_a: float
     l2_b: float
     l2_multicast_a: float
     l2_multicast_b: float
+    l2_straddling: float
     l2_write: float
+    straddling_write: float
     memory_read: float
     memory_write: float
     repeated_read: float  # the reading of lines that other clusters ask for too
@@ -63,21 +70,11 @@ class Demand(NamedTuple):
     reduced_kib: float
 
 
-@lru_cache(64)
-def _operations(expr: Expr) -> int:
-    return sum(1 if node.op in _ARITHMETIC else _FUNCTION_OPERATIONS for node in nodes(expr) if node.args)
-
-
-@lru_cache(64)
-def _traffic(problem: Problem) -> tuple[int, int]:
-    """The bytes of the inputs and of the output."""
-    return problem.least_bytes - problem.out.distinct_bytes, problem.out.distinct_bytes
-
-
 def demand(schedule: HopperSchedule) -> Demand:
     c, machine, block, patches = schedule.choices, schedule.machine, schedule.block, schedule.patches
-    (_, m, n), grid, group = schedule.product.output.extents, schedule.grid, block.group
-    waves, steps = ceil_div(schedule.tiles, schedule.resident) or 1, ceil_div(schedule.k_steps, c.split_k)
+    output = schedule.product.output
+    (_, m, n), grid, group = output.extents, schedule.grid, block.group
+    waves, steps = schedule.waves, ceil_div(schedule.steps_in_shard, c.split_k)
     taps, atoms = block.a.tile.shape[2] if patches else 1, c.block_m // 64
     row_bytes = c.block_k * schedule.problem.dtype.itemsize
     instructions = taps * row_bytes // STEP_BYTES
@@ -90,12 +87,15 @@ def demand(schedule: HopperSchedule) -> Demand:
     a_bytes = loads * a_rows * m / (grid.down * grid.rows or 1)
     b_bytes = loads * b_rows * n / (grid.across * grid.columns or 1)
     per_l2_byte, per_memory_byte = machine.clock_hz / machine.l2_bandwidth, machine.clock_hz / machine.memory_bandwidth
-    (read, written), depth_bytes = _traffic(schedule.problem), schedule.k_steps * row_bytes
+    (read, written), depth_bytes = traffic(output.problem), schedule.k_steps * row_bytes
+    written *= c.shards
+    a_straddles, b_straddles = map(straddling_rows, schedule.operands)
+    a_lines, b_lines = block.a.lines(min(a_rows, m)), block.b.lines(min(b_rows, n))
     repeated = sum(
         min(read, rows * depth_bytes) * (1 - 1 / (askers or 1)) for rows, askers in ((m, grid.across), (n, grid.down))
     )
-    stored_kib = min(c.block_m, m) * min(c.block_n, n) * schedule.problem.out.dtype.itemsize / c.split_k / _KIB
-    operations = _operations(schedule.problem.epilogue.expr) + _GATHER_OPERATIONS * schedule.accesses.count("gathered")
+    stored_kib = min(c.block_m, m) * min(c.block_n, n) * output.out.dtype.itemsize / c.split_k / KIB
+    work = operations(output.problem.epilogue.expr) + GATHER_OPERATIONS * schedule.accesses.count("gathered")
     is_gathered = bool(schedule.product.gather) and not patches
     return Demand(
         waves=waves,
@@ -108,17 +108,21 @@ def demand(schedule: HopperSchedule) -> Demand:
         pingpong=c.pingpong,
         tensor=2 * c.block_m * c.block_n * c.block_k * taps / schedule.flops_per_cycle,
         shared=(instructions * atoms * (64 + c.block_n) * STEP_BYTES + block.ring.stage_bytes / 2)
-        / _SHARED_BYTES_PER_CYCLE,
+        / SHARED_BYTES_PER_CYCLE,
         instructions=instructions * block.warps.atoms,
-        box_rows=min(b_rows, n) + min(a_rows, m) * (not schedule.product.gather),
+        box_rows=b_lines + a_lines * (not schedule.product.gather),
         gathered_rows=min(a_rows, m) * is_gathered,
         patch_rows=a_rows * bool(patches),
-        stage_kib=(a_bytes + b_bytes) / (schedule.tiles * group.size * steps or 1) / _KIB,
+        straddling_rows=a_lines * a_straddles + b_lines * b_straddles,
+        stage_kib=(a_bytes + b_bytes) / (schedule.tiles * group.size * steps or 1) / KIB,
+        resident_kib=block.weights.nbytes / KIB if block.weights else 0,
         l2_a=a_bytes * per_l2_byte * (group.sharing_a == 1),
         l2_b=b_bytes * per_l2_byte * (group.sharing_b == 1),
         l2_multicast_a=a_bytes * per_l2_byte * (group.sharing_a > 1),
         l2_multicast_b=b_bytes * per_l2_byte * (group.sharing_b > 1),
+        l2_straddling=(a_bytes * a_straddles + b_bytes * b_straddles) * per_l2_byte,
         l2_write=written * per_l2_byte,
+        straddling_write=written * straddling(output.out.strides[-2] * output.out.dtype.itemsize) * per_l2_byte,
         memory_read=read * per_memory_byte,
         memory_write=written * min(1, written / machine.l2_bytes) * per_memory_byte,  # a small output stays in L2
         repeated_read=repeated * per_memory_byte,
@@ -127,49 +131,45 @@ def demand(schedule: HopperSchedule) -> Demand:
         staged_kib=stored_kib * schedule.tma_store,
         copied_kib=stored_kib * (c.slots > 0 and not schedule.tma_store),
         direct_kib=stored_kib * (c.slots == 0),
-        operations=operations * c.block_m * c.block_n / 128 / c.split_k,
-        reduced_kib=c.block_m * c.block_n * 4 / _KIB * (c.split_k > 1),
+        operations=work * c.block_m * c.block_n / 128 / c.split_k,
+        reduced_kib=c.block_m * c.block_n * 4 / KIB * (c.split_k > 1),
     )
-
-
-def _longest(p: float, *times: Any) -> Any:
-    """A maximum with a rounded corner: limits that are close to each other cost more than either."""
-    return sum(time**p for time in times) ** (1 / p)
 
 
 def cycles(d: Demand, k: HopperCosts) -> tuple[Any, dict[str, Any]]:
     """The total, and each limit alone."""
-    tensor = _longest(k.step_overlap, k.tensor_scale * d.tensor, k.shared_scale * d.shared)
+    tensor = longest(k.step_overlap, k.tensor_scale * d.tensor, k.shared_scale * d.shared)
     issue = k.step + k.instruction * d.instructions
     tma = k.box_row * d.box_rows + k.gathered_row * d.gathered_rows + k.patch_row * d.patch_rows
+    tma += k.straddling_row * d.straddling_rows
     waits = k.memory_latency * d.cold + k.multicast_latency * d.multicast + k.latency_per_kib * d.stage_kib
     latency = (k.l2_latency + waits) / (d.stages - 1)
-    feeding = _longest(k.step_overlap, issue, tma, latency, k.sm_per_kib * d.stage_kib * d.cold)
+    feeding = longest(k.step_overlap, issue, tma, latency, k.sm_per_kib * d.stage_kib * d.cold)
     crowding = 1 + k.crowding * d.co_resident * d.occupancy**3
-    main_loop = d.steps * _longest(k.step_overlap, tensor, feeding) * crowding
+    main_loop = d.steps * longest(k.step_overlap, tensor, feeding) * crowding
 
     stores = k.staged_per_kib * d.staged_kib + k.copied_per_kib * d.copied_kib + k.direct_per_kib * d.direct_kib
     reduction = k.reduction * (d.reduced_kib > 0) + k.reduction_per_kib * d.reduced_kib
     epilogue = k.tile + k.slot * d.slots + stores + k.operation * d.operations + reduction
-    in_turns = _longest(k.step_overlap, main_loop + k.pingpong_leak * epilogue, (main_loop + epilogue) / 2)
+    in_turns = longest(k.step_overlap, main_loop + k.pingpong_leak * epilogue, (main_loop + epilogue) / 2)
     later_tiles = (d.waves - 1) * (d.pingpong * in_turns + (1 - d.pingpong) * (main_loop + epilogue))
 
     l2 = k.l2_a * d.l2_a + k.l2_b * d.l2_b + k.l2_multicast_a * d.l2_multicast_a + k.l2_multicast_b * d.l2_multicast_b
+    l2 += k.l2_straddling * d.l2_straddling
     reading = d.memory_read * (k.memory_read + k.idle_sms * (1 - d.occupancy) * (1 - d.co_resident))
     reading += k.repeated_read * d.repeated_read
     energy = d.waves * d.steps * d.occupancy * k.power * d.tensor
     overlapping = {
         "SMs": main_loop + later_tiles,
-        "L2": l2 + k.l2_write * d.l2_write,
+        "L2": l2 + k.l2_write * d.l2_write + k.straddling_write * d.straddling_write,
         "memory": reading + k.memory_write * d.memory_write,
         "power": energy + k.power_l2 * l2,
     }
     setup = k.launch + k.cluster_setup * d.clustered + k.late_setup * (1 - d.co_resident)
+    setup += k.resident_per_kib * d.resident_kib
     ends = {"launch": setup, "the last epilogue": epilogue}
-    return _longest(k.kernel_overlap, *overlapping.values()) + sum(ends.values()), overlapping | ends
+    return longest(k.kernel_overlap, *overlapping.values()) + sum(ends.values()), overlapping | ends
 
 
 def price(schedule: HopperSchedule) -> Price:
-    total, limits = cycles(demand(schedule), hopper_costs())
-    hertz = schedule.machine.clock_hz
-    return schedule.with_copies(total / hertz, {name: limit / hertz for name, limit in limits.items()})
+    return schedule.from_cycles(*cycles(demand(schedule), hopper_costs()))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from tilewright.backends.cuda import codegen, output, params
 from tilewright.backends.cuda.hopper import tensor_map
 from tilewright.backends.cuda.hopper.block import ATOM_ROWS
-from tilewright.backends.cuda.hopper.patches import SIDE
+from tilewright.backends.cuda.hopper.patches import SQUARE, squares
 from tilewright.backends.cuda.hopper.tiles import OperandTile
 from tilewright.backends.cuda.index_maps import coordinate_maps
 from tilewright.backends.cuda.instructions import STEP_BYTES, operand_type
@@ -67,7 +67,7 @@ def _definitions(schedule: HopperSchedule) -> list[str]:
     c, block, patches = schedule.choices, schedule.block, schedule.patches
     return [
         codegen.constants(BLOCK_M=c.block_m, BLOCK_N=c.block_n, BLOCK_K=c.block_k),
-        codegen.constants(GROUP_M=block.group.m, GROUP_N=block.group.n, SPLIT_K=block.group.k),
+        codegen.constants(GROUP_M=block.group.m, GROUP_N=block.group.n, SPLIT_K=block.group.k, SHARDED=c.shards > 1),
         f"#define {'PATCHES' if c.patches else 'IM2COL' if schedule.product.gather else 'MATRICES'}",
         codegen.constants(
             THREADS=block.warps.threads,
@@ -124,9 +124,9 @@ def _a_fields(schedule: HopperSchedule) -> dict[str, Field]:
     address, images = product.a.address, product.a.tensor.permuted(3, 2, 1, 0)
     fields = product.gather.fields(schedule.choices.block_k)
     if schedule.patches:
-        _, down, across = map(params.divisor, schedule.squares)
         maps = [tensor_map.tiled(address, images, schedule.patches.box)] * 2
-        fields |= {"squares_down": down, "squares_across": across}
+        _, down, across = map(params.divisor, squares(schedule.problem))
+        fields |= {"squares_down": down, "squares_across": across, "m": params.int32(schedule.rows)}
     else:
         maps = [
             tensor_map.im2col(address, images, box, product.gather) for box in _boxes(tile, product.output.extents[1])
@@ -135,27 +135,32 @@ def _a_fields(schedule: HopperSchedule) -> dict[str, Field]:
 
 
 def _slot_maps(schedule: HopperSchedule) -> dict[str, Field]:
-    def slot_map(slot: int, tensor: Tensor) -> Field:
+    def slot_map(address: Address, tensor: Tensor) -> Field:
         rows, columns = schedule.block.slot.shape
         if schedule.patches:
-            images = schedule.problem.tensors[slot].permuted(1, 3, 2, 0)
-            return tensor_map.tiled(Address(slot), images, (columns, SIDE, rows // SIDE), is_operand=False)
-        return tensor_map.tiled(Address(slot), tensor.permuted(3, 2, 1, 0), (columns, rows), is_operand=False)
+            images = schedule.problem.tensors[address.slot].permuted(1, 3, 2, 0)
+            return tensor_map.tiled(address, images, (columns, SQUARE, rows // SQUARE), is_operand=False)
+        return tensor_map.tiled(address, tensor.permuted(3, 2, 1, 0), (columns, rows), is_operand=False)
 
     maps, tensors = dict.fromkeys(["out_map", "staged_map"], tensor_map.UNUSED), schedule.product.output
     if schedule.tma_store:
-        maps["out_map"] = slot_map(output.OUT_SLOT, tensors.out)
+        maps["out_map"] = slot_map(tensors.address, tensors.out)
     if "staged" in schedule.accesses:
         index = schedule.accesses.index("staged")
-        maps["staged_map"] = slot_map(output.FIRST_SIDE_SLOT + index, tensors.sides[index])
+        maps["staged_map"] = slot_map(Address(output.FIRST_SIDE_SLOT + index), tensors.sides[index])
     return maps
 
 
 def launch(schedule: HopperSchedule) -> Launch:
     block, product = schedule.block, schedule.product
-    fields = _a_fields(schedule) | _matrix_fields("b", product.b, block.b)
-    fields |= _slot_maps(schedule) | product.output.fields() | schedule.grid.fields(schedule.resident)
-    fields |= {"steps": params.int32(schedule.k_steps), "prefetch_steps": params.int32(schedule.prefetch_steps)}
+    fields = product.output.fields() | _a_fields(schedule) | _matrix_fields("b", product.b, block.b)
+    fields |= _slot_maps(schedule) | schedule.grid.fields(schedule.resident)
+    steps = {
+        "steps": schedule.k_steps,
+        "steps_in_shard": schedule.steps_in_shard,
+        "prefetch_steps": schedule.prefetch_steps,
+    }
+    fields |= {name: params.int32(count) for name, count in steps.items()}
     return Launch(
         "contraction",
         "hopper.cuh",

@@ -13,11 +13,17 @@ from tilewright.backends.cuda.product import Gather
 from tilewright.dtypes import DType
 from tilewright.layout import Layout
 from tilewright.tiling.parts import Tile
+from tilewright.tiling.problem import Problem
 from tilewright.tiling.schedule import require
 from tilewright.tiling.tensor import ceil_div, round_up
 
-SIDE = 8
-_LONGEST_BOX = 256
+SQUARE, _LONGEST_BOX = 8, 256
+
+
+def squares(conv: Problem) -> tuple[int, int, int]:
+    """Images, and the squares down and across each."""
+    images, _, lines, pixels = conv.out.shape
+    return images, ceil_div(lines, SQUARE), ceil_div(pixels, SQUARE)
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class Patches:
         """Channels, pixels across and lines."""
         g = self.gather
         windows = zip((g.vertical, g.horizontal), g.taps, strict=True)
-        lines, across = (window.source(SIDE - 1, taps - 1) + window.before + 1 for window, taps in windows)
+        lines, across = (window.reach(SQUARE, taps) for window, taps in windows)
         return self.block_k, across, lines
 
     @property
@@ -47,11 +53,11 @@ class Patches:
         g, (depth, across, _) = self.gather, self.box
         line, square = across * depth, round_up(self.nbytes, SWIZZLE_ALIGNMENT) // self.dtype.itemsize
         layout = Layout(
-            ((SIDE, SIDE, squares), depth, g.taps[::-1]),
+            ((SQUARE, SQUARE, squares), depth, g.taps[::-1]),
             ((depth, g.vertical.stride * line, square), 1, (g.horizontal.dilation * depth, g.vertical.dilation * line)),
         )
         tile = Tile("a", "shared memory", self.dtype, layout, swizzle(depth, self.dtype))
-        return OperandTile(tile, k_major=True, box_rows=SIDE * SIDE, sharers=1)
+        return OperandTile(tile, k_major=True, box_rows=SQUARE * SQUARE, sharers=1)
 
     def weights(self, block_n: int) -> Tile:
         """(filter, k, tap, step)."""

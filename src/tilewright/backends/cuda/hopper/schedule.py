@@ -1,14 +1,14 @@
 """A problem on the wgmma kernel: its operands, its tiles and the order in which blocks take them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import prod
 
 from tilewright.backends.cuda.hopper import cost, emit
-from tilewright.backends.cuda.hopper.block import RESERVED_BYTES, Block, block
-from tilewright.backends.cuda.hopper.patches import SIDE, Patches
+from tilewright.backends.cuda.hopper.block import Block, block
+from tilewright.backends.cuda.hopper.patches import SQUARE, Patches, squares
 from tilewright.backends.cuda.instructions import suits_wgmma
-from tilewright.backends.cuda.launch import Launch
+from tilewright.backends.cuda.launch import Launch, shared_bytes_each
 from tilewright.backends.cuda.operands import why_unaddressable
 from tilewright.backends.cuda.order import Grid
 from tilewright.backends.cuda.output import Access, Output
@@ -48,10 +48,6 @@ def why_not_im2col(gather: Gather) -> str | None:
     return None
 
 
-def half_of_shared(shared_bytes: int) -> int:
-    return (shared_bytes - RESERVED_BYTES) // 2
-
-
 @dataclass(frozen=True)
 class HopperSchedule(GpuSchedule):
     def __post_init__(self) -> None:
@@ -59,48 +55,54 @@ class HopperSchedule(GpuSchedule):
             self.machine.capability == 90, f"wgmma needs compute capability 9.0, not {self.machine.capability / 10}"
         )
         require(suits_wgmma(self.problem), f"wgmma multiplies bf16, f16 or TF32, not {self.problem.dtype}")
-        if self.choices.patches:
+        c, gather = self.choices, self.product.gather
+        if gather and self.problem.extents[0] > 1:
+            require(
+                gather.channels % c.block_k == 0,
+                f"block_k={c.block_k} must divide a group's {gather.channels} channels",
+            )
+        if c.patches:
             self._check_patches()
-        elif gather := self.product.gather:
+        elif gather:
             require(not (reason := why_not_im2col(gather)), str(reason))
-            is_even = self.grid.batch == 1 or gather.channels % self.choices.block_k == 0
-            require(is_even, f"block_k={self.choices.block_k} must divide a group's {gather.channels} channels")
-            require(not (self.choices.slots and self.product.output.scattered), "slots need a channels-last output")
+            require(not (c.slots and self.product.output.scattered), "slots need a channels-last output")
         needed, limit, split = self.block.shared_bytes, self.machine.shared_bytes, self.choices.split_k
         require(needed <= limit, f"it needs {needed:,} bytes of shared memory, of {limit:,}")
-        require(split <= self.k_steps, f"split_k={split} is over the {self.k_steps} steps along k")
+        require(split <= self.steps_in_shard, f"split_k={split} is over the {self.k_steps} steps along k")
         require(self.block.group.size <= len(self.machine.resident_clusters), "the machine has no such clusters")
+        self.product.check_shards(c.block_k)
         self.grid.check()
 
     def _check_patches(self) -> None:
         (groups, _, n), width = self.product.output.extents, self.choices.block_n
-        require(self.patches and groups == 1, "patches are for ungrouped convolution with a filter over 1×1")
-        require(n <= width, f"patches need block_n={width} to cover all {n} filters")
-        is_plain = self.tma_store and set(self.accesses) <= {"per_column", "staged"}
-        require(is_plain, "patches need slots, an output that TMA can store, and at most a bias and a staged residual")
+        require(self.patches, "patches are for convolution with a filter over 1×1")
+        require(n <= width, f"patches need block_n={width} to cover all {n} filters of a group")
+        if self.choices.slots:
+            is_plain = self.tma_store and set(self.accesses) <= {"per_column", "staged"}
+            require(is_plain, "patches with slots need an output that TMA can store, and at most a bias and a residual")
+            require(groups == 1 or n == width, f"patches with slots need block_n={width} to be a group's {n} filters")
 
     @cached_property
     def product(self) -> Product:
         c = self.choices
         narrow = c.block_n % (16 * c.group_m) != 0  # a box across rows is at least 32 bytes wide
         is_tf32 = self.problem.dtype.itemsize == 4  # wgmma transposes only 16-bit elements
-        return product(self.problem, c.swap, (is_tf32, is_tf32 or narrow))
+        seen = product(self.problem, c.swap, (is_tf32, is_tf32 or narrow), c.shards)
+        if c.patches and seen.gather and not c.slots:  # the warps then find each pixel of a square themselves
+            return replace(seen, output=Output.of(self.problem, scattered=True))
+        return seen
 
     @cached_property
     def patches(self) -> Patches | None:
         gather = self.product.gather
         return Patches(gather, self.problem.dtype, self.choices.block_k) if gather and self.choices.patches else None
 
-    @property
-    def squares(self) -> tuple[int, int, int]:
-        """Under `patches`: images, and the squares of pixels down and across each."""
-        images, _, lines, pixels = self.problem.out.shape
-        return images, ceil_div(lines, SIDE), ceil_div(pixels, SIDE)
-
     @cached_property
     def block(self) -> Block:
         a, b = self.operands
-        return block(self.choices, self.problem.dtype, self.problem.out.dtype, a.k_major, b.k_major, self.patches)
+        return block(
+            self.choices, self.problem.dtype, self.product.output.out.dtype, a.k_major, b.k_major, self.patches
+        )
 
     @cached_property
     def k_steps(self) -> int:
@@ -108,11 +110,19 @@ class HopperSchedule(GpuSchedule):
         return ceil_div(self.product.depth, depth) if self.patches else self.product.steps(depth)
 
     @cached_property
+    def steps_in_shard(self) -> int:
+        return self.k_steps if self.patches else self.product.steps_in_shard(self.choices.block_k)
+
+    @property
+    def rows(self) -> int:
+        """Under `patches`, those of whole squares."""
+        return prod(squares(self.problem)) * SQUARE**2 if self.patches else self.product.output.extents[1]
+
+    @cached_property
     def grid(self) -> Grid:
         """Of the clusters' tiles."""
-        c, (batch, m, n) = self.choices, self.product.output.extents
-        m = prod(self.squares) * SIDE * SIDE if self.patches else m
-        return Grid.over((batch, m, n), c.block_m * c.group_m, c.block_n * c.group_n)
+        c, (batch, _, n) = self.choices, self.product.output.extents
+        return Grid.over((batch, self.rows, n), c.block_m * c.group_m, c.block_n * c.group_n)
 
     @cached_property
     def tiles(self) -> int:
@@ -124,20 +134,29 @@ class HopperSchedule(GpuSchedule):
 
     @property
     def clusters(self) -> int:
-        """Under split_k a cluster takes one tile, because its inbox is filled once."""
-        return self.tiles if self.choices.split_k > 1 else min(self.tiles, self.resident)
+        c, groups = self.choices, self.grid.batch
+        if c.split_k * c.shards > 1:
+            return self.tiles  # a cluster's steps are fixed, and its inbox is filled once
+        if c.patches:
+            return min(self.tiles, max(1, self.resident // groups) * groups)  # a block keeps one group's filters
+        return min(self.tiles, self.resident)
+
+    @cached_property
+    def waves(self) -> int:
+        """The tiles that the busiest SM takes."""
+        return ceil_div(self.tiles, self.clusters) * ceil_div(self.clusters, self.resident) if self.tiles else 1
 
     @property
     def blocks_per_sm(self) -> int:
         """With room for two, the next dependent launch sets up beside this one."""
-        fits = self.block.shared_bytes <= half_of_shared(self.machine.shared_bytes)
+        fits = self.block.shared_bytes <= shared_bytes_each(self.machine, 2)
         return 2 if fits and self.block.warps.fit_twice else 1
 
     @property
     def prefetch_steps(self) -> int:
         """A block that sets up early has time to warm L2, but in a long kernel that holds up the real loads."""
         c = self.choices
-        is_short = self.tiles <= self.resident and self.k_steps <= _SHORT_STEPS * c.split_k
+        is_short = self.tiles <= self.resident and self.steps_in_shard <= _SHORT_STEPS * c.split_k
         return c.dependent_launch * (_PREFETCHED_STEPS * is_short if self.blocks_per_sm == 2 else 1)
 
     @property
@@ -165,7 +184,7 @@ class HopperSchedule(GpuSchedule):
             f"wgmma kernel{loads}: "
             f"{self.clusters * b.group.size} blocks of {b.warps.threads} threads and "
             f"{b.shared_bytes:,} shared bytes take {self.tiles * b.group.m * b.group.n} tiles of "
-            f"{self.k_steps} steps, and store through {store}"
+            f"{self.steps_in_shard} steps, and store through {store}"
         )
 
     @cached_property

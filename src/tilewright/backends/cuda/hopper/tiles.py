@@ -40,6 +40,10 @@ class OperandTile:
         depth = self.tile.shape[1]
         return (depth, self.box_rows) if self.k_major else (self.box_rows, depth)
 
+    def lines(self, rows: float) -> float:
+        """The pieces of memory that TMA reads for so many of the tile's rows."""
+        return rows if self.k_major else rows / self.box_rows * self.tile.shape[1]
+
     @property
     def descriptor(self) -> int:
         """wgmma's matrix descriptor, without the address. It steps between groups of eight swizzled rows."""

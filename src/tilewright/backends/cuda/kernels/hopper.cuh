@@ -13,8 +13,10 @@
 //   turn[consumer] the other consumer has issued its tile's last wgmma
 //   landed[warp]   the warp's staged tensor, or (for warp 0) the peers' partial sums, are here
 #pragma once
+#include "matrices.cuh"
 #include "order.cuh"
 #include "output.cuh"
+#include "shards.cuh"
 #include "sm90.cuh"
 
 constexpr int SHARERS = GROUP_M * GROUP_N, CLUSTER = SHARERS * SPLIT_K;
@@ -51,15 +53,23 @@ struct Cursor {
   }
 };
 
-// A block's share of the work: every `stride`th tile, and a range of steps along k.
+// A block's share of the work: every `stride`th tile up to `end`, and a range of steps along k.
 struct Share {
-  int rank, first_tile, stride, first_step, steps;
+  int rank, first_tile, stride, end, first_step, steps;
 
   DEVICE explicit Share(const Params& p)
-      : rank(blockIdx.x % CLUSTER), first_tile(blockIdx.x / CLUSTER), stride(gridDim.x / CLUSTER) {
+      : rank(blockIdx.x % CLUSTER), first_tile(blockIdx.x / CLUSTER), stride(gridDim.x / CLUSTER), end(p.tiles) {
+#ifdef PATCHES
+    // A block keeps one group's filters, and so takes only that group's tiles.
+    const auto [member, group] = p.inner_batch.divide(blockIdx.x);
+    first_tile = group * p.tiles_in_matrix.value + member;
+    stride = p.inner_batch.divide(gridDim.x).quotient;
+    end = (group + 1) * p.tiles_in_matrix.value;
+#endif
+    const auto [first, count] = steps_of(p, locate(p, first_tile));
     const int part = rank / SHARERS;
-    first_step = part * p.steps / SPLIT_K;
-    steps = (part + 1) * p.steps / SPLIT_K - first_step;
+    first_step = first + part * count / SPLIT_K;
+    steps = first + (part + 1) * count / SPLIT_K - first_step;
   }
 
   DEVICE int rank_m() const { return rank % GROUP_M; }
@@ -70,15 +80,6 @@ struct Share {
     return {outer, inner, row + rank_m() * BLOCK_M, column + rank_n() * BLOCK_N};
   }
 };
-
-#ifdef PATCHES
-// Each atom's 64 rows are a square of 8 × 8 output pixels. This is the first of them.
-DEVICE Pixel square_of(const Params& p, int row) {
-  const auto [band, across] = p.squares_across.divide(row / 64);
-  const auto [image, down] = p.squares_down.divide(band);
-  return {image, 8 * down, 8 * across};
-}
-#endif
 
 #include "hopper_producer.cuh"
 #include "hopper_epilogue.cuh"
@@ -116,7 +117,8 @@ DEVICE void consume(const Params& p, Shared smem, const Share& share, int warp) 
   // Only the epilogue's tensors are read ahead of the first stage, which the producer has waited for.
   if constexpr (SIDES) wait_for_previous_kernel();
 
-  for (int tile = share.first_tile + PINGPONG * consumer * share.stride; tile < p.tiles; tile += turns * share.stride) {
+  for (int tile = share.first_tile + PINGPONG * consumer * share.stride; tile < share.end;
+       tile += turns * share.stride) {
     f32 sums[ATOMS][VALUES];
     epilogue.start(share.locate(p, tile));
     if constexpr (PINGPONG) smem.turn(consumer).wait(turn_parity), turn_parity ^= 1;

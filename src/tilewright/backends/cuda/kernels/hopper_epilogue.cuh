@@ -30,8 +30,8 @@ struct Epilogue {
   DEVICE u32 slot_address(int index) const { return smem.base + (warp * SLOTS + index) * SLOT_BYTES; }
   DEVICE int4 slot_box(int atom, int chunk) const {
 #ifdef PATCHES
-    const auto [image, y, x] = square_of(p, origin.row + warp_row(atom));
-    return {chunk * SLOT_COLUMNS, x, y + warp_row(atom) % 64 / 8, image};
+    const auto [image, y, x] = pixel_of(p, origin.row + warp_row(atom));
+    return {origin.inner * BLOCK_N + chunk * SLOT_COLUMNS, x, y, image};
 #else
     return {origin.column + chunk * SLOT_COLUMNS, origin.row + warp_row(atom), origin.inner, origin.outer};
 #endif
@@ -114,7 +114,7 @@ struct Epilogue {
       f32 quad[4] = {};
 #pragma unroll
       for (int sender = 0; sender < SPLIT_K; ++sender) {
-        const Vector<f32, 4> part = shared::at<Vector<f32, 4>>(inbox(i, sender));
+        const Vector<f32, 4> part = shared_at<Vector<f32, 4>>(inbox(i, sender));
 #pragma unroll
         for (int j = 0; j < 4; ++j) quad[j] += part.at[j];
       }
@@ -131,7 +131,7 @@ struct Epilogue {
       address += slot_offset(sum_row(holder, pair), sum_column(holder, pair) + sum_column(0, first));
       u32 pairs[4];
       if constexpr (STAGED) {
-        shared::load_matrices(address, pairs);
+        load_matrices(address, pairs);
 #pragma unroll
         for (int i = 0; i < 8; ++i) staged[i] = unpack<T>(pairs[i / 2], i % 2);
       }
@@ -139,10 +139,10 @@ struct Epilogue {
       finish_quad(values + 4, atom, value + 4, staged + 4);
 #pragma unroll
       for (int i = 0; i < 4; ++i) pairs[i] = pack<T>(values[2 * i], values[2 * i + 1]);
-      shared::store_matrices(address, pairs);
+      store_matrices(address, pairs);
     } else {
       const auto cell = [&](int i) -> auto& {
-        return shared::at<Vector<T, 2>>(address + slot_offset(sum_row(lane, i), sum_column(lane, first + i)));
+        return shared_at<Vector<T, 2>>(address + slot_offset(sum_row(lane, i), sum_column(lane, first + i)));
       };
 #pragma unroll
       for (int i = 0; i < 8 * STAGED; ++i) staged[i] = cell(i / 2 * 2).at[i % 2];
@@ -162,7 +162,7 @@ struct Epilogue {
     for (int r = lane / ACROSS; r < lane / ACROSS + 16; r += DOWN, to += DOWN * p.out.row)
 #pragma unroll
       for (int c = 0; c < SLOT_COLUMNS; c += ACROSS) {
-        const Output value = shared::at<Output>(address + slot_offset(r, c + lane % ACROSS));
+        const Output value = shared_at<Output>(address + slot_offset(r, c + lane % ACROSS));
         if (in_bounds(p, origin, top + r, left + c)) to[c * p.out.column] = value;
       }
   }

@@ -67,16 +67,16 @@ struct Walk : Parts {
     smem.full(0).expect(p.steps * TAPS * b.tile_bytes);
 #pragma unroll 1
     for (int i = 0; i < p.steps * TAPS; ++i)
-      b.load(smem.b_tile(0, 0) + i * B::BYTES, smem.full(0), i / TAPS * BLOCK_K, i % TAPS, 0);
+      b.load(smem.b_tile(0, 0) + i * B::BYTES, smem.full(0), i / TAPS * BLOCK_K, i % TAPS, origin.inner);
   }
 
   DEVICE void load(u32 stage, Barrier full) {
     full.arrive_expecting(BLOCK_M / 64 * PATCH_BYTES);
 #pragma unroll
     for (int first = 0; first < BLOCK_M; first += 64) {
-      const auto [image, y, x] = square_of(p, origin.row + first);
+      const auto [image, y, x] = pixel_of(p, origin.row + first);
       tma::load(stage + A::offset(first, 0, 0), full, p.a[0],
-                {k, x - p.padding[1], y * p.stride[0] - p.padding[0], image});
+                {origin.inner * p.channels + k, x - p.padding[1], y * p.stride[0] - p.padding[0], image});
     }
     k += BLOCK_K;
   }
@@ -134,7 +134,7 @@ struct Walk : Parts {
 
 DEVICE void produce(const Params& p, Shared smem, const Share& share) {
   Cursor cursor;
-  for (int tile = share.first_tile; tile < p.tiles; tile += share.stride) {
+  for (int tile = share.first_tile; tile < share.end; tile += share.stride) {
     Walk walk(p, share, tile);
     if (tile == share.first_tile) {
       // L2 is coherent, so it is safe to warm even while the previous kernel may be writing the operands.

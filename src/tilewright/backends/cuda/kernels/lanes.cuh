@@ -22,7 +22,9 @@ template <class Operation, class... Arguments> DEVICE auto each(Operation operat
 template <class ElementType, class ValueType, int MOVES, bool DENSE, int ALIGNMENT> struct Form {
   using Element = ElementType;
   using Value = ValueType;
-  struct alignas(ALIGNMENT) Packet { Element at[WIDTH]; };
+  struct alignas(ALIGNMENT) Packet {
+    Element at[WIDTH];
+  };
   static constexpr bool dense = DENSE;
   static constexpr bool moves(int axis) { return MOVES >> axis & 1; }
 };

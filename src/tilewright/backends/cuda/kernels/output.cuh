@@ -8,23 +8,45 @@ struct Pixel {
   int image, y, x;
 };
 
+#ifdef PATCHES
+// Each 64 rows are a square of 8 × 8 pixels, which may overhang the image.
+DEVICE Pixel pixel_of(const Params& p, u32 row) {
+  const auto [band, across] = p.squares_across.divide(row / 64);
+  const auto [image, down] = p.squares_down.divide(band);
+  return {image, 8 * down + int(row / 8 % 8), 8 * across + int(row % 8)};
+}
+
+DEVICE Pixel nearest_pixel(const Params& p, int row) {
+  const auto [image, y, x] = pixel_of(p, row);
+  return {image, min(y, int(p.lines_in_image.value) - 1), min(x, int(p.pixels_in_line.value) - 1)};
+}
+
+DEVICE bool has_row(const Params& p, int row) {
+  const auto [image, y, x] = pixel_of(p, row);
+  return row < p.m && y < p.lines_in_image.value && x < p.pixels_in_line.value;
+}
+#else
 DEVICE Pixel pixel_of(const Params& p, int row) {
   const auto [line, x] = p.pixels_in_line.divide(row);
   const auto [image, y] = p.lines_in_image.divide(line);
   return {image, y, x};
 }
 
+DEVICE Pixel nearest_pixel(const Params& p, int row) { return pixel_of(p, row); }
+DEVICE bool has_row(const Params& p, int row) { return row < p.m; }
+#endif
+
 template <class T> DEVICE T* element(const Params& p, const View& view, const Origin& origin, int row, int column) {
   T* first = static_cast<T*>(view.data) + origin.inner * view.inner + (origin.column + column) * view.column;
   if constexpr (SCATTERED) {
-    const auto [image, y, x] = pixel_of(p, origin.row + row);
+    const auto [image, y, x] = nearest_pixel(p, origin.row + row);
     return first + image * view.outer + y * view.line + x * view.row;
   }
   return first + origin.outer * view.outer + (origin.row + row) * view.row;
 }
 
 DEVICE bool in_bounds(const Params& p, const Origin& origin, int row, int column) {
-  return origin.row + row < p.m && origin.column + column < p.n;
+  return has_row(p, origin.row + row) && origin.column + column < p.n;
 }
 
 // Past an edge this reads the edge, so that callers need no branch.
@@ -58,8 +80,13 @@ DEVICE void store_run(const Params& p, const Origin& origin, int row, int column
 }
 
 template <int COUNT>
-DEVICE void finish_and_store_run(const Params& p, const Origin& origin, int row, int column, Sum (&sums)[COUNT]) {
+DEVICE void finish_run(const Params& p, const Origin& origin, int row, int column, Sum (&sums)[COUNT]) {
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) sums[i] = finish(sums[i], Sides(p, origin, row, column + i).at, p.scalars);
+}
+
+template <int COUNT>
+DEVICE void finish_and_store_run(const Params& p, const Origin& origin, int row, int column, Sum (&sums)[COUNT]) {
+  finish_run(p, origin, row, column, sums);
   store_run<COUNT>(p, origin, row, column, sums);
 }

@@ -69,24 +69,6 @@ template <int CLUSTER> DEVICE void publish_barriers() {
   else __syncthreads();
 }
 
-namespace shared {
-template <class T> DEVICE T& at(u32 address) { return *static_cast<T*>(__cvta_shared_to_generic(address)); }
-
-// Each lane gives the address of one row of four 8 × 8 matrices of 16-bit elements.
-DEVICE void store_matrices(u32 address, const u32 (&pairs)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-               :
-               : "r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-               : "memory");
-}
-DEVICE void load_matrices(u32 address, u32 (&pairs)[4]) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-               : "r"(address)
-               : "memory");
-}
-}  // namespace shared
-
 // Coordinates go fastest axis first. Past a tensor's edge, loads give zeros and stores are dropped.
 namespace tma {
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" : : "l"(&map) : "memory"); }

@@ -12,8 +12,12 @@ using u64 = unsigned long long;
 using i64 = long long;
 using f32 = float;
 using f64 = double;
-struct f16 { u16 bits; };
-struct bf16 { u16 bits; };
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
 
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
@@ -26,7 +30,11 @@ template <int COUNT, class Body> DEVICE void static_for(Body body) {
   }
 }
 
-template <class T, int N> struct alignas(sizeof(T) * N) Vector { T at[N]; };
+template <class T, int N> struct alignas(sizeof(T) * N) Vector {
+  T at[N];
+};
+
+template <class T> DEVICE T& shared_at(u32 address) { return *static_cast<T*>(__cvta_shared_to_generic(address)); }
 
 template <class To, class From> DEVICE To convert(From from) {
   if constexpr (is_same<To, From>) {
@@ -63,7 +71,9 @@ template <class T> DEVICE f32 unpack(u32 pair, int half) { return convert<f32>(T
 // Division by a run-time constant, as a multiply and a shift. Exact for dividends below 2^31.
 struct Divisor {
   u32 value, multiplier, shift;
-  struct Result { int quotient, remainder; };
+  struct Result {
+    int quotient, remainder;
+  };
 
   DEVICE Result divide(u32 dividend) const {
     const u32 quotient = (__umulhi(dividend, multiplier) + dividend) >> shift;
@@ -71,10 +81,14 @@ struct Divisor {
   }
 };
 
-struct alignas(64) TensorMap { u64 opaque[16]; };
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
 
 // Where a block's tile starts: the two batch indices, then the position within that matrix.
-struct Origin { int outer, inner, row, column; };
+struct Origin {
+  int outer, inner, row, column;
+};
 
 // A batch of matrices with any strides, counted in elements. Only images have lines.
 struct View {

@@ -1,74 +1,114 @@
 """A problem on the portable kernel."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 
 from tilewright.backends.cuda import codegen, params
-from tilewright.backends.cuda.choices import GpuChoices
-from tilewright.backends.cuda.instructions import Instruction
-from tilewright.backends.cuda.launch import Launch
+from tilewright.backends.cuda.instructions import Instruction, is_strict_f32
+from tilewright.backends.cuda.launch import Launch, resident_blocks, shared_bytes_each
+from tilewright.backends.cuda.operands import DEPTH, ROWS, Operand
 from tilewright.backends.cuda.order import Grid
+from tilewright.backends.cuda.portable import cost
 from tilewright.backends.cuda.portable.maps import Maps, maps
 from tilewright.backends.cuda.product import Product, product
 from tilewright.backends.cuda.schedule import GpuSchedule
 from tilewright.dtypes import DType, accumulator
-from tilewright.hardware.machine import Gpu
 from tilewright.tiling.parts import Ring, Tile
-from tilewright.tiling.problem import Problem
 from tilewright.tiling.schedule import Price, require
 from tilewright.tiling.tensor import MAX_ALIGNMENT, ceil_div
 
-_TILES = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64))
-_ROW_BYTES = (128, 64)
-
-
-def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
-    for block_m, block_n in _TILES:
-        for row_bytes in _ROW_BYTES:
-            stages = max(2, min(512 // row_bytes, machine.shared_bytes // ((block_m + block_n) * row_bytes), 4))
-            block_k = row_bytes // problem.dtype.itemsize
-            yield GpuChoices(
-                kernel="portable", block_m=block_m, block_n=block_n, block_k=block_k, stages=stages, permute=True
-            )
+# Each tile's warps, down and across.
+TILES = {
+    (128, 256): (2, 4),
+    (256, 128): (2, 4),
+    (128, 128): (2, 4),
+    (128, 64): (2, 2),
+    (64, 128): (2, 2),
+    (64, 64): (2, 2),
+    (32, 64): (2, 2),
+    (32, 32): (2, 2),
+    (16, 64): (1, 4),
+    (64, 16): (4, 1),
+    (16, 16): (1, 1),
+}
+ROW_BYTES = (128, 64)
+_MOST_SUM_REGISTERS, _OTHER_REGISTERS, _GATHER_REGISTERS = 128, 64, 24
 
 
 @dataclass(frozen=True)
 class PortableSchedule(GpuSchedule):
     def __post_init__(self) -> None:
-        c, size = self.choices, self.problem.dtype.itemsize
-        require((c.block_m, c.block_n) in _TILES, f"block_m × block_n must be one of {_TILES}")
-        depths = [row_bytes // size for row_bytes in _ROW_BYTES]
-        require(c.block_k in depths, f"block_k={c.block_k} must be {depths[0]} or {depths[1]} for {self.problem.dtype}")
-        most = 128 * 256 if size == 2 or (self.problem.precision == "tf32" and size == 4) else 128 * 128
-        require(c.block_m * c.block_n <= most, f"a {c.block_m}×{c.block_n} tile does not fit in registers")
+        c, dtype = self.choices, self.problem.dtype
+        require((c.block_m, c.block_n) in TILES, f"block_m × block_n must be one of {tuple(TILES)}")
+        require(not c.widen or is_strict_f32(self.problem), "widen is for fp32 that is not multiplied as TF32")
+        depths = [row_bytes // dtype.itemsize for row_bytes in ROW_BYTES]
+        require(c.block_k in depths, f"block_k={c.block_k} must be {depths[0]} or {depths[1]} for {dtype}")
+        most = _MOST_SUM_REGISTERS if self.instruction.tensor_core else _MOST_SUM_REGISTERS // 2
+        require(self.sum_registers <= most, f"a {c.block_m}×{c.block_n} tile does not fit in registers")
         needed, limit = c.stages * self.stage_bytes, self.machine.shared_bytes
         require(c.stages >= 2 and needed <= limit, f"stages={c.stages} must be from 2 to {limit // self.stage_bytes}")
+        self.product.check_shards(c.block_k)
         self.grid.check()
 
     @cached_property
-    def product(self) -> Product:
-        return product(self.problem, k_major=(True, True))
-
-    @property
     def instruction(self) -> Instruction:
-        tensor_core = self.problem.dtype is not DType.f32 or self.problem.precision == "tf32"
-        return Instruction(self.problem.dtype, tensor_core, self.machine.capability)
+        dtype = DType.f64 if self.choices.widen else self.problem.dtype
+        return Instruction(dtype, self.choices.widen or not is_strict_f32(self.problem), self.machine.capability)
+
+    @cached_property
+    def product(self) -> Product:
+        reads_along_k = not self.instruction.tensor_core
+        return product(self.problem, k_major=(reads_along_k, reads_along_k), shards=self.choices.shards)
 
     @property
     def stage_bytes(self) -> int:
         return (self.choices.block_m + self.choices.block_n) * self.choices.block_k * self.problem.dtype.itemsize
 
+    @cached_property
+    def warps(self) -> tuple[int, int]:
+        c = self.choices
+        return TILES[c.block_m, c.block_n] if self.instruction.tensor_core else (2, 4)
+
     @property
-    def warps(self) -> int:
-        is_small = self.choices.block_m * self.choices.block_n < 128 * 128
-        return 4 if is_small and self.instruction.tensor_core else 8
+    def threads(self) -> int:
+        return 32 * prod(self.warps)
+
+    @property
+    def sum_registers(self) -> int:
+        sum_bytes = accumulator(self.instruction.dtype).itemsize
+        return self.choices.block_m * self.choices.block_n * sum_bytes // 4 // self.threads
+
+    @cached_property
+    def fragment_rows(self) -> tuple[int, int]:
+        """The rows of a and of b that one warp fetches."""
+        c, (down, across) = self.choices, self.warps if self.instruction.tensor_core else (8, 1)
+        return c.block_m // down, c.block_n // across
+
+    @cached_property
+    def blocks_per_sm(self) -> int:
+        c = self.choices
+        held = sum(self.fragment_rows) // 2 if self.instruction.tensor_core else (c.block_m + c.block_n) // 2
+        registers = self.sum_registers + held + _OTHER_REGISTERS + _GATHER_REGISTERS * bool(self.product.gather)
+        return resident_blocks(self.machine, self.threads, registers, c.stages * self.stage_bytes)
+
+    @property
+    def shared_bytes(self) -> int:
+        """A dependent launch takes places as they fall free, so spare ones would let some SMs take too many blocks."""
+        share = ceil_div(self.grid.tiles, self.machine.sms)
+        is_uneven = self.choices.dependent_launch and 1 < share <= self.blocks_per_sm
+        return shared_bytes_each(self.machine, share) if is_uneven else self.choices.stages * self.stage_bytes
+
+    @property
+    def widest_run(self) -> int:
+        """Permuting the columns moves b's rows in its tile, so those must not lie side by side."""
+        return self.product.output.run if self.choices.permute and self.product.b.k_major else 1
 
     @cached_property
     def maps(self) -> Maps:
-        c = self.choices
-        widest_run = MAX_ALIGNMENT // self.problem.out.dtype.itemsize if c.permute else 1
-        return maps(self.instruction, (c.block_m, c.block_n, c.block_k), self.warps, widest_run)
+        c, k_major = self.choices, (self.product.a.k_major, self.product.b.k_major)
+        block = c.block_m, c.block_n, c.block_k
+        return maps(self.instruction, self.problem.dtype, block, self.warps, k_major, self.widest_run)
 
     @cached_property
     def grid(self) -> Grid:
@@ -76,41 +116,39 @@ class PortableSchedule(GpuSchedule):
 
     @property
     def parts(self) -> list[Tile | Ring]:
-        tiles = tuple(map(self.maps.tile, "AB"))
+        tiles = self.maps.a.tile, self.maps.b.tile
         return [*tiles, Ring("ring", tiles, self.choices.stages)]
 
     @property
     def summary(self) -> str:
-        return f"portable kernel: {self.grid.tiles} blocks of {self.warps} warps, each a {self.maps.mma!r}"
+        return f"portable kernel: {self.grid.tiles} blocks of {self.threads // 32} warps, each a {self.maps.a.mma!r}"
 
     @cached_property
     def price(self) -> Price:
-        c, machine, dtype = self.choices, self.machine, self.problem.dtype
-        unit = "tensor cores" if self.instruction.tensor_core else "FMA units"
-        steps, waves = self.product.steps(c.block_k), ceil_div(self.grid.tiles, machine.sms)
-        # Each step ends in a barrier, and no other work hides a tile's first loads or its stores.
-        step = 2 * c.block_m * c.block_n * c.block_k / self.flops_per_cycle + self.stage_bytes / 256 + 60
-        cycles = waves * (steps * step + 1500 + c.block_m * c.block_n * accumulator(dtype).itemsize / 64)
-        limits = {
-            unit: cycles / machine.clock_hz,
-            "L2": self.grid.tiles * steps * self.stage_bytes / machine.l2_bandwidth,
-            "memory": self.problem.least_bytes / machine.memory_bandwidth,
-        }
-        return self.priced(limits, overlap=3)
+        return cost.price(self)
 
     def launch(self) -> Launch:
         c, product = self.choices, self.product
-        whole_pieces = product.depth * self.problem.dtype.itemsize % MAX_ALIGNMENT == 0
         definitions = [
             *["#define IM2COL"] * bool(product.gather),
             *self.maps.definitions(),
-            codegen.constants(STAGES=c.stages, STAGE_BYTES=self.stage_bytes, WHOLE_PIECES=whole_pieces),
+            self.maps.a.struct(_has_whole_pieces(product.b if product.gather else product.a)),
+            self.maps.b.struct(_has_whole_pieces(product.b)),
+            codegen.constants(
+                STAGES=c.stages, STAGE_BYTES=self.stage_bytes, BLOCKS_PER_SM=self.blocks_per_sm, SHARDED=c.shards > 1
+            ),
             *product.output.definitions(self.maps.run),
         ]
         fields = product.view_fields() | product.output.fields() | self.grid.fields(self.machine.sms)
         fields["steps"] = params.int32(product.steps(c.block_k))
+        fields["steps_in_shard"] = params.int32(product.steps_in_shard(c.block_k))
         if product.gather:
             height, width = map(params.int32, product.a.tensor.shape[1:3])
             fields |= product.gather.fields(c.block_k) | {"height": height, "width": width}
-        shape = self.grid.tiles, 32 * self.warps, c.stages * self.stage_bytes
+        shape = self.grid.tiles, self.threads, self.shared_bytes
         return Launch("contraction", "portable.cuh", definitions, fields, *shape, dependent=c.dependent_launch)
+
+
+def _has_whole_pieces(operand: Operand) -> bool:
+    tensor = operand.tensor
+    return tensor.shape[DEPTH if operand.k_major else ROWS] * tensor.dtype.itemsize % MAX_ALIGNMENT == 0
