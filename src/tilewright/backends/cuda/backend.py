@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from functools import lru_cache
 
-from tilewright.backends.cuda import direct, gemv, launch, nvrtc
+from tilewright.backends.cuda import diagonal, direct, gemv, launch, nvrtc
 from tilewright.backends.cuda.choices import GpuChoices
+from tilewright.backends.cuda.diagonal import DiagonalSchedule
 from tilewright.backends.cuda.direct import DirectSchedule
 from tilewright.backends.cuda.gemv import GemvSchedule
 from tilewright.backends.cuda.hopper import candidates as hopper
@@ -29,6 +30,7 @@ _MAX_EXTENT = 2**31 - 1024  # coordinates are 32-bit, and tiles overhang
 _SCHEDULES: dict[str, type[GpuSchedule]] = {
     "wgmma": HopperSchedule,
     "gemv": GemvSchedule,
+    "diagonal": DiagonalSchedule,
     "direct": DirectSchedule,
     "portable": PortableSchedule,
 }
@@ -38,6 +40,7 @@ _PRODUCTS_ONLY = (*_WGMMA_ONLY, *_PORTABLE_ONLY, "shards", "block_k", "stages")
 _IGNORED = {
     "wgmma": _PORTABLE_ONLY,
     "gemv": (*_WGMMA_ONLY, *_PORTABLE_ONLY, "shards"),
+    "diagonal": _PRODUCTS_ONLY,
     "direct": _PRODUCTS_ONLY,
     "portable": _WGMMA_ONLY,
 }
@@ -57,7 +60,7 @@ def _check(problem: Problem, machine: Gpu) -> None:
 def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
     _check(problem, machine)
     has_wgmma = machine.capability == 90 and suits_wgmma(problem)
-    for family in [hopper] * has_wgmma + [gemv, direct, portable]:
+    for family in [hopper] * has_wgmma + [gemv, diagonal, direct, portable]:
         yield from family.candidates(problem, machine)
 
 

@@ -9,7 +9,7 @@ from tilewright.tiling.schedule import Choices
 
 
 class GpuChoices(Choices, frozen=True, kw_only=True):
-    kernel: Literal["wgmma", "gemv", "direct", "portable"] = "wgmma"
+    kernel: Literal["wgmma", "gemv", "diagonal", "direct", "portable"] = "wgmma"
     block_m: Count
     block_n: Count
     block_k: Count = 64
