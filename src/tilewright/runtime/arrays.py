@@ -141,9 +141,15 @@ class _Torch(Library):
             torch.device(str(device).replace("rocm", "cuda")),
         )
 
+        # Inductor's allocators take a third of the time, but know only the current device.
+        if where.type == "cpu" or (where.type == "cuda" and torch.cuda.device_count() == 1):
+            empty = partial(getattr(torch._C._dynamo.guards, f"_empty_strided_{where.type}"), shape, strides, dtype)
+        else:
+            empty = partial(torch.empty_strided, shape, strides, dtype=dtype, device=where)
+
         def allocate() -> Any:
             try:
-                return torch.empty_strided(shape, strides, dtype=dtype, device=where)
+                return empty()
             except RuntimeError as error:
                 raise _out_of_memory(tensor, device) from error
 
