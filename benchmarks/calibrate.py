@@ -47,7 +47,7 @@ def compiled_choices(name, machine, cheapest, sampled):
     decision, rng = search(backend, problems()[name], machine), random.Random(name)
     ranked = [decision.schedule, *decision.runners_up]
     close = [each for each in reversed(ranked) if each.price.seconds < 2 * ranked[0].price.seconds]
-    methods = {(each.choices.kernel, each.choices.shards > 1, each.choices.widen): each for each in close}
+    methods = {(c.kernel, c.shards > 1, c.widen, c.resident): each for each in close for c in [each.choices]}
     rest = ranked[cheapest : 4 * cheapest]
     others = [*rng.sample(rest, min(sampled, len(rest))), *methods.values()] if sampled else []
     picked = list(dict.fromkeys(each.choices for each in ranked[:cheapest] + others))

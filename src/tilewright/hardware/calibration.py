@@ -41,6 +41,8 @@ class HopperCosts(Record, frozen=True):
     l2_straddling: float
     l2_write: float
     straddling_write: float
+    hot_per_kib: float  # for L2 to serve an operand that lies in one slice
+    hot_kib: float  # the size from which it spreads over more
     memory_read: float
     repeated_read: float
     idle_sms: float  # for the share of the SMs that ask for nothing
@@ -91,6 +93,8 @@ class PortableCosts(Record, frozen=True):
     operation: float  # on 1,024 values
     # Traffic, as ratios to the time at the machine's bandwidths
     l2: float
+    hot_per_kib: float  # for L2 to serve an operand that lies in one slice
+    hot_kib: float  # the size from which it spreads over more
     memory_read: float
     memory_write: float
     step_overlap: float

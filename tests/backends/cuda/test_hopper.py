@@ -116,6 +116,15 @@ def test_patches(x, w, geometry, block_m, pingpong):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("overrides", [{"group_n": 1, "pingpong": True}, {"group_n": 2, "block_m": 256}], ids=str)
+@pytest.mark.parametrize("b", ["transposed", "dense"])
+@pytest.mark.parametrize(("n", "k"), [(136, 200), (8, 24)])
+def test_a_resident_b_serves_every_tile(overrides, b, n, k):
+    options = {"storages": ("dense", b, "dense"), "bias": (n,), "overrides": {"resident": True, **overrides}}
+    check_matmul((40_001, k), (k, n), device="cuda", dtypes=("bf16",) * 3, residual="dense", **options)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("slots", [1, 0])
 @pytest.mark.parametrize(("x", "w"), [((5, 96, 14, 19), (96, 16, 3, 3)), ((2, 2240, 9, 7), (4480, 16, 2, 3))])
 def test_patches_keep_to_their_group(x, w, slots):

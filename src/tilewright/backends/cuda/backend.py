@@ -34,7 +34,7 @@ _SCHEDULES: dict[str, type[GpuSchedule]] = {
     "direct": DirectSchedule,
     "portable": PortableSchedule,
 }
-_WGMMA_ONLY = ("slots", "group_m", "group_n", "split_k", "pingpong", "swap", "patches")
+_WGMMA_ONLY = ("slots", "group_m", "group_n", "split_k", "pingpong", "swap", "patches", "resident")
 _PORTABLE_ONLY = ("permute", "widen")
 _PRODUCTS_ONLY = (*_WGMMA_ONLY, *_PORTABLE_ONLY, "shards", "block_k", "stages")
 _IGNORED = {

@@ -22,6 +22,7 @@ class GpuChoices(Choices, frozen=True, kw_only=True):
     pingpong: bool = False
     swap: bool = False  # computes outᵀ = b · aᵀ, so that a small m becomes the instruction's narrow side
     patches: bool = False  # a convolution loads each pixel once for all taps, and keeps its filters resident
+    resident: bool = False  # a block loads all of b once, and keeps it for each of its tiles
     permute: bool = False  # gives each thread of the portable kernel adjacent columns, for wide stores
     widen: bool = False  # multiplies fp32 on the fp64 tensor cores
     dependent_launch: bool = True

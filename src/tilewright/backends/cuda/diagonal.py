@@ -34,7 +34,7 @@ def _even_part(extent: int, most: int) -> int:
 def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
     if isinstance(problem, Conv) and problem.groups > 1 and problem.b.shape[1] <= _OCTET and problem.out.size:
         _, filters, height, _ = problem.out.shape
-        for lines in (8, 4, 2):
+        for lines in (8, 4):
             for octets in (8, 4, 2):
                 block_m = _PIXELS * _even_part(height, lines)
                 block_n = _OCTET * round_up(_even_part(ceil_div(filters, _OCTET), octets), 2)  # whole sectors
@@ -143,13 +143,13 @@ class DiagonalSchedule(GpuSchedule):
         rounds = ceil_div(self.tiles, self.blocks_in_slab)
         tiles = rounds * ceil_div(self.slabs * self.blocks_in_slab, machine.sms)  # of the busiest SM
         flops = 2 * c.block_m * c.block_n * _OCTET * self.weight_registers
-        fetched = lines * _PIXELS * round_up(self.conv.b.shape[3], 2) * c.block_n * 2
-        finishing = c.block_m * c.block_n * (8 + operations(self.conv.epilogue.expr)) / 128
-        work = flops / self.flops_per_cycle + (fetched + 4 * self.shared_bytes) / SHARED_BYTES_PER_CYCLE + finishing
+        finishing = c.block_m * c.block_n * operations(self.conv.epilogue.expr) / 128
+        work = flops / self.flops_per_cycle + 2.5 * self.shared_bytes / SHARED_BYTES_PER_CYCLE + finishing
+        pixel_bytes = 2 * c.block_n + 64  # a request costs L2 as much as two sectors
         limits = {
             "SMs": tiles * work / machine.clock_hz,
-            "latency": (rounds + 0.5) * 1e-6,
-            "L2": self.slabs * self.tiles * lines * across * c.block_n * 2 / machine.l2_bandwidth,
+            "latency": (rounds - 0.5) * 1e-6,
+            "L2": self.slabs * self.tiles * lines * across * pixel_bytes / machine.l2_bandwidth,
             "memory": self.conv.least_bytes / machine.memory_bandwidth,
         }
         return self.priced(limits, overlap=3)

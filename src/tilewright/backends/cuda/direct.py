@@ -135,8 +135,13 @@ class DirectSchedule(GpuSchedule):
         loads = r * self.span * self.inputs
         instructions = depth * c.block_n * (c.block_m + 0.5) + loads * (1 + 8 / self.load_run) + 20 * c.block_m + 60
         threads = self.strips * self.slabs * self.team.n
+        # A warp's access takes a cycle for each line. Along pixels, its threads are a whole strip apart.
+        apart = self.load_run if self.team.n > 1 else c.block_m * self.conv.horizontal.stride
+        lines = (loads / self.load_run + c.block_m) * min(32, ceil_div(apart * self.conv.a.dtype.itemsize, 4))
         limits = {
+            "L1": 1.5 * lines * threads / 32 / machine.sms / machine.clock_hz,
             "FMA units": 2.2 * instructions * max(threads / machine.sms / 128, 1) / machine.clock_hz,
+            "latency": ceil_div(self.strips, self.blocks_in_slab * self.team.m) * r * 0.8e-6,
             "memory": self.conv.least_bytes / machine.memory_bandwidth,
         }
         return self.priced(limits, overlap=2)

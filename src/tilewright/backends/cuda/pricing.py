@@ -18,6 +18,11 @@ def longest(p: float, *times: Any) -> Any:
     return sum(time**p for time in times) ** (1 / p)
 
 
+def hot_spot(demand: Any, costs: Any) -> Any:
+    """A small b lies in few slices of L2, which must then serve every reading of it."""
+    return costs.hot_per_kib * demand.b_readings * demand.b_kib / (1 + demand.b_kib / costs.hot_kib) ** 2
+
+
 @lru_cache(64)
 def operations(expr: Expr) -> int:
     return sum(1 if node.op in _ARITHMETIC else _FUNCTION_OPERATIONS for node in nodes(expr) if node.args)

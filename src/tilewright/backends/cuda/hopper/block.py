@@ -110,8 +110,15 @@ class Block:
 
 @lru_cache(8192)
 def block(
-    c: GpuChoices, dtype: DType, out_dtype: DType, a_k_major: bool, b_k_major: bool, patches: Patches | None
+    c: GpuChoices,
+    dtype: DType,
+    out_dtype: DType,
+    a_k_major: bool,
+    b_k_major: bool,
+    patches: Patches | None,
+    kept_steps: int,
 ) -> Block:
+    """`kept_steps` are those of a resident b."""
     team = warps(c.block_m, c.block_n, c.pingpong)
     group = Group("blocks of a cluster", c.group_m, c.group_n, c.split_k, multicast=c.group_m * c.group_n > 1)
     require(c.block_k in depths(dtype), f"block_k={c.block_k} must be one of {depths(dtype)} for {dtype}")
@@ -135,4 +142,8 @@ def block(
         require(group.size * c.shards == 1, "patches go with neither multicast, split_k nor shards")
         a = patches.tile(c.block_m // ATOM_ROWS)
         return Block(team, group, a, b, Ring("ring", (a.tile,), c.stages), slot, staging, patches.weights(c.block_n))
+    if c.resident:
+        is_plain = c.group_m * c.split_k * c.shards == 1 and not c.swap
+        require(is_plain, "resident goes with neither group_m, split_k, shards nor swap")
+        return Block(team, group, a, b, Ring("ring", (a.tile,), c.stages), slot, staging, b.repeated(kept_steps))
     return Block(team, group, a, b, Ring("ring", (a.tile, b.tile), c.stages), slot, staging, None)

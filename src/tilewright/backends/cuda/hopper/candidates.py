@@ -29,19 +29,25 @@ _ENOUGH_BYTES = 1536  # of each row, in flight
 
 @lru_cache(8192)
 def _filled(
-    c: GpuChoices, dtype: DType, out_dtype: DType, budget: int, stages_side: bool, gather: Gather | None = None
+    c: GpuChoices,
+    dtype: DType,
+    out_dtype: DType,
+    budget: int,
+    stages_side: bool,
+    gather: Gather | None = None,
+    kept_steps: int = 0,
 ) -> GpuChoices:
     """`c` with the slots that its output wants, and then all the stages that fit in `budget`."""
     if c.shards > 1:
         out_dtype, stages_side = accumulator(dtype), False
     try:
         patches = Patches(gather, dtype, c.block_k) if gather else None
-        bare = block(c, dtype, out_dtype, True, True, patches)
+        bare = block(c, dtype, out_dtype, True, True, patches, kept_steps)
     except PlanError:
         return c  # the search records the reason
     if c.slots:
         c = replace(c, slots=bare.chunks if stages_side else min(bare.chunks, 4096 // bare.slot.nbytes))
-        bare = block(c, dtype, out_dtype, True, True, patches)
+        bare = block(c, dtype, out_dtype, True, True, patches, kept_steps)
     more = (budget - bare.shared_bytes) // (bare.stage_pitch + 16)
     return replace(c, stages=max(2, min(c.stages + more, _ENOUGH_BYTES // (c.block_k * dtype.itemsize), MAX_STAGES)))
 
@@ -61,8 +67,7 @@ def _along_k(base: GpuChoices, tiles: int, steps: int, machine: Gpu) -> Iterator
 
 
 def _shapes(seen: Product, machine: Gpu, swap: bool) -> Iterator[GpuChoices]:
-    (batch, m, n), out = seen.output.extents, seen.output.out
-    row_major = out.is_contiguous_along(-1) and out.dtype.itemsize <= 4 and not seen.output.scattered
+    (batch, m, n), row_major = seen.output.extents, _is_row_major(seen)
     block_k = _depth(seen)
     steps = seen.steps(block_k)
     heights = [height for height in (64, 128, 192, 256) if height < m + 64 or height == 64]
@@ -86,6 +91,26 @@ def _shapes(seen: Product, machine: Gpu, swap: bool) -> Iterator[GpuChoices]:
             yield replace(base, group_m=group_m, group_n=group_n)
             if tiles > machine.sms and block_m <= 128:
                 yield replace(base, group_m=group_m, group_n=group_n, pingpong=True)
+
+
+def _with_resident_b(seen: Product, machine: Gpu) -> Iterator[GpuChoices]:
+    """Tall products, whose blocks would otherwise read the same b again and again."""
+    (batch, m, n), depth = seen.output.extents, _depth(seen)
+    slots = int(_is_row_major(seen))
+    for group_n in (1, 2) if batch == 1 and not seen.gather and m > 64 * machine.sms // 2 else ():
+        needed = ceil_div(n, group_n)
+        for block_n in dict.fromkeys(round_up(needed, multiple) for multiple in (16, 32, 64)):
+            if 64 * (group_n - 1) <= needed <= _WIDTHS[-1] and needed * seen.depth < machine.shared_bytes // 2:
+                base = GpuChoices(
+                    block_m=64, block_n=block_n, block_k=depth, stages=2, slots=slots, group_n=group_n, resident=True
+                )
+                for block_m, pingpong in (64, True), (128, True), (128, False), (256, False):
+                    yield replace(base, block_m=block_m, pingpong=pingpong)
+
+
+def _is_row_major(seen: Product) -> bool:
+    out = seen.output.out
+    return out.is_contiguous_along(-1) and out.dtype.itemsize <= 4 and not seen.output.scattered
 
 
 def _depth(seen: Product) -> int:
@@ -114,6 +139,8 @@ def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
         stages_side = stageable_side(seen.output) is not None
         for shape in _on_patches(seen):
             yield _filled(shape, *dtypes, machine.shared_bytes, stages_side, seen.gather)
+        for shape in () if swap else _with_resident_b(seen, machine):
+            yield _filled(shape, *dtypes, machine.shared_bytes, stages_side, kept_steps=seen.steps(shape.block_k))
         for shape in _shapes(seen, machine, swap):
             yield _filled(shape, *dtypes, machine.shared_bytes, stages_side)
             if shape.block_m + shape.block_n <= 192 and not shape.pingpong:  # leaves room for the next launch

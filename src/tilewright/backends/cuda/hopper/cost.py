@@ -14,6 +14,7 @@ from tilewright.backends.cuda.pricing import (
     GATHER_OPERATIONS,
     KIB,
     SHARED_BYTES_PER_CYCLE,
+    hot_spot,
     longest,
     operations,
     straddling,
@@ -60,6 +61,8 @@ class Demand(NamedTuple):
     memory_read: float
     memory_write: float
     repeated_read: float  # the reading of lines that other clusters ask for too
+    b_kib: float
+    b_readings: float
     cold: float  # the share of the loads that go to memory
     # One tile's epilogue
     slots: int
@@ -79,8 +82,10 @@ def demand(schedule: HopperSchedule) -> Demand:
     row_bytes = c.block_k * schedule.problem.dtype.itemsize
     instructions = taps * row_bytes // STEP_BYTES
     a_rows, b_rows = c.block_m // group.sharing_a, c.block_n // group.sharing_b
+    if block.weights:
+        b_rows = 0
     if patches:
-        a_rows, b_rows, m = atoms * prod(patches.box[1:]), 0, grid.down * grid.rows
+        a_rows, m = atoms * prod(patches.box[1:]), grid.down * grid.rows
 
     # Rows past an edge are not loaded.
     loads = schedule.tiles * group.size * steps * row_bytes
@@ -126,6 +131,8 @@ def demand(schedule: HopperSchedule) -> Demand:
         memory_read=read * per_memory_byte,
         memory_write=written * min(1, written / machine.l2_bytes) * per_memory_byte,  # a small output stays in L2
         repeated_read=repeated * per_memory_byte,
+        b_kib=schedule.problem.b.distinct_bytes / KIB,
+        b_readings=0 if c.swap else b_bytes / (schedule.problem.b.distinct_bytes or 1),
         cold=min(1, read / (a_bytes + b_bytes or 1)),
         slots=block.chunks * (c.slots > 0),
         staged_kib=stored_kib * schedule.tma_store,
@@ -162,6 +169,7 @@ def cycles(d: Demand, k: HopperCosts) -> tuple[Any, dict[str, Any]]:
     overlapping = {
         "SMs": main_loop + later_tiles,
         "L2": l2 + k.l2_write * d.l2_write + k.straddling_write * d.straddling_write,
+        "one part of L2": hot_spot(d, k),
         "memory": reading + k.memory_write * d.memory_write,
         "power": energy + k.power_l2 * l2,
     }

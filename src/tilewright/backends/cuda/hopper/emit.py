@@ -83,6 +83,7 @@ def _definitions(schedule: HopperSchedule) -> list[str]:
             STAGES=block.ring.stages,
             STAGE_PITCH=block.stage_pitch,
             PATCH_BYTES=patches.nbytes if patches else 0,
+            RESIDENT=block.weights is not None,
             WEIGHTS_OFFSET=block.weights_offset,
             TAPS=block.a.tile.shape[2] if patches else 1,
             RING_OFFSET=block.ring_offset,

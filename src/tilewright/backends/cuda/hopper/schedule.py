@@ -61,6 +61,9 @@ class HopperSchedule(GpuSchedule):
                 gather.channels % c.block_k == 0,
                 f"block_k={c.block_k} must divide a group's {gather.channels} channels",
             )
+        if c.resident:
+            is_shared = not gather and self.grid.batch * self.grid.across <= 1
+            require(is_shared, "resident needs one matrix b, whose columns block_n × group_n covers")
         if c.patches:
             self._check_patches()
         elif gather:
@@ -100,9 +103,8 @@ class HopperSchedule(GpuSchedule):
     @cached_property
     def block(self) -> Block:
         a, b = self.operands
-        return block(
-            self.choices, self.problem.dtype, self.product.output.out.dtype, a.k_major, b.k_major, self.patches
-        )
+        dtypes, kept_steps = (self.problem.dtype, self.product.output.out.dtype), self.k_steps * self.choices.resident
+        return block(self.choices, *dtypes, a.k_major, b.k_major, self.patches, kept_steps)
 
     @cached_property
     def k_steps(self) -> int:

@@ -1,11 +1,12 @@
 """Tiles in shared memory as TMA writes them and wgmma reads them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from math import gcd
 
 from tilewright.dtypes import DType
-from tilewright.layout import Layout, Swizzle
+from tilewright.layout import Layout, Swizzle, size
+from tilewright.layout.core import concatenate
 from tilewright.tiling.parts import Tile
 
 WIDEST_ROW_BYTES = 128
@@ -40,6 +41,10 @@ class OperandTile:
         depth = self.tile.shape[1]
         return (depth, self.box_rows) if self.k_major else (self.box_rows, depth)
 
+    def repeated(self, steps: int) -> Tile:
+        """(row, k, step)."""
+        return replace(self.tile, layout=concatenate(*self.tile.layout.modes, Layout(steps, size(self.tile.layout))))
+
     def lines(self, rows: float) -> float:
         """The pieces of memory that TMA reads for so many of the tile's rows."""
         return rows if self.k_major else rows / self.box_rows * self.tile.shape[1]
@@ -47,12 +52,12 @@ class OperandTile:
     @property
     def descriptor(self) -> int:
         """wgmma's matrix descriptor, without the address. It steps between groups of eight swizzled rows."""
-        layout, size = self.tile.layout, self.tile.dtype.itemsize
+        layout, width = self.tile.layout, self.tile.dtype.itemsize
         if self.k_major:
-            leading, stride = 16, layout.modes[0](8) * size
+            leading, stride = 16, layout.modes[0](8) * width
         else:
-            leading, stride = layout(self.box_rows, 0) * size, layout(0, 8) * size
-        return leading // 16 << 16 | stride // 16 << 32 | _DESCRIPTOR_SWIZZLES[self.box[0] * size] << 62
+            leading, stride = layout(self.box_rows, 0) * width, layout(0, 8) * width
+        return leading // 16 << 16 | stride // 16 << 32 | _DESCRIPTOR_SWIZZLES[self.box[0] * width] << 62
 
 
 @cache

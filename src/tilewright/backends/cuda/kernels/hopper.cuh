@@ -27,11 +27,9 @@ struct Shared {
   u32 base;
 
   DEVICE u32 stage(int index) const { return base + RING_OFFSET + index * STAGE_PITCH; }
-#ifdef PATCHES
-  DEVICE u32 b_tile(int, int step) const { return base + WEIGHTS_OFFSET + step * TAPS * B::BYTES; }
-#else
-  DEVICE u32 b_tile(int index, int) const { return stage(index) + A::BYTES; }
-#endif
+  DEVICE u32 b_tile(int index, int step) const {
+    return RESIDENT ? base + WEIGHTS_OFFSET + step * TAPS * B::BYTES : stage(index) + A::BYTES;
+  }
   DEVICE Barrier full(int stage) const { return barrier(stage); }
   DEVICE Barrier empty(int stage) const { return barrier(STAGES + stage); }
   DEVICE Barrier turn(int consumer) const { return barrier(2 * STAGES + consumer); }

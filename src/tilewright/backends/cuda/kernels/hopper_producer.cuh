@@ -51,6 +51,14 @@ struct Parts {
         origin(share.locate(p, tile)),
         a(p.a, p.m, origin.row, share.rank_n(), (1 | 1 << GROUP_M) << share.rank_m()),
         b(p.b, p.n, origin.column, share.rank_m(), 3 << GROUP_M * share.rank_n()) {}
+
+  // All of b counts towards the first stage, so no consumer starts without it.
+  DEVICE void load_resident(Shared smem) const {
+    smem.full(0).expect(p.steps * TAPS * b.tile_bytes);
+#pragma unroll 1
+    for (int i = 0; i < p.steps * TAPS; ++i)
+      b.load(smem.b_tile(0, 0) + i * B::BYTES, smem.full(0), i / TAPS * BLOCK_K, i % TAPS, origin.inner);
+  }
 };
 
 // A Walk goes along k for one tile, a stage at each call of `load`.
@@ -61,14 +69,6 @@ struct Walk : Parts {
   using Parts::Parts;
 
   DEVICE void prefetch(int) const {}
-
-  // The filters count towards the first stage, so no consumer starts without them.
-  DEVICE void load_resident(Shared smem) const {
-    smem.full(0).expect(p.steps * TAPS * b.tile_bytes);
-#pragma unroll 1
-    for (int i = 0; i < p.steps * TAPS; ++i)
-      b.load(smem.b_tile(0, 0) + i * B::BYTES, smem.full(0), i / TAPS * BLOCK_K, i % TAPS, origin.inner);
-  }
 
   DEVICE void load(u32 stage, Barrier full) {
     full.arrive_expecting(BLOCK_M / 64 * PATCH_BYTES);
@@ -124,9 +124,10 @@ struct Walk : Parts {
   }
 
   DEVICE void load(u32 stage, Barrier full) {
-    full.arrive_expecting(a.tile_bytes + b.tile_bytes);
+    full.arrive_expecting(a.tile_bytes + (RESIDENT ? 0 : b.tile_bytes));
     a.load(stage, full, k, origin.inner * p.a_batched[1], origin.outer * p.a_batched[0]);
-    b.load(stage + A::BYTES, full, k, origin.inner * p.b_batched[1], origin.outer * p.b_batched[0]);
+    if constexpr (!RESIDENT)
+      b.load(stage + A::BYTES, full, k, origin.inner * p.b_batched[1], origin.outer * p.b_batched[0]);
     k += BLOCK_K;
   }
 };
@@ -141,9 +142,7 @@ DEVICE void produce(const Params& p, Shared smem, const Share& share) {
 #pragma unroll 1
       for (int ahead = 0; ahead < min(share.steps, p.prefetch_steps); ++ahead) walk.prefetch(ahead);
       wait_for_previous_kernel();
-#ifdef PATCHES
-      walk.load_resident(smem);
-#endif
+      if constexpr (RESIDENT) walk.load_resident(smem);
     }
 #pragma unroll 1
     for (int step = 0; step < share.steps; ++step, cursor.advance()) {

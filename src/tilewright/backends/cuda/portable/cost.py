@@ -8,6 +8,7 @@ from tilewright.backends.cuda.pricing import (
     GATHER_OPERATIONS,
     KIB,
     SHARED_BYTES_PER_CYCLE,
+    hot_spot,
     longest,
     operations,
     traffic,
@@ -44,6 +45,8 @@ class Demand(NamedTuple):
     l2: float
     memory_read: float
     memory_write: float
+    b_kib: float
+    b_readings: float
     cold: float  # the share of the loads that go to memory
     # One block's epilogue
     sectors: float
@@ -92,6 +95,8 @@ def demand(schedule: PortableSchedule) -> Demand:
         l2=loaded * machine.clock_hz / machine.l2_bandwidth,
         memory_read=read * machine.clock_hz / machine.memory_bandwidth,
         memory_write=written * c.shards * machine.clock_hz / machine.memory_bandwidth,
+        b_kib=schedule.problem.b.distinct_bytes / KIB,
+        b_readings=grid.down,
         cold=min(1, read / (loaded or 1)),
         sectors=_sectors(schedule, rows, columns),
         operations=(work + 2) * c.block_m * c.block_n / KIB,
@@ -110,6 +115,7 @@ def cycles(d: Demand, k: PortableCosts) -> tuple[Any, dict[str, Any]]:
         "SMs": d.blocks * (d.steps * step + epilogue + k.block),
         "latency": d.rounds * (k.fill + d.steps * longest(k.step_overlap, alone, latency / (d.stages - 1)) + epilogue),
         "L2": k.l2 * d.l2,
+        "one part of L2": hot_spot(d, k),
         "memory": k.memory_read * d.memory_read + k.memory_write * d.memory_write,
     }
     return longest(k.kernel_overlap, *overlapping.values()) + k.launch, overlapping | {"launch": k.launch}
