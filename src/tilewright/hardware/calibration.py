@@ -73,7 +73,6 @@ class PortableCosts(Record, frozen=True):
     launch: float
     # One step of one block: ratios to the times at the peak rates, and then the costs of instructions
     tensor_scale: float
-    f64_scale: float
     fma_scale: float
     shared_scale: float
     conversion: float

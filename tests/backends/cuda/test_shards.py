@@ -37,3 +37,8 @@ def test_convolution(dtype, overrides, channels_last):
     options = {"bias": True, "residual": True, "channels_last": (channels_last,) * 3, "padding": (1, 1, 1, 1)}
     overrides = {**overrides, "shards": 5}
     check_conv2d((2, 640, 7, 9), (50, 320, 3, 3), device="cuda", dtypes=(dtype,) * 3, overrides=overrides, **options)
+
+
+def test_a_deep_product_can_be_pinned_to_no_cut_at_all():
+    plan = tw.plan("64x512x65536", machine="h100", overrides={"kernel": "wgmma", "shards": 1, "slots": 2})
+    assert "split_k=1 shards=1" in plan.explain()

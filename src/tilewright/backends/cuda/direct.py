@@ -30,9 +30,12 @@ def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
     """`block_m` and `block_n` are one thread's pixels and filters."""
     if isinstance(problem, Conv) and problem.groups > 1 and problem.b.shape[1] <= _WIDEST_GROUP:
         filters, group_filters = problem.b.shape[0], problem.extents[2]
-        for run in (8, 4, 2, 1) if problem.a.is_contiguous_along(1) else (gcd(group_filters, 4),):
+        is_channels_last = problem.a.is_contiguous_along(1)
+        # Along pixels, a warp's threads are a whole strip apart, and long strips would scatter its loads.
+        strips = [n for n in (8, 4, 2, 1) if is_channels_last or n * problem.a.dtype.itemsize <= MAX_ALIGNMENT]
+        for run in (8, 4, 2, 1) if is_channels_last else (gcd(group_filters, 4),):
             if filters % run == 0:
-                yield from (GpuChoices(kernel="direct", block_m=pixels, block_n=run) for pixels in (8, 4, 2, 1))
+                yield from (GpuChoices(kernel="direct", block_m=pixels, block_n=run) for pixels in strips)
 
 
 def image_fields(conv: Conv) -> dict[str, params.Field]:
@@ -135,13 +138,9 @@ class DirectSchedule(GpuSchedule):
         loads = r * self.span * self.inputs
         instructions = depth * c.block_n * (c.block_m + 0.5) + loads * (1 + 8 / self.load_run) + 20 * c.block_m + 60
         threads = self.strips * self.slabs * self.team.n
-        # A warp's access takes a cycle for each line. Along pixels, its threads are a whole strip apart.
-        apart = self.load_run if self.team.n > 1 else c.block_m * self.conv.horizontal.stride
-        lines = (loads / self.load_run + c.block_m) * min(32, ceil_div(apart * self.conv.a.dtype.itemsize, 4))
         limits = {
-            "L1": 1.5 * lines * threads / 32 / machine.sms / machine.clock_hz,
             "FMA units": 2.2 * instructions * max(threads / machine.sms / 128, 1) / machine.clock_hz,
-            "latency": ceil_div(self.strips, self.blocks_in_slab * self.team.m) * r * 0.8e-6,
+            "latency": ceil_div(self.strips, self.blocks_in_slab * self.team.m) * (r + 1) * 0.7e-6,
             "memory": self.conv.least_bytes / machine.memory_bandwidth,
         }
         return self.priced(limits, overlap=2)

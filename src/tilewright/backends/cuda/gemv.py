@@ -72,8 +72,8 @@ class GemvSchedule(GpuSchedule):
         c, machine, k = self.choices, self.machine, self.product.depth
         loaded = (min(c.block_m, self.product.output.extents[1]) + c.block_n) * k * 2
         limits = {
-            "latency": ceil_div(k, c.stages * c.block_k) * 0.3e-6 - 0.18e-6,
-            "starting blocks": self.grid.tiles / machine.sms * 0.3e-6,
+            "latency": ceil_div(k, c.stages * c.block_k) * 0.3e-6 - 0.24e-6,
+            "later blocks": max(0, self.grid.tiles / machine.sms - 1) * 0.3e-6,
             "L2": ceil_div(self.grid.tiles, machine.sms) * loaded / 50 / machine.clock_hz,
             "memory": self.problem.least_bytes / machine.memory_bandwidth,
         }

@@ -81,8 +81,8 @@ def _shapes(seen: Product, machine: Gpu, swap: bool) -> Iterator[GpuChoices]:
             continue  # small tiles only serve to fill the SMs
         base = GpuChoices(block_m=block_m, block_n=block_n, block_k=block_k, stages=2, swap=swap)
         yield from _along_k(base, tiles, steps, machine)
-        if _idles(tiles, steps, machine):
-            continue
+        if _idles(tiles, steps, machine) and block_n > 32:
+            continue  # narrower tiles would at least make more blocks
         base = replace(base, slots=int(row_major and block_n % 16 == 0))
         pairs = [(2, 1)] * (down > 1) + [(1, 2)] * (across > 1) if tiles >= machine.sms / 4 else []
         # Over many waves, multicast was never measured to lose, unless it leaves a block without a partner.

@@ -13,7 +13,6 @@ from tilewright.backends.cuda.pricing import (
     operations,
     traffic,
 )
-from tilewright.dtypes import DType
 from tilewright.hardware.calibration import PortableCosts, portable_costs
 from tilewright.tiling.schedule import Price
 from tilewright.tiling.tensor import MAX_ALIGNMENT, ceil_div
@@ -34,7 +33,6 @@ class Demand(NamedTuple):
     stages: int
     # One step of one block
     tensor: float
-    tensor_f64: float
     fma: float
     shared: float
     fetches: float
@@ -84,8 +82,7 @@ def demand(schedule: PortableSchedule) -> Demand:
         warps=warps,
         steps=steps,
         stages=c.stages,
-        tensor=arithmetic * (instruction.tensor_core and instruction.dtype is not DType.f64),
-        tensor_f64=arithmetic * (instruction.dtype is DType.f64),
+        tensor=arithmetic * instruction.tensor_core,
         fma=arithmetic * (not instruction.tensor_core),
         shared=(sum(fetched) * size + schedule.stage_bytes) / SHARED_BYTES_PER_CYCLE,
         fetches=sum(count / each for count, each in zip(fetched, per_fetch, strict=True)),
@@ -105,7 +102,7 @@ def demand(schedule: PortableSchedule) -> Demand:
 
 def cycles(d: Demand, k: PortableCosts) -> tuple[Any, dict[str, Any]]:
     """The total, and each limit alone. Blocks that share an SM hide each other's waits, but not each other's work."""
-    arithmetic = k.tensor_scale * d.tensor + k.f64_scale * d.tensor_f64 + k.fma_scale * d.fma
+    arithmetic = k.tensor_scale * d.tensor + k.fma_scale * d.fma
     issue = k.fetch * d.fetches + k.copy * d.copies + k.gathered_copy * d.gathered_copies
     step = longest(k.step_overlap, arithmetic, k.shared_scale * d.shared, k.conversion * d.conversions) + issue
     epilogue = k.sector * d.sectors + k.operation * d.operations
