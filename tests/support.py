@@ -166,6 +166,8 @@ def check_conv2d(
 
 
 def _check_call(function, operands, options, overrides, out, sums, magnitude, dtypes):
+    if callable(overrides):  # it picks from the default plan's runners-up
+        overrides = overrides(tw.plan(function, operands, options))
     if overrides:
         options["plan"] = tw.plan(function, operands, options, overrides=overrides)
     assert function(*operands, **options) is out.array

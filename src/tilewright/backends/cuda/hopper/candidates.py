@@ -22,6 +22,7 @@ from tilewright.tiling.problem import Problem
 from tilewright.tiling.tensor import ceil_div, round_up
 
 _WIDTHS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+_TALL = (64, True), (128, True), (128, False)  # block_m and pingpong, for blocks that keep b
 _SPLITS = (2, 3, 4, 6, 8)
 _DEEP_STEPS = 64  # with fewer, shards cannot repay their second launch
 _ENOUGH_BYTES = 1536  # of each row, in flight
@@ -96,16 +97,15 @@ def _shapes(seen: Product, machine: Gpu, swap: bool) -> Iterator[GpuChoices]:
 def _with_resident_b(seen: Product, machine: Gpu) -> Iterator[GpuChoices]:
     """Tall products, whose blocks would otherwise read the same b again and again."""
     (batch, m, n), depth = seen.output.extents, _depth(seen)
-    slots = int(_is_row_major(seen))
-    for group_n in (1, 2) if batch == 1 and not seen.gather and m > 64 * machine.sms // 2 else ():
-        needed = ceil_div(n, group_n)
-        for block_n in dict.fromkeys(round_up(needed, multiple) for multiple in (16, 32, 64)):
-            if 64 * (group_n - 1) <= needed <= _WIDTHS[-1] and needed * seen.depth < machine.shared_bytes // 2:
-                base = GpuChoices(
-                    block_m=64, block_n=block_n, block_k=depth, stages=2, slots=slots, group_n=group_n, resident=True
-                )
-                for block_m, pingpong in (64, True), (128, True), (128, False), (256, False):
-                    yield replace(base, block_m=block_m, pingpong=pingpong)
+    if seen.gather or batch > 1 or m <= 32 * machine.sms:
+        return
+    base = GpuChoices(block_m=64, block_n=16, block_k=depth, stages=2, slots=int(_is_row_major(seen)), resident=True)
+    for group_n in (1, 2) if n >= 128 else (1,):
+        columns = ceil_div(n, group_n)
+        if columns <= _WIDTHS[-1] and columns * seen.depth < machine.shared_bytes // 2:
+            widths = sorted({round_up(max(columns, 1), multiple) for multiple in (16, 32, 64)})
+            for block_n, (block_m, pingpong) in itertools.product(widths, (*_TALL, (256, False))):
+                yield replace(base, block_m=block_m, block_n=block_n, group_n=group_n, pingpong=pingpong)
 
 
 def _is_row_major(seen: Product) -> bool:
@@ -126,7 +126,7 @@ def _on_patches(seen: Product) -> Iterator[GpuChoices]:
     for slots in (1, 0) if seen.gather and 0 < n <= _WIDTHS[-1] else ():
         width = round_up(n, 16 if slots else 8)
         base = GpuChoices(block_m=64, block_n=width, block_k=_depth(seen), stages=2, slots=slots, patches=True)
-        for block_m, pingpong in (64, True), (128, True), (128, False), (192, False):
+        for block_m, pingpong in (*_TALL, (192, False)):
             yield replace(base, block_m=block_m, pingpong=pingpong)
 
 

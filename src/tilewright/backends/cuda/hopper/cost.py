@@ -81,6 +81,7 @@ def demand(schedule: HopperSchedule) -> Demand:
     taps, atoms = block.a.tile.shape[2] if patches else 1, c.block_m // 64
     row_bytes = c.block_k * schedule.problem.dtype.itemsize
     instructions = taps * row_bytes // STEP_BYTES
+    multiplied_bytes = instructions * atoms * (64 + c.block_n) * STEP_BYTES
     a_rows, b_rows = c.block_m // group.sharing_a, c.block_n // group.sharing_b
     if block.weights:
         b_rows = 0
@@ -112,8 +113,7 @@ def demand(schedule: HopperSchedule) -> Demand:
         co_resident=schedule.blocks_per_sm > 1,
         pingpong=c.pingpong,
         tensor=2 * c.block_m * c.block_n * c.block_k * taps / schedule.flops_per_cycle,
-        shared=(instructions * atoms * (64 + c.block_n) * STEP_BYTES + block.ring.stage_bytes / 2)
-        / SHARED_BYTES_PER_CYCLE,
+        shared=(multiplied_bytes + block.ring.stage_bytes / 2) / SHARED_BYTES_PER_CYCLE,
         instructions=instructions * block.warps.atoms,
         box_rows=b_lines + a_lines * (not schedule.product.gather),
         gathered_rows=min(a_rows, m) * is_gathered,

@@ -57,10 +57,8 @@ class HopperSchedule(GpuSchedule):
         require(suits_wgmma(self.problem), f"wgmma multiplies bf16, f16 or TF32, not {self.problem.dtype}")
         c, gather = self.choices, self.product.gather
         if gather and self.problem.extents[0] > 1:
-            require(
-                gather.channels % c.block_k == 0,
-                f"block_k={c.block_k} must divide a group's {gather.channels} channels",
-            )
+            is_even = gather.channels % c.block_k == 0
+            require(is_even, f"block_k={c.block_k} must divide a group's {gather.channels} channels")
         if c.resident:
             is_shared = not gather and self.grid.batch * self.grid.across <= 1
             require(is_shared, "resident needs one matrix b, whose columns block_n × group_n covers")
