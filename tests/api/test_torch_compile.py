@@ -205,6 +205,15 @@ def test_image_operators(device):
     check(function, x, torch.randn(12, device=device))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_changes_of_memory_format_and_groups_of_few_channels(device, dtype):
+    def function(x, w):
+        return x.contiguous(), *(F.silu(F.group_norm(x, groups, w, w)) for groups in (35, 7))
+
+    x = torch.randn(2, 70, 9, 11, device=device, dtype=dtype).contiguous(memory_format=torch.channels_last)
+    check(function, x, torch.randn(70, device=device, dtype=dtype), tolerance=0.03 if dtype.itemsize == 2 else 2e-5)
+
+
 def test_transposed_convolution_and_instance_norm_are_ours(device):
     def function(x, w, bias):
         return (

@@ -16,7 +16,7 @@ from tilewright.backends.cpu.epilogue import Output, instructions
 from tilewright.backends.cpu.ir import I64, POINTER, Function, Value, Variable, new_module
 from tilewright.backends.cpu.launch import Launch
 from tilewright.backends.cpu.memory import STORAGE, Pointer
-from tilewright.backends.cpu.schedule import FMA_LATENCY, fma_cycles, shared_among
+from tilewright.backends.cpu.schedule import FMA_LATENCY, fma_cycles
 from tilewright.backends.cpu.windows import AXIS_WORDS, Axis, WindowSchedule
 from tilewright.dtypes import DType
 from tilewright.scalar.expr import Expr
@@ -85,16 +85,14 @@ class DepthwiseSchedule(WindowSchedule):
         columns = (across.taps if across.taps <= _MOST_UNROLLED_TAPS else 1, across.stride, across.dilation)
         microtile = c.mr, c.nr // self.lanes, self.width
         code = _Code(forms, self.dtype, self.lanes, *microtile, columns, epilogue.expr, epilogue.scalars)
-        launch = Launch(
+        launch = self.launch(
             "depthwise",
             "convolve with vectors across the groups",
             partial(_source, code),
             operands,
             [*self.axes[0], *self.axes[1], images * height, self.rows, channels],
             tasks,
-            c.threads,
-            shared_among(self.machine, tasks, c.threads, self._limits(code)),
-            epilogue.scalars,
+            self._limits(code),
         )
         return [*self.copies, launch]
 

@@ -13,7 +13,7 @@ from tilewright.backends.cpu.epilogue import Output, instructions
 from tilewright.backends.cpu.ir import I64, POINTER, Function, Number, Value, Variable, new_module
 from tilewright.backends.cpu.launch import Launch
 from tilewright.backends.cpu.memory import STORAGE, Pointer
-from tilewright.backends.cpu.schedule import core_bandwidth, fma_cycles, l2_bytes_per_cycle, shared_among
+from tilewright.backends.cpu.schedule import core_bandwidth, fma_cycles, l2_bytes_per_cycle
 from tilewright.dtypes import DType
 from tilewright.scalar.expr import Expr
 from tilewright.tiling.parts import Group
@@ -47,16 +47,14 @@ class DotSchedule(SwappableSchedule):
         forms = tuple(Form.of(operand.tensor) for operand in self.oriented)
         _, inner_batch, m, n = self.oriented[2].tensor.shape
         tasks = batch * self.blocks.size
-        launch = Launch(
+        launch = self.launch(
             "dot",
             f"take dot products of rows{', as the transpose' * self.swap}, packing nothing",
             partial(_source, forms, self.dtype, self.lanes, c.mr, self.columns, epilogue.expr, epilogue.scalars),
             self.oriented,
             [inner_batch, m, n, k, c.mc, c.nc],
             tasks,
-            c.threads,
-            shared_among(self.machine, tasks, c.threads, self._limits()),
-            epilogue.scalars,
+            self._limits(),
         )
         return [launch]
 

@@ -12,7 +12,7 @@ from tilewright.backends.cpu.epilogue import Output, instructions
 from tilewright.backends.cpu.ir import I32, I64, POINTER, Function, Value, new_module
 from tilewright.backends.cpu.launch import Launch
 from tilewright.backends.cpu.memory import Pointer
-from tilewright.backends.cpu.schedule import CpuSchedule, fma_cycles, l2_bytes_per_cycle, shared_among
+from tilewright.backends.cpu.schedule import CpuSchedule, fma_cycles, l2_bytes_per_cycle
 from tilewright.backends.cpu.windows import AXIS_WORDS, Axis, axes_of
 from tilewright.tiling.parts import Group
 from tilewright.tiling.problem import Conv
@@ -57,16 +57,14 @@ class PlanarSchedule(CpuSchedule[Conv]):
         c, problem, tasks = self.choices, self.problem, self.parts[0].size
         forms, epilogue = tuple(map(Form.of, problem.tensors)), problem.epilogue
         vertical, horizontal = axes_of(problem)
-        launch = Launch(
+        launch = self.launch(
             "planar",
             "convolve with vectors along the rows",
             partial(_source, Code(forms, self.dtype, self.lanes, c.mr, c.nc, epilogue.expr, epilogue.scalars)),
             self.given,
             [*vertical, *horizontal, problem.groups, problem.extents[2], problem.b.shape[1], self.rows],
             tasks,
-            c.threads,
-            shared_among(self.machine, tasks, c.threads, self._limits()),
-            epilogue.scalars,
+            self._limits(),
         )
         return [launch]
 

@@ -1,7 +1,7 @@
 """What the schedules of all CPU kernels share."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -112,6 +112,21 @@ class CpuSchedule(Schedule[P, Cpu, CpuChoices]):
     @cached_property
     def bandwidth(self) -> float:
         return core_bandwidth(self.machine, self.problem.least_bytes, self.choices.threads)
+
+    def launch(
+        self,
+        name: str,
+        step: str,
+        source: Callable[[], str],
+        operands: Sequence[Operand],
+        sizes: Sequence[int],
+        tasks: int,
+        limits: dict[str, float],
+    ) -> Launch:
+        """The one that multiplies, and applies the epilogue. `limits` are for one thread alone."""
+        threads = self.choices.threads
+        shared = shared_among(self.machine, tasks, threads, limits)
+        return Launch(name, step, source, operands, sizes, tasks, threads, shared, self.problem.epilogue.scalars)
 
     @property
     def steps(self) -> list[str]:

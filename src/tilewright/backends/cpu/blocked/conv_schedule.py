@@ -74,7 +74,7 @@ class ConvSchedule(BlockedSchedule[Conv], WindowSchedule):
         filters, (vertical, horizontal) = self.problem.b, self.axes
         step = f"convolve through pointers to the pixels{', packing w block by block' * self.pack_b}"
         sizes = [*vertical, *horizontal, filters.shape[3] // horizontal.taps]
-        return [*self.copies, self.launch("conv", step, ConvTask, sizes)]
+        return [*self.copies, self.blocked_launch("conv", step, ConvTask, sizes)]
 
 
 def suits_winograd(problem: Conv) -> bool:
@@ -144,4 +144,4 @@ class WinogradSchedule(ConvSchedule):
         tiles, filters, _ = (tile.layout for tile in self.buffers)
         step = f"convolve by Winograd's F(2×2, 3×3){', packing w block by block' * self.pack_b}"
         sizes = [*self.axes[0], *self.axes[1], 1, *self.offsets[:3], tiles(0, 1, 0), tiles(1, 0, 0), filters(1, 0)]
-        return [*self.copies, self.launch("winograd", step, WinogradTask, sizes)]
+        return [*self.copies, self.blocked_launch("winograd", step, WinogradTask, sizes)]

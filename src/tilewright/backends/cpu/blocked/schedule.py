@@ -12,7 +12,7 @@ from tilewright.backends.cpu.blocked.matmul import MatmulTask
 from tilewright.backends.cpu.blocked.microkernel import Code
 from tilewright.backends.cpu.launch import Launch, Operand
 from tilewright.backends.cpu.pool import SCRATCH_BYTES
-from tilewright.backends.cpu.schedule import CpuSchedule, P, factor_dtype, shared_among
+from tilewright.backends.cpu.schedule import CpuSchedule, P, factor_dtype
 from tilewright.dtypes import DType
 from tilewright.layout import Layout
 from tilewright.tiling.padding import row_starts, spread_pitch
@@ -132,19 +132,9 @@ class BlockedSchedule(CpuSchedule[P]):
     def limits(self) -> dict[str, float]:
         return cost.limits(self.problem, self.machine, self.code, self.sizes, self.choices.threads, self.crowding)
 
-    def launch(self, name: str, step: str, kind: type[Task], extra_sizes: Sequence[int]) -> Launch:
-        tasks, threads = self.extents[0] * self.blocks.size, self.choices.threads
-        return Launch(
-            name,
-            step,
-            partial(source, kind, self.code),
-            self.operands,
-            [*self.sizes, *extra_sizes],
-            tasks,
-            threads,
-            shared_among(self.machine, tasks, threads, self.limits),
-            self.code.scalars,
-        )
+    def blocked_launch(self, name: str, step: str, kind: type[Task], extra_sizes: Sequence[int]) -> Launch:
+        tasks, sizes = self.extents[0] * self.blocks.size, [*self.sizes, *extra_sizes]
+        return self.launch(name, step, partial(source, kind, self.code), self.operands, sizes, tasks, self.limits)
 
 
 @dataclass(frozen=True)
@@ -201,4 +191,4 @@ class MatmulSchedule(SwappableSchedule, BlockedSchedule[Matmul]):
         names = zip("ba" if self.swap else "ab", (self.pack_a, self.pack_b), strict=True)
         packed = " and ".join(name for name, is_packed in names if is_packed) or "nothing"
         step = f"multiply{' as the transpose' * self.swap}, packing {packed} block by block"
-        return [self.launch("matmul", step, MatmulTask, [self.problem.out.shape[1], *self.a_block.shape])]
+        return [self.blocked_launch("matmul", step, MatmulTask, [self.problem.out.shape[1], *self.a_block.shape])]

@@ -1,0 +1,169 @@
+"""The code of a map or a reduce. Extents and most strides are run-time values, so a kernel serves many shapes.
+
+The work is a list of units, and a task takes a run of them. A unit is one row, if vectors lie along rows,
+and otherwise a piece of the last axis that is kept.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, reduce
+from math import inf
+
+from tilewright.backends.cpu.arguments import Form, View, unpack
+from tilewright.backends.cpu.ir import I64, POINTER, Function, Number, Value, Variable, new_module
+from tilewright.backends.cpu.memory import STORAGE
+from tilewright.backends.cpu.vector_math import OPERATIONS
+from tilewright.dtypes import FLOATS, DType
+from tilewright.scalar.expr import READS, Expr
+from tilewright.tiling.sweep import Sweep
+from tilewright.tiling.tensor import Tensor
+
+_IDENTITIES = {"add": (0, 0), "mul": (1, 1), "max": (-inf, -(2**63)), "min": (inf, 2**63 - 1)}  # real, integer
+
+
+@dataclass(frozen=True)
+class _Place:
+    """A vector's indices. With a `count`, only so many of its lanes are inside the tensor."""
+
+    indices: tuple[Value, ...]
+    count: Value | None = None
+
+    def moved(self, axis: int, index: Value) -> "_Place":
+        return replace(self, indices=(*self.indices[:axis], index, *self.indices[axis + 1 :]))
+
+
+def _across_lanes(combine: Callable[..., Value], x: Value) -> Value:
+    while (half := x.lanes // 2) > 1:
+        x = combine(*(x.shuffle(x, range(first, first + half)) for first in (0, half)))
+    return combine(*(x.function.emit("extract_element", x, I64(lane)) for lane in (0, 1)))
+
+
+def _in_segments(combine: Callable[..., Value], x: Value, segment: int) -> Value:
+    """Every lane gets the total of its segment."""
+    members = ([lane - lane % segment + member for lane in range(x.lanes)] for member in range(segment))
+    return reduce(combine, (x.shuffle(x, lanes) for lanes in members))
+
+
+class _Emitter:
+    """A value that is the same in all lanes stays a scalar until it meets a vector."""
+
+    def __init__(self, f: Function, sweep: Sweep, lanes: int, segment: int, is_ragged: bool) -> None:
+        self.f, self.sweep, self.lanes, self.segment, self.is_ragged = f, sweep, lanes, segment, is_ragged
+        forms = [Form(t.dtype, tuple(s if s in (0, 1) else None for s in t.strides)) for t in sweep.tensors]
+        self.views, _, words = unpack(f.arguments[0], forms, 0, len(sizes(sweep, 0, 0, 0)))
+        rest = iter(words)
+        self.units, self.units_per_task, self.piece = next(rest), next(rest), next(rest)
+        self.extents = [next(rest) for _ in sweep.shape]
+        self.limits = [[next(rest) for _ in tensor.shape[len(sweep.shape) :]] for tensor in sweep.inputs]
+
+    def _locate(self, view: View, place: _Place) -> tuple[View, Number]:
+        """A view from the first lane's element on, and the stride between lanes."""
+        rank = len(place.indices)
+        first = View(view.base, view.strides[:rank]).at(*place.indices)
+        return View(first, view.strides[rank:]), view.strides[self.sweep.vector_axis]
+
+    def _read(self, place: _Place, slot: int, lookups: list[Value]) -> Value:
+        table, stride = self._locate(self.views[slot], place)
+        dtype = self.sweep.real if table.base.dtype in FLOATS else DType.i64
+        offset = self.f.constant(0)
+        for index, limit, step in zip(lookups, self.limits[slot], table.strides, strict=True):
+            offset += index.at_most(limit - 1).at_least(0) * step
+        if offset.lanes == 1:
+            return (table.base + offset).load(dtype, self.lanes if stride != 0 else 1, place.count, stride)
+        lane = self.f.lane_numbers(self.lanes)
+        return table.base.gather(
+            dtype, offset + (lane if place.count is None else lane.at_most(place.count - 1)) * stride
+        )
+
+    def _emit(self, place: _Place, node: Expr, args: list[Value]) -> Value:
+        if node.op in READS:
+            return self._read(place, node.index, args)
+        if node.op == "int":
+            return self.f.constant(node.index)
+        if node.op == "const":
+            return self.f.constant(node.value, STORAGE[self.sweep.real])
+        if node.op == "to_real":
+            return args[0].convert("sitofp", STORAGE[self.sweep.real])
+        return OPERATIONS[node.op](*(arg.splat(max(other.lanes for other in args)) for arg in args))
+
+    def _vectors(self, place: _Place, start: Number, stop: Value) -> Iterator[_Place]:
+        """Emits its caller's loop body for the whole vectors, and again for a last, partial one."""
+        axis = self.sweep.vector_axis
+        whole = stop - stop % self.lanes if self.is_ragged else stop
+        with self.f.loop(start, whole, self.lanes) as index:
+            yield place.moved(axis, index)
+        if self.is_ragged:
+            with self.f.when(whole < stop):
+                yield replace(place.moved(axis, whole), count=stop - whole)
+
+    def _row(self, place: _Place, axis: int) -> Iterator[_Place]:
+        if axis == len(self.extents):
+            yield place
+        elif axis == self.sweep.vector_axis:
+            yield from self._vectors(place, 0, self.extents[axis])
+        else:
+            with self.f.loop(0, self.extents[axis]) as index:
+                yield from self._row(place.moved(axis, index), axis + 1)
+
+    def _reduce(self, start: _Place, op: str, body: Callable[[_Place], Value]) -> Value:
+        f, combine, is_along_row = self.f, OPERATIONS[op], self.sweep.vector_axis >= self.sweep.kept_rank
+        elements = STORAGE[self.sweep.real], I64
+        identities = [
+            f.constant(value, kind, self.lanes) for value, kind in zip(_IDENTITIES[op], elements, strict=True)
+        ]
+        totals = [Variable(identity) for identity in identities]  # the body's type shows which one is used
+        for place in self._row(start, self.sweep.kept_rank):
+            value = body(place).splat(self.lanes)
+            total, identity = totals[not value.is_float], identities[not value.is_float]
+            if is_along_row and place.count is not None:
+                value = (f.lane_numbers(self.lanes) < place.count).select(value, identity)
+            total.set(combine(total.get(), value))
+        return _across_lanes(combine, total.get()) if is_along_row else _in_segments(combine, total.get(), self.segment)
+
+    def _evaluate(self, start: _Place) -> None:
+        sweep = self.sweep
+        value_at = sweep.trace(start, self._emit, lambda op, body: self._reduce(start, op, body))
+        for place in self._row(start, sweep.kept_rank) if sweep.varies_in_row(sweep.out) else [start]:
+            out, stride = self._locate(self.views[-1], place)
+            if stride == 0:
+                out.base.store(value_at(place))
+            else:
+                out.base.store(value_at(place).splat(self.lanes), place.count, stride)
+
+    def task(self, number: Value) -> None:
+        f, sweep, first = self.f, self.sweep, number * self.units_per_task
+        with f.loop(first, (first + self.units_per_task).at_most(self.units)) as unit:
+            start = _Place((f.constant(0),) * len(self.extents))
+            for axis in reversed(range(sweep.kept_rank)):
+                count = self.extents[axis].blocks_of(self.piece) if axis == sweep.vector_axis else self.extents[axis]
+                start, unit = start.moved(axis, unit % count if axis else unit), unit // count
+            if sweep.vector_axis >= sweep.kept_rank:
+                self._evaluate(start)
+            else:
+                left = start.indices[sweep.vector_axis] * self.piece
+                for place in self._vectors(start, left, (left + self.piece).at_most(self.extents[sweep.vector_axis])):
+                    self._evaluate(place)
+
+
+def sizes(sweep: Sweep, units: int, units_per_task: int, piece: int) -> list[int]:
+    limits = (extent for tensor in sweep.inputs for extent in tensor.shape[len(sweep.shape) :])
+    return [units, units_per_task, piece, *sweep.shape, *limits]
+
+
+@cache
+def _pattern_source(pattern: Sweep, lanes: int, segment: int, is_ragged: bool) -> str:
+    module = new_module("sweep")
+    with Function(module, "task", [POINTER, I64, POINTER]) as f:
+        _Emitter(f, pattern, lanes, segment, is_ragged).task(f.arguments[1])
+    return str(module)
+
+
+def _blurred(tensor: Tensor) -> Tensor:
+    strides = tuple(stride if stride in (0, 1) else 2 for stride in tensor.strides)
+    return Tensor(tensor.dtype, (2,) * len(strides), strides)
+
+
+def source(sweep: Sweep, lanes: int, segment: int) -> str:
+    """Where vectors lie across rows, each `segment` of neighbouring lanes belongs to one row."""
+    pattern = replace(sweep, out=_blurred(sweep.out), inputs=tuple(map(_blurred, sweep.inputs)))
+    return _pattern_source(pattern, lanes, segment, sweep.shape[sweep.vector_axis] % lanes > 0)
