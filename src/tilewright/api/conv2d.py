@@ -10,11 +10,11 @@ from tilewright.api.machines import MachineName
 from tilewright.api.plan import Plan
 from tilewright.api.tracking import is_tracked
 from tilewright.errors import InputError
-from tilewright.tiling.problem import Conv, Epilogue, Window
+from tilewright.tiling.problem import CHANNELS_LAST, Conv, Epilogue, Window
 from tilewright.tiling.tensor import Tensor
 
 PerAxis: TypeAlias = int | tuple[int, ...] | list[int]
-CHANNELS_FIRST, CHANNELS_LAST = (0, 1, 2, 3), (0, 2, 3, 1)
+CHANNELS_FIRST = (0, 1, 2, 3)
 
 
 def conv2d(

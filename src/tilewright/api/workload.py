@@ -12,6 +12,7 @@ from tilewright.api.matmul import MATMUL, matmul
 from tilewright.dtypes import DType, parse_dtype
 from tilewright.errors import InputError, unknown
 from tilewright.hardware.machine import Machine
+from tilewright.tiling.problem import CHANNELS_LAST
 from tilewright.tiling.tensor import Tensor
 
 OPERATIONS: dict[Callable[..., Any], Operation] = {matmul: MATMUL, conv2d: CONV2D}

@@ -6,7 +6,7 @@ Layouts are chosen on the way: a convolution writes channels-last, and a map wri
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import isqrt, prod
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,14 +17,20 @@ from tilewright.graph.nodes import Contraction, Foreign, Graph, Map, Node
 from tilewright.graph.views import Buffer, View, memory_order
 from tilewright.scalar.expr import ACC, Expr, apply, const, integer, tensor
 from tilewright.scalar.kinds import settle
-from tilewright.tiling.problem import Window
+from tilewright.tiling.problem import CHANNELS_LAST, Window
 from tilewright.tiling.tensor import Tensor, merge_axes
 
 Operand: TypeAlias = View | float
-CHANNELS_LAST = (0, 2, 3, 1)
 FEW_CHANNELS = 4  # back ends have their own way with a photograph's channels, whatever its layout
 _EMPTY_ROW = {"row_sum": 0, "row_product": 1, "row_max": -np.inf, "row_min": np.inf}
 _LONG_ROW, _FEW_ROWS = 1 << 16, 32  # one worker takes a row, so such rows are reduced in two rounds
+
+
+class ZeroPadded(NamedTuple):
+    source: View
+    axis: int
+    before: int
+    after: int
 
 
 def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
@@ -59,7 +65,7 @@ class Builder:
         self.inputs: dict[str, View] = {}
         self.name = ""  # of the operator being imported; new nodes and buffers take it
         self.precision = precision
-        self.zero_padded: dict[View, tuple[View, int, int, int]] = {}  # from what, on which axis, before and after
+        self.zero_padded: dict[View, ZeroPadded] = {}
         self._owners: dict[Buffer, object] = {}
 
     def input(self, name: str, layout: Tensor, known: Constant | None = None) -> View:
@@ -157,11 +163,8 @@ class Builder:
             return full(shape, _EMPTY_ROW[op], dtype)
         if not row_axes:
             return self.cast(x, dtype)
-        if (
-            x.size >= _LONG_ROW * prod(shape)
-            and prod(shape) < _FEW_ROWS
-            and (parts := self._reduce_parts(op, x, row_axes))
-        ):
+        has_few_long_rows = prod(shape) < _FEW_ROWS and x.size >= _LONG_ROW * prod(shape)
+        if has_few_long_rows and (parts := self._reduce_parts(op, x, row_axes)):
             return self.reshape(self.reduce(op, parts, range(-1, 0), dtype), shape)
         out = self.new(dtype, shape, memory_order(x.strides))
         self._add(self._map(out.broadcast(x.shape), apply(op, tensor(0)), [x], row_axes))
@@ -227,15 +230,10 @@ class Builder:
 
     def conv(self, x: View, w: View, windows: Sequence[Window], groups: int = 1) -> View:
         """Over one or two axes."""
-        if (
-            x.rank != w.rank
-            or x.rank != len(windows) + 2
-            or groups < 1
-            or x.shape[1] != w.shape[1] * groups
-            or w.shape[0] % groups
-        ):
+        ranks_fit = x.rank == w.rank == len(windows) + 2
+        if not ranks_fit or groups < 1 or x.shape[1] != w.shape[1] * groups or w.shape[0] % groups:
             raise InputError(f"images of shape {x.shape} do not fit filters of shape {w.shape} in {groups} groups")
-        while (padded := self.zero_padded.get(x)) and padded[1] >= 2:  # the kernel pads for nothing
+        while (padded := self.zero_padded.get(x)) and padded.axis >= 2:  # the kernel pads for free
             (x, axis, before, after), windows = padded, list(windows)
             own = windows[axis - 2]
             windows[axis - 2] = Window(own.stride, own.dilation, own.before + before, own.after + after)

@@ -60,11 +60,8 @@ def _at(read: View, producer: Map, operand: View) -> View | None:
 def _is_worth_repeating(producer: Map, read: View, consumer: Map) -> bool:
     """Kernels compute once what stays the same along a row or a vector."""
     fastest = [axis for axis in memory_order(consumer.out.strides) if consumer.out.shape[axis] > 1][-1:]
-    if (
-        not read.repeats
-        or read.repeats == consumer.row_axes
-        or (not consumer.row_axes and set(fastest) <= set(read.repeats))
-    ):
+    is_same_in_vector = not consumer.row_axes and set(fastest) <= set(read.repeats)
+    if read.repeats in ((), consumer.row_axes) or is_same_in_vector:
         return True
     terms = nodes(producer.expr)
     return len(terms) <= _CHEAP_TERMS and not any(term.op in _COSTLY for term in terms)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.dtypes import FLOATS, DType, accumulator
 from tilewright.errors import InputError
-from tilewright.graph.builder import Builder, Operand, broadcast_shapes, full
+from tilewright.graph.builder import Builder, Operand, ZeroPadded, broadcast_shapes, full
 from tilewright.graph.constants import constant, value_of
 from tilewright.graph.views import View, memory_order
 from tilewright.scalar.expr import Expr, apply
@@ -139,9 +139,8 @@ def pad(g: Builder, x: View, axis: int, before: int, after: int, mode: str = "co
     """`mode` is one of NumPy's. A negative amount crops."""
     axis = x.axis(axis)
     if mode == "constant" and min(before, after) < -x.shape[axis]:  # the crop reaches into the other end's padding
-        return pad(
-            g, pad(g, x, axis, max(before, 0), max(after, 0), mode, value), axis, min(before, 0), min(after, 0), "edge"
-        )
+        grown = pad(g, x, axis, max(before, 0), max(after, 0), mode, value)
+        return pad(g, grown, axis, min(before, 0), min(after, 0), "edge")
     x = x.slice(axis, max(-before, 0), max(x.shape[axis] + min(after, 0), 0))
     before, after = max(before, 0), max(after, 0)
     if not (before or after):
@@ -153,7 +152,7 @@ def pad(g: Builder, x: View, axis: int, before: int, after: int, mode: str = "co
     first, last = (fill.broadcast((*x.shape[:axis], count, *x.shape[axis + 1 :])) for count in (before, after))
     padded = g.concat([first, x, last], axis, x.dtype)
     if x.size and fill.is_constant and value_of(fill) == 0:
-        g.zero_padded[padded] = (x, axis, before, after)
+        g.zero_padded[padded] = ZeroPadded(x, axis, before, after)
     return padded
 
 

@@ -48,9 +48,8 @@ def pad_rows(graph: Graph, machine: Machine) -> tuple[Graph, list[Padding]]:
                 continue
             rows, obstacle = ceil_div(buffer.size, row), None
             dense = View(buffer, (), ()).with_axes([(rows, row), (row, 1)])
-            padded = View(replace(buffer, size=rows * pitch.elements), (), ()).with_axes(
-                [(rows, pitch.elements), (row, 1)]
-            )
+            wider = replace(buffer, size=rows * pitch.elements)
+            padded = View(wider, (), ()).with_axes([(rows, pitch.elements), (row, 1)])
             if buffer in fixed:
                 obstacle = "its layout is the caller's"
             elif None in (moved := {user: relocated(nodes[user], dense, padded) for user in users[buffer]}).values():

@@ -51,13 +51,9 @@ def pool(
         counted = sources < extent + window.after if count_padding else inside
         counts.append(counted.sum(tuple(range(count, 2 * count))))
     patches, rows = take(g, x, first, indices), range(x.rank, x.rank + count)
+    neutral = full((), 0 if op == "row_sum" else -inf, x.dtype)
     for mask in insides:
-        patches = g.map(
-            lambda x, inside, fill: select(inside, x, fill),
-            patches,
-            mask,
-            full((), 0 if op == "row_sum" else -inf, x.dtype),
-        )
+        patches = g.map(select, mask, patches, neutral, dtype=x.dtype)
     if op == "row_max":
         return g.reduce(op, patches, rows).without(rows)
     divisors = constant(reduce(np.multiply, counts).astype(wide(x).numpy))

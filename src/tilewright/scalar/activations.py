@@ -15,3 +15,4 @@ ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
     "sigmoid": lambda x: apply("sigmoid", x),
     "tanh": lambda x: apply("tanh", x),
 }
+NUMBERED = (None, *ACTIVATIONS)  # for where only a number can be passed

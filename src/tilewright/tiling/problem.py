@@ -15,6 +15,8 @@ from tilewright.scalar.activations import ACTIVATIONS
 from tilewright.scalar.expr import ACC, Expr
 from tilewright.tiling.tensor import Tensor
 
+CHANNELS_LAST = (0, 2, 3, 1)  # the axes of (N, C, H, W), slowest first
+
 
 class Epilogue(Record, frozen=True, omit_defaults=True):
     """What becomes of each sum before it is stored. `tensors` are broadcast to the output's shape."""

@@ -52,11 +52,8 @@ class Executable:
 
         device = constants.memory.device
         with ThreadPoolExecutor() as pool:  # NVRTC compiles on all cores while the weights are laid out
-            pending = (
-                [pool.submit(_kernel, program.target, work, device.number) for work in _distinct_code(program)]
-                if device != HOST
-                else []
-            )
+            early = _distinct_code(program) if device != HOST else []
+            pending = [pool.submit(_kernel, program.target, work, device.number) for work in early]
             arguments = [self._arguments(step) for step in program.steps]
             for compilation in pending:
                 compilation.result()
@@ -65,7 +62,8 @@ class Executable:
         self._calls = []
         for position, (step, (places, results)) in enumerate(zip(program.steps, arguments, strict=True)):
             for view, slot in zip(step.node.writes, results, strict=False):
-                spent[users[view.buffer][-1]] += [slot] * (slot >= self._first_own_slot)
+                if slot >= self._first_own_slot:
+                    spent[users[view.buffer][-1]].append(slot)
             action = step.node if isinstance(step.node, Foreign) else _kernel(program.target, step.work, device.number)
             self._calls.append(_Call(action, places, results, spent[position]))
         self._owners, self._addresses = [block.owner for block in self._own], [block.address for block in self._own]
@@ -86,14 +84,13 @@ class Executable:
     def _arguments(self, step: Step) -> tuple[list[Place], list[int]]:
         node = step.node
         if isinstance(node, Foreign):
-            return [self._start(view.buffer) for view in node.reads], [
-                self._start(view.buffer)[0] for view in node.writes
-            ]
+            results = [self._start(view.buffer)[0] for view in node.writes]
+            return [self._start(view.buffer) for view in node.reads], results
         if not isinstance(node, Contraction):
             return [*map(self._place, (*node.operands, node.out))], []
         packed = step.weights and self._keep(self._constants.prepacked(step.weights, node.groups, self.program.target))
         places = [self._place(node.a), packed or self._place(node.b), *map(self._place, (node.out, *node.operands))]
-        return places + [self._start(workspace) for workspace in [step.workspace] if workspace], []
+        return [*places, self._start(step.workspace)] if step.workspace else places, []
 
     def run(self, addresses: Sequence[int], stream: int, owners: Sequence[Any] = ()) -> list[Any]:
         """`owners` are the arrays at the `addresses`, which only foreign nodes need. Returns them, and our own."""

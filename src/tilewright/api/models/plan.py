@@ -59,9 +59,9 @@ class ModelPlan(GraphPlan):
 
     def explain(self) -> str:
         """Every launch, each padded tensor with its reason, the memory, and the operators left to PyTorch."""
-        return (
-            explain_program(self._scheduled) if self._scheduled else explain_advice(self._machine.name, self._paddings)
-        )
+        if self._scheduled:
+            return explain_program(self._scheduled)
+        return explain_advice(self._machine.name, self._paddings)
 
     def _page(self) -> str:
         program = self._scheduled

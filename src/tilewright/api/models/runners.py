@@ -1,6 +1,7 @@
 """Three ways to feed an executable whose nodes are all ours, by where it runs and where its arrays are."""
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -17,7 +18,7 @@ from tilewright.tiling.tensor import Tensor
 Runner: TypeAlias = Callable[[Sequence[int]], dict[str, Any]]
 
 
-class _OnHost:
+class _Runner(ABC):
     def __init__(self, program: Program, constants: Constants, library: Library, where: Device) -> None:
         self.executable, self.memory, self.library = Executable(program, constants), constants.memory, library
         self.inputs, outputs = list(program.graph.inputs.values()), program.graph.outputs
@@ -32,13 +33,18 @@ class _OnHost:
         self.run(starts, [self.library.address(array) for array in outputs.values()])
         return outputs
 
+    @abstractmethod
+    def run(self, inputs: list[int], outputs: list[int]) -> None: ...
+
+
+class _OnHost(_Runner):
     def run(self, inputs: list[int], outputs: list[int]) -> None:
         arena = self.memory.lend_arena(self.arena_bytes)
         self.executable.run([*inputs, *outputs, arena.address], 0)
         self.memory.take_back(arena)
 
 
-class _OnGpu(_OnHost):
+class _OnGpu(_Runner):
     """The arena comes from the caller's library, which keeps it in the order of the caller's stream."""
 
     def __init__(self, program: Program, constants: Constants, library: Library, where: Device) -> None:

@@ -27,6 +27,7 @@ from tilewright.tiling.tensor import Tensor
 # None stands for what an unsupported node would have made.
 Scope: TypeAlias = MutableMapping[str, View | Unsupported | None]
 _STANDARD = ("", "ai.onnx")
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
 _MOST_NESTING = 32
 
 
@@ -112,12 +113,7 @@ class _Importer:
             _instantiate(function.node, absent, defaults | attributes)
             self.run(function.node, inner, _opset(function.opset_import, opset))
             return [_view(inner.get(name)) for name in function.output]
-        if (
-            is_standard
-            and is_constant
-            and node.input
-            and not node.op_type.startswith(("Random", "Bernoulli", "Multinomial"))
-        ):
+        if is_standard and is_constant and node.input and not node.op_type.startswith(_RANDOM):
             return _evaluated(node, inputs, opset)
         raise Unsupported
 

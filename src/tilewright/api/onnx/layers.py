@@ -144,13 +144,8 @@ def _conv_transpose(
             e * window.stride for e, window in zip(x.shape[2:], windows, strict=True)
         ]
         for axis, window in enumerate(windows):
-            total = (
-                window.source(x.shape[axis + 2] - 1, w.shape[axis + 2] - 1)
-                + window.before
-                + 1
-                + extra[axis]
-                - wanted[axis]
-            )
+            uncropped = window.source(x.shape[axis + 2] - 1, w.shape[axis + 2] - 1) + window.before + 1 + extra[axis]
+            total = uncropped - wanted[axis]
             before = max(0, (total + (auto_pad != "SAME_UPPER")) // 2)
             windows[axis] = Window(window.stride, window.dilation, before, total - before)
     return conv_transpose(c.g, x, c.g.cast(w, x.dtype), bias, windows, extra, group)

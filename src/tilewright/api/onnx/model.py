@@ -79,10 +79,8 @@ class Model:
             raise InputError(f"models run in bf16 on {machine.name}, not in {dtype}; leave dtype out")
         self._file, self._machine, self._dtype, self._overrides = ModelFile(path), machine, dtype, overrides
         self._valued: frozenset[str] = frozenset()  # inputs on whose values shapes depend
-        self._plans, self._runners = (
-            Recent[ModelPlan](_REMEMBERED_SHAPES),
-            Recent[tuple[ModelPlan, Runner]](_REMEMBERED_SHAPES),
-        )
+        self._plans = Recent[ModelPlan](_REMEMBERED_SHAPES)
+        self._runners = Recent[tuple[ModelPlan, Runner]](_REMEMBERED_SHAPES)
         self._constants: dict[Device, Constants] = {}
         self._latest: ModelPlan | None = None
         if (layouts := input_layouts(self._file.inputs, shapes)) is not None:

@@ -174,10 +174,11 @@ def _triangle(c: Context, x: View, k: View | None = None, upper: int = 1) -> Vie
 @operator("DepthToSpace")
 def _depth_to_space(c: Context, x: View, blocksize: int, mode: str = "DCR") -> View:
     (n, _, h, w), b = x.shape, blocksize
-    split, order = (
-        ((n, b, b, -1, h, w), (0, 3, 4, 1, 5, 2)) if mode == "DCR" else ((n, -1, b, b, h, w), (0, 1, 4, 2, 5, 3))
-    )
-    return c.g.reshape(c.g.reshape(x, split).permute(order), (n, -1, h * b, w * b))
+    if mode == "DCR":
+        blocks = c.g.reshape(x, (n, b, b, -1, h, w)).permute((0, 3, 4, 1, 5, 2))
+    else:
+        blocks = c.g.reshape(x, (n, -1, b, b, h, w)).permute((0, 1, 4, 2, 5, 3))
+    return c.g.reshape(blocks, (n, -1, h * b, w * b))
 
 
 @operator("SpaceToDepth")

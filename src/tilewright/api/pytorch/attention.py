@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses import FakeTensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from tilewright.dtypes import DType
@@ -39,6 +40,13 @@ def _deferred(q: Any, k: Any, v: Any, mask: Any, *options: Any, dtype: Any, orde
     return result.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
 
 
+def _may_defer(result: Any, q: Any, k: Any, v: Any, mask: Any) -> bool:
+    is_plain = all(type(each) is FakeTensor and not each.is_nested for each in (result, q, k, v, mask))
+    if not is_plain or result.requires_grad or any(each.dim() != 4 for each in (q, k, v)):
+        return False
+    return str(q.shape[:3]) == str(result.shape[:3])  # as text, for comparing symbolic sizes would add a guard
+
+
 def defer_masks(module: Any) -> None:
     """Rewrites, in Dynamo's graph, the masked calls that need neither gradients nor dropout."""
     for node in module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
@@ -46,15 +54,8 @@ def defer_masks(module: Any) -> None:
         tensors = [given.get(name) for name in _PARAMETERS[:4]]
         if None in tensors or given.get("dropout_p", 0) != 0:
             continue
-        result, q, k, v, _ = traced = [each.meta.get("example_value") for each in (node, *tensors)]
-        if (
-            any(type(each) is not torch._subclasses.FakeTensor or each.is_nested for each in traced)
-            or result.requires_grad
-        ):
-            continue
-        if any(each.dim() != 4 for each in (q, k, v)) or list(map(str, q.shape[:3])) != list(
-            map(str, result.shape[:3])
-        ):
+        result, *operands = (each.meta.get("example_value") for each in (node, *tensors))
+        if not _may_defer(result, *operands):
             continue
         strides = [stride if isinstance(stride, int) else stride.node.hint for stride in result.stride()]
         if None not in strides:

@@ -72,9 +72,8 @@ class Argument:
         if self.strides is None:
             return array
         axes = zip(array.shape, array.stride(), self.strides, strict=True)
-        return array.as_strided(array.shape, [own if extent > 1 else traced for extent, own, traced in axes]).to(
-            self.device
-        )
+        strides = [own if extent > 1 else traced for extent, own, traced in axes]
+        return array.as_strided(array.shape, strides).to(self.device)
 
 
 def caller(

@@ -137,11 +137,8 @@ class _Importer:
         outputs = results_of(node)
         # Constants belong to no device, so PyTorch's scalars on the host fold too.
         device = None if all(each.is_constant for each in inputs if isinstance(each, View)) else self.device
-        if (
-            not translate
-            or not all(is_ours(each, device) for each in outputs)
-            or any(isinstance(each, Opaque | torch.Tensor) for each in inputs)
-        ):
+        has_opaque_input = any(isinstance(each, Opaque | torch.Tensor) for each in inputs)
+        if not translate or has_opaque_input or not all(is_ours(each, device) for each in outputs):
             raise Declined
         layouts = [self.layout(each) for each in outputs] or [_NO_BYTES]
         results = translate(Call(self.g, layouts[0].dtype, layouts[0].shape), *args, **kwargs)

@@ -51,9 +51,8 @@ class TorchMemory(Memory):
         if not view.size:
             return torch.empty(view.shape, dtype=dtype, device=self.native)
         typed = owner if owner.dtype is dtype else owner.view(dtype)
-        return typed.as_strided(
-            view.shape, view.strides, typed.storage_offset() + offset // dtype.itemsize + view.offset
-        )
+        start = typed.storage_offset() + offset // dtype.itemsize + view.offset
+        return typed.as_strided(view.shape, view.strides, start)
 
 
 def host_tensor(view: View) -> Any:

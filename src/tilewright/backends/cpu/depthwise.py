@@ -169,11 +169,8 @@ def _source(code: _Code) -> str:
     with Function(module, "task", [POINTER, I64, POINTER]) as f:
         block, task, scratch = f.arguments
         (images, weights, *outputs), scalars, sizes = unpack(block, code.forms, code.scalars, 2 * AXIS_WORDS + 3)
-        vertical, horizontal, (all_rows, rows, channels) = (
-            Axis(*sizes[:AXIS_WORDS]),
-            Axis(*sizes[AXIS_WORDS:-3]),
-            sizes[-3:],
-        )
+        vertical, horizontal = Axis(*sizes[:AXIS_WORDS]), Axis(*sizes[AXIS_WORDS:-3])
+        all_rows, rows, channels = sizes[-3:]
         output, zeros = Output(code.epilogue, code.dtype, outputs, scalars), Pointer(scratch, images.base.dtype)
         for offset in range(0, nr, lanes):
             (zeros + offset).store(f.constant(0, STORAGE[code.dtype], lanes))

@@ -68,9 +68,8 @@ class DotSchedule(SwappableSchedule):
         cycles = ceil_div(k, self.lanes) * step + mr * (25 + instructions(self.problem.epilogue.expr)) + 20
         multiply = batch * ceil_div(m, mr) * ceil_div(n, columns) * cycles / machine.clock_hz
         fetch = (a.distinct_bytes + b.distinct_bytes * self.blocks.m) / self.bandwidth
-        fetch += (
-            a.distinct_bytes * (self.blocks.n - 1) / core_bandwidth(machine, a.distinct_bytes, self.choices.threads)
-        )
+        rereading = core_bandwidth(machine, a.distinct_bytes, self.choices.threads)
+        fetch += a.distinct_bytes * (self.blocks.n - 1) / rereading
         return {"FMA units": multiply, "memory": max(fetch - multiply, 0) + 0.3 * min(fetch, multiply)}
 
 

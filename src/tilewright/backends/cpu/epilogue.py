@@ -10,7 +10,7 @@ from tilewright.backends.cpu.memory import Pointer
 from tilewright.dtypes import DType
 from tilewright.scalar.expr import Expr, interpret, nodes
 
-_ONE_INSTRUCTION = {"add", "sub", "mul", "max", "min", "neg"}
+_ONE_INSTRUCTION = {"add", "sub", "mul", "max", "min"}
 _POLYNOMIAL = 16  # instructions, or thereabouts
 
 

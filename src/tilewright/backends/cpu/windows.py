@@ -12,12 +12,11 @@ from tilewright.backends.cpu.packing import pack
 from tilewright.backends.cpu.prepack import packed_filters, prepack_launch
 from tilewright.backends.cpu.schedule import CpuSchedule, shared_among
 from tilewright.dtypes import accumulator
-from tilewright.tiling.problem import Conv
+from tilewright.tiling.problem import CHANNELS_LAST, Conv
 from tilewright.tiling.schedule import require
 from tilewright.tiling.tensor import Tensor, round_up
 
 T = TypeVar("T")
-CHANNELS_LAST = (0, 2, 3, 1)
 
 
 class Axis(NamedTuple, Generic[T]):

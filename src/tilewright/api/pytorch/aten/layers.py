@@ -10,7 +10,7 @@ from tilewright.graph import operators
 from tilewright.graph.operators import affine, along
 from tilewright.graph.views import View
 from tilewright.graph.windows import conv_transpose, pool
-from tilewright.scalar.activations import ACTIVATIONS
+from tilewright.scalar.activations import ACTIVATIONS, NUMBERED
 from tilewright.tiling.problem import Window
 
 operator("_softmax")(lambda c, x, dim, _: operators.softmax(c.g, x, [dim], c.dtype))
@@ -131,7 +131,7 @@ def _convolution(
 def _finish(c: Call, product: View, bias: View | None, residual: View | None, activation: int) -> View:
     for addend in (bias, residual):
         product = affine(c.g, product, None, addend)
-    return c.map([*ACTIVATIONS.values()][activation - 1], product) if activation else product
+    return c.map(ACTIVATIONS[name], product) if (name := NUMBERED[activation]) else product
 
 
 @operator("tilewright::matmul")

@@ -16,12 +16,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 OPERATORS: dict[str, Callable[..., View | Sequence[View | None] | None]] = {}
 # PyTorch rewrites these in terms of the others.
 DECOMPOSED = """
-    _log_softmax_backward_data _safe_softmax _softmax_backward_data addcdiv addcmul addmv baddbmm cudnn_batch_norm
-    dot elu gelu_backward glu hardshrink lerp linalg_vector_norm masked_fill mish mv nan_to_num native_batch_norm
-    _native_batch_norm_legit_functional native_batch_norm_backward
-    native_layer_norm_backward _fused_rms_norm pixel_shuffle _prelu_kernel roll rsub select_backward sigmoid_backward
-    silu_backward slice_backward softplus stack tanh_backward threshold threshold_backward unbind
+    addcdiv addcmul addmv baddbmm dot elu glu hardshrink lerp linalg_vector_norm masked_fill mish mv nan_to_num
+    pixel_shuffle _prelu_kernel roll rsub _safe_softmax softplus stack threshold unbind
+    cudnn_batch_norm _fused_rms_norm native_batch_norm _native_batch_norm_legit_functional
     upsample_bilinear2d upsample_nearest1d upsample_nearest2d
+    gelu_backward _log_softmax_backward_data native_batch_norm_backward native_layer_norm_backward select_backward
+    sigmoid_backward silu_backward slice_backward _softmax_backward_data tanh_backward threshold_backward
 """
 
 
