@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright.api.call import Operation
-from tilewright.api.conv2d import CHANNELS_LAST, CONV2D, conv2d
+from tilewright.api.conv2d import CONV2D, conv2d
 from tilewright.api.lowering import Lowered
 from tilewright.api.matmul import MATMUL, matmul
 from tilewright.dtypes import DType, parse_dtype
