@@ -60,6 +60,26 @@ class MatrixUnit(Record, frozen=True):
     fp32: bool
 
 
+class MeshRuntime(Record, frozen=True):
+    """What a pipeline of operators runs on. The defaults are those of TT-BUDA on Wormhole."""
+
+    l1_reserved_bytes: Count = 209_024  # for firmware, kernels and stream programs
+    reprogram_cycles: Cycles = 20_000  # between epochs. Assumed: Tenstorrent publishes no figure
+    host_bytes_per_cycle: Rate = 24
+    hugepages: Count = 4
+    hugepage_bytes: Count = 1 << 30
+    inputs_on_host: bool = True
+    host_window: tuple[int, int] = (0x3000_0000, 0x4000_0000)  # of channel 0, kept for the host and other chips
+    queue_alignment: Count = 64
+    queue_buffers: Count = 39  # that one core can read
+    consumers: Count = 8  # of one operator
+    streams: Count = 16  # out of one core
+    stream_phases: Count = 862  # at each end
+    core_bytes_per_cycle: Rate = 16  # what one core can count on from another
+    port_bytes_per_cycle: Rate = 20.4  # of DRAM
+    ideal_phase_cycles: Rate = 16  # the matrix unit's rated time for one fidelity phase of one tile product
+
+
 class Tensix(Machine, frozen=True, kw_only=True, tag="tensix"):
     """Harvested rows and columns are left out of `worker_columns` and `worker_rows`.
 
@@ -77,6 +97,7 @@ class Tensix(Machine, frozen=True, kw_only=True, tag="tensix"):
     noc: Noc
     dram: Dram
     matrix: MatrixUnit
+    mesh: MeshRuntime = MeshRuntime()
 
     def __post_init__(self) -> None:
         ports = [port for channel in self.dram.channels for port in channel]
