@@ -66,7 +66,7 @@ def netlist_epochs(path):
 
 
 def has_weights(op):
-    return any(read.role == "right" and read.tensor.is_constant for read in op.operator.reads)
+    return any(read.is_weights for read in op.operator.reads)
 
 
 def gain_of_optimal(name, path):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from tilewright.api.models.mesh import MeshPlan
-from tilewright.backends.tensix.mesh.values import run_values
+from tilewright.backends.tensix.mesh.simulator.values import run_values
 from tilewright.dtypes import EPSILON, DType
 from tilewright.errors import SimulationError
 from tilewright.graph.constants import value_of

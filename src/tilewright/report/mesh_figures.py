@@ -6,7 +6,7 @@ from itertools import accumulate, product
 from tilewright.backends.tensix.device.noc import topology
 from tilewright.backends.tensix.mesh.l1 import usable_l1
 from tilewright.backends.tensix.mesh.mapping import MeshMapping
-from tilewright.backends.tensix.mesh.timing import EpochTiming
+from tilewright.backends.tensix.mesh.simulator.timing import EpochTiming
 from tilewright.hardware.tensix import Coordinate, Tensix
 from tilewright.report.drawing import WIDTH, Box, Figure, Label, Line, Span, lanes
 from tilewright.report.mesh import why_operator, why_tensor
@@ -37,9 +37,8 @@ def _links(machine: Tensix, timing: EpochTiming) -> Iterator[Line]:
 
 def _chip(mapping: MeshMapping, number: int, timing: EpochTiming) -> Figure:
     machine, epoch = mapping.machine, mapping.epochs[number]
-    tensors = dict.fromkeys(
-        t for op in epoch.ops for t in (*(read.tensor for read in op.operator.reads), op.operator.out)
-    )
+    operators = [op.operator for op in epoch.ops if op.operator.kind != "nop"]
+    tensors = dict.fromkeys(tensor for op in operators for tensor in (*(read.tensor for read in op.reads), op.out))
     left, width = _CHIP_WIDTH + 20, WIDTH - _CHIP_WIDTH - 20
     figure = Figure(
         f"Epoch {number}",

@@ -1,80 +1,24 @@
-"""Whole models on the mesh. `check` judges a plan from its rectangles and addresses alone."""
+"""Whole models on the mesh."""
 
 import json
-from dataclasses import replace
-from itertools import combinations
+from itertools import permutations
 
+import msgspec
 import numpy as np
 import pytest
+from mesh_checker import check
 from models import reference, save
 from typer.testing import CliRunner
 
 import tilewright as tw
-from tilewright.backends.tensix.mesh.blocking import Blocking
+from tilewright.backends.tensix.mesh import arranger
+from tilewright.backends.tensix.mesh.blocking import Blocking, Interleaved
 from tilewright.backends.tensix.mesh.options import ALLOCATORS, POLICIES
-from tilewright.backends.tensix.mesh.timing import _fair_speeds, time_epoch
-from tilewright.backends.tensix.mesh.values import run_values
+from tilewright.backends.tensix.mesh.simulator.timing import _fair_speeds, time_epoch
+from tilewright.backends.tensix.mesh.simulator.values import run_values
 from tilewright.cli import app
 from tilewright.errors import InputError, PlanError, SimulationError
-
-
-def check_l1(op, machine):
-    """No other operator of the epoch has these cores, so its own buffers are all that they hold."""
-    for one, other in combinations(op.buffers, 2):
-        assert one.address + one.nbytes <= other.address or other.address + other.nbytes <= one.address, "L1 overlaps"
-    for buffer in op.buffers:
-        assert machine.l1_first_address <= buffer.address <= machine.l1_bytes - buffer.nbytes, "outside L1"
-        assert buffer.address % 32 == 0
-
-    def values(purpose, tensor):
-        own = (buffer for buffer in op.buffers if (buffer.purpose, buffer.tensor) == (purpose, tensor))
-        return sum(buffer.nbytes for buffer in own) // tensor.dtype.itemsize
-
-    model = op.model
-    assert values("output", op.operator.out) >= 2 * np.prod(model.mblock + model.ublock) * 1024
-    for read in op.operator.reads:
-        if model.is_preloaded(read):
-            assert values("weights", read.tensor) * read.tensor.dtype.itemsize * len(op.cores) >= read.nbytes
-        else:
-            assert values("input", read.tensor) >= 2 * 1024 * (model.u_kt if read.role in ("left", "right") else 1)
-    for edge in op.edges:
-        assert (
-            edge.is_spilled or values("fork-join", edge.read.tensor) >= edge.l1_bytes // edge.read.tensor.dtype.itemsize
-        )
-
-
-def check(plan):
-    mapping = plan._mapping
-    machine, when, extents = mapping.machine, {}, []
-    for number, epoch in enumerate(plan.epochs):
-        cores = [core for op in epoch.ops for core in op.cores]
-        assert len(cores) == len(set(cores)), "cores overlap"
-        assert set(cores) <= set(machine.rectangle(*machine.grid))
-        for op in epoch.ops:
-            model, out = op.model, op.operator.out
-            assert op.operator not in when
-            assert model.t[0] * model.mblock[0] * model.ublock[0] * model.split[0] * 32 >= out.shape[1]
-            assert model.t[1] * model.mblock[1] * model.ublock[1] * model.split[1] * 32 >= out.shape[2]
-            check_l1(op, machine)
-            for read in op.operator.reads:
-                source, queue = read.tensor.producer, mapping.queues.get(read.tensor)
-                assert source is None or source in when, "read before it is made"
-                if when.get(source) != number or read in op.queued_reads:
-                    assert queue.live[0] <= when.get(source, 0) <= number <= queue.live[-1], "the queue is not live"
-                    assert read.tensor.is_constant or queue.entries >= mapping.options.microbatch
-                    assert source is None or read.tensor in plan.epochs[when[source]].stores
-            when[op.operator] = number
-    assert set(when) == set(mapping.flow.operators)
-    for tensor, queue in mapping.queues.items():
-        assert queue.buffer_bytes * len(queue.places) >= queue.entries * np.prod(tensor.shape) * tensor.dtype.itemsize
-        low, high = (0, 1 << 30) if queue.is_on_host else (machine.dram.first_address, machine.dram.bank_bytes)
-        for bank, address in queue.places:
-            assert low <= address <= high - queue.buffer_bytes
-            extents.append(((queue.is_on_host, bank), address, address + queue.buffer_bytes, set(queue.live)))
-    for one, other in combinations(extents, 2):
-        assert not (one[0] == other[0] and one[1] < other[2] and other[1] < one[2] and one[3] & other[3]), (
-            "DRAM overlaps"
-        )
+from tilewright.hardware.catalog import load_machine, machine_file
 
 
 def random_model(folder, seed):
@@ -132,11 +76,21 @@ def mapped(path, machine="n150", **overrides):
     return tw.plan(path, machine=machine, overrides=overrides)
 
 
-@pytest.mark.parametrize("seed", range(30))
+def small_machine(folder, l1_bytes=1_499_136, bank_bytes=1 << 30):
+    machine = load_machine("n150")
+    dram = msgspec.structs.replace(machine.dram, bank_bytes=bank_bytes)
+    (path := folder / "small.toml").write_text(
+        machine_file(msgspec.structs.replace(machine, l1_bytes=l1_bytes, dram=dram))
+    )
+    return path
+
+
+@pytest.mark.parametrize("seed", range(40))
 def test_random_graphs_are_legal_right_and_never_stall(tmp_path, seed):
     path, inputs = random_model(tmp_path, seed)
     overrides = {"policy": POLICIES[seed % 5], "dram": ALLOCATORS[seed // 5 % 5], "microbatch": (1, 3, 8, 16)[seed % 4]}
-    model = tw.compile(path, machine=("n150", "e150", "p150")[seed % 3], overrides=overrides)
+    cramped = small_machine(tmp_path, l1_bytes=360_000)  # so that edges need nops and queues
+    model = tw.compile(path, machine=("n150", "e150", "p150")[seed % 3] if seed < 25 else cramped, overrides=overrides)
     check(model.plan)
     assert error(model(**inputs), reference(path, inputs)) < 0.03
     for epoch, timing in zip(model.plan.epochs, model.plan._timings, strict=True):
@@ -186,38 +140,50 @@ def test_overlapping_queues_give_a_wrong_answer_and_fail_the_check(block):
         check(plan)
 
 
-@pytest.mark.parametrize(("index", "shift", "message"), [(1, -32, "L1 overlaps"), (-1, 1 << 21, "outside L1")])
-def test_a_misplaced_l1_buffer_fails_the_check(block, index, shift, message):
-    plan = mapped(block[0], microbatch=4)
-    check(plan)
+def test_any_two_l1_buffers_that_overlap_give_a_wrong_answer_and_fail_the_check(block):
+    plan = mapped(block[0], policy="window", microbatch=4)
     buffers = plan.epochs[-1].ops[-1].buffers
-    buffers[index] = buffers[index]._replace(address=buffers[index].address + shift)
-    with pytest.raises(AssertionError, match=message):
+    assert {each.purpose for each in buffers} == {"input", "weights", "intermediate", "output", "fork-join"}
+    right = run_values(plan._mapping, block[1])
+    assert error(right, reference(*block)) < 0.01
+    for (index, moved), (_, other) in permutations(list(enumerate(buffers)), 2):
+        buffers[index] = moved._replace(address=other.address)
+        assert not np.array_equal(run_values(plan._mapping, block[1])["y"], right["y"]), (moved.purpose, other.purpose)
+        with pytest.raises(AssertionError, match="L1 overlaps"):
+            check(plan)
+        buffers[index] = moved
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"), [({"address": 1 << 21}, "runs off the end of L1"), ({"nbytes": 2080}, "too small")]
+)
+def test_a_misfit_l1_buffer_is_named(block, change, complaint):
+    plan = mapped(block[0], microbatch=4)
+    buffers = plan.epochs[-1].ops[-1].buffers
+    index = [each.purpose for each in buffers].index("weights")
+    buffers[index] = buffers[index]._replace(**change)
+    with pytest.raises(SimulationError, match=f"the weights buffer of .* {complaint}"):
+        run_values(plan._mapping, block[1])
+    with pytest.raises(AssertionError):
         check(plan)
 
 
 def test_why_gives_every_l1_address(block):
     plan = mapped(block[0], policy="window", microbatch=4)
     ops = [op for epoch in plan.epochs for op in epoch.ops]
-    assert {each.purpose for op in ops for each in op.buffers} == {
-        "input",
-        "weights",
-        "intermediate",
-        "output",
-        "fork-join",
-    }
     for op in ops:
         assert all(f"{buffer.address:#08x} to" in plan._why(op.name) for buffer in op.buffers)
 
 
 def test_a_starved_fork_deadlocks_by_name(block):
-    plan = mapped(block[0], policy="nlp", microbatch=4)
+    plan = mapped(block[0], policy="window", microbatch=4, target_cycles=200_000)
     (epoch,) = plan.epochs
     assert time_epoch(plan._mapping, epoch).cycles > 0
-    last = epoch.ops[-1]
-    edges = [edge._replace(capacity=0.01) if edge.producer.name == "fork" else edge for edge in last.edges]
+    fork, join = epoch.ops[0], epoch.ops[-1]
+    join.buffers[:] = [each for each in join.buffers if each.purpose != "fork-join"]
+    fork.buffers[-1] = fork.buffers[-1]._replace(nbytes=0)
     with pytest.raises(SimulationError, match=r"deadlock:\n  fork waits for room in"):
-        time_epoch(plan._mapping, replace(epoch, ops=[*epoch.ops[:-1], replace(last, edges=edges)]))
+        time_epoch(plan._mapping, epoch)
 
 
 def test_links_are_shared_fairly():
@@ -247,6 +213,7 @@ def test_a_looser_target_takes_fewer_cores(block, policy):
         ({"inner.grid": "7x7"}, PlanError, "legal grids are 1x1, 1x2"),
         ({"inner.grid": "2x2", "inner.position": "7,7"}, PlanError, "from 0,0 to 6,6"),
         ({"w1.bank": 12}, PlanError, "banks 0 to 11"),
+        ({"w1.bank": 1, "w1.interleave": True}, InputError, "both in one bank and interleaved"),
         ({"x.bank": 0}, PlanError, "not in DRAM"),
         ({"innr.grid": "1x1"}, InputError, "'inner'"),
         ({"grid": "1x1"}, InputError, "NAME.grid"),
@@ -260,13 +227,65 @@ def test_impossible_overrides_name_the_choices(block, overrides, kind, message):
 
 
 def test_blocked_and_interleaved_forms_convert():
-    blocking = Blocking((2, 7, 6), (2, 3), 2, (1, 1), (2, 2))
-    tiles = np.arange(1, 85).reshape(2, 7, 6, 1)
-    buffers = blocking.blocked(tiles)
+    blocking, paged = Blocking((2, 7, 6), (2, 3), 2, (1, 1), (2, 2)), Interleaved((2, 7, 6), 5)
+    buffers = blocking.stored(np.arange(1, 85).reshape(2, 7, 6, 1))
     assert buffers[0, :8, 0].tolist() == [1, 2, 7, 8, 25, 26, 31, 32]
-    pages = blocking.to_interleaved(buffers, 5)
+    pages = blocking.converted(buffers, paged)
     assert pages[1, :3, 0].tolist() == [2, 7, 12]
-    assert np.array_equal(blocking.from_interleaved(pages), buffers)
+    assert np.array_equal(paged.converted(pages, blocking), buffers)
+
+
+def test_a_hot_queue_is_interleaved_over_all_the_banks(tmp_path):
+    rng = np.random.default_rng(0)
+    text = "(float[512,32] x) => (float[512,32] y) { [one] h = MatMul(x, w)  [two] y = MatMul(h, v) }"
+    weights = {"w": rng.standard_normal((32, 512), np.float32), "v": rng.standard_normal((512, 32), np.float32)}
+    path, inputs = save(tmp_path, text, weights), {"x": rng.standard_normal((512, 32), np.float32)}
+    fixed = {"microbatch": 64, "one.grid": "2x4", "two.grid": "8x1", "two.epoch_break": True}
+    chosen, blocked = mapped(path, **fixed), mapped(path, **fixed, **{"one.interleave": False})
+    assert "interleaved, a tile to a page: in blocks, it alone would keep a bank busy" in chosen._why("one")
+    assert "as two expects it" in blocked._why("one")
+    assert "interleaved" not in mapped(path, **fixed, dram="round_robin").explain()
+    assert chosen._timings[0].busy["bank 0"] < max(blocked._timings[0].busy.get(f"bank {n}", 0) for n in range(12))
+    check(chosen)
+    assert error(run_values(chosen._mapping, inputs), reference(path, inputs)) < 0.01
+
+
+def test_a_queue_is_interleaved_if_a_core_would_read_too_many_buffers(tmp_path):
+    text = """(float[256,256] x) => (float[256,256] y, float[256,256] z) {
+        [made] h = Softmax(x)  [wide] y = Tanh(h)  [narrow] z = Softmax(h)
+    }"""
+    overrides = {"dram": "round_robin", "wide": {"grid": "8x8", "epoch_break": True}, "narrow.grid": "1x1"}
+    plan = mapped(save(tmp_path, text), **overrides)
+    check(plan)
+    assert "a core of narrow would read 64 buffers, and the most is 39" in plan._why("made")
+
+
+def test_weights_larger_than_a_bank_are_interleaved(tmp_path):
+    plan = mapped("32x2048x1024", small_machine(tmp_path, bank_bytes=3 << 20), dram="closest", grid="1x1")
+    check(plan)
+    assert "larger than a bank" in plan._why("weights")
+
+
+def test_the_host_keeps_its_window():
+    plan = mapped("64x64x64", dram="round_robin")
+    check(plan)
+    (queue,) = (queue for queue in plan._mapping.queues.values() if not queue.is_on_host)
+    assert queue.places[0].bank == 0
+    queue.places[0] = queue.places[0]._replace(address=0x3800_0000)
+    with pytest.raises(AssertionError, match="the host's window"):
+        check(plan)
+
+
+def test_arranging_takes_crowded_streams_apart(tmp_path, monkeypatch):
+    lines = " ".join(f"t{i + 1} = Conv<pads=[1,1,1,1]>(t{i}, w)" for i in range(4))
+    text = f"(float[1,64,56,56] t0) => (float[1,64,56,56] t4) {{ {lines} }}"
+    convolutions = save(tmp_path, text, {"w": np.ones((64, 64, 3, 3), np.float32)})
+    arranged = mapped(convolutions, microbatch=16)
+    monkeypatch.setattr(arranger, "_TRIES", 0)
+    monkeypatch.setattr(arranger, "_TRIES_IF_CROWDED", 0)
+    packed = mapped(convolutions, microbatch=16)
+    assert arranged._simulated_seconds < packed._simulated_seconds
+    assert arranged._simulated_seconds == pytest.approx(arranged.predicted_seconds, rel=0.1)
 
 
 def command(*words):

@@ -11,8 +11,8 @@ from tilewright.api.lowering import Lowered
 from tilewright.api.models.plan import ModelPlan
 from tilewright.backends.tensix.mesh.epoch import Epoch
 from tilewright.backends.tensix.mesh.mapping import map_graph
-from tilewright.backends.tensix.mesh.timing import EpochTiming, time_epoch
-from tilewright.backends.tensix.mesh.values import run_values
+from tilewright.backends.tensix.mesh.simulator.timing import EpochTiming, time_epoch
+from tilewright.backends.tensix.mesh.simulator.values import run_values
 from tilewright.dtypes import FLOATS
 from tilewright.errors import InputError
 from tilewright.graph.constants import Constant

@@ -1,31 +1,26 @@
 """What every policy works with."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
+from math import inf
 
-from tilewright.backends.tensix.mesh.legaliser import legalise
+from tilewright.backends.tensix.mesh.arranger import Arranger
+from tilewright.backends.tensix.mesh.buffering import Choice
+from tilewright.backends.tensix.mesh.epoch import Epoch, build_epoch
+from tilewright.backends.tensix.mesh.legaliser import Lister, legalise
+from tilewright.backends.tensix.mesh.op_model import OpModel
 from tilewright.backends.tensix.mesh.operators import Operator
 from tilewright.backends.tensix.mesh.options import Options
-from tilewright.backends.tensix.mesh.placer import Placer, Seats
-from tilewright.errors import PlanError
+from tilewright.backends.tensix.mesh.placer import Placer
 from tilewright.hardware.tensix import Tensix
-
-Choice = tuple[Seats, str]  # an epoch's operators, and why they have those grids
 
 
 class Balancer:
-    def __init__(self, operators: Sequence[Operator], machine: Tensix, options: Options) -> None:
+    def __init__(self, operators: Sequence[Operator], machine: Tensix, options: Options, lister: Lister) -> None:
         self.operators, self.machine, self.options = operators, machine, options
         self.placer, self.cores = Placer(machine, options), machine.grid[0] * machine.grid[1]
-        self.legal = legalise(operators, machine, options)
-        for op in filter(self.placer.is_pinned, operators):
-            smallest = self.legal[op][0]
-            self.legal[op] = [model for model in self.legal[op] if self.placer.spots(op, model)]
-            if not self.legal[op]:
-                (rows, columns), (height, width) = smallest.grid, machine.grid
-                raise PlanError(
-                    f"{op.name} does not fit there, or that way round, on {height}x{width} cores; upright, its grid "
-                    f"{rows}x{columns} can have positions from 0,0 to {height - rows},{width - columns}"
-                )
+        self.legal = legalise(operators, lister, self.placer, options)
+        self.arranger = Arranger(self.placer, options)
 
     def run_from(self, start: int) -> Sequence[Operator]:
         """The operators that might share an epoch with the one at `start`."""
@@ -33,8 +28,25 @@ class Balancer:
         breaks = (index for index, op in enumerate(run) if index and self.options.epoch_break.get(op.name))
         return run[: next(breaks, None)]
 
-    def greedily(self, epoch_from: Callable[[int], Choice]) -> Iterator[Choice]:
+    def smallest(self, op: Operator, target: float) -> OpModel | None:
+        return next((model for model in self.legal[op] if model.cycles <= target), None)
+
+    def targets(self, ops: Sequence[Operator]) -> list[float]:
+        """The times for one input at which the operators' cores add up to no more than the chip's, from the least."""
+
+        def fits(target: float) -> bool:
+            return sum(model.cores if (model := self.smallest(op, target)) else inf for op in ops) <= self.cores
+
+        times = sorted({model.cycles for op in ops for model in self.legal[op]})
+        return times[bisect_left(times, True, key=fits) :]
+
+    def estimate(self, choice: Choice) -> Epoch:
+        """Before it is arranged, and so without its links."""
+        return build_epoch(choice, self.machine, self.options.microbatch)
+
+    def greedily(self, epoch_from: Callable[[int], Choice]) -> Iterator[Epoch]:
         start = 0
         while start < len(self.operators):
-            yield (choice := epoch_from(start))
-            start += len(choice[0])
+            choice = epoch_from(start)
+            yield self.arranger.arrange(choice)
+            start += sum(op.kind != "nop" for op in choice.seats)

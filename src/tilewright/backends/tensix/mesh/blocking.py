@@ -1,35 +1,70 @@
-"""The order of a tensor's tiles in memory: in blocks for a queue, or interleaved page by page as in TT-Metalium."""
+"""The order of a tensor's tiles in its buffers: in blocks, or interleaved page by page as in TT-Metalium."""
 
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from math import gcd, prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.backends.tensix.mesh.legaliser import OpModel, Pair
-from tilewright.backends.tensix.mesh.operators import Role, Tensor
+from tilewright.backends.tensix.mesh.op_model import OpModel
+from tilewright.backends.tensix.mesh.operators import Pair, Role, Tensor
 from tilewright.layout import Layout
 from tilewright.tiling.tensor import ceil_div
 
 
-class Blocking(NamedTuple):
-    """A `grid` of buffers. Each has `t` mblocks of every matrix, an mblock has ublocks, and those have tiles."""
+@dataclass(frozen=True)
+class Form(ABC):
+    """It deals `tiles`, by (matrix, row, column), into `buffers` of `buffer_tiles` each."""
 
     tiles: tuple[int, int, int]
+
+    @property
+    @abstractmethod
+    def buffers(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def buffer_tiles(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def layout(self) -> Layout:
+        """From a tile to its place, counting through one buffer after another."""
+
+    @property
+    @abstractmethod
+    def places(self) -> NDArray[np.int64]:
+        """The layout as a table by (matrix, row, column), without the padding."""
+
+    def stored(self, tiles: NDArray[Any]) -> NDArray[Any]:
+        """From tiles by (matrix, row, column) to tiles by (buffer, place)."""
+        stored = np.zeros((self.buffers * self.buffer_tiles, tiles.shape[-1]), tiles.dtype)
+        stored[self.places] = tiles
+        return stored.reshape(self.buffers, self.buffer_tiles, -1)
+
+    def gathered(self, stored: NDArray[Any]) -> NDArray[Any]:
+        return stored.reshape(-1, stored.shape[-1])[self.places]
+
+    def converted(self, stored: NDArray[Any], other: "Form") -> NDArray[Any]:
+        return other.stored(self.gathered(stored))
+
+
+@dataclass(frozen=True)
+class Blocking(Form):
+    """A `grid` of buffers. Each has `t` mblocks of every matrix, an mblock has ublocks, and those have tiles."""
+
     grid: Pair
     t: int
     mblock: Pair
     ublock: Pair
 
     @staticmethod
-    def expected_by(model: OpModel, role: Role, tensor: Tensor, least: int) -> "Blocking":
-        """A buffer for each core that the tensor has tiles for, in the pieces that the kernel unpacks.
-
-        They are cut narrower if there would be fewer than `least`, as a buffer is only as fast as its bank.
-        """
+    def expected_by(model: OpModel, role: Role, tensor: Tensor, split: Pair) -> "Blocking":
+        """A buffer for each band of `split` that the tensor has tiles for, in the pieces that the kernel unpacks."""
         _, rows, columns = tensor.tiles
-        height, width = ceil_div(rows, model.split[0]), ceil_div(columns, model.split[1])
-        width = ceil_div(width, ceil_div(least, model.cores))
+        height, width = ceil_div(rows, split[0]), ceil_div(columns, split[1])
         t = 1 if role == "right" else gcd(model.t[0], height)
         a = gcd(model.u_kt if role == "right" else model.ublock[0], height // t)
         b = gcd(model.u_kt if role == "left" else model.ublock[1], width)
@@ -37,12 +72,16 @@ class Blocking(NamedTuple):
         return Blocking(tensor.tiles, grid, t, (height // t // a, width // b), (a, b))
 
     @property
+    def buffers(self) -> int:
+        return prod(self.grid)
+
+    @property
     def buffer_tiles(self) -> int:
         return self.tiles[0] * self.t * prod(self.mblock) * prod(self.ublock)
 
     @property
     def layout(self) -> Layout:
-        """From a tile's (column, row, matrix) to its place, counting through one buffer after another."""
+        """A tile is (column, row, matrix)."""
         (rows, columns), (m, n), (a, b), size = self.grid, self.mblock, self.ublock, self.buffer_tiles
         block = m * n * a * b
         return Layout(
@@ -52,33 +91,31 @@ class Blocking(NamedTuple):
 
     @property
     def places(self) -> NDArray[np.int64]:
-        """The layout as a table by (matrix, row, column), without the padding."""
         matrices, rows, columns = self.tiles
         width = self.grid[1] * self.mblock[1] * self.ublock[1]
         return self.layout.offsets().reshape(matrices, -1, width)[:, :rows, :columns]
 
-    def blocked(self, tiles: NDArray[Any]) -> NDArray[Any]:
-        """From tiles by (matrix, row, column) to tiles by (buffer, place)."""
-        stored = np.zeros((prod(self.grid) * self.buffer_tiles, tiles.shape[-1]), tiles.dtype)
-        stored[self.places] = tiles
-        return stored.reshape(-1, self.buffer_tiles, tiles.shape[-1])
 
-    def unblocked(self, buffers: NDArray[Any]) -> NDArray[Any]:
-        return buffers.reshape(-1, buffers.shape[-1])[self.places]
+@dataclass(frozen=True)
+class Interleaved(Form):
+    """A tile is a page, and the pages go round the `banks`. So it has one `grid` cell, which lies in all of them."""
 
-    def to_interleaved(self, buffers: NDArray[Any], banks: int) -> NDArray[Any]:
-        """From tiles by (buffer, place) to tiles by (bank, page)."""
-        pages = interleaved(prod(self.tiles), banks).offsets()
-        stored = np.zeros((len(pages), buffers.shape[-1]), buffers.dtype)
-        stored[pages[: prod(self.tiles)].reshape(self.tiles)] = self.unblocked(buffers)
-        return stored.reshape(banks, -1, buffers.shape[-1])
+    banks: int
+    grid = (1, 1)
 
-    def from_interleaved(self, stored: NDArray[Any]) -> NDArray[Any]:
-        pages = interleaved(prod(self.tiles), len(stored)).offsets()[: prod(self.tiles)]
-        return self.blocked(stored.reshape(-1, stored.shape[-1])[pages.reshape(self.tiles)])
+    @property
+    def buffers(self) -> int:
+        return self.banks
 
+    @property
+    def buffer_tiles(self) -> int:
+        return ceil_div(prod(self.tiles), self.banks)
 
-def interleaved(pages: int, banks: int) -> Layout:
-    """From a tile's number, row by row, to its place, counting through one bank after another."""
-    depth = ceil_div(pages, banks)
-    return Layout((banks, depth), (depth, 1))
+    @property
+    def layout(self) -> Layout:
+        """A tile is its number, row by row."""
+        return Layout((self.banks, self.buffer_tiles), (self.buffer_tiles, 1))
+
+    @property
+    def places(self) -> NDArray[np.int64]:
+        return self.layout.offsets()[: prod(self.tiles)].reshape(self.tiles)

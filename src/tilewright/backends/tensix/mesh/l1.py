@@ -1,13 +1,12 @@
 """An operator's buffers in L1. They lie at the same addresses on each of its cores."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Literal, NamedTuple, TypeAlias
 
-from tilewright.backends.tensix.mesh.operators import Operator, Tensor
+from tilewright.backends.tensix.mesh.operators import Operator, Read, Tensor
 from tilewright.hardware.tensix import Tensix
 
 Purpose: TypeAlias = Literal["input", "weights", "intermediate", "output", "fork-join"]
-_RUNTIME_BYTES = 209_024  # for firmware, kernels and stream programs
 
 
 class Need(NamedTuple):
@@ -24,22 +23,24 @@ class Need(NamedTuple):
 class Buffer(NamedTuple):
     purpose: Purpose
     tensor: Tensor
+    read: Read | None
     address: int
     nbytes: int
 
 
 def _first_address(machine: Tensix) -> int:
-    return max(_RUNTIME_BYTES, machine.l1_first_address)
+    return max(machine.mesh.l1_reserved_bytes, machine.l1_first_address)
 
 
 def usable_l1(machine: Tensix) -> int:
     return machine.l1_bytes - _first_address(machine)
 
 
-def lay_out(op: Operator, needs: Iterable[Need], machine: Tensix) -> Sequence[Buffer]:
+def lay_out(op: Operator, needs: Iterable[Need], machine: Tensix) -> list[Buffer]:
     """One after another, as all of them live for the whole epoch."""
     buffers, address = [], _first_address(machine)
     for purpose, operand, nbytes in needs:
-        buffers.append(Buffer(purpose, op.out if operand is None else op.reads[operand].tensor, address, nbytes))
+        read = None if operand is None else op.reads[operand]
+        buffers.append(Buffer(purpose, read.tensor if read else op.out, read, address, nbytes))
         address += nbytes
     return buffers

@@ -58,6 +58,11 @@ def _halo(made: View, read: View, ordered: int) -> float:
     return round(max(ahead - made_behind, made_ahead - behind), 9)
 
 
+def _is_broadcast(view: View) -> bool:
+    """Repeats along the fastest axes do not count, as they use a tile again at once."""
+    return any(any(view.strides[axis:]) for axis in view.repeats)
+
+
 def _widened(array: NDArray[Any], view: View) -> NDArray[Any]:
     return array.astype(np.float32 if view.dtype in FLOATS else np.int64)
 
@@ -95,6 +100,7 @@ class _Lowering:
         self.operators: list[Operator] = []
         self.tensors: dict[str, Tensor] = {}
         self.parts: dict[Buffer, list[Tensor]] = defaultdict(list)
+        self.z_major: dict[Tensor, View] = {}
 
     def tensor(self, name: str, view: View, shape: Shape) -> Tensor:
         unique, number = name, 1
@@ -111,14 +117,17 @@ class _Lowering:
             return []
         distinct = view.tensor.distinct_bytes // view.dtype.itemsize
         taken = min(distinct, prod(view.shape[:ordered])) if role == "table" else distinct
+        is_broadcast = role == "side" and _is_broadcast(view)
         if view.is_constant:
             tensor = self.tensor(view.buffer.name, *((view, shape) if shape else _as_matrix(view)))
-            return [Read(tensor, role, ceil(tensor.nbytes * taken / distinct), 0)]
+            return [Read(tensor, role, ceil(tensor.nbytes * taken / distinct), is_broadcast=is_broadcast)]
         parts, reads = self.parts[view.buffer], []
         share = min(1, taken / sum(part.view.size for part in parts))
         for part in parts:
-            strays = 1 if role in ("right", "table") else halo + _halo(part.view, view, ordered)
-            reads.append(Read(part, role, ceil(part.nbytes * share), strays if strays < 0.5 else 1))
+            orders = part.view, self.z_major.get(part, part.view)
+            strays = (1 if role in ("right", "table") else halo + _halo(made, view, ordered) for made in orders)
+            plain, z_major = (each if each < 0.5 else 1 for each in strays)
+            reads.append(Read(part, role, ceil(part.nbytes * share), plain, z_major, is_broadcast))
         return reads
 
     def add(self, operator: Operator) -> None:
@@ -170,6 +179,7 @@ class _Lowering:
             stored = _along(right, [*(axis for axis in (0, 1) if right.strides[axis]), 2, 3])
             weights = (prod(stored.shape[:-2]), k, n)
         out = self.tensor(node.name, view, (batch, m, n))
+        self.z_major[out] = view.permute((1, 2, 3, 0, 4) if node.windows else (2, 0, 1, 3))
         reads = self.reads(left, "left", left.rank) + self.reads(stored, "right", stored.rank, shape=weights)
         reads += [read for side in sides for read in self.reads(side, "side", 4)]
         compute = partial(_multiply, node, left, right, out.shape)

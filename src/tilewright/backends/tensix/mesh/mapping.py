@@ -2,26 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from tilewright.backends.tensix.mesh import buda, ribbon, search
+from tilewright.backends.tensix.mesh.allocators import allocate
 from tilewright.backends.tensix.mesh.balancer import Balancer
-from tilewright.backends.tensix.mesh.epoch import Epoch, build_epoch
-from tilewright.backends.tensix.mesh.legaliser import OpModel
+from tilewright.backends.tensix.mesh.buda.listing import every_model
+from tilewright.backends.tensix.mesh.epoch import Epoch
+from tilewright.backends.tensix.mesh.legaliser import Lister, Models, best_models, unbeaten_models
 from tilewright.backends.tensix.mesh.lowering import lower
 from tilewright.backends.tensix.mesh.operators import Dataflow, Operator, Tensor
-from tilewright.backends.tensix.mesh.options import Options, parse_options
-from tilewright.backends.tensix.mesh.queues import Queue, allocate
+from tilewright.backends.tensix.mesh.options import BUDA_POLICIES, Options, parse_options
+from tilewright.backends.tensix.mesh.policies.cnn import cnn
+from tilewright.backends.tensix.mesh.policies.nlp import nlp
+from tilewright.backends.tensix.mesh.policies.optimal import optimal
+from tilewright.backends.tensix.mesh.policies.ribbon import ribbon
+from tilewright.backends.tensix.mesh.policies.window import window
+from tilewright.backends.tensix.mesh.queues import Queue, queues_of
 from tilewright.graph.nodes import Graph
 from tilewright.hardware.tensix import Tensix
 
-_POLICIES = {
-    "optimal": search.optimal,
-    "window": search.window,
-    "nlp": buda.nlp,
-    "cnn": buda.cnn,
-    "ribbon": ribbon.ribbon,
-}
+_POLICIES = {"optimal": optimal, "window": window, "nlp": nlp, "cnn": cnn, "ribbon": ribbon}
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,17 +30,22 @@ class MeshMapping:
     machine: Tensix
     options: Options
     flow: Dataflow
-    legal: Mapping[Operator, Sequence[OpModel]]
+    legal: Mapping[Operator, Models]
     epochs: Sequence[Epoch]
     queues: Mapping[Tensor, Queue]
+
+
+def _lister(options: Options) -> Lister:
+    if options.policy in BUDA_POLICIES:
+        return partial(every_model, preloads=options.microbatch > 1)
+    return unbeaten_models if options.policy == "optimal" else best_models
 
 
 def map_graph(graph: Graph, machine: Tensix, overrides: Mapping[str, Any]) -> MeshMapping:
     flow = lower(graph)
     options = parse_options(overrides, flow)
-    balancer = Balancer(flow.operators, machine, options)
-    epochs = [
-        build_epoch(balancer.placer.drawn_together(seats), machine, options.microbatch, reason)
-        for seats, reason in _POLICIES[options.policy](balancer)
-    ]
-    return MeshMapping(machine, options, flow, balancer.legal, epochs, allocate(epochs, machine, options))
+    balancer = Balancer(flow.operators, machine, options, _lister(options))
+    epochs = list(_POLICIES[options.policy](balancer))
+    queues = queues_of(epochs, machine, options)
+    allocate(queues, len(epochs), machine, options)
+    return MeshMapping(machine, options, flow, balancer.legal, epochs, {queue.tensor: queue for queue in queues})

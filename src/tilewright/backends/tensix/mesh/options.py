@@ -13,13 +13,14 @@ BUDA_POLICIES = ("nlp", "cnn", "ribbon")
 POLICIES = ("optimal", "window", *BUDA_POLICIES)
 ALLOCATORS = ("balanced", "round_robin", "flip_flop", "greatest_capacity", "closest")
 _OF_OPERATORS = ("grid", "position", "transpose", "epoch_break")
-_KEYS = ("policy", "dram", "microbatch", "target_cycles", *_OF_OPERATORS, "bank")
+_OF_TENSORS = ("bank", "interleave")
+_KEYS = ("policy", "dram", "microbatch", "target_cycles", *_OF_OPERATORS, *_OF_TENSORS)
 _MOST = {"microbatch": 1024, "target_cycles": 10**15, "bank": 10**6}
 
 
 @dataclass
 class Options:
-    """The mappings go by the name of an operator or, for `bank`, of a tensor."""
+    """The mappings go by the name of an operator or, for `bank` and `interleave`, of a tensor."""
 
     policy: str = POLICIES[0]
     dram: str = ALLOCATORS[0]
@@ -30,6 +31,10 @@ class Options:
     transpose: dict[str, bool] = field(default_factory=dict)
     epoch_break: dict[str, bool] = field(default_factory=dict)
     bank: dict[str, int] = field(default_factory=dict)
+    interleave: dict[str, bool] = field(default_factory=dict)
+
+    def pins(self, name: str) -> bool:
+        return name in self.position or name in self.transpose
 
 
 def find_name(kind: str, text: str, names: Collection[str]) -> str:
@@ -79,8 +84,8 @@ def parse_options(overrides: Mapping[str, Any], flow: Dataflow) -> Options:
         if key not in _KEYS:
             raise unknown("mesh override", key, _KEYS)
         value = _parsed(key, given)
-        if key in (*_OF_OPERATORS, "bank"):
-            kind, named = ("tensor", flow.tensors) if key == "bank" else ("operator", flow.operators)
+        if key in (*_OF_OPERATORS, *_OF_TENSORS):
+            kind, named = ("tensor", flow.tensors) if key in _OF_TENSORS else ("operator", flow.operators)
             if not owner and len(named) != 1:
                 raise InputError(f"{key} belongs to one {kind}; write NAME.{key}, with a name that explain shows")
             getattr(options, key)[find_name(kind, owner, [each.name for each in named])] = value
@@ -90,4 +95,7 @@ def parse_options(overrides: Mapping[str, Any], flow: Dataflow) -> Options:
             setattr(options, key, value)
     if options.target_cycles and options.policy == "cnn":
         raise InputError("policy 'cnn' has no target; leave target_cycles out, or use another policy")
+    for name in options.bank:
+        if options.interleave.get(name):
+            raise InputError(f"{name} cannot be both in one bank and interleaved over all; leave one of the two out")
     return options

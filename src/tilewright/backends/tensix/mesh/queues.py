@@ -1,28 +1,25 @@
-"""Queues: the tensors that are not in L1, and where their buffers lie."""
+"""Queues: the tensors that are not in L1, and the form that each has."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
-from math import prod
+from statistics import fmean
 from typing import NamedTuple
 
-import numpy as np
-
-from tilewright.backends.tensix.mesh.blocking import Blocking
-from tilewright.backends.tensix.mesh.epoch import Epoch, PlacedOp, is_on_host
-from tilewright.backends.tensix.mesh.legaliser import passes
-from tilewright.backends.tensix.mesh.operators import TILE_HEADER, Role, Tensor
+from tilewright.backends.tensix.mesh.blocking import Blocking, Interleaved
+from tilewright.backends.tensix.mesh.epoch import Epoch, PlacedOp
+from tilewright.backends.tensix.mesh.links import pieces
+from tilewright.backends.tensix.mesh.operators import Role, Tensor
 from tilewright.backends.tensix.mesh.options import Options
 from tilewright.backends.tensix.mesh.placer import hops
 from tilewright.errors import PlanError
 from tilewright.hardware.tensix import Coordinate, Tensix
-from tilewright.tiling.tensor import round_up
+from tilewright.tiling.tensor import ceil_div, round_up
 
-HUGEPAGE_BYTES = 1 << 30
 QUEUE_HEADER = 32  # the read and write pointers
-_ALIGNMENT = 64
-_HOP_PRICE = 0.05  # of a byte's hop, against a byte in a busy bank
+_HOT = 0.25  # of an epoch's time, for one queue in one bank
+_UNEVEN = 1.25  # the busiest bank over the mean
 
 
 class Use(NamedTuple):
@@ -41,146 +38,125 @@ class Place(NamedTuple):
 
 @dataclass(eq=False)
 class Queue:
-    """Each buffer is a header and `entries` inputs, whole in one bank. It is live during the epochs `live`."""
+    """Each buffer is a header and `entries` inputs, whole in one bank. It is live during the epochs `live`.
+
+    `reason` is why it has that form.
+    """
 
     tensor: Tensor
-    blocking: Blocking
+    form: Blocking | Interleaved
+    reason: str
     entries: int
     live: range
     uses: Sequence[Use]
-    is_on_host: bool
+    machine: Tensix
     places: list[Place] = field(default_factory=list)
 
     @property
+    def is_on_host(self) -> bool:
+        return self.tensor.is_on_host(self.machine)
+
+    @property
+    def is_interleaved(self) -> bool:
+        return isinstance(self.form, Interleaved)
+
+    @property
     def entry_bytes(self) -> int:
-        return self.blocking.buffer_tiles * self.tensor.tile_bytes
+        return self.form.buffer_tiles * self.tensor.tile_bytes
 
     @property
     def buffer_bytes(self) -> int:
-        return round_up(QUEUE_HEADER + self.entries * self.entry_bytes, _ALIGNMENT)
+        return round_up(QUEUE_HEADER + self.entries * self.entry_bytes, self.machine.mesh.queue_alignment)
 
-    def core_for(self, buffer: int, op: PlacedOp) -> Coordinate:
-        """The core whose part of the tensor lies where the buffer's does."""
-        (row, column), (rows, columns) = divmod(buffer, self.blocking.grid[1]), self.blocking.grid
-        bands, across = op.model.split
-        return op.cores[row * bands // rows * across + column * across // columns]
+    @property
+    def total_hops(self) -> int:
+        return sum(sum(self.hops_to(place.bank, buffer)) for buffer, place in enumerate(self.places))
 
-    def hops_to(self, bank: int, buffer: int, machine: Tensix) -> list[int]:
-        return [nearest_port(machine, bank, self.core_for(buffer, use.op))[0] for use in self.uses]
+    def banks_of(self, part: int) -> list[int]:
+        """Where one cell of the form's grid lies."""
+        return [place.bank for place in (self.places if self.is_interleaved else self.places[part : part + 1])]
 
-    def total_hops(self, machine: Tensix) -> int:
-        return sum(sum(self.hops_to(place.bank, buffer, machine)) for buffer, place in enumerate(self.places))
+    def hops_to(self, bank: int, buffer: int) -> list[int]:
+        """For each use, from the core whose part lies where the buffer's does. Pages go to all the cores."""
+        if self.is_interleaved:
+            return [round(fmean(_hops(self.machine, bank, core) for core in use.op.cores)) for use in self.uses]
+        (row, column), (rows, columns), found = divmod(buffer, self.form.grid[1]), self.form.grid, []
+        for use in self.uses:
+            down, across = use.op.model.split
+            core = use.op.cores[row * down // rows * across + column * across // columns]
+            found.append(_hops(self.machine, bank, core))
+        return found
 
 
 @cache
-def nearest_port(machine: Tensix, bank: int, core: Coordinate) -> tuple[int, Coordinate]:
-    return min((hops(machine, port, core), port) for port in machine.dram.ports(bank))
+def _hops(machine: Tensix, bank: int, core: Coordinate) -> int:
+    return min(hops(machine, port, core) for port in machine.dram.ports(bank))
 
 
-def _shaped(epochs: Sequence[Epoch], machine: Tensix, microbatch: int) -> list[Queue]:
-    """A queue is blocked for its first reader, or else for its writer."""
-    uses: dict[Tensor, list[Use]] = defaultdict(list)
+def _uses(epochs: Sequence[Epoch]) -> dict[Tensor, list[Use]]:
+    uses = defaultdict(list)
     for number, epoch in enumerate(epochs):
         for op in epoch.ops:
             for read in op.queued_reads:
-                times = 1 if op.model.is_preloaded(read) else microbatch * passes(op.operator, read, op.model.t)
-                uses[read.tensor].append(Use(number, op, read.role, read.nbytes * times))
+                nbytes = read.nbytes if op.model.storage.preloads(read) else epoch.microbatch * op.arriving(read)
+                uses[read.tensor].append(Use(number, op, read.role, nbytes))
             if (out := op.operator.out) in epoch.stores:
-                uses[out].append(Use(number, op, "side", microbatch * out.nbytes))
+                uses[out].append(Use(number, op, "side", epoch.microbatch * out.nbytes))
+    return uses
+
+
+def _readers(tensor: Tensor, uses: Sequence[Use]) -> Sequence[Use]:
+    return uses[1:] if tensor.producer else uses
+
+
+def _blocked(tensor: Tensor, uses: Sequence[Use], epochs: int, machine: Tensix, microbatch: int) -> Queue:
+    """For its first reader, or else its writer, with a buffer for each core.
+
+    Buffers are cut narrower if another user has more cores, as each is only as fast as its bank.
+    """
+    first = (_readers(tensor, uses) or uses)[0]
+    model, is_passing = first.op.model, tensor.producer and not tensor.is_on_host(machine)
+    least = min(max(use.op.model.cores for use in uses), len(machine.dram.banks))
+    split = model.split[0], model.split[1] * ceil_div(least, model.cores)
+    live = range(uses[0].epoch, uses[-1].epoch + 1) if is_passing else range(epochs)
+    entries = 1 if tensor.is_constant else microbatch * (1 if is_passing else 2)
+    form, reason = Blocking.expected_by(model, first.role, tensor, split), f"as {first.op.name} expects it"
+    return Queue(tensor, form, reason, entries, live, uses, machine)
+
+
+def _buffers_read(queue: Queue, use: Use) -> int:
+    """By the core that reads the most."""
+    return max(Counter(piece.cores.start for piece in pieces(queue.form.grid, use.op.model.split, use.role)).values())
+
+
+def _why_interleave(queue: Queue, epochs: Sequence[Epoch], options: Options) -> str:
+    """Nothing, if it is better in blocks. Only `balanced` interleaves by choice, as TT-BUDA's allocators never do."""
+    machine, name, banks = queue.machine, queue.tensor.name, len(queue.machine.dram.banks)
+    if name in options.interleave or name in options.bank:
+        return "set by an override" * options.interleave.get(name, False)
+    if queue.buffer_bytes > machine.dram.bank_bytes - machine.dram.first_address:
+        return "in blocks, one buffer would be larger than a bank"
+    for use in _readers(queue.tensor, queue.uses):
+        if (count := _buffers_read(queue, use)) > machine.mesh.queue_buffers:
+            limit = machine.mesh.queue_buffers
+            return f"in blocks, a core of {use.op.name} would read {count} buffers, and the most is {limit}"
+    busiest = ceil_div(queue.form.buffers, banks) / queue.form.buffers
+    if options.dram == "balanced" and busiest >= _UNEVEN / banks:
+        for number in dict.fromkeys(use.epoch for use in queue.uses):
+            nbytes = busiest * sum(use.nbytes for use in queue.uses if use.epoch == number)
+            if (busy := nbytes / machine.bank_bytes_per_cycle / epochs[number].cycles) > _HOT:
+                return f"in blocks, it alone would keep a bank busy for {busy:.0%} of epoch {number}"
+    return ""
+
+
+def queues_of(epochs: Sequence[Epoch], machine: Tensix, options: Options) -> list[Queue]:
     queues = []
-    for tensor, own in uses.items():
-        first = own[1] if tensor.producer and len(own) > 1 else own[0]
-        on_host = is_on_host(tensor, machine)
-        is_passing = tensor.producer and not on_host
-        live = range(own[0].epoch, own[-1].epoch + 1) if is_passing else range(len(epochs))
-        entries = 1 if tensor.is_constant else microbatch * (1 if is_passing else 2)
-        least = min(max(use.op.model.cores for use in own), len(machine.dram.banks))
-        blocking = Blocking.expected_by(first.op.model, first.role, tensor, least)
-        queues.append(Queue(tensor, blocking, entries, live, own, on_host))
+    for tensor, uses in _uses(epochs).items():
+        queue = _blocked(tensor, uses, len(epochs), machine, options.microbatch)
+        if not queue.is_on_host and (reason := _why_interleave(queue, epochs, options)):
+            queue = replace(queue, form=Interleaved(tensor.tiles, len(machine.dram.banks)), reason=reason)
+        queues.append(queue)
+    in_dram = [queue.tensor.name for queue in queues if not queue.is_on_host]
+    for name in (name for name in (*options.bank, *options.interleave) if name not in in_dram):
+        raise PlanError(f"{name} is not in DRAM, so it has no bank; these are: {', '.join(in_dram[:8]) or 'none'}")
     return queues
-
-
-def _place_on_host(queues: Sequence[Queue], machine: Tensix) -> None:
-    """After the queue's header and a tile's, the values start on a multiple of 64 bytes."""
-    ends = [(QUEUE_HEADER + TILE_HEADER) % _ALIGNMENT] * (1 if machine.architecture == "grayskull" else 4)
-    for queue in queues:
-        for _ in range(prod(queue.blocking.grid)):
-            page = next((page for page, end in enumerate(ends) if end + queue.buffer_bytes <= HUGEPAGE_BYTES), None)
-            if page is None:
-                raise PlanError(f"{queue.tensor.name} does not fit in {len(ends)} GiB of hugepages; lower microbatch")
-            queue.places.append(Place(page, ends[page]))
-            ends[page] += queue.buffer_bytes
-
-
-class _Dram:
-    def __init__(self, machine: Tensix, epochs: int, options: Options) -> None:
-        self.machine, self.options, self.banks = machine, options, list(range(len(machine.dram.banks)))
-        self.taken: list[list[tuple[int, int, range]]] = [[] for _ in self.banks]
-        self.used, self.traffic = np.zeros((2, len(self.banks), epochs))
-        self.turns = Counter[tuple[int, ...]]()
-
-    def _in_turn(self, banks: Sequence[int]) -> list[int]:
-        self.turns[*banks] += 1
-        first = banks[(self.turns[*banks] - 1) % len(banks)]
-        return self.banks[first:] + self.banks[:first]
-
-    def _preferences(self, queue: Queue, buffer: int) -> list[int]:
-        """The banks, best first."""
-        allocator, half = self.options.dram, len(self.banks) // 2
-        if allocator == "flip_flop" and queue.tensor.producer and half:
-            return self._in_turn(self.banks[half:] if queue.live.start % 2 else self.banks[:half])
-        if allocator in ("round_robin", "flip_flop"):
-            return self._in_turn(self.banks)
-        used = self.used[:, queue.live.start : queue.live.stop].max(axis=1)
-        if allocator == "greatest_capacity":
-            return sorted(self.banks, key=lambda bank: used[bank])
-        distances = np.array([queue.hops_to(bank, buffer, self.machine) for bank in self.banks])
-        if allocator == "closest":
-            own = Counter(place.bank for place in queue.places)
-            return sorted(self.banks, key=lambda bank: (own[bank], distances[bank].sum()))
-        shares = np.array([use.nbytes for use in queue.uses]) / prod(queue.blocking.grid)
-        crowding = self.traffic[:, [use.epoch for use in queue.uses]].sum(axis=1)
-        price = crowding + _HOP_PRICE * distances @ shares + shares.sum() * used / self.machine.dram.bank_bytes
-        return sorted(self.banks, key=lambda bank: price[bank])
-
-    def _best_fit(self, bank: int, queue: Queue) -> int | None:
-        """The top of the smallest hole that stays free while the queue lives."""
-        dram, first, last = self.machine.dram, queue.live.start, queue.live.stop
-        others = sorted(
-            (start, end) for start, end, live in self.taken[bank] if live.start < last and first < live.stop
-        )
-        holes, free = [], dram.first_address
-        for start, end in [*others, (dram.bank_bytes // _ALIGNMENT * _ALIGNMENT, 0)]:
-            if start - free >= queue.buffer_bytes:
-                holes.append((start - free, start - queue.buffer_bytes))
-            free = max(free, end)
-        return min(holes)[1] if holes else None
-
-    def place(self, queue: Queue) -> None:
-        name, count = queue.tensor.name, prod(queue.blocking.grid)
-        for buffer in range(count):
-            for bank in [self.options.bank[name]] if name in self.options.bank else self._preferences(queue, buffer):
-                if (address := self._best_fit(bank, queue)) is not None:
-                    break
-            else:
-                where = f"bank {self.options.bank[name]} has no" if name in self.options.bank else "no bank has"
-                raise PlanError(f"{where} room for {queue.buffer_bytes:,} more bytes of {name}; lower microbatch")
-            queue.places.append(Place(bank, address))
-            self.taken[bank].append((address, address + queue.buffer_bytes, queue.live))
-            self.used[bank, queue.live.start : queue.live.stop] += queue.buffer_bytes
-            for use in queue.uses:
-                self.traffic[bank, use.epoch] += use.nbytes / count
-
-
-def allocate(epochs: Sequence[Epoch], machine: Tensix, options: Options) -> dict[Tensor, Queue]:
-    queues, dram = _shaped(epochs, machine, options.microbatch), _Dram(machine, len(epochs), options)
-    in_dram = {queue.tensor.name: queue for queue in queues if not queue.is_on_host}
-    for name, bank in options.bank.items():
-        if name not in in_dram:
-            raise PlanError(f"{name} is not in DRAM, so it has no bank; these are: {', '.join(list(in_dram)[:8])}")
-        if bank not in dram.banks:
-            raise PlanError(f"{name} cannot be in bank {bank}; {machine.name} has banks 0 to {dram.banks[-1]}")
-    _place_on_host([queue for queue in queues if queue.is_on_host], machine)
-    for queue in sorted(in_dram.values(), key=lambda queue: -queue.buffer_bytes):
-        dram.place(queue)
-    return {queue.tensor: queue for queue in queues}

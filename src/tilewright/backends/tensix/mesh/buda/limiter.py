@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping
 from math import ceil
 from typing import NamedTuple
 
-from tilewright.backends.tensix.mesh.epoch import HOST_BYTES_PER_CYCLE, is_on_host
-from tilewright.backends.tensix.mesh.legaliser import OpModel
+from tilewright.backends.tensix.mesh.op_model import OpModel
 from tilewright.backends.tensix.mesh.operators import Operator, Tensor
 from tilewright.hardware.tensix import Tensix
 
-_CORE_TO_CORE = 16  # bytes a cycle
+_PORTS_FOR_A_CORE = 1.5
+_LEAST_SHARERS = 2
 
 
 class Rates(NamedTuple):
@@ -22,9 +22,8 @@ class Rates(NamedTuple):
 
 
 def _dram_rate(machine: Tensix, cores: int) -> float:
-    """Blackhole, which TT-BUDA does not know, takes Wormhole's."""
-    peak, ports = (11, 8) if machine.architecture == "grayskull" else (20.4, 18)
-    return peak / max(2, ceil(cores / (ports / 1.5)))
+    ports = sum(map(len, machine.dram.channels))
+    return machine.mesh.port_bytes_per_cycle / max(_LEAST_SHARERS, ceil(cores * _PORTS_FOR_A_CORE / ports))
 
 
 def _is_queued(tensor: Tensor, epoch: Mapping[Operator, OpModel], is_written: bool = False) -> bool:
@@ -40,20 +39,17 @@ def rates_of(
     """DRAM and the host are shared among the cores of the `epoch` that use them."""
     users = {True: 0, False: 0}
     for op, model in epoch.items():
-        queued = [read.tensor for read in op.reads if _is_queued(read.tensor, epoch) and not model.is_preloaded(read)]
+        queued = [r.tensor for r in op.reads if _is_queued(r.tensor, epoch) and not model.storage.preloads(r)]
         queued += [op.out] * _is_queued(op.out, epoch, is_written=True)
-        for on_host in {is_on_host(tensor, machine) for tensor in queued}:
+        for on_host in {tensor.is_on_host(machine) for tensor in queued}:
             users[on_host] += model.cores
-    host, dram, alone = (
-        HOST_BYTES_PER_CYCLE / max(1, users[True]),
-        _dram_rate(machine, users[False]),
-        _dram_rate(machine, 0),
-    )
+    host = machine.mesh.host_bytes_per_cycle / max(1, users[True])
+    dram, alone = _dram_rate(machine, users[False]), _dram_rate(machine, 0)
 
     def rate(tensor: Tensor, is_written: bool = False) -> float:
         if not _is_queued(tensor, epoch, is_written):
-            return _CORE_TO_CORE
-        return host if is_on_host(tensor, machine) else dram
+            return machine.mesh.core_bytes_per_cycle
+        return host if tensor.is_on_host(machine) else dram
 
     return {
         op: Rates(tuple(rate(read.tensor) for read in op.reads), rate(op.out, True), alone * microbatch, alone)
@@ -63,10 +59,10 @@ def rates_of(
 
 def limiter_cycles(op: Operator, model: OpModel, rates: Rates) -> float:
     worst = max(model.kernel_cycles, op.out.nbytes / model.cores / rates.output)
-    for read, nbytes, rate in zip(op.reads, model.operand_bytes, rates.reads, strict=True):
-        if model.is_preloaded(read):
-            is_shared = model.weights == "shared" and read.role == "right"
-            worst = max(worst, read.nbytes / model.split[1] / (rates.shared if is_shared else rates.resident))
+    for read, intake, rate in zip(op.reads, model.intakes, rates.reads, strict=True):
+        if model.storage.preloads(read):
+            rate = rates.shared if model.storage.shares(read) else rates.resident
+            worst = max(worst, read.nbytes / model.split[1] / rate)
         else:
-            worst = max(worst, nbytes / rate)
+            worst = max(worst, intake.core_bytes / rate)
     return worst

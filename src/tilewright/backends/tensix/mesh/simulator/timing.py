@@ -1,6 +1,6 @@
 """The pipeline in time. An operator starts a slice when its operands have come and its consumers have room.
 
-The slices under way share links and banks fairly, and so slow each other down. No policy calls this.
+The slices under way share links and banks fairly, and so slow each other down.
 """
 
 from collections import Counter
@@ -12,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.backends.tensix.mesh.epoch import REPROGRAM_CYCLES, Epoch
+from tilewright.backends.tensix.mesh.buffering import Edge
+from tilewright.backends.tensix.mesh.epoch import Epoch, PlacedOp
 from tilewright.backends.tensix.mesh.mapping import MeshMapping
-from tilewright.backends.tensix.mesh.traffic import Load, route
+from tilewright.backends.tensix.mesh.simulator.traffic import Load, route
 from tilewright.errors import SimulationError
 
 _EPSILON = 1e-7
@@ -35,6 +36,16 @@ class _Link(NamedTuple):
     capacity: float
 
 
+def _capacity(producer: PlacedOp, consumer: PlacedOp, edge: Edge) -> float:
+    """The inputs that the planned buffers hold."""
+    if edge.spill:
+        return inf
+    mblocks = sum(each.nbytes for each in producer.buffers if each.purpose == "output") // producer.mblock_bytes
+    waiting = sum(each.nbytes for each in consumer.buffers if (each.purpose, each.read) == ("fork-join", edge.read))
+    at_source = mblocks / producer.model.row_slices(producer.operator) / producer.model.t[1]
+    return at_source + waiting * len(consumer.cores) / edge.read.nbytes
+
+
 def _fair_speeds(demand: NDArray[np.float64]) -> NDArray[np.float64]:
     """All speed up alike, to full speed or until something that they use is saturated."""
     speeds, rising = np.zeros(len(demand)), np.ones(len(demand), bool)
@@ -52,10 +63,11 @@ def _fair_speeds(demand: NDArray[np.float64]) -> NDArray[np.float64]:
 
 class _Pipeline:
     def __init__(self, epoch: Epoch, loads: Sequence[Load]) -> None:
-        self.epoch, self.slices, self.done = epoch, [op.slices for op in epoch.ops], [0] * len(epoch.ops)
+        self.epoch, self.done = epoch, [0] * len(epoch.ops)
+        self.slices = [op.model.row_slices(op.operator) for op in epoch.ops]
         index = {op.operator: number for number, op in enumerate(epoch.ops)}
         links = [
-            _Link(index[edge.producer], number, edge.read.halo, inf if edge.is_spilled else edge.capacity)
+            _Link(index[edge.producer], number, edge.halo, _capacity(epoch.ops[index[edge.producer]], op, edge))
             for number, op in enumerate(epoch.ops)
             for edge in op.edges
         ]
@@ -125,7 +137,8 @@ def time_epoch(mapping: MeshMapping, epoch: Epoch) -> EpochTiming:
     for each in traffic:
         steady.update(each.steady)
         preload.update(each.preload)
-    cycles = REPROGRAM_CYCLES + max(preload.values(), default=0) + _Pipeline(epoch, [t.steady for t in traffic]).run()
+    cycles = mapping.machine.mesh.reprogram_cycles + max(preload.values(), default=0)
+    cycles += _Pipeline(epoch, [each.steady for each in traffic]).run()
     busy = {name: (epoch.microbatch * steady[name] + preload[name]) / cycles for name in steady + preload}
     paces = {f"the kernel of {op.name}": op.model.kernel_cycles for op in epoch.ops} | dict(steady)
     return EpochTiming(cycles, busy, max(paces, key=paces.__getitem__))

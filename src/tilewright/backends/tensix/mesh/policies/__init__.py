@@ -1,0 +1,1 @@
+"""The ways to choose grids and to end epochs."""
