@@ -69,6 +69,12 @@ def has_weights(op):
     return any(read.is_weights for read in op.operator.reads)
 
 
+def ceiling(mapping):
+    """Inputs a second if every operator ran on its most efficient grid, and no core ever waited."""
+    work = sum(min(model.cores * model.kernel_cycles for model in models) for models in mapping.legal.values())
+    return mapping.machine.clock_hz * prod(mapping.machine.grid) / work
+
+
 def gain_of_optimal(name, path):
     rates, shapes = {}, {key: array.shape for key, array in INPUTS[name].items()}
     for policy in POLICIES:
@@ -83,6 +89,8 @@ def gain_of_optimal(name, path):
         )
         if policy == "nlp":
             print(" " * 19 + summary([[(has_weights(op), op.model.grid) for op in e.ops] for e in plan.epochs]))
+        if policy == "optimal":
+            print(" " * 19 + f"no mapping could pass {ceiling(plan._mapping):,.0f}/s")
         if policy == "optimal" and name != "bert-large":
             print(" " * 19 + f"error {rehearse_model(model, INPUTS[name]).error:.1e} against ONNX Runtime")
         del model, plan

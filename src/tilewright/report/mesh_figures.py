@@ -13,6 +13,9 @@ from tilewright.report.mesh import why_operator, why_tensor
 
 _CHIP_WIDTH, _ROW, _GAP, _LIST_ROW = 540, 38, 8, 18
 _RED = 3
+_LEGEND = (
+    " The bar on a core is its L1 in use, the D tiles are DRAM banks, and a thicker link is busier (red: over half)."
+)
 _LEAST_DRAWN = 0.02  # of a link's time
 
 
@@ -43,12 +46,13 @@ def _chip(mapping: MeshMapping, number: int, timing: EpochTiming) -> Figure:
     figure = Figure(
         f"Epoch {number}",
         max(machine.noc.height * _ROW, (len(epoch.ops) + len(tensors) + 2) * _LIST_ROW),
-        f"Simulated: {timing.cycles:,.0f} cycles. The bottleneck is {timing.bottleneck}. The bar on a core is its L1 "
-        "in use, the D tiles are DRAM banks, and a thicker link is busier (red: over half). Click on any of them.",
+        f"Simulated: {timing.cycles:,.0f} cycles. The bottleneck is {timing.bottleneck}.{_LEGEND * (not number)}",
         lines=list(_links(machine, timing)),
     )
     owned = {core for op in epoch.ops for core in op.cores}
-    figure.boxes += [_tile(machine, core, None, "", f"{core} is idle") for core in machine.workers if core not in owned]
+    for core in (core for core in machine.workers if core not in owned):
+        state = "is idle" if core in machine.rectangle(*machine.grid) else "is kept for dispatch"
+        figure.boxes.append(_tile(machine, core, None, "", f"{core} {state}"))
     for bank, own in enumerate(machine.dram.banks):
         held = [
             tensor.name

@@ -38,10 +38,10 @@ def _seated(placer: Placer, group: Sequence[Pick], nops: Nops, taken: int) -> Se
 
 
 def fill(placer: Placer, picks: Iterable[Pick], nops: Nops) -> Seats:
+    """A convolution is parted only if it does not fit on an empty chip."""
     seats = Seats()
     for group in _groups(picks):
-        more = _seated(placer, group, nops, taken_by(seats))
-        if not more or (seats and group[-1][0].kind == "windows"):
+        if not (more := _seated(placer, group, nops, taken_by(seats))):
             return seats or placer.in_order(group[:1])
         seats |= more
     return seats
@@ -50,6 +50,17 @@ def fill(placer: Placer, picks: Iterable[Pick], nops: Nops) -> Seats:
 @lru_cache(4096)
 def _usage(maker: OpModel, taker: OpModel, role: Role) -> list[int]:
     return [table.item() for table in EdgeRules((maker,), (taker,), role, True).usage()]
+
+
+def _demands(seats: Seats, op: Operator, inner: Sequence[tuple[Operator, Read]]) -> Counter[tuple[Operator, str]]:
+    """What an operator's edges take from its producers and from itself."""
+    demands = Counter({(source, "consumers"): 1 for source, _ in inner})
+    for source, read in inner:
+        streams, phases_out, phases_in = _usage(seats[source].model, seats[op].model, read.role)
+        demands[source, "streams out of a core"] += streams
+        demands[source, "phases out of a core"] += phases_out
+        demands[op, "phases into a core"] += phases_in
+    return demands
 
 
 def _overloaded(seats: Seats, cuts: Mapping[Operator, str], runtime: MeshRuntime) -> Iterator[tuple[Operator, str]]:
@@ -62,18 +73,16 @@ def _overloaded(seats: Seats, cuts: Mapping[Operator, str], runtime: MeshRuntime
     }
     used = Counter[tuple[Operator, str]]()
     for op, inner in inner_reads(seats).items():
-        more = Counter({(source, "consumers"): 1 for source, _ in inner})
-        for source, read in inner:
-            amounts = _usage(seats[source].model, seats[op].model, read.role)
-            more.update(dict(zip(zip((source, source, op), list(limits)[1:], strict=True), amounts, strict=True)))
-        if op in cuts:
-            continue
-        if excess := [(owner, what) for owner, what in more if used[owner, what] + more[owner, what] > limits[what]]:
-            yield op, f"{excess[0][0].name} may have no more than {limits[excess[0][1]]} {excess[0][1]}"
+        demands = _demands(seats, op, [] if op in cuts else inner)
+        for owner, what in demands:
+            if used[owner, what] + demands[owner, what] > limits[what]:
+                yield op, f"{owner.name} may have no more than {limits[what]} {what}"
+                break
         else:
-            used += more
+            used += demands
 
 
 def closed(balancer: Balancer, seats: Seats, cuts: Mapping[Operator, str], reason: str) -> Choice:
+    """The filled epoch, with the solver's cuts and those that its limits call for."""
     own = {op: why for op, why in cuts.items() if op in seats}
     return Choice(seats, reason, own | dict(_overloaded(seats, own, balancer.machine.mesh)), _L1_SHARE)

@@ -45,7 +45,8 @@ def with_nops(
     while True:
         choice = solve(run, nops)
         if pushed := [op for op in run if op not in choice.seats and any(read in nops for read in op.reads)]:
-            run = run[: run.index(pushed[0])]
+            end = run.index(pushed[0])
+            run = run[: end - (end > 1 and run[end - 1].kind == "windows")]
             nops = {read: nops[read] for op in run for read in op.reads if read in nops}
             continue
         epoch = balancer.estimate(choice)

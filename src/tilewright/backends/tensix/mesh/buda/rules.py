@@ -19,6 +19,7 @@ class _End(NamedTuple):
 
     t: Table
     split: Table
+    receivers: Table
     block: Table
     ublock: Table
     is_z_major: Mask
@@ -42,18 +43,22 @@ def _unpacked(model: OpModel, role: Role) -> tuple[Pair, Pair, Pair]:
     return model.split, model.block_tiles, model.ublock
 
 
-def _end(models: Models, role: Role) -> _End:
-    t, split, block, ublock = np.array([(m.t, *_unpacked(m, role)) for m in models], np.int32).transpose(1, 2, 0)
-    return _End(t, split, block, ublock, np.array([model.streaming.is_z_major for model in models]))
+def _end(models: Models, role: Role, shape: Pair) -> _End:
+    """The models lie along the table's rows or along its columns, as `shape` says."""
+    rows = np.array([(model.t, model.split, *_unpacked(model, role)) for model in models], np.int32)
+    t, split, receivers, block, ublock = rows.transpose(1, 2, 0).reshape(5, 2, *shape)
+    return _End(t, split, receivers, block, ublock, np.reshape([m.streaming.is_z_major for m in models], shape))
+
+
+def _ceil_div(dividend: Table, divisor: Table) -> Table:
+    return -(-dividend // divisor)
 
 
 class EdgeRules:
     """`is_in_order` says that the consumer takes slices as they come, with no halo."""
 
     def __init__(self, makers: Models, takers: Models, role: Role, is_in_order: bool) -> None:
-        self._made = _End(*(column[..., None] for column in _end(makers, "side")))  # type: ignore[arg-type]
-        self._taken = _End(*(column[..., None, :] for column in _end(takers, role)))  # type: ignore[arg-type]
-        self._cores = np.array([model.split for model in takers], np.int32).T
+        self._made, self._taken = _end(makers, "side", (-1, 1)), _end(takers, role, (1, -1))
         self._role, self._is_in_order = role, is_in_order
 
     def _streams_alike(self) -> Mask:
@@ -64,7 +69,7 @@ class EdgeRules:
         made, taken = self._made, self._taken
         alike: Mask = (made.t == 1).all(axis=0) | (taken.t == 1).all(axis=0)
         for axis in {"left": (0,), "right": (1,)}.get(self._role, (0, 1)):
-            fewer, cores = np.minimum(made.t[axis], taken.t[axis]), self._cores[axis]
+            fewer, cores = np.minimum(made.t[axis], taken.t[axis]), taken.split[axis]
             ratio, rest = np.divmod(np.maximum(made.t[axis], taken.t[axis]), fewer)
             divides = (rest == 0) & ((ratio % cores == 0) | (cores % ratio == 0))
             alike |= (fewer > 1) & divides & (made.is_z_major | ~taken.is_z_major)
@@ -77,17 +82,19 @@ class EdgeRules:
         return np.asarray(is_whole.all(axis=0) | (not self._is_in_order))
 
     def usage(self) -> Usage:
-        """A phase moves a run of tiles that is in order at both ends. Each of two mblocks has its own."""
+        """A phase moves a run of tiles that is in order at both ends. Each of two mblocks has its own.
+
+        Phases are estimated from the shapes of the blocks, where TT-BUDA walks through the tiles.
+        """
         made, taken = self._made, self._taken
         (a, b), (own_a, own_b) = made.ublock, taken.ublock
         run = np.where(b == own_b, np.gcd(a, own_a) * b, np.gcd(b, own_b))
         has_same_order = (a == own_a) & ((b == own_b) | (a == 1))
         run = np.where(has_same_order, a * np.minimum(made.block[1], taken.block[1]), run)
-        receivers, senders = -(-taken.split // made.split), -(-made.split // taken.split)
-        ublock_rows = -(-np.minimum(made.split[0] * made.block[0], taken.block[0]) // own_a)
-        return Usage(
-            receivers[0] * receivers[1], 2 * -(-made.block[0] * made.block[1] // run), 2 * ublock_rows * senders[1]
-        )
+        receivers, senders = _ceil_div(taken.receivers, made.split), _ceil_div(made.split, taken.receivers)
+        runs = _ceil_div(made.block[0] * made.block[1], run)
+        ublock_rows = _ceil_div(np.minimum(made.split[0] * made.block[0], taken.block[0]), own_a)
+        return Usage(receivers[0] * receivers[1], 2 * runs, 2 * ublock_rows * senders[1])
 
     def legal(self, runtime: MeshRuntime) -> Mask:
         streams, *phases = self.usage()
