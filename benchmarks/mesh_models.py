@@ -7,6 +7,7 @@ BERT-large is its 24 layers, with random weights. --netlist sums up a plan by TT
 """
 
 import argparse
+import gc
 import re
 import time
 from collections import Counter
@@ -94,6 +95,7 @@ def gain_of_optimal(name, path):
         if policy == "optimal" and name != "bert-large":
             print(" " * 19 + f"error {rehearse_model(model, INPUTS[name]).error:.1e} against ONNX Runtime")
         del model, plan
+        gc.collect()  # or two copies of BERT-large's weights would be held
     return rates.pop("optimal") / max(rates.values())
 
 
