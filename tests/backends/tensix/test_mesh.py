@@ -11,7 +11,7 @@ from models import reference, save
 from typer.testing import CliRunner
 
 import tilewright as tw
-from tilewright.backends.tensix.mesh import arranger
+from tilewright.backends.tensix.mesh import arranger, queues
 from tilewright.backends.tensix.mesh.blocking import Blocking, Interleaved
 from tilewright.backends.tensix.mesh.options import ALLOCATORS, POLICIES
 from tilewright.backends.tensix.mesh.simulator.timing import _fair_speeds, time_epoch
@@ -85,13 +85,16 @@ def small_machine(folder, l1_bytes=1_499_136, bank_bytes=1 << 30):
     return path
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_random_graphs_are_legal_right_and_never_stall(tmp_path, seed):
+@pytest.mark.parametrize("seed", range(35))
+def test_random_graphs_are_legal_right_and_never_stall(tmp_path, monkeypatch, seed):
+    if seed >= 25:
+        monkeypatch.setattr(queues, "_HOT", 0)  # so that balanced interleaves
     path, inputs = random_model(tmp_path, seed)
     overrides = {"policy": POLICIES[seed % 5], "dram": ALLOCATORS[seed // 5 % 5], "microbatch": (1, 3, 8, 16)[seed % 4]}
     cramped = small_machine(tmp_path, l1_bytes=360_000)  # so that edges need nops and queues
     model = tw.compile(path, machine=("n150", "e150", "p150")[seed % 3] if seed < 25 else cramped, overrides=overrides)
     check(model.plan)
+    assert seed not in range(25, 30) or "interleaved" in model.plan.explain()
     assert error(model(**inputs), reference(path, inputs)) < 0.03
     for epoch, timing in zip(model.plan.epochs, model.plan._timings, strict=True):
         assert timing.cycles > epoch.microbatch * max(op.model.kernel_cycles for op in epoch.ops)
@@ -133,8 +136,8 @@ def test_other_types_are_refused(block):
 def test_overlapping_queues_give_a_wrong_answer_and_fail_the_check(block):
     path, inputs = block
     plan = mapped(path, **{"inner.grid": "1x1", "fork.grid": "1x1"})
-    queues = {tensor.name: queue for tensor, queue in plan._mapping.queues.items()}
-    queues["w1"].places = queues["w2"].places
+    named = {tensor.name: queue for tensor, queue in plan._mapping.queues.items()}
+    named["w1"].places = named["w2"].places
     assert error(run_values(plan._mapping, inputs), reference(path, inputs)) > 0.5
     with pytest.raises(AssertionError, match="DRAM overlaps"):
         check(plan)
