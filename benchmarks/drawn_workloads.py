@@ -68,5 +68,8 @@ def drawn_workloads(seed=6):
         "fp64": products(shapes(8, (0, 12), (6, 12), (6, 15), most=8e9), "f64"),
         "layer": layers(convolutions(20, 4e10)),
         "fp32 layer": layers(convolutions(8, 5e9), "f32"),
+        "streamed": products(shapes(26, (6.5, 10), (11, 14), (10.5, 13.5), multiple=256)),
+        "small fp64": products(shapes(8, (7, 10), (7, 10), (7, 11)), "f64"),
+        "small fp32": products(shapes(6, (7, 10), (7, 10), (7, 11)), "f32"),
     }
     return {f"{kind} {workload.name}": workload for kind, workloads in kinds.items() for workload in workloads}

@@ -39,6 +39,8 @@ class HopperCosts(Record, frozen=True):
     l2_multicast_a: float
     l2_multicast_b: float
     l2_straddling: float
+    l2_repeated: float  # lines that are asked for again while they are still on their way
+    l2_split: float  # more, when the blocks of a cluster read nothing in common
     l2_write: float
     straddling_write: float
     hot_per_kib: float  # for L2 to serve an operand that lies in one slice

@@ -32,7 +32,7 @@ def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
         filters, group_filters = problem.b.shape[0], problem.extents[2]
         is_channels_last = problem.a.is_contiguous_along(1)
         # Along pixels, a warp's threads are a whole strip apart, and long strips would scatter its loads.
-        strips = [n for n in (8, 4, 2, 1) if is_channels_last or n * problem.a.dtype.itemsize <= MAX_ALIGNMENT]
+        strips = (8, 4, 2, 1) if is_channels_last else (4, 2, 1)
         for run in (8, 4, 2, 1) if is_channels_last else (gcd(group_filters, 4),):
             if filters % run == 0:
                 yield from (GpuChoices(kernel="direct", block_m=pixels, block_n=run) for pixels in strips)
@@ -152,7 +152,7 @@ class DirectSchedule(GpuSchedule):
             codegen.aliases(Image=conv.a.dtype, Weight=conv.b.dtype),
             codegen.constants(THREADS=self.team.size, SLAB=self.team.n, PIXELS=c.block_m, FILTERS=c.block_n),
             codegen.constants(GROUP_CHANNELS=channels, GROUP_FILTERS=conv.extents[2], LOAD_RUN=self.load_run),
-            codegen.constants(TAPS_DOWN=r, TAPS_ACROSS=s),
+            codegen.constants(TAPS_DOWN=r, TAPS_ACROSS=s, BLOCKS_PER_SM=_BLOCKS_PER_SM),
             codegen.constants(STRIDE=conv.horizontal.stride, DILATION=conv.horizontal.dilation),
             codegen.constants(PIECE=self.piece, WEIGHTS_PITCH=self.weights.shape[0]),
             *output.definitions(run=c.block_n),

@@ -34,9 +34,13 @@ def shard_counts(tiles: int, steps: int, *places: int) -> Iterator[int]:
 
 
 def unfinished(problem: Problem) -> Problem:
-    """The same sums with no epilogue, in an output that any kernel stores quickly."""
-    dtype, order = accumulator(problem.dtype), (0, 2, 3, 1) if isinstance(problem, Conv) else ()
-    sums = Tensor.dense(dtype, problem.out.shape, order, pitch_multiple=MAX_ALIGNMENT // dtype.itemsize)
+    """The same sums with no epilogue. They are dense along the same axis as the output, so adding them is coalesced."""
+    dtype, out, is_conv = accumulator(problem.dtype), problem.out, isinstance(problem, Conv)
+    if out.is_contiguous_along(1 if is_conv else 3):
+        order, pitch = (0, 2, 3, 1) if is_conv else (0, 1, 2, 3), MAX_ALIGNMENT // dtype.itemsize
+    else:
+        order, pitch = (1, 0, 2, 3) if is_conv else (0, 1, 3, 2), 1  # all the pixels lie evenly apart
+    sums = Tensor.dense(dtype, out.shape, order, pitch)
     return replace(problem, out=sums, epilogue=Epilogue())
 
 

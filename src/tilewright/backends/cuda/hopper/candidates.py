@@ -62,9 +62,9 @@ def _along_k(base: GpuChoices, tiles: int, steps: int, machine: Gpu) -> Iterator
     splits = [split for split in _SPLITS if tiles <= machine.resident_clusters[:split][-1] and 2 * split <= steps]
     for split in splits:
         if split == splits[-1] or not _idles(tiles * split, steps // split, machine):
-            yield replace(base, split_k=split)
+            yield replace(base, split_k=split, slots=0)
     for count in shard_counts(tiles, steps, machine.sms) if steps >= _DEEP_STEPS else ():
-        yield replace(base, shards=count, slots=int(not base.swap and base.block_n % 16 == 0))
+        yield replace(base, shards=count)
 
 
 def _shapes(seen: Product, machine: Gpu, swap: bool) -> Iterator[GpuChoices]:
@@ -80,11 +80,11 @@ def _shapes(seen: Product, machine: Gpu, swap: bool) -> Iterator[GpuChoices]:
         tiles = batch * down * across
         if tiles > 2 * machine.sms and block_m * block_n < 8192 and block_n < widths[-1]:
             continue  # small tiles only serve to fill the SMs
-        base = GpuChoices(block_m=block_m, block_n=block_n, block_k=block_k, stages=2, swap=swap)
+        slots = int(row_major and block_n % 16 == 0)
+        base = GpuChoices(block_m=block_m, block_n=block_n, block_k=block_k, stages=2, slots=slots, swap=swap)
         yield from _along_k(base, tiles, steps, machine)
         if _idles(tiles, steps, machine) and block_n > 32:
             continue  # narrower tiles would at least make more blocks
-        base = replace(base, slots=int(row_major and block_n % 16 == 0))
         pairs = [(2, 1)] * (down > 1) + [(1, 2)] * (across > 1) if tiles >= machine.sms / 4 else []
         # Over many waves, multicast was never measured to lose, unless it leaves a block without a partner.
         is_free = tiles > 2 * machine.sms and down * across % 2 == 0

@@ -162,7 +162,8 @@ def cycles(d: Demand, k: HopperCosts) -> tuple[Any, dict[str, Any]]:
     later_tiles = (d.waves - 1) * (d.pingpong * in_turns + (1 - d.pingpong) * (main_loop + epilogue))
 
     l2 = k.l2_a * d.l2_a + k.l2_b * d.l2_b + k.l2_multicast_a * d.l2_multicast_a + k.l2_multicast_b * d.l2_multicast_b
-    l2 += k.l2_straddling * d.l2_straddling
+    l2 += k.l2_straddling * d.l2_straddling + k.l2_repeated * d.repeated_read
+    l2 *= 1 + k.l2_split * (d.reduced_kib > 0)
     reading = d.memory_read * (k.memory_read + k.idle_sms * (1 - d.occupancy) * (1 - d.co_resident))
     reading += k.repeated_read * d.repeated_read
     energy = d.waves * d.steps * d.occupancy * k.power * d.tensor

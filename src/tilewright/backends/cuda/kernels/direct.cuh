@@ -18,7 +18,7 @@ DEVICE constexpr int distance_of(int held) {
   return DILATION == 1 ? held : held / TAPS_ACROSS * STRIDE + held % TAPS_ACROSS * DILATION;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) contraction(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) contraction(const __grid_constant__ Params p) {
   __shared__ Vector<Sum, PIECE> weights[DEPTH][WEIGHTS_PITCH / PIECE];  // each row as [FILTERS / PIECE][SLAB]
   const auto [first_strip, slab] = p.slabs.divide(blockIdx.x);
   const int member = threadIdx.x % SLAB, filter = (slab * SLAB + member) * FILTERS;

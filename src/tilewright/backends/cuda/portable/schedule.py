@@ -96,7 +96,7 @@ class PortableSchedule(GpuSchedule):
     def shared_bytes(self) -> int:
         """A dependent launch takes places as they fall free, so spare ones would let some SMs take too many blocks."""
         share = ceil_div(self.grid.tiles, self.machine.sms)
-        is_uneven = self.choices.dependent_launch and 1 < share <= self.blocks_per_sm
+        is_uneven = self.choices.dependent_launch and 0 < share <= self.blocks_per_sm
         return shared_bytes_each(self.machine, share) if is_uneven else self.choices.stages * self.stage_bytes
 
     @property
