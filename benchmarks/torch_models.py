@@ -1,6 +1,6 @@
 """Whole models under torch.compile on a GPU: Tilewright beside Inductor, both frozen, in bf16.
 
-    python benchmarks/torch_models.py [resnet50] [bert] [gpt2] [gpt2-lm]
+    python benchmarks/torch_models.py [resnet50] [convnext] [bert] [gpt2] [gpt2-lm]
 
 Each model has its own process and empty caches. The processes compile side by side, and then take turns on the GPU.
 A run is one replay of a CUDA graph that holds the whole call. Weights are random.
@@ -21,10 +21,12 @@ from tilewright.runtime.timing import host_stopwatch, interleaved_medians
 
 MODELS = {
     "resnet50": lambda: transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000)),
+    "convnext": lambda: transformers.ConvNextModel(transformers.ConvNextConfig(layer_scale_init_value=0.1)),
     "bert": lambda: transformers.BertModel(transformers.BertConfig()),
     "gpt2": lambda: transformers.GPT2Model(transformers.GPT2Config(use_cache=False)),
     "gpt2-lm": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False)),
 }
+VISION = "resnet50", "convnext"
 
 
 def build(name):
@@ -32,8 +34,8 @@ def build(name):
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = MODELS[name]().eval()
-        x = torch.randn(32, 3, 224, 224) if name == "resnet50" else torch.randint(30000, (8, 512))
-    if name == "resnet50":
+        x = torch.randn(32, 3, 224, 224) if name in VISION else torch.randint(30000, (8, 512))
+    if name in VISION:
         model, x = model.to(memory_format=torch.channels_last), x.contiguous(memory_format=torch.channels_last)
     expected = model(x)[0]
     return model.bfloat16(), x.bfloat16() if x.is_floating_point() else x, expected

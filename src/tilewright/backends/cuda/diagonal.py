@@ -27,18 +27,13 @@ _PIXELS, _OCTET = 16, 8  # one instruction's
 _MOST_LINES, _MOST_OCTETS, _MOST_WEIGHT_REGISTERS, _OTHER_REGISTERS = 8, 8, 96, 56
 
 
-def _even_part(extent: int, most: int) -> int:
-    return ceil_div(extent, ceil_div(extent, most))
-
-
 def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
     if isinstance(problem, Conv) and problem.groups > 1 and problem.b.shape[1] <= _OCTET and problem.out.size:
-        _, filters, height, _ = problem.out.shape
-        for lines in (8, 4):
-            for octets in (8, 4, 2):
-                block_m = _PIXELS * _even_part(height, lines)
-                block_n = _OCTET * round_up(_even_part(ceil_div(filters, _OCTET), octets), 2)  # whole sectors
-                yield GpuChoices(kernel="diagonal", block_m=block_m, block_n=block_n)
+        height = problem.out.shape[2]
+        for most in _MOST_LINES, _MOST_LINES // 2:
+            lines = ceil_div(height, ceil_div(height, most))
+            for octets in 8, 4, 2:  # other counts would load the SM's four schedulers unevenly
+                yield GpuChoices(kernel="diagonal", block_m=_PIXELS * lines, block_n=_OCTET * octets)
 
 
 @dataclass(frozen=True)
