@@ -1,11 +1,11 @@
 """Calibrates the cost models of the wgmma and portable kernels, and says how well they predict and choose.
 
     python benchmarks/calibrate.py measure times.jsonl      on an H100 or H200; about two minutes
-    python benchmarks/calibrate.py fit times.jsonl          rewrites their files in hardware/calibrations/
+    python benchmarks/calibrate.py fit times.jsonl h200     rewrites their files in hardware/calibrations/
     python benchmarks/calibrate.py measure --suites suites.jsonl
-    python benchmarks/calibrate.py check suites.jsonl       the default plan against the best one measured
+    python benchmarks/calibrate.py check suites.jsonl h200  the default plan against the best one measured
 
-Only `measure` needs a GPU. `fit` needs SciPy.
+Only `measure` needs a GPU; the others take the name of the one that was measured. `fit` needs SciPy.
 """
 
 import json
@@ -35,6 +35,10 @@ MODELS = {
     "wgmma": (hopper_cost, hopper_costs, HOPPER_FILE),
     "portable": (portable_cost, portable_costs, PORTABLE_FILE),
 }
+NEAR_BEST = 1 / 3  # a candidate's weight falls by e for each such step in the logarithm of its time
+TOSS_UP = 0.012  # predictions this close count as equally likely to be chosen
+FORGIVEN = 0.6  # the share of a workload's common error that is ignored
+INERTIA, CHOOSING = 0.03, 6  # the weights of staying near today's constants, and of the time lost by a choice
 
 
 @cache
@@ -87,26 +91,26 @@ def fitted(model, costs, rows):
     names, demands, others, measured = (np.array(column) for column in zip(*rows, strict=True))
     group, demands, measured = np.unique(names, return_inverse=True)[1], model.Demand(*demands.T), np.log(measured)
     lost = measured - np.array([measured[group == each].min() for each in range(group.max() + 1)])[group]
-    weights, start = np.exp(-3 * lost), np.log(msgspec.structs.astuple(costs))
+    weights, start = np.exp(-lost / NEAR_BEST), np.log(msgspec.structs.astuple(costs))
 
     def residuals(logs, choosing):
         error = np.log(model.cycles(demands, type(costs)(*np.exp(logs)))[0] + others) - measured
         # An error that a workload's candidates share does not mislead the search, so it counts for less.
         shared = (np.bincount(group, error * weights) / np.bincount(group, weights))[group]
-        chance = np.exp(-(error - shared + lost) / 0.012)
+        chance = np.exp(-(error - shared + lost) / TOSS_UP)
         expected_loss = np.bincount(group, chance * lost) / np.bincount(group, chance)
         return np.concatenate(
-            [np.sqrt(weights) * (error - 0.6 * shared), choosing * expected_loss, 0.03 * (logs - start)]
+            [np.sqrt(weights) * (error - FORGIVEN * shared), choosing * expected_loss, INERTIA * (logs - start)]
         )
 
     logs = start
-    for choosing in 0, 6:
+    for choosing in 0, CHOOSING:
         logs = least_squares(residuals, logs, loss="soft_l1", f_scale=0.08, max_nfev=60, args=[choosing]).x
     return dict(zip(costs.__struct_fields__, np.exp(logs), strict=True))
 
 
 @app.command()
-def fit(file: Path, machine: str = "h200"):
+def fit(file: Path, machine: str):
     timed, hertz = read(file, machine), find_machine(machine).clock_hz
     for kernel, (model, costs, path) in MODELS.items():
         rows = [
@@ -121,7 +125,7 @@ def fit(file: Path, machine: str = "h200"):
 
 
 @app.command()
-def check(file: Path, machine: str = "h200"):
+def check(file: Path, machine: str):
     ratios, errors = [], []
     for name, timed in read(file, machine).items():
         default = search(backend, problems()[name], find_machine(machine)).schedule

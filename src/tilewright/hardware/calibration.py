@@ -1,4 +1,4 @@
-"""Costs that no datasheet gives, fitted to measurements by benchmarks/calibrate.py."""
+"""Costs that no datasheet gives, from measurements. benchmarks/calibrate.py fits the first two sets."""
 
 from functools import cache
 from pathlib import Path
@@ -100,6 +100,25 @@ class PortableCosts(Record, frozen=True):
     memory_write: float
     step_overlap: float
     kernel_overlap: float
+
+
+class SmallKernelCosts(Record, frozen=True):
+    """For the kernels whose models are too simple to be worth fitting."""
+
+    gemv_round: float  # seconds for a round of loads, or for a later block to start
+    gemv_head_start: float  # the seconds of the first round that the launch hides
+    gemv_bytes_per_cycle: float  # that one SM loads into registers
+    diagonal_round: float  # seconds for a block to take one tile
+    diagonal_passes: float  # over shared memory, for each tile
+    diagonal_request_bytes: float  # what a pixel's request costs L2, beside its data
+    direct_line: float  # seconds for a thread to load one line of the image
+    direct_issue: float  # cycles for each instruction
+    adding_launch: float  # the launch that adds shards, as a ratio to a contraction's
+
+
+@cache
+def small_kernel_costs() -> SmallKernelCosts:
+    return msgspec.convert(read_toml(HOPPER_FILE.with_name("small_kernels.toml")), SmallKernelCosts)
 
 
 @cache

@@ -153,3 +153,7 @@ def test_tf32_rounds_its_operands_to_nearest(kernel, transposed):
     plan = tw.plan(tw.matmul, (a, b), {"precision": "tf32"}, overrides={"kernel": kernel})
     result = tw.matmul(a, b, precision="tf32", plan=plan)
     torch.testing.assert_close(result.double(), rounded(a) @ rounded(b), atol=5e-4, rtol=0)
+
+
+def test_squares_that_overhang_past_32_bits_are_not_chosen():
+    assert "define PATCHES" not in tw.plan("conv:n=1,c=16,h=4,w=300000000,k=16,r=1,s=15", machine="h100").source()

@@ -66,10 +66,11 @@ def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
 
 def schedule(problem: Problem, machine: Gpu, choices: GpuChoices) -> GpuSchedule:
     _check(problem, machine)
+    legal = _SCHEDULES[choices.kernel](problem, machine, choices)
     for key in _IGNORED[choices.kernel]:
         value, default = getattr(choices, key), getattr(_DEFAULTS, key)
         require(value == default, f"{key}={value} means nothing to the {choices.kernel} kernel")
-    return _SCHEDULES[choices.kernel](problem, machine, choices)
+    return legal
 
 
 def representative(problem: Problem) -> Problem:

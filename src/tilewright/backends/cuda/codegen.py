@@ -68,8 +68,8 @@ def _function(name: str, indices: Sequence[str], body: str) -> str:
     return f"DEVICE constexpr int {name}({', '.join(f'u32 {index}' for index in indices)}) {{ {body} }}"
 
 
-def index_map(name: str, layout: Layout, *indices: str) -> str:
-    return f"// {layout}\n" + _function(name, indices, f"return {offset_expression(layout, indices)};")
+def index_map(name: str, layout: Layout, *indices: str, prefix: str = "") -> str:
+    return f"// {layout}\n{prefix}" + _function(name, indices, f"return {offset_expression(layout, indices)};")
 
 
 def byte_offset(name: str, tile: Tile, *indices: str, swizzled: bool = True) -> str:

@@ -3,19 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import cast
 
 from tilewright.backends.cuda import codegen, params
 from tilewright.backends.cuda.choices import GpuChoices
-from tilewright.backends.cuda.direct import image_fields
+from tilewright.backends.cuda.images import ImageSchedule
 from tilewright.backends.cuda.index_maps import coordinate_maps
 from tilewright.backends.cuda.instructions import Instruction
 from tilewright.backends.cuda.launch import Launch, resident_blocks
 from tilewright.backends.cuda.operands import why_unaddressable
-from tilewright.backends.cuda.output import Output
 from tilewright.backends.cuda.pricing import SHARED_BYTES_PER_CYCLE, operations
-from tilewright.backends.cuda.schedule import GpuSchedule
 from tilewright.dtypes import DType
+from tilewright.hardware.calibration import small_kernel_costs
 from tilewright.hardware.machine import Gpu
 from tilewright.layout import Layout
 from tilewright.tiling.parts import Group, Tile
@@ -37,9 +35,9 @@ def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
 
 
 @dataclass(frozen=True)
-class DiagonalSchedule(GpuSchedule):
+class DiagonalSchedule(ImageSchedule):
     def __post_init__(self) -> None:
-        require(isinstance(self.problem, Conv), "the diagonal kernel is for convolution")
+        super().__post_init__()
         c, x, w = self.choices, self.conv.a, self.conv.b
         require(x.dtype == w.dtype and x.dtype.itemsize == 2, "the diagonal kernel multiplies bf16 or f16 alone")
         is_square = w.shape[0] == x.shape[1] and w.shape[0] % _OCTET == 0 and w.shape[1] in (1, 2, 4, 8)
@@ -53,10 +51,6 @@ class DiagonalSchedule(GpuSchedule):
         require(needed <= _MOST_WEIGHT_REGISTERS, f"the weights need {needed} registers, of {_MOST_WEIGHT_REGISTERS}")
         needed, limit = self.shared_bytes, self.machine.shared_bytes
         require(needed <= limit, f"it needs {needed:,} bytes of shared memory, of {limit:,}")
-
-    @property
-    def conv(self) -> Conv:
-        return cast(Conv, self.problem)
 
     @property
     def lines(self) -> int:
@@ -134,23 +128,24 @@ class DiagonalSchedule(GpuSchedule):
 
     @cached_property
     def price(self) -> Price:
-        c, machine, (lines, across) = self.choices, self.machine, self.reach
+        c, machine, (lines, across), costs = self.choices, self.machine, self.reach, small_kernel_costs()
         rounds = ceil_div(self.tiles, self.blocks_in_slab)
         tiles = rounds * ceil_div(self.slabs * self.blocks_in_slab, machine.sms)  # of the busiest SM
         flops = 2 * c.block_m * c.block_n * _OCTET * self.weight_registers
         finishing = c.block_m * c.block_n * operations(self.conv.epilogue.expr) / 128
-        work = flops / self.flops_per_cycle + 2.5 * self.shared_bytes / SHARED_BYTES_PER_CYCLE + finishing
-        pixel_bytes = 2 * c.block_n + 64  # a request costs L2 as much as two sectors
+        moving = costs.diagonal_passes * self.shared_bytes / SHARED_BYTES_PER_CYCLE
+        work = flops / self.flops_per_cycle + moving + finishing
+        pixel_bytes = 2 * c.block_n + costs.diagonal_request_bytes
         limits = {
             "SMs": tiles * work / machine.clock_hz,
-            "latency": (rounds - 0.5) * 1e-6,
+            "latency": (rounds - 0.5) * costs.diagonal_round,
             "L2": self.slabs * self.tiles * lines * across * pixel_bytes / machine.l2_bandwidth,
             "memory": self.conv.least_bytes / machine.memory_bandwidth,
         }
         return self.priced(limits, overlap=3)
 
     def launch(self) -> Launch:
-        conv, output, instruction = self.conv, Output.of(self.conv, by_group=False), Instruction(self.conv.dtype)
+        conv, instruction = self.conv, Instruction(self.conv.dtype)
         (_, group, r, s), down, across, atom = conv.b.shape, conv.vertical, conv.horizontal, instruction.atom
         definitions = [
             codegen.constants(OCTETS=self.warps.n, LINES=self.lines, GROUP=group, BLOCKS_PER_SM=self.blocks_per_sm),
@@ -162,10 +157,9 @@ class DiagonalSchedule(GpuSchedule):
             instruction.multiply_source(),
             *coordinate_maps(("weight_filter", "weight_k"), atom.b, atom.shape[1:]),
             *coordinate_maps(("sum_row", "sum_column"), atom.c, atom.shape[:2]),
-            *output.definitions(run=_OCTET),
+            *self.output.definitions(run=_OCTET),
         ]
-        fields = output.fields() | image_fields(conv)
-        fields |= {
+        fields = self.tensor_fields() | {
             "slabs": params.divisor(self.slabs),
             "tiles": params.int32(self.tiles),
             "tiles_down": params.divisor(self.tiles_in_image[0]),

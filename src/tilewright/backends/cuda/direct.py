@@ -4,15 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, lcm
-from typing import cast
 
 from tilewright.backends.cuda import codegen, params
 from tilewright.backends.cuda.choices import GpuChoices
+from tilewright.backends.cuda.images import ImageSchedule
 from tilewright.backends.cuda.launch import Launch
-from tilewright.backends.cuda.output import Output
-from tilewright.backends.cuda.params import Address
-from tilewright.backends.cuda.schedule import GpuSchedule
 from tilewright.dtypes import accumulator
+from tilewright.hardware.calibration import small_kernel_costs
 from tilewright.hardware.machine import Gpu
 from tilewright.layout import Layout
 from tilewright.tiling.parts import Group, Tile
@@ -38,23 +36,10 @@ def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
                 yield from (GpuChoices(kernel="direct", block_m=pixels, block_n=run) for pixels in strips)
 
 
-def image_fields(conv: Conv) -> dict[str, params.Field]:
-    """For a kernel that reads the images and the filters where they lie."""
-    return {
-        "x": params.pointer(Address(0)),
-        "w": params.pointer(Address(1)),
-        "x_strides": params.array(list(map(params.int64, conv.a.strides))),
-        "w_strides": params.array(list(map(params.int64, conv.b.strides))),
-        "height": params.int32(conv.a.shape[2]),
-        "width": params.int32(conv.a.shape[3]),
-        "padding": params.array([params.int32(conv.vertical.before), params.int32(conv.horizontal.before)]),
-    }
-
-
 @dataclass(frozen=True)
-class DirectSchedule(GpuSchedule):
+class DirectSchedule(ImageSchedule):
     def __post_init__(self) -> None:
-        require(isinstance(self.problem, Conv), "the direct kernel is for convolution")
+        super().__post_init__()
         c, (filters, channels, *_), group_filters = self.choices, self.conv.b.shape, self.conv.extents[2]
         require(channels > 0 and filters > 0, "the direct kernel needs channels and filters")
         fits = filters % c.block_n == 0 and lcm(c.block_n, group_filters) in (c.block_n, group_filters)
@@ -66,10 +51,6 @@ class DirectSchedule(GpuSchedule):
         require(sums + held <= _VALUE_REGISTERS, f"a thread needs {sums + held} registers, of {_VALUE_REGISTERS}")
         nbytes = self.weights.nbytes
         require(nbytes <= _STATIC_SHARED_BYTES, f"the weights take {nbytes:,} bytes, of {_STATIC_SHARED_BYTES:,}")
-
-    @property
-    def conv(self) -> Conv:
-        return cast(Conv, self.problem)
 
     @property
     def inputs(self) -> int:
@@ -135,18 +116,19 @@ class DirectSchedule(GpuSchedule):
     @cached_property
     def price(self) -> Price:
         c, machine, (_, _, r, _), depth = self.choices, self.machine, self.conv.b.shape, self.conv.extents[3]
-        loads = r * self.span * self.inputs
-        instructions = depth * c.block_n * (c.block_m + 0.5) + loads * (1 + 8 / self.load_run) + 20 * c.block_m + 60
-        threads = self.strips * self.slabs * self.team.n
+        loads, costs = r * self.span * self.inputs, small_kernel_costs()
+        multiplying = depth * c.block_n * (c.block_m + 0.5)  # with the loads of the weights
+        loading, storing = loads * (1 + 8 / self.load_run), 20 * c.block_m + 60
+        warps = max(self.strips * self.slabs * self.team.n / machine.sms / _THREADS, 1)  # of one scheduler
         limits = {
-            "FMA units": 2.2 * instructions * max(threads / machine.sms / 128, 1) / machine.clock_hz,
-            "latency": ceil_div(self.strips, self.blocks_in_slab * self.team.m) * (r + 1) * 0.7e-6,
+            "FMA units": costs.direct_issue * (multiplying + loading + storing) * warps / machine.clock_hz,
+            "latency": ceil_div(self.strips, self.blocks_in_slab * self.team.m) * (r + 1) * costs.direct_line,
             "memory": self.conv.least_bytes / machine.memory_bandwidth,
         }
         return self.priced(limits, overlap=2)
 
     def launch(self) -> Launch:
-        c, conv, output = self.choices, self.conv, Output.of(self.conv, by_group=False)
+        c, conv = self.choices, self.conv
         _, channels, r, s = conv.b.shape
         definitions = [
             codegen.aliases(Image=conv.a.dtype, Weight=conv.b.dtype),
@@ -155,10 +137,9 @@ class DirectSchedule(GpuSchedule):
             codegen.constants(TAPS_DOWN=r, TAPS_ACROSS=s, BLOCKS_PER_SM=_BLOCKS_PER_SM),
             codegen.constants(STRIDE=conv.horizontal.stride, DILATION=conv.horizontal.dilation),
             codegen.constants(PIECE=self.piece, WEIGHTS_PITCH=self.weights.shape[0]),
-            *output.definitions(run=c.block_n),
+            *self.output.definitions(run=c.block_n),
         ]
-        fields = output.fields() | image_fields(conv)
-        fields |= {
+        fields = self.tensor_fields() | {
             "vertical_stride": params.int32(conv.vertical.stride),
             "vertical_dilation": params.int32(conv.vertical.dilation),
             "slabs": params.divisor(self.slabs),

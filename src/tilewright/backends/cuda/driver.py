@@ -87,8 +87,11 @@ def detect(device: int) -> Gpu:
     gpus = [machine for machine in map(load_machine, machine_names()) if isinstance(machine, Gpu)]
     nearest = min(gpus, key=lambda gpu: (abs(gpu.capability - capability), gpu.name not in name.lower()))
     sms = attribute("MULTIPROCESSOR_COUNT")
+    # Only a model that we know is trusted with fast fp64: some cut-down ones share a capability with it.
+    slow_f64 = max(1, nearest.f32_flops_per_cycle // max(2, attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO")))
     return replace(
         nearest,
+        f64_flops_per_cycle=nearest.f64_flops_per_cycle if nearest.name in name.lower() else slow_f64,
         name=name,
         capability=capability,
         sms=sms,

@@ -13,6 +13,7 @@ from tilewright.backends.cuda.order import Grid
 from tilewright.backends.cuda.product import Product, product
 from tilewright.backends.cuda.schedule import GpuSchedule
 from tilewright.dtypes import DType
+from tilewright.hardware.calibration import small_kernel_costs
 from tilewright.hardware.machine import Gpu
 from tilewright.layout import Layout
 from tilewright.tiling.parts import Group, Tile
@@ -69,12 +70,12 @@ class GemvSchedule(GpuSchedule):
 
     @cached_property
     def price(self) -> Price:
-        c, machine, k = self.choices, self.machine, self.product.depth
+        c, machine, k, costs = self.choices, self.machine, self.product.depth, small_kernel_costs()
         loaded = (min(c.block_m, self.product.output.extents[1]) + c.block_n) * k * 2
         limits = {
-            "latency": ceil_div(k, c.stages * c.block_k) * 0.3e-6 - 0.24e-6,
-            "later blocks": max(0, self.grid.tiles / machine.sms - 1) * 0.3e-6,
-            "L2": ceil_div(self.grid.tiles, machine.sms) * loaded / 50 / machine.clock_hz,
+            "latency": ceil_div(k, c.stages * c.block_k) * costs.gemv_round - costs.gemv_head_start,
+            "later blocks": max(0, self.grid.tiles / machine.sms - 1) * costs.gemv_round,
+            "L2": ceil_div(self.grid.tiles, machine.sms) * loaded / costs.gemv_bytes_per_cycle / machine.clock_hz,
             "memory": self.problem.least_bytes / machine.memory_bandwidth,
         }
         return self.priced(limits, overlap=1.15)

@@ -46,6 +46,10 @@ def launch_seconds(machine: Gpu) -> float:
     return hopper_costs().launch / machine.clock_hz
 
 
+def has_dependent_launch(machine: Gpu) -> bool:
+    return machine.capability >= 90
+
+
 def shared_bytes_each(machine: Gpu, blocks: int) -> int:
     """The most that each of so many blocks can have on one SM."""
     return (machine.shared_bytes + _RESERVED_SHARED_BYTES) // blocks // 128 * 128 - _RESERVED_SHARED_BYTES
@@ -81,7 +85,7 @@ def _config(launch: Launch, stream: int, device: int) -> Any:
         cluster.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         shape = cluster.value.clusterDim
         shape.x, shape.y, shape.z = launch.cluster, 1, 1
-    if launch.dependent and driver.detect(device).capability >= 90:
+    if launch.dependent and has_dependent_launch(driver.detect(device)):
         attributes.append(dependent := cuda.CUlaunchAttribute())
         dependent.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         dependent.value.programmaticStreamSerializationAllowed = 1

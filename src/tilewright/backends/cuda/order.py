@@ -24,6 +24,9 @@ class Grid(NamedTuple):
 
     def check(self) -> None:
         require(self.tiles < 2**27, f"{self.tiles:,} tiles are over the limit of 2²⁷")
+        require(
+            self.down * self.rows < 2**31, f"{self.down:,} tiles of {self.rows} rows are over the limit of 2³¹ rows"
+        )
 
     @property
     def tiles(self) -> int:

@@ -126,6 +126,8 @@ def _as_matmul(conv: Conv) -> Matmul | None:
 
     a, out, *sides = (as_matrices(slot, tensor) for slot, tensor in enumerate(tensors))
     b = conv.b.with_axes([(outer[0], 0), (groups, n * conv.b.strides[0]), (n, conv.b.strides[0]), conv.b.axes[1]])
+    if groups == 1:  # the images become the inner batch, which leaves the outer one free for shards
+        a, b, out, *sides = (tensor.permuted(1, 0, 2, 3) for tensor in (a, b, out, *sides))
     return Matmul(a, b, out, Epilogue(conv.epilogue.expr, tuple(sides), conv.epilogue.scalars), conv.precision)
 
 

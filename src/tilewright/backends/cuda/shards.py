@@ -15,6 +15,7 @@ from tilewright.backends.cuda.operands import LINE_BYTES
 from tilewright.backends.cuda.output import FIRST_SIDE_SLOT, OUT_SLOT
 from tilewright.backends.cuda.params import Address
 from tilewright.dtypes import accumulator
+from tilewright.hardware.calibration import small_kernel_costs
 from tilewright.hardware.machine import Gpu
 from tilewright.scalar import expr
 from tilewright.tiling.problem import Conv, Epilogue, Problem
@@ -22,7 +23,6 @@ from tilewright.tiling.sweep import Sweep
 from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor, ceil_div, round_up
 
 _FEWEST_STEPS = 4  # of a shard
-_SETUP = 0.9  # of a contraction's, measured on an H200
 
 
 def shard_counts(tiles: int, steps: int, *places: int) -> Iterator[int]:
@@ -61,7 +61,7 @@ class Shards:
         return self.count * self.sums.strides[0] * self.sums.dtype.itemsize
 
     def seconds(self, machine: Gpu) -> float:
-        return _SETUP * launch_seconds(machine) + self.nbytes / machine.l2_bandwidth
+        return small_kernel_costs().adding_launch * launch_seconds(machine) + self.nbytes / machine.l2_bandwidth
 
     def launch(self, machine: Gpu, dependent: bool) -> Launch:
         epilogue = self.problem.epilogue

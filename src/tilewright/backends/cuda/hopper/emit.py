@@ -155,7 +155,7 @@ def _slot_maps(schedule: HopperSchedule) -> dict[str, Field]:
 def launch(schedule: HopperSchedule) -> Launch:
     block, product = schedule.block, schedule.product
     fields = product.output.fields() | _a_fields(schedule) | _matrix_fields("b", product.b, block.b)
-    fields |= _slot_maps(schedule) | schedule.grid.fields(schedule.resident)
+    fields |= _slot_maps(schedule) | schedule.grid.fields(schedule.places)
     steps = {
         "steps": schedule.k_steps,
         "steps_in_shard": schedule.steps_in_shard,

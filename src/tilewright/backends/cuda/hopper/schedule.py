@@ -59,6 +59,7 @@ class HopperSchedule(GpuSchedule):
         if gather and self.problem.extents[0] > 1:
             is_even = gather.channels % c.block_k == 0
             require(is_even, f"block_k={c.block_k} must divide a group's {gather.channels} channels")
+        self.product.check_shards(c.block_k)
         if c.resident:
             is_shared = not gather and self.grid.batch * self.grid.across <= 1
             require(is_shared, "resident needs one matrix b, whose columns block_n × group_n covers")
@@ -71,7 +72,6 @@ class HopperSchedule(GpuSchedule):
         require(needed <= limit, f"it needs {needed:,} bytes of shared memory, of {limit:,}")
         require(split <= self.steps_in_shard, f"split_k={split} is over the {self.k_steps} steps along k")
         require(self.block.group.size <= len(self.machine.resident_clusters), "the machine has no such clusters")
-        self.product.check_shards(c.block_k)
         self.grid.check()
 
     def _check_patches(self) -> None:
@@ -129,7 +129,8 @@ class HopperSchedule(GpuSchedule):
         return self.grid.tiles
 
     @property
-    def resident(self) -> int:
+    def places(self) -> int:
+        """The clusters that the GPU runs at once."""
         return self.machine.resident_clusters[self.block.group.size - 1]
 
     @property
@@ -138,13 +139,13 @@ class HopperSchedule(GpuSchedule):
         if c.split_k * c.shards > 1:
             return self.tiles  # a cluster's steps are fixed, and its inbox is filled once
         if c.patches:
-            return min(self.tiles, max(1, self.resident // groups) * groups)  # a block keeps one group's filters
-        return min(self.tiles, self.resident)
+            return min(self.tiles, max(1, self.places // groups) * groups)  # a block keeps one group's filters
+        return min(self.tiles, self.places)
 
     @cached_property
     def waves(self) -> int:
         """The tiles that the busiest SM takes."""
-        return ceil_div(self.tiles, self.clusters) * ceil_div(self.clusters, self.resident) if self.tiles else 1
+        return ceil_div(self.tiles, self.clusters) * ceil_div(self.clusters, self.places) if self.tiles else 1
 
     @property
     def blocks_per_sm(self) -> int:
@@ -156,7 +157,7 @@ class HopperSchedule(GpuSchedule):
     def prefetch_steps(self) -> int:
         """A block that sets up early has time to warm L2, but in a long kernel that holds up the real loads."""
         c = self.choices
-        is_short = self.tiles <= self.resident and self.steps_in_shard <= _SHORT_STEPS * c.split_k
+        is_short = self.tiles <= self.places and self.steps_in_shard <= _SHORT_STEPS * c.split_k
         return c.dependent_launch * (_PREFETCHED_STEPS * is_short if self.blocks_per_sm == 2 else 1)
 
     @property

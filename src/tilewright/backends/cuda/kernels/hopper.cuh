@@ -5,7 +5,8 @@
 //   consumers  warpgroups: multiply with wgmma and run the epilogue. They share each tile by rows, or,
 //              under PINGPONG, take tiles in turn, so that one's epilogue hides behind the other's wgmmas.
 // A cluster of GROUP_M × GROUP_N blocks takes adjacent tiles. Each block loads its part of a shared operand
-// and multicasts it. A cluster of SPLIT_K blocks instead shares the depth of one tile.
+// and multicasts it. A cluster of SPLIT_K blocks instead shares the depth of one tile, as do the blocks of a
+// SHARDED launch. A RESIDENT b is loaded once, and the ring then holds only a.
 //
 // Barriers
 //   full[stage]    the stage has landed: the producer's arrival, and the bytes from this block and its peers

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache, cached_property
+from textwrap import indent
 
 from tilewright.backends.cuda import codegen
 from tilewright.backends.cuda.index_maps import coordinate_maps
@@ -61,7 +62,7 @@ class Feed:
     def struct(self, whole_pieces: bool) -> str:
         tile, atom = self.tile, self.mma.atom
         facts = codegen.constants(
-            "  static ",
+            "static ",
             K_MAJOR=self.k_major,
             ROWS=self.rows,
             BYTES=tile.nbytes,
@@ -71,9 +72,10 @@ class Feed:
             FETCH_REGISTERS=self.fetch_registers,
             ATOM_REGISTERS=self.instruction.registers(atom.a if self.name == "A" else atom.b),
         )
-        maps = coordinate_maps(("fetch_row", "fetch_k"), self.fetches, tile.shape, "fetch")
-        functions = [codegen.byte_offset("offset", tile, "row", "k"), *(text.splitlines()[-1] for text in maps)]
-        return "\n".join([f"// {tile}", f"struct {self.name} {{", facts, *(f"  static {f}" for f in functions), "};"])
+        offset = "static " + codegen.byte_offset("offset", tile, "row", "k")
+        maps = coordinate_maps(("fetch_row", "fetch_k"), self.fetches, tile.shape, "fetch", prefix="static ")
+        members = indent("\n".join([facts, offset, *maps]), "  ")
+        return f"// {tile}\nstruct {self.name} {{\n{members}\n}};"
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from math import prod
 
 from tilewright.backends.cuda import codegen, params
 from tilewright.backends.cuda.instructions import Instruction, is_strict_f32
-from tilewright.backends.cuda.launch import Launch, resident_blocks, shared_bytes_each
+from tilewright.backends.cuda.launch import Launch, has_dependent_launch, resident_blocks, shared_bytes_each
 from tilewright.backends.cuda.operands import DEPTH, ROWS, Operand
 from tilewright.backends.cuda.order import Grid
 from tilewright.backends.cuda.portable import cost
@@ -96,7 +96,9 @@ class PortableSchedule(GpuSchedule):
     def shared_bytes(self) -> int:
         """A dependent launch takes places as they fall free, so spare ones would let some SMs take too many blocks."""
         share = ceil_div(self.grid.tiles, self.machine.sms)
-        is_uneven = self.choices.dependent_launch and 0 < share <= self.blocks_per_sm
+        is_uneven = (
+            self.choices.dependent_launch and has_dependent_launch(self.machine) and 0 < share <= self.blocks_per_sm
+        )
         return shared_bytes_each(self.machine, share) if is_uneven else self.choices.stages * self.stage_bytes
 
     @property
@@ -129,10 +131,11 @@ class PortableSchedule(GpuSchedule):
 
     def launch(self) -> Launch:
         c, product = self.choices, self.product
+        a_lines = product.b if product.gather else product.a  # a gathered row is as deep as one tap of b
         definitions = [
             *["#define IM2COL"] * bool(product.gather),
             *self.maps.definitions(),
-            self.maps.a.struct(_has_whole_pieces(product.b if product.gather else product.a)),
+            self.maps.a.struct(_has_whole_pieces(a_lines)),
             self.maps.b.struct(_has_whole_pieces(product.b)),
             codegen.constants(
                 STAGES=c.stages, STAGE_BYTES=self.stage_bytes, BLOCKS_PER_SM=self.blocks_per_sm, SHARDED=c.shards > 1
