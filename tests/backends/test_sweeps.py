@@ -69,6 +69,16 @@ def test_reductions_of_integers_are_exact(device, op, axis):
     check(device, lambda g, x: g.reduce(op, x, [axis]), x, tolerance=0)
 
 
+def test_few_long_columns_are_summed_in_parts_so_that_many_workers_share_them(device):
+    def build(g, x):
+        return g.reduce("row_sum", x, [0, 1])
+
+    x = normal(60, 100, 24)
+    rows = [step.work.out.size // step.work.row_length for step in plan(build, [x], device)._program.steps]
+    assert rows == [24 * 75, 24]
+    check(device, build, x, tolerance=1e-3)
+
+
 def test_maps_read_any_strides(device):
     def build(g, x, y, z):
         return g.map(lambda x, y, z: x * y + z, x, y, z)

@@ -23,7 +23,9 @@ from tilewright.tiling.tensor import Tensor, merge_axes
 Operand: TypeAlias = View | float
 FEW_CHANNELS = 4  # back ends have their own way with a photograph's channels, whatever its layout
 _EMPTY_ROW = {"row_sum": 0, "row_product": 1, "row_max": -np.inf, "row_min": np.inf}
-_LONG_ROW, _FEW_ROWS = 1 << 16, 32  # one worker takes a row, so such rows are reduced in two rounds
+# One worker takes a row, or many at once if they lie side by side. So few long rows are reduced in two rounds.
+_LONG_ROW, _FEW_ROWS = 1 << 16, 32
+_LONG_COLUMN, _FEW_COLUMNS = 1 << 12, 1 << 12
 
 
 class ZeroPadded(NamedTuple):
@@ -163,8 +165,9 @@ class Builder:
             return full(shape, _EMPTY_ROW[op], dtype)
         if not row_axes:
             return self.cast(x, dtype)
-        has_few_long_rows = prod(shape) < _FEW_ROWS and x.size >= _LONG_ROW * prod(shape)
-        if has_few_long_rows and (parts := self._reduce_parts(op, x, row_axes)):
+        lie_side_by_side = any(x.strides[axis] == 1 for axis in range(x.rank) if axis not in row_axes)
+        long, few = (_LONG_COLUMN, _FEW_COLUMNS) if lie_side_by_side else (_LONG_ROW, _FEW_ROWS)
+        if prod(shape) < few and x.size >= long * prod(shape) and (parts := self._reduce_parts(op, x, row_axes)):
             return self.reshape(self.reduce(op, parts, range(-1, 0), dtype), shape)
         out = self.new(dtype, shape, memory_order(x.strides))
         self._add(self._map(out.broadcast(x.shape), apply(op, tensor(0)), [x], row_axes))
