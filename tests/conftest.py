@@ -9,6 +9,7 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+os.environ["CUDA_CACHE_DISABLE"] = "1"  # on a hit in the driver's cache, NVRTC gives no report of spills
 
 
 @pytest.fixture(scope="session", autouse=True)
