@@ -1,4 +1,7 @@
-"""Repacking: a copy of an operand in the type and on the pitch that a kernel can read."""
+"""Repacking: a copy of an operand in the type and on the pitch that a kernel can read.
+
+It is no map: it stores whole vectors past the source's edges, and transposes through shared memory.
+"""
 
 from dataclasses import dataclass
 from math import prod
