@@ -1,8 +1,9 @@
 """What the file of a Tenstorrent chip holds. Coordinates are (x, y) on NoC 0."""
 
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta
+from msgspec.structs import force_setattr, replace
 
 from tilewright.hardware.machine import Count, Machine, Rate, Record
 
@@ -60,15 +61,24 @@ class MatrixUnit(Record, frozen=True):
     fp32: bool
 
 
-class MeshRuntime(Record, frozen=True):
-    """What a pipeline of operators runs on. The defaults are those of TT-BUDA on Wormhole."""
+_OF_ARCHITECTURE: Any = None  # until the machine fills it in from the table below
+_WORMHOLE = {"hugepages": 4, "inputs_on_host": True, "port_bytes_per_cycle": 20.4, "ideal_phase_cycles": 16.0}
+_RUNTIMES = {
+    "grayskull": {"hugepages": 1, "inputs_on_host": False, "port_bytes_per_cycle": 11.0, "ideal_phase_cycles": 32.0},
+    "wormhole": _WORMHOLE,
+    "blackhole": _WORMHOLE,  # TT-BUDA has no figures for it
+}
 
-    l1_reserved_bytes: Count = 209_024  # for firmware, kernels and stream programs
+
+class MeshRuntime(Record, frozen=True):
+    """What a pipeline of operators runs on. The defaults are those of TT-BUDA."""
+
+    l1_reserved_bytes: Count = 209_024  # for firmware and kernels
     reprogram_cycles: Cycles = 20_000  # between epochs. Assumed: Tenstorrent publishes no figure
     host_bytes_per_cycle: Rate = 24
-    hugepages: Count = 4
+    hugepages: Count = _OF_ARCHITECTURE
     hugepage_bytes: Count = 1 << 30
-    inputs_on_host: bool = True
+    inputs_on_host: bool = _OF_ARCHITECTURE
     host_window: tuple[int, int] = (0x3000_0000, 0x4000_0000)  # of channel 0, kept for the host and other chips
     queue_alignment: Count = 64
     queue_buffers: Count = 39  # that one core can read
@@ -76,8 +86,8 @@ class MeshRuntime(Record, frozen=True):
     streams: Count = 16  # out of one core
     stream_phases: Count = 862  # at each end
     core_bytes_per_cycle: Rate = 16  # what one core can count on from another
-    port_bytes_per_cycle: Rate = 20.4  # of DRAM
-    ideal_phase_cycles: Rate = 16  # the matrix unit's rated time for one fidelity phase of one tile product
+    port_bytes_per_cycle: Rate = _OF_ARCHITECTURE  # of DRAM
+    ideal_phase_cycles: Rate = _OF_ARCHITECTURE  # the rated time for one fidelity phase of one tile product
 
 
 class Tensix(Machine, frozen=True, kw_only=True, tag="tensix"):
@@ -100,6 +110,8 @@ class Tensix(Machine, frozen=True, kw_only=True, tag="tensix"):
     mesh: MeshRuntime = MeshRuntime()
 
     def __post_init__(self) -> None:
+        left_out = {key: own for key, own in _RUNTIMES[self.architecture].items() if getattr(self.mesh, key) is None}
+        force_setattr(self, "mesh", replace(self.mesh, **left_out))
         ports = [port for channel in self.dram.channels for port in channel]
         if self.grid[0] > len(self.worker_rows) or self.grid[1] > len(self.worker_columns):
             raise ValueError(f"grid {list(self.grid)} needs more worker_rows or worker_columns than there are")
