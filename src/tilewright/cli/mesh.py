@@ -21,7 +21,10 @@ def why(plan: Plan, name: str, as_json: bool) -> None:
         raise InputError(
             "--why applies to a model on a Tenstorrent machine, or a matmul there with --set policy=optimal"
         )
-    o.print_json({"why": plan._why(name)}) if as_json else print(plan._why(name))
+    if as_json:
+        o.print_json({"why": plan._why(name)})
+    else:
+        print(plan._why(name))
 
 
 def _show(plan: Plan, outcome: "MeshOutcome", as_json: bool) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import floor, log10
+from typing import NamedTuple
 
 from tilewright.report.drawing import WIDTH, Box, Figure, Label, Line, Span, lanes
 from tilewright.report.maps import buffer_rows, timeline_rows
@@ -11,11 +12,22 @@ from tilewright.tiling.schedule import AnySchedule
 from tilewright.tiling.search import Decision
 from tilewright.tiling.tensor import ceil_div
 
-_MOST_TILES_DOWN, _MOST_TILES_ACROSS, _MOST_CANDIDATES = 40, 60, 12
+_MOST_TILES_DOWN, _MOST_TILES_ACROSS = 40, 60
+MOST_CANDIDATES = 12
 
 
-def tiling(schedule: AnySchedule) -> Figure:
-    (_, m, n, _), (rows, columns) = schedule.problem.extents, schedule.output_tile
+class Work(NamedTuple):
+    """A point on a roofline."""
+
+    name: str
+    flops: int
+    nbytes: float
+    seconds: float
+    bound: str
+
+
+def tiling_of(m: int, n: int, tile: tuple[int, int]) -> Figure:
+    rows, columns = tile
     down, across = ceil_div(m, rows), ceil_div(n, columns)
     shown_m, shown_n = min(m, rows * _MOST_TILES_DOWN) or 1, min(n, columns * _MOST_TILES_ACROSS) or 1
     # To scale, unless that would make one side too thin to see.
@@ -57,16 +69,12 @@ def limits(schedule: AnySchedule) -> Figure:
     return lanes("Limits", rows, max(price.seconds, *price.limits.values()), "The time that each would take alone.")
 
 
-def roofline(schedules: Sequence[AnySchedule]) -> Figure:
-    """Each schedule's predicted rate, under the roofs of the first one's machine."""
-    working = [each for each in schedules if each.problem.flops]
-    figure = Figure("Roofline", 270 * bool(working), "Predicted rates against FLOP for each byte that must move.")
+def roofline_of(works: Sequence[Work], peak: float, bandwidth: float, caption: str) -> Figure:
+    working = [each for each in works if each.flops and each.nbytes]
+    figure = Figure("Roofline", 270, caption)
     if not working:
         return figure
-    peak, bandwidth = max(each.peak_flops for each in working), working[0].machine.memory_bandwidth
-    points = [
-        (each.problem.flops / each.problem.least_bytes, each.problem.flops / each.price.seconds) for each in working
-    ]
+    points = [(each.flops / each.nbytes, each.flops / each.seconds) for each in working]
     ridge = peak / bandwidth
     intensities = [intensity for intensity, _ in points]
     first, last = floor(log10(min(ridge / 10, *intensities))), floor(log10(max(ridge, *intensities))) + 1
@@ -90,13 +98,24 @@ def roofline(schedules: Sequence[AnySchedule]) -> Figure:
     )
     for each, point in zip(working, points, strict=True):
         x, y = place(*point)
-        detail = f"{each.problem}: {flop_rate(each.problem.flops, each.price.seconds)}, bound by {each.price.bound}"
+        detail = f"{each.name}: {flop_rate(each.flops, each.seconds)}, bound by {each.bound}"
         figure.boxes.append(Box(x - 5, y - 5, 10, 10, 1, "", detail))
     return figure
 
 
+def roofline(schedules: Sequence[AnySchedule]) -> Figure:
+    """Of schedules for one machine."""
+    works = [
+        Work(str(each.problem), each.problem.flops, each.problem.least_bytes, each.price.seconds, each.price.bound)
+        for each in schedules
+    ]
+    peak = max((each.peak_flops for each in schedules if each.problem.flops), default=0)
+    bandwidth = max((each.machine.memory_bandwidth for each in schedules), default=0)
+    return roofline_of(works, peak, bandwidth, "Predicted rates against FLOP for each byte that must move.")
+
+
 def rivals(decision: Decision) -> Figure:
-    chosen, shown = decision.schedule, decision.runners_up[: _MOST_CANDIDATES - 1]
+    chosen, shown = decision.schedule, decision.runners_up[: MOST_CANDIDATES - 1]
 
     def row(name: str, each: AnySchedule) -> tuple[str, list[Span], str]:
         span = Span(
@@ -110,8 +129,9 @@ def rivals(decision: Decision) -> Figure:
 
 def decision_figures(decision: Decision) -> list[Figure]:
     schedule = decision.schedule
+    _, m, n, _ = schedule.problem.extents
     return [
-        tiling(schedule),
+        tiling_of(m, n, schedule.output_tile),
         buffers(schedule),
         timeline(schedule),
         roofline([schedule]),

@@ -20,8 +20,9 @@ from tilewright.graph.nodes import Contraction, Graph
 from tilewright.graph.passes import optimise
 from tilewright.graph.views import View
 from tilewright.hardware.tensix import Tensix
-from tilewright.report import mesh as text
-from tilewright.report.mesh_figures import mesh_figures
+from tilewright.report.mesh import text
+from tilewright.report.mesh.facts import facts
+from tilewright.report.mesh.figures import mesh_figures
 from tilewright.report.page import page
 from tilewright.runtime.arrays import HOST, Library, array_at
 from tilewright.tiling.problem import Matmul
@@ -42,7 +43,7 @@ class MeshPlan(ModelPlan):
 
     @property
     def predicted_seconds(self) -> float:
-        return sum(epoch.cycles for epoch in self.epochs) / self._mapping.machine.clock_hz
+        return self._mapping.predicted_seconds
 
     def explain(self) -> str:
         """Every epoch with its operators, and every queue."""
@@ -74,7 +75,7 @@ class MeshPlan(ModelPlan):
         return page(self.explain(), mesh_figures(self._mapping, self._timings), {})
 
     def _facts(self) -> dict[str, Any]:
-        return {"predicted_seconds": self.predicted_seconds, **text.facts(self._mapping)}
+        return facts(self._mapping)
 
     def _sources(self) -> dict[str, str]:
         raise InputError("a mapping onto the mesh is simulated, and has no source; explain shows it")

@@ -22,20 +22,30 @@ class _Extent(NamedTuple):
     end_epoch: int
 
 
+def _remedy(queue: Queue) -> str:
+    """A queue holds at most two microbatches, so a deeper one has a microbatch above 1."""
+    return "lower microbatch" if queue.entries > 2 else "use smaller shapes"
+
+
 def _place_on_host(queues: Iterable[Queue], runtime: MeshRuntime) -> None:
-    """After the queue's header and a tile's, the values are aligned."""
-    ends, size = [-(QUEUE_HEADER + TILE_HEADER) % runtime.queue_alignment] * runtime.hugepages, runtime.hugepage_bytes
+    """One after another, in the first hugepage with room."""
+    start = -(QUEUE_HEADER + TILE_HEADER) % runtime.queue_alignment  # so that the values are aligned
+    ends, size = [start] * runtime.hugepages, runtime.hugepage_bytes
     for queue in queues:
         for _ in range(queue.form.buffers):
             page = next((page for page, end in enumerate(ends) if end + queue.buffer_bytes <= size), None)
             if page is None:
-                room = f"{len(ends) * size / 2**30:g} GiB of hugepages"
-                raise PlanError(f"{queue.tensor.name} does not fit in {room}; lower microbatch")
+                room = f"the host's hugepages, {len(ends)} of {size:,} bytes"
+                raise PlanError(
+                    f"no room for {queue.buffer_bytes:,} more bytes of {queue.tensor.name} in {room}; {_remedy(queue)}"
+                )
             queue.places.append(Place(page, ends[page]))
             ends[page] += queue.buffer_bytes
 
 
 class _Dram:
+    """The extents that are taken in each bank, and by bank and epoch, the bytes held and moved."""
+
     def __init__(self, machine: Tensix, epochs: int, options: Options) -> None:
         self._machine, self._options, self._banks = machine, options, list(range(len(machine.dram.banks)))
         self._taken: list[list[_Extent]] = [[] for _ in self._banks]
@@ -51,6 +61,7 @@ class _Dram:
         self._used[bank, extent.first_epoch : extent.end_epoch] += extent.end - extent.start
 
     def _in_turn(self, banks: Sequence[int]) -> list[int]:
+        """The next of some banks, and if it is full, all that follow it."""
         self._turns[*banks] += 1
         first = banks[(self._turns[*banks] - 1) % len(banks)]
         return self._banks[first:] + self._banks[:first]
@@ -73,7 +84,8 @@ class _Dram:
             return sorted(banks, key=lambda bank: (own[bank], distances[bank].sum()))
         shares = np.array([use.nbytes for use in queue.uses]) / queue.form.buffers
         crowding = self._traffic[:, [use.epoch for use in queue.uses]].sum(axis=1)
-        price = crowding + _HOP_PRICE * distances @ shares + shares.sum() * used / self._machine.dram.bank_bytes
+        fullness = shares.sum() * used / self._machine.dram.bank_bytes
+        price = crowding + _HOP_PRICE * distances @ shares + fullness
         return sorted(banks, key=lambda bank: price[bank])
 
     def _best_fit(self, banks: Iterable[int], queue: Queue) -> int | None:
@@ -93,7 +105,7 @@ class _Dram:
     def _no_room(self, queue: Queue) -> PlanError:
         name, nbytes, bank = queue.tensor.name, queue.buffer_bytes, self._options.bank.get(queue.tensor.name)
         where = "no bank has" if bank is None else f"bank {bank} has no"
-        return PlanError(f"{where} room for {nbytes:,} more bytes of {name}; lower microbatch")
+        return PlanError(f"{where} room for {nbytes:,} more bytes of {name}; {_remedy(queue)}")
 
     def _put(self, queue: Queue, bank: int, address: int) -> None:
         queue.places.append(Place(bank, address))
@@ -120,9 +132,6 @@ class _Dram:
 
 def allocate(queues: Sequence[Queue], epochs: int, machine: Tensix, options: Options) -> None:
     """Fills in their places: the interleaved ones, which need room everywhere, and then the largest buffers first."""
-    for name, bank in options.bank.items():
-        if bank >= (banks := len(machine.dram.banks)):
-            raise PlanError(f"{name} cannot be in bank {bank}; {machine.name} has banks 0 to {banks - 1}")
     _place_on_host((queue for queue in queues if queue.is_on_host), machine.mesh)
     dram, in_dram = _Dram(machine, epochs, options), (queue for queue in queues if not queue.is_on_host)
     for queue in sorted(in_dram, key=lambda queue: (not queue.is_interleaved, -queue.buffer_bytes)):

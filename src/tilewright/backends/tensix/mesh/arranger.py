@@ -33,7 +33,7 @@ class _Stream(NamedTuple):
     taker: Seat
     role: Role
     nbytes: float
-    operand: int
+    operand: int  # keeps apart two reads that are otherwise alike
 
 
 class _Arrangement(NamedTuple):
@@ -105,7 +105,8 @@ class Arranger:
         for stream in (stream for stream in routed if stream not in kept):
             lift(routed[stream], busy)
         for stream in sorted((stream for stream in streams if stream not in kept), key=lambda stream: -stream.nbytes):
-            kept[stream] = [lay(transfer, busy) for transfer in self._router.between(*stream[:4])]
+            transfers = self._router.between(stream.holder, stream.taker, stream.role, stream.nbytes)
+            kept[stream] = [lay(transfer, busy) for transfer in transfers]
         loads = np.array([epoch.pace, *busy])
         crowding = float(np.linalg.norm(loads, _SOFTNESS) - epoch.pace + _HOP_PRICE * loads[1:].mean())
         return _Arrangement(seats, epoch, kept, busy, epoch.cycles + epoch.microbatch * crowding)
@@ -116,11 +117,12 @@ class Arranger:
         if dice.random() < 0.5:
             busiest = now.busy.index(max(now.busy))
             crowd = (stream for stream, routed in now.routed.items() if any(busiest in each.links for each in routed))
-            seat = dice.choice([end for stream in crowd for end in stream[:2]] or [seat])
+            seat = dice.choice([end for stream in crowd for end in (stream.holder, stream.taker)] or [seat])
         near = sorted(now.seats, key=lambda op: dist(now.seats[op].spot.corner, seat.spot.corner) * dice.random())
         return near[: dice.randint(1, _MOST_LIFTED)]
 
     def _shaken(self, now: _Arrangement, rivals: Mapping[Operator, Models], dice: Random) -> Seats | None:
+        """Some operators in new places, largest first. Half the time, one tries a rival that keeps the pace first."""
         lifted = sorted(self._lifted(now, dice), key=lambda op: -now.seats[op].model.cores)
         seats, pace = dict(now.seats), max(now.epoch.pace, *now.busy)
         height, width = self._placer.machine.grid

@@ -1,4 +1,4 @@
-"""What every policy works with."""
+"""What every policy works with: the operators in order, their legal models, and the means to place them."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
@@ -45,6 +45,7 @@ class Balancer:
         return build_epoch(choice, self.machine, self.options.microbatch)
 
     def greedily(self, epoch_from: Callable[[int], Choice]) -> Iterator[Epoch]:
+        """Each epoch starts where the last ended, and is never reconsidered."""
         start = 0
         while start < len(self.operators):
             choice = epoch_from(start)

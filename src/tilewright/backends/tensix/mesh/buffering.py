@@ -48,6 +48,7 @@ class Edge(NamedTuple):
 
 
 def _halo(read: Read, maker: OpModel, taker: OpModel) -> float:
+    """Slices that are z-major at either end change the order of making or of taking."""
     if taker.streaming.is_z_major:
         return 1
     return min(1, read.z_halo + 1 / maker.t[0]) if maker.streaming.is_z_major else read.halo
@@ -68,7 +69,11 @@ class _Pace(NamedTuple):
 
 
 def _pace(source: Operator, read: Read, halo: float, made: int, taken: int) -> _Pace:
-    """The producer has `made` slices in an input, and the consumer `taken`."""
+    """The producer has `made` slices in an input, and the consumer `taken`.
+
+    The consumer trails by a slice of each and the halo, less what is saved where their slices end together. The edge
+    also holds the slice that is being made, and the one that is being taken.
+    """
     in_step = 0 if halo else 1 / lcm(made, taken)
     trail = min(1, 1 / made + 1 / taken + halo - in_step)
     roomy = trail + 1 / made + min(1, 1 / taken + halo)
@@ -108,21 +113,29 @@ class Buffering:
         halo = _halo(read, self._models[read.tensor.producer or source], self._models[op])
         return _pace(source, read, halo, self._slices[source], self._slices[op])
 
+    def _grown_output(self, source: Operator, op: Operator, wanted_mblocks: float) -> int:
+        """The mblocks that are wanted, as far as L1 and a limit of two inputs allow.
+
+        A nop has no such limit, and what feeds a nop takes all that it can.
+        """
+        had, maker = self.output_mblocks[source], self._models[source]
+        mblocks = had + self._room[source] // (maker.mblock_tiles * source.out.tile_bytes)
+        if source.kind != "nop":
+            mblocks = min(mblocks, 2 * self._slices[source] * maker.t[1])
+        if op.kind != "nop":
+            mblocks = min(mblocks, max(had, ceil(wanted_mblocks - _EPSILON)))
+        return mblocks
+
     def _edge(self, op: Operator, pace: _Pace, lead: float) -> Edge:
         """`lead` is how much longer the longest path to `op` is.
 
-        The producer's output buffer grows first, to at most two inputs unless it is a nop's, and then the consumer's.
+        The producer's output buffer grows first, and what is `beyond` it waits at the consumer. An edge that is no
+        shortcut makes do with the least, if it must.
         """
         source, read, is_shortcut = pace.source, pace.read, lead > _EPSILON
         maker, cores, upstream = self._models[source], self._models[op].cores, self._upstream.get(source, 0)
-        wanted = pace.roomy + max(0, lead - upstream)
-        per_input, mblock_bytes = self._slices[source] * maker.t[1], maker.mblock_tiles * source.out.tile_bytes
-        had = self.output_mblocks[source]
-        mblocks = had + self._room[source] // mblock_bytes
-        if source.kind != "nop":
-            mblocks = min(mblocks, 2 * per_input)
-        if op.kind != "nop":
-            mblocks = min(mblocks, max(had, ceil(wanted * per_input - _EPSILON)))
+        wanted, per_input = pace.roomy + max(0, lead - upstream), self._slices[source] * maker.t[1]
+        mblocks = self._grown_output(source, op, wanted * per_input)
         for capacity in (wanted,) if is_shortcut else (wanted, pace.least):
             beyond = capacity - mblocks / per_input
             nbytes = read.tensor.in_whole_tiles(ceil(max(0, beyond - _EPSILON) * read.nbytes / cores))
@@ -130,9 +143,9 @@ class Buffering:
                 break
         spill = self._cuts.get(op) or ("L1 is too small at both ends" if deficit else "")
         if not spill:
-            self.output_mblocks[source] = mblocks
-            self._room[source] -= (mblocks - had) * mblock_bytes
+            self._room[source] -= (mblocks - self.output_mblocks[source]) * maker.mblock_tiles * source.out.tile_bytes
             self._room[op] -= nbytes
+            self.output_mblocks[source] = mblocks
         if op.kind == "nop":
             self._upstream[op] = upstream + max(0, -beyond)
         return Edge(source, read, pace.halo, capacity, is_shortcut, nbytes, deficit, spill)

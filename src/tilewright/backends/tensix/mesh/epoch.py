@@ -1,16 +1,31 @@
 """One epoch: its operators with their buffers, and an estimate of its time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
+from typing import NamedTuple
 
 from tilewright.backends.tensix.mesh.buffering import Buffering, Choice, Edge
 from tilewright.backends.tensix.mesh.l1 import Buffer, Need, lay_out
 from tilewright.backends.tensix.mesh.op_model import OpModel
-from tilewright.backends.tensix.mesh.operators import Operator, Read, Tensor
+from tilewright.backends.tensix.mesh.operators import Operator, Read, Role, Tensor
 from tilewright.backends.tensix.mesh.placer import Seat
 from tilewright.hardware.tensix import Coordinate, Tensix
+
+
+class Access(NamedTuple):
+    """An operator reads or writes `nbytes` of a tensor's queue for each input, or once if it `is_preload`.
+
+    What `is_shared` is dealt among the cores, and not multicast.
+    """
+
+    tensor: Tensor
+    role: Role
+    nbytes: float
+    is_preload: bool = False
+    is_shared: bool = False
+    is_write: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,8 +89,20 @@ class PlacedOp:
         """The bytes of an operand that go to the kernels for one input."""
         return read.nbytes * self.model.intakes[self.operator.reads.index(read)].passes
 
+    def accesses(self, stores: Container[Tensor]) -> Iterator[Access]:
+        """Of queues. It writes one if its epoch `stores` what it makes."""
+        storage = self.model.storage
+        for read in self.queued_reads:
+            if storage.preloads(read):
+                yield Access(read.tensor, read.role, read.nbytes, is_preload=True, is_shared=storage.shares(read))
+            else:
+                yield Access(read.tensor, read.role, self.arriving(read))
+        if (out := self.operator.out) in stores:
+            yield Access(out, "side", out.nbytes, is_write=True)
+
     def __repr__(self) -> str:
-        return f"<{self.name} on {len(self.cores)} cores, {self.cycles:,} cycles>"
+        rows, columns = self.model.grid
+        return f"<{self.name} on {rows}×{columns} cores, {self.cycles:,} cycles>"
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,43 +125,51 @@ class Epoch:
         return self.microbatch * self.pace + sum(self.overheads.values())
 
     @property
+    def cores(self) -> int:
+        return sum(op.model.cores for op in self.ops)
+
+    @property
     def slowest(self) -> PlacedOp:
         return max(self.ops, key=lambda op: op.cycles)
 
     def __repr__(self) -> str:
-        return f"<Epoch of {len(self.ops)} operators, {self.cycles:,.0f} cycles>"
+        return f"<Epoch of {self.cycles:,.0f} cycles, from {self.ops[0].name}>"
+
+
+def _stores(ops: Sequence[PlacedOp]) -> list[Tensor]:
+    """What is wanted outside the epoch, or goes through DRAM within it."""
+    inside, spilled = {op.operator for op in ops}, {edge.read.tensor for op in ops for edge in op.edges if edge.spill}
+    made = (op.operator.out for op in ops)
+    return [out for out in made if out.is_output or out in spilled or not inside.issuperset(out.consumers)]
+
+
+def _queue_limits(ops: Sequence[PlacedOp], stores: Sequence[Tensor], machine: Tensix) -> dict[str, float]:
+    """For one input. A core's share of a queue comes no faster than one bank gives it."""
+    in_dram = on_host = of_one_core = 0.0
+    for op in ops:
+        for access in op.accesses(stores):
+            if access.is_preload:
+                continue
+            if access.tensor.is_on_host(machine):
+                on_host += access.nbytes
+            else:
+                in_dram += access.nbytes
+            of_one_core = max(of_one_core, access.nbytes / op.model.cores)
+    return {
+        "DRAM": max(in_dram / len(machine.dram.banks), of_one_core) / machine.bank_bytes_per_cycle,
+        "host": on_host / machine.mesh.host_bytes_per_cycle,
+    }
 
 
 def build_epoch(choice: Choice, machine: Tensix, microbatch: int) -> Epoch:
     seats, buffering = choice.seats, Buffering(choice, machine)
     ops = [PlacedOp(op, seat, buffering.edges[op], buffering.output_mblocks[op], machine) for op, seat in seats.items()]
-    spilled = {edge.read.tensor for op in ops for edge in op.edges if edge.spill}
-    stores = [
-        op.out
-        for op in seats
-        if op.out.is_output or op.out in spilled or any(user not in seats for user in op.out.consumers)
-    ]
-    moved, preloaded, narrowest = {"DRAM": 0.0, "host": 0.0}, 0, 0.0
-    for op in ops:
-        traffic = [(op.operator.out, float(op.operator.out.nbytes))] * (op.operator.out in stores)
-        for read in op.queued_reads:
-            if op.model.storage.preloads(read):
-                preloaded += read.nbytes
-            else:
-                traffic.append((read.tensor, op.arriving(read)))
-        for tensor, nbytes in traffic:
-            moved["host" if tensor.is_on_host(machine) else "DRAM"] += nbytes
-            narrowest = max(narrowest, nbytes / op.model.cores)
-    bank_rate = machine.bank_bytes_per_cycle
-    dram_rate = bank_rate * len(machine.dram.banks)
-    limits = {
-        "operator": max(op.model.cycles for op in ops),
-        "DRAM": max(moved["DRAM"] / dram_rate, narrowest / bank_rate),
-        "host": moved["host"] / machine.mesh.host_bytes_per_cycle,
-    }
+    stores = _stores(ops)
+    limits = {"operator": max(op.model.cycles for op in ops), **_queue_limits(ops, stores, machine)}
+    preloaded = sum(read.nbytes for op in ops for read in op.operator.reads if op.model.storage.preloads(read))
     overheads = {
         "reprogramming": machine.mesh.reprogram_cycles,
-        "weights": preloaded / dram_rate,
+        "weights": preloaded / (machine.bank_bytes_per_cycle * len(machine.dram.banks)),
         "fill": buffering.fill,
     }
     return Epoch(ops, stores, limits, overheads, microbatch, choice.reason)

@@ -61,6 +61,7 @@ def _blockings(op: Operator, machine: Tensix, grid: Pair, split: Pair) -> list[O
 
 
 def fineness(op: Operator, model: OpModel) -> int:
+    """Its slices of rows, as far as more of them help."""
     return min(model.row_slices(op), _FINE_SLICES)
 
 
@@ -108,7 +109,9 @@ def _as_overridden(op: Operator, models: Models, placer: Placer, options: Option
 def legalise(operators: Sequence[Operator], lister: Lister, placer: Placer, options: Options) -> dict[Operator, Models]:
     """Operators that are alike share their models."""
     known: dict[Hashable, Models] = {}
-    for op in (op for op in operators if op.likeness not in known):
+    for op in operators:
+        if op.likeness in known:
+            continue
         known[op.likeness] = tuple(sorted(lister(op, placer.machine), key=lambda model: (model.cores, model.cycles)))
         if not known[op.likeness]:
             shape = "x".join(map(str, op.out.shape))

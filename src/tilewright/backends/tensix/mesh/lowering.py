@@ -1,29 +1,26 @@
-"""From a graph's nodes to operators, and their order. A convolution becomes a copy of its windows and a matmul."""
+"""From a graph's nodes to operators. A convolution becomes a copy of its windows and a matmul."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import chain, count
 from math import ceil, prod
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from tilewright.backends.tensix.formats import TILE
-from tilewright.backends.tensix.mesh.operators import Arrays, Dataflow, Operator, Read, Role, Tensor
+from tilewright.backends.tensix.mesh.compute import copy_windows, multiply, sweep
+from tilewright.backends.tensix.mesh.operators import Dataflow, Kind, Operator, Read, Role, Tensor
+from tilewright.backends.tensix.mesh.scheduler import breadth_first
 from tilewright.backends.tensix.mesh.work import work_of
-from tilewright.dtypes import FLOATS
 from tilewright.errors import PlanError
-from tilewright.graph.constants import run_map
 from tilewright.graph.nodes import Contraction, Graph, Map
 from tilewright.graph.views import Buffer, View
-from tilewright.scalar.meaning import evaluate
 from tilewright.tiling import tensor as strided
 from tilewright.tiling.problem import Window
 from tilewright.tiling.tensor import ceil_div
 
 Shape = tuple[int, int, int]
 _CHANNELS_LAST = (0, 2, 3, 1)
+_WIDEST_HALO = 0.5  # a reader that strays further waits for the whole tensor
 
 
 def _by_stride(view: View, axes: Iterable[int]) -> list[int]:
@@ -38,7 +35,8 @@ def _as_matrix(view: View) -> tuple[View, Shape]:
     """Its distinct elements in the order of memory. The fastest axes are columns, until they fill a tile."""
     view, columns = _along(view, _by_stride(view, range(view.rank))), 1
     for extent in reversed(view.shape):
-        columns *= extent if columns < TILE else 1
+        if columns < TILE:
+            columns *= extent
     return view, (1, view.size // columns, columns)
 
 
@@ -54,6 +52,7 @@ def _drift(view: View, ordered: int) -> tuple[float, float]:
 
 
 def _halo(made: View, read: View, ordered: int) -> float:
+    """The share of a buffer by which its reader may be out of step with its maker."""
     (made_behind, made_ahead), (behind, ahead) = _drift(made, made.rank), _drift(read, ordered)
     return round(max(ahead - made_behind, made_ahead - behind), 9)
 
@@ -63,39 +62,9 @@ def _is_broadcast(view: View) -> bool:
     return any(any(view.strides[axis:]) for axis in view.repeats)
 
 
-def _widened(array: NDArray[Any], view: View) -> NDArray[Any]:
-    return array.astype(np.float32 if view.dtype in FLOATS else np.int64)
-
-
-def _multiply(node: Contraction, left: View, right: View, shape: Shape, arrays: Arrays) -> None:
-    a, b = (_widened(arrays(view), view) for view in (left, right))
-    if node.windows:
-        (images, filters, p, q), (groups, rows, columns) = node.out.shape, shape
-        sums = a.reshape(groups, rows, -1) @ b.reshape(-1, groups, columns).swapaxes(0, 1)
-        sums = sums.swapaxes(0, 1).reshape(images, p, q, filters).transpose(0, 3, 1, 2)
-    else:
-        sums = a @ b
-    with np.errstate(all="ignore"):
-        result = evaluate(node.expr, sums, [_widened(arrays(view), view) for view in node.operands])
-        np.copyto(arrays(node.out), result, casting="unsafe")
-
-
-def _copy_windows(node: Contraction, windows: Sequence[Window], out: View, arrays: Arrays) -> None:
-    (_, channels, r, s), (images, _, p, q) = node.b.shape, node.out.shape
-    padded = np.pad(arrays(node.a), [(0, 0), (0, 0), *((max(w.before, 0), max(w.after, 0)) for w in windows)])
-    ys, xs = (
-        window.source(np.arange(positions)[:, None], np.arange(taps)) + max(window.before, 0)
-        for window, positions, taps in zip(windows, (p, q), (r, s), strict=True)
-    )
-    taken = padded[:, :, ys[:, None, :, None], xs[None, :, None, :]].reshape(images, -1, channels, p, q, r, s)
-    arrays(out)[...] = taken.transpose(1, 0, 3, 4, 5, 6, 2).reshape(out.shape)
-
-
-def _sweep(node: Map, arrays: Arrays) -> None:
-    run_map(node, arrays(node.out), [arrays(view) for view in node.operands])
-
-
 class _Lowering:
+    """Several operators may write `parts` of one buffer. `z_major` is a matmul's output, walked in that order."""
+
     def __init__(self) -> None:
         self.operators: list[Operator] = []
         self.tensors: dict[str, Tensor] = {}
@@ -103,16 +72,18 @@ class _Lowering:
         self.z_major: dict[Tensor, View] = {}
 
     def tensor(self, name: str, view: View, shape: Shape) -> Tensor:
-        unique, number = name, 1
-        while unique in self.tensors:
-            unique = f"{name}#{(number := number + 1)}"
+        names = chain([name], (f"{name}#{number}" for number in count(2)))
+        unique = next(each for each in names if each not in self.tensors)
         self.tensors[unique] = tensor = Tensor(unique, view, shape)
         if not tensor.is_constant:
             self.parts[view.buffer].append(tensor)
         return tensor
 
     def reads(self, view: View, role: Role, ordered: int, halo: float = 0, shape: Shape | None = None) -> list[Read]:
-        """`view` has its axes in the order in which the operator walks them, and `shape` if it is a weight."""
+        """One for each part of the buffer. The operator walks the first `ordered` axes of `view` as it goes.
+
+        A weight comes with its `shape`.
+        """
         if not view.size:
             return []
         distinct = view.tensor.distinct_bytes // view.dtype.itemsize
@@ -126,7 +97,7 @@ class _Lowering:
         for part in parts:
             orders = part.view, self.z_major.get(part, part.view)
             strays = (1 if role in ("right", "table") else halo + _halo(made, view, ordered) for made in orders)
-            plain, z_major = (each if each < 0.5 else 1 for each in strays)
+            plain, z_major = (each if each < _WIDEST_HALO else 1 for each in strays)
             reads.append(Read(part, role, ceil(part.nbytes * share), plain, z_major, is_broadcast))
         return reads
 
@@ -148,11 +119,8 @@ class _Lowering:
             walked = _along(operand, [*kept, *(axis for axis in range(operand.rank) if axis not in kept)])
             reads += self.reads(walked, "table" if operand.rank > node.out.rank else "side", len(kept))
         work = work_of(node.expr, out.tiles[2] if row else 1, node.out.size / view.size)
-        self.add(
-            Operator(
-                out.name, "reduce" if node.row_axes else "map", out, reads, work, partial(_sweep, node), 0, bool(row)
-            )
-        )
+        kind: Kind = "reduce" if node.row_axes else "map"
+        self.add(Operator(out.name, kind, out, reads, work, partial(sweep, node), needs_whole_rows=bool(row)))
 
     def windows(self, node: Contraction, windows: Sequence[Window], shape: Shape) -> View:
         """The left operand: one row for each output pixel."""
@@ -161,48 +129,37 @@ class _Lowering:
             return images
         view = View.allocate(node.name, strided.Tensor.dense(node.a.dtype, shape))
         reach = node.b.shape[2] * windows[0].dilation / (images.shape[0] * images.shape[1])
-        reads = self.reads(images, "side", 4, reach if node.groups == 1 else 1)
+        reads = self.reads(images, "side", images.rank, reach if node.groups == 1 else 1)
         out = self.tensor(f"{node.name}.windows", view, shape)
-        self.add(Operator(out.name, "windows", out, reads, {}, partial(_copy_windows, node, windows, view)))
+        self.add(Operator(out.name, "windows", out, reads, {}, partial(copy_windows, node, windows, view)))
         return view
 
-    def contraction(self, node: Contraction) -> None:
-        batch, m, n, k = node.problem.extents
-        order, view, left, right = range(4), node.out, node.a, node.b.swap()
-        sides = [side.permute(_CHANNELS_LAST if node.windows else order) for side in node.operands]
-        if node.windows:
-            left, right = self.windows(node, node.windows, (batch, m, k)), node.b.permute((2, 3, 1, 0))
-            *pixels, (_, step) = view.permute(_CHANNELS_LAST).axes
-            view, weights = view.with_axes([(batch, n * step), *pixels, (n, step)]), (1, k, batch * n)
-            stored = right
-        else:
-            stored = _along(right, [*(axis for axis in (0, 1) if right.strides[axis]), 2, 3])
-            weights = (prod(stored.shape[:-2]), k, n)
-        out = self.tensor(node.name, view, (batch, m, n))
-        self.z_major[out] = view.permute((1, 2, 3, 0, 4) if node.windows else (2, 0, 1, 3))
-        reads = self.reads(left, "left", left.rank) + self.reads(stored, "right", stored.rank, shape=weights)
-        reads += [read for side in sides for read in self.reads(side, "side", 4)]
-        compute = partial(_multiply, node, left, right, out.shape)
-        self.add(Operator(out.name, "matmul", out, reads, work_of(node.expr), compute, ceil_div(k, TILE) or 1))
+    def _matmul(self, node: Contraction, out: Tensor, left: View, right: View, reads: Sequence[Read]) -> None:
+        compute, depth = partial(multiply, node, left, right, out.shape), ceil_div(node.problem.extents[3], TILE)
+        self.add(Operator(out.name, "matmul", out, reads, work_of(node.expr), compute, depth or 1))
 
+    def product(self, node: Contraction) -> None:
+        """Its views have two axes of batch. The right operand is stored once, however often it is broadcast."""
+        (batch, m, n, k), left, right = node.problem.extents, node.a, node.b.swap()
+        stored = _along(right, [*(axis for axis in (0, 1) if right.strides[axis]), 2, 3])
+        out = self.tensor(node.name, node.out, (batch, m, n))
+        self.z_major[out] = node.out.permute((2, 0, 1, 3))
+        reads = self.reads(left, "left", left.rank)
+        reads += self.reads(stored, "right", stored.rank, shape=(prod(stored.shape[:-2]), k, n))
+        reads += [read for side in node.operands for read in self.reads(side, "side", side.rank)]
+        self._matmul(node, out, left, right, reads)
 
-def _scheduled(operators: Sequence[Operator], inputs: Iterable[Tensor]) -> list[Operator]:
-    """Breadth first from the inputs. What an operator still lacks goes just before it, and windows by their matmul."""
-    position = {operator: index for index, operator in enumerate(operators)}
-    waiting, order = deque(user for tensor in inputs for user in tensor.consumers), dict[Operator, None]()
-    for last in operators:
-        waiting.append(last)
-        while waiting:
-            first = waiting.popleft()
-            lacking, unseen = set[Operator](), list(first.out.consumers if first.kind == "windows" else [first])
-            while unseen:
-                if (operator := unseen.pop()) not in order and operator not in lacking:
-                    lacking.add(operator)
-                    unseen += [read.tensor.producer for read in operator.reads if read.tensor.producer]
-            for operator in sorted(lacking, key=position.__getitem__):
-                order[operator] = None
-                waiting += operator.out.consumers
-    return list(order)
+    def convolution(self, node: Contraction, windows: Sequence[Window]) -> None:
+        """Each group makes a matrix of pixels by filters."""
+        groups, m, n, k = node.problem.extents
+        left, right = self.windows(node, windows, (groups, m, k)), node.b.permute((2, 3, 1, 0))
+        *pixels, (_, step) = node.out.permute(_CHANNELS_LAST).axes
+        out = self.tensor(node.name, node.out.with_axes([(groups, n * step), *pixels, (n, step)]), (groups, m, n))
+        self.z_major[out] = out.view.permute((1, 2, 3, 0, 4))
+        reads = self.reads(left, "left", left.rank) + self.reads(right, "right", right.rank, shape=(1, k, groups * n))
+        for side in node.operands:
+            reads += self.reads(side.permute(_CHANNELS_LAST), "side", side.rank)
+        self._matmul(node, out, left, right, reads)
 
 
 def lower(graph: Graph) -> Dataflow:
@@ -211,9 +168,16 @@ def lower(graph: Graph) -> Dataflow:
     for node in graph.nodes:
         if not isinstance(node, Map | Contraction):
             raise PlanError(f"{node.name} is {node.operator}, which the mesh has no operator for")
-        if node.out.size:
-            lowering.map(node) if isinstance(node, Map) else lowering.contraction(node)
+        if not node.out.size:
+            continue
+        if isinstance(node, Map):
+            lowering.map(node)
+        elif node.windows:
+            lowering.convolution(node, node.windows)
+        else:
+            lowering.product(node)
     for view in graph.outputs.values():
         for tensor in lowering.parts[view.buffer]:
             tensor.is_output = True
-    return Dataflow(_scheduled(lowering.operators, inputs), [*lowering.tensors.values()], graph.inputs, graph.outputs)
+    operators = breadth_first(lowering.operators, inputs)
+    return Dataflow(operators, list(lowering.tensors.values()), graph.inputs, graph.outputs)

@@ -34,6 +34,10 @@ class MeshMapping:
     epochs: Sequence[Epoch]
     queues: Mapping[Tensor, Queue]
 
+    @property
+    def predicted_seconds(self) -> float:
+        return sum(epoch.cycles for epoch in self.epochs) / self.machine.clock_hz
+
 
 def _lister(options: Options) -> Lister:
     if options.policy in BUDA_POLICIES:
@@ -43,7 +47,7 @@ def _lister(options: Options) -> Lister:
 
 def map_graph(graph: Graph, machine: Tensix, overrides: Mapping[str, Any]) -> MeshMapping:
     flow = lower(graph)
-    options = parse_options(overrides, flow)
+    options = parse_options(overrides, flow, len(machine.dram.banks))
     balancer = Balancer(flow.operators, machine, options, _lister(options))
     epochs = list(_POLICIES[options.policy](balancer))
     queues = queues_of(epochs, machine, options)

@@ -164,11 +164,14 @@ def _own_needs(op: Operator, mblock_tiles: int, ublock_tiles: int, stacks: int) 
 def _transfer_limits(
     op: Operator, machine: Tensix, cores: int, storage: Storage, intakes: Sequence[Intake]
 ) -> dict[str, float]:
+    """A core is counted on to use one NoC each way, and no more banks than there are cores."""
     arriving = streamed = 0.0
     for read, intake in zip(op.reads, intakes, strict=True):
         is_preloaded = storage.preloads(read)
-        arriving += intake.core_bytes * (not is_preloaded or storage.shares(read))
-        streamed += read.nbytes * intake.passes * (read.tensor.is_constant and not is_preloaded)
+        if not is_preloaded or storage.shares(read):
+            arriving += intake.core_bytes
+        if read.tensor.is_constant and not is_preloaded:
+            streamed += read.nbytes * intake.passes
     return {
         "NoC": max(arriving, op.out.nbytes / cores) / machine.noc.bytes_per_cycle,
         "DRAM": streamed / min(cores, len(machine.dram.banks)) / machine.bank_bytes_per_cycle,
@@ -176,7 +179,7 @@ def _transfer_limits(
 
 
 def _kernel_cycles(op: Operator, machine: Tensix, ublocks: int, ublock: Pair, u_kt: int) -> float:
-    """For one mblock."""
+    """For one mblock. Fused kernels cost only their second term, which is for each tile."""
     fits = operator_weights(machine.architecture)
     fused = sum(count * fits[name][1] for name, count in op.work.items()) * ublocks * prod(ublock)
     if u_kt:
@@ -184,31 +187,51 @@ def _kernel_cycles(op: Operator, machine: Tensix, ublocks: int, ublock: Pair, u_
     return fused + cycles(fits["nop"], elementwise_terms(ublocks, *ublock))
 
 
+class _Operands(NamedTuple):
+    """One core's bytes for an operator's reads, by their index."""
+
+    weights: dict[int, int]
+    steps: dict[int, int]  # a matmul's input buffers, for each tile of u_kt
+    sides: dict[int, int]  # the other input buffers
+    patterns: dict[int, int]  # what a side would take instead, to keep all that it broadcasts
+
+
+def _operands(op: Operator, split: Pair, storage: Storage, ublock: Pair, width: int) -> _Operands:
+    """Input buffers are double. A matmul takes a ublock's rows from the left, and `width` columns from the right."""
+    found, (a, b) = _Operands({}, {}, {}, {}), ublock
+    for index, read in enumerate(op.reads):
+        if storage.preloads(read):
+            found.weights[index] = _band_bytes(read, split, split[0] if storage.shares(read) else 1)
+            if not storage.shares(read):
+                continue
+        if read.role in ("left", "right"):
+            found.steps[index] = 2 * (a if read.role == "left" else width) * read.tensor.tile_bytes
+        else:
+            found.sides[index] = 2 * a * b * read.tensor.tile_bytes
+            if read.is_broadcast:
+                found.patterns[index] = 2 * _band_bytes(read, split)
+    return found
+
+
+def _waiting_bytes(op: Operator, cores: int, slices: int) -> float:
+    """Of the slices on their way in to one core."""
+    made = (read for read in op.reads if not read.tensor.is_constant)
+    return sum(read.nbytes / cores * min(1, 1 / slices + read.halo) for read in made)
+
+
 def models_that_fit(
     op: Operator, machine: Tensix, grid: Pair, split: Pair, streaming: Streaming, storage: Storage, dest_tiles: int
 ) -> Iterator[OpModel]:
     """A model for each u_kt that fits in L1, the deepest first. Spare L1 keeps the patterns of broadcast operands."""
     (matrices, rows, columns), cores, t = op.out.tiles, grid[0] * grid[1], streaming.t
-    height, width, slices = ceil_div(rows, split[0]) // t[0], ceil_div(columns, split[1] * t[1]), matrices * t[0]
-    a, b = _ublock(height, width, dest_tiles)
-    needs, mblock = list(_own_needs(op, height * width, a * b, streaming.stacks)), (height // a, width // b)
-    steps, sides, patterns = dict[int, int](), dict[int, int](), dict[int, int]()  # steps are for each tile of u_kt
-    waiting = 0.0  # slices on their way in
-    for index, read in enumerate(op.reads):
-        if storage.preloads(read):
-            needs.append(Need("weights", index, _band_bytes(read, split, split[0] if storage.shares(read) else 1)))
-            if not storage.shares(read):
-                continue
-        elif not read.tensor.is_constant:
-            waiting += read.nbytes / cores * min(1, 1 / slices + read.halo)
-        if read.role in ("left", "right"):
-            steps[index] = 2 * (a if read.role == "left" else width) * read.tensor.tile_bytes
-        else:
-            sides[index] = 2 * a * b * read.tensor.tile_bytes
-            if read.is_broadcast:
-                patterns[index] = 2 * _band_bytes(read, split)
+    height, width = ceil_div(rows, split[0]) // t[0], ceil_div(columns, split[1] * t[1])
+    ublock = _ublock(height, width, dest_tiles)
+    mblock, slices = (height // ublock[0], width // ublock[1]), matrices * t[0]
+    weights, steps, sides, patterns = _operands(op, split, storage, ublock, width)
+    needs = [*_own_needs(op, height * width, prod(ublock), streaming.stacks)]
+    needs += [Need("weights", *each) for each in weights.items()]
     room = usable_l1(machine) - sum(need.nbytes for need in needs) - sum(sides.values())
-    room -= int(min(waiting, max(0, room) / 2))
+    room -= int(min(_waiting_bytes(op, cores, slices), max(0, room) / 2))  # up to half is left for the edges
     for u_kt in reversed(divisors(op.depth)) if op.kind == "matmul" else [0]:
         if (spare := room - u_kt * sum(steps.values())) < 0:
             continue
@@ -216,6 +239,6 @@ def models_that_fit(
         inputs = {index: u_kt * step for index, step in steps.items()} | sides | kept
         buffers = [Need("input", *each) for each in inputs.items()] + needs
         intakes = [_intake(op, read, split, t, index in patterns and not kept) for index, read in enumerate(op.reads)]
-        kernel = slices * t[1] * _kernel_cycles(op, machine, prod(mblock), (a, b), u_kt)
+        kernel = slices * t[1] * _kernel_cycles(op, machine, prod(mblock), ublock, u_kt)
         limits = {"kernel": kernel, **_transfer_limits(op, machine, cores, storage, intakes)}
-        yield OpModel(grid, split, streaming, mblock, (a, b), u_kt, storage, limits, buffers, intakes)
+        yield OpModel(grid, split, streaming, mblock, ublock, u_kt, storage, limits, buffers, intakes)

@@ -21,6 +21,7 @@ BF16_TILE = 2 * TILE_VALUES + TILE_HEADER
 
 Arrays: TypeAlias = Callable[[View], NDArray[Any]]
 Pair: TypeAlias = tuple[int, int]
+Kind: TypeAlias = Literal["matmul", "windows", "map", "reduce", "nop"]
 Role: TypeAlias = Literal["left", "right", "side", "table"]
 
 
@@ -104,7 +105,7 @@ class Operator:
     """
 
     name: str
-    kind: Literal["matmul", "windows", "map", "reduce", "nop"]
+    kind: Kind
     out: Tensor
     reads: Sequence[Read] = field(repr=False)
     work: Mapping[str, float]
@@ -112,6 +113,10 @@ class Operator:
     depth: int = 0
     needs_whole_rows: bool = False
     carries: Read | None = field(default=None, repr=False)
+
+    @property
+    def tile_products(self) -> int:
+        return prod(self.out.tiles) * self.depth
 
     @property
     def is_stacked(self) -> bool:
@@ -129,7 +134,7 @@ class Operator:
 
 
 def inner_reads(ops: Collection[Operator]) -> dict[Operator, list[tuple[Operator, Read]]]:
-    """For each operator, what it reads from the others, and from which."""
+    """For each operator, what it reads from the others, and from which: the producer, or the last nop on the way."""
     inner, holders = {}, dict[Read, Operator]()
     for op in ops:
         sources = ((holders.get(op.carries or read, read.tensor.producer), read) for read in op.reads)

@@ -15,7 +15,7 @@ ALLOCATORS = ("balanced", "round_robin", "flip_flop", "greatest_capacity", "clos
 _OF_OPERATORS = ("grid", "position", "transpose", "epoch_break")
 _OF_TENSORS = ("bank", "interleave")
 _KEYS = ("policy", "dram", "microbatch", "target_cycles", *_OF_OPERATORS, *_OF_TENSORS)
-_MOST = {"microbatch": 1024, "target_cycles": 10**15, "bank": 10**6}
+_MOST_MICROBATCH, _MOST_CYCLES = 1024, 10**15
 
 
 @dataclass
@@ -43,11 +43,11 @@ def find_name(kind: str, text: str, names: Collection[str]) -> str:
     if len(matches) == 1:
         return matches[0]
     if matches:
-        raise InputError(f"{text!r} is part of {len(matches)} names, such as {_listed(matches)}; give more of one")
-    raise InputError(f"no {kind} is named {text!r}; there are {_listed(get_close_matches(text, names) or names)}")
+        raise InputError(f"{text!r} is part of {len(matches)} names, such as {some_of(matches)}; give more of one")
+    raise InputError(f"no {kind} is named {text!r}; there are {some_of(get_close_matches(text, names) or names)}")
 
 
-def _listed(names: Iterable[str]) -> str:
+def some_of(names: Iterable[str]) -> str:
     return ", ".join(map(repr, list(names)[:5])) or "none"
 
 
@@ -59,31 +59,32 @@ def _flattened(overrides: Mapping[str, Any], prefix: str = "") -> Iterator[tuple
             yield f"{prefix}{key}", value
 
 
-def _parsed(key: str, value: Any) -> Any:
+def _parsed(key: str, value: Any, banks: int) -> Any:
     text = ",".join(map(str, value)) if isinstance(value, tuple | list) else str(value).strip().lower()
     if key in ("grid", "position"):
         if not (match := re.fullmatch(r"(\d{1,6})\s*[x×,]\s*(\d{1,6})", text)):
             raise InputError(f"{key}={value!r} must be rows and columns, such as {'2x4' if key == 'grid' else '0,4'}")
         return int(match[1]), int(match[2])
-    if key in _MOST:
-        least = int(key != "bank")
-        if not re.fullmatch(r"\d{1,18}", text) or not least <= int(text) <= _MOST[key]:
-            raise InputError(f"{key}={value!r} must be a whole number from {least} to {_MOST[key]:,}")
+    bounds = {"microbatch": (1, _MOST_MICROBATCH), "target_cycles": (1, _MOST_CYCLES), "bank": (0, banks - 1)}
+    if key in bounds:
+        least, most = bounds[key]
+        if not re.fullmatch(r"\d{1,18}", text) or not least <= int(text) <= most:
+            raise InputError(f"{key}={value!r} must be a whole number from {least} to {most:,}")
         return int(text)
-    choices = {"policy": POLICIES, "dram": ALLOCATORS}.get(key)
-    if text not in (choices or ("true", "false")):
-        raise unknown(key, value, choices or ("true", "false"))
-    return text if choices else text == "true"
+    names = {"policy": POLICIES, "dram": ALLOCATORS}.get(key, ("true", "false"))
+    if text not in names:
+        raise unknown(key, value, names)
+    return {"true": True, "false": False}.get(text, text)
 
 
-def parse_options(overrides: Mapping[str, Any], flow: Dataflow) -> Options:
+def parse_options(overrides: Mapping[str, Any], flow: Dataflow, banks: int) -> Options:
     """{"NAME.grid": "2x4"} and {"NAME": {"grid": (2, 4)}} are the same. A lone operator needs no name."""
     options = Options()
     for path, given in _flattened(overrides):
         owner, _, key = path.rpartition(".")
         if key not in _KEYS:
             raise unknown("mesh override", key, _KEYS)
-        value = _parsed(key, given)
+        value = _parsed(key, given, banks)
         if key in (*_OF_OPERATORS, *_OF_TENSORS):
             kind, named = ("tensor", flow.tensors) if key in _OF_TENSORS else ("operator", flow.operators)
             if not owner and len(named) != 1:

@@ -22,15 +22,11 @@ class Seat(NamedTuple):
     model: OpModel
     spot: Spot
 
-    @property
-    def cells(self) -> list[Pair]:
-        """The row and column of each core, in the order of the operator's own grid."""
+    def cores(self, machine: Tensix) -> list[Coordinate]:
+        """In the order of the operator's own grid."""
         (top, left), (rows, columns) = self.spot.corner, self.model.grid
         steps = ((c, r) if self.spot.is_transposed else (r, c) for r in range(rows) for c in range(columns))
-        return [(top + down, left + across) for down, across in steps]
-
-    def cores(self, machine: Tensix) -> list[Coordinate]:
-        return [(machine.worker_columns[column], machine.worker_rows[row]) for row, column in self.cells]
+        return [(machine.worker_columns[left + across], machine.worker_rows[top + down]) for down, across in steps]
 
 
 Seats = dict[Operator, Seat]

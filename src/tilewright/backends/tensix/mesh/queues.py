@@ -11,7 +11,7 @@ from tilewright.backends.tensix.mesh.blocking import Blocking, Interleaved
 from tilewright.backends.tensix.mesh.epoch import Epoch, PlacedOp
 from tilewright.backends.tensix.mesh.links import pieces
 from tilewright.backends.tensix.mesh.operators import Role, Tensor
-from tilewright.backends.tensix.mesh.options import Options
+from tilewright.backends.tensix.mesh.options import Options, some_of
 from tilewright.backends.tensix.mesh.placer import hops
 from tilewright.errors import PlanError
 from tilewright.hardware.tensix import Coordinate, Tensix
@@ -97,11 +97,9 @@ def _uses(epochs: Sequence[Epoch]) -> dict[Tensor, list[Use]]:
     uses = defaultdict(list)
     for number, epoch in enumerate(epochs):
         for op in epoch.ops:
-            for read in op.queued_reads:
-                nbytes = read.nbytes if op.model.storage.preloads(read) else epoch.microbatch * op.arriving(read)
-                uses[read.tensor].append(Use(number, op, read.role, nbytes))
-            if (out := op.operator.out) in epoch.stores:
-                uses[out].append(Use(number, op, "side", epoch.microbatch * out.nbytes))
+            for access in op.accesses(epoch.stores):
+                nbytes = access.nbytes * (1 if access.is_preload else epoch.microbatch)
+                uses[access.tensor].append(Use(number, op, access.role, nbytes))
     return uses
 
 
@@ -115,11 +113,15 @@ def _blocked(tensor: Tensor, uses: Sequence[Use], epochs: int, machine: Tensix, 
     Buffers are cut narrower if another user has more cores, as each is only as fast as its bank.
     """
     first = (_readers(tensor, uses) or uses)[0]
-    model, is_passing = first.op.model, tensor.producer and not tensor.is_on_host(machine)
+    model = first.op.model
     least = min(max(use.op.model.cores for use in uses), len(machine.dram.banks))
     split = model.split[0], model.split[1] * ceil_div(least, model.cores)
-    live = range(uses[0].epoch, uses[-1].epoch + 1) if is_passing else range(epochs)
-    entries = 1 if tensor.is_constant else microbatch * (1 if is_passing else 2)
+    if tensor.is_constant:
+        entries, live = 1, range(epochs)
+    elif tensor.is_input or tensor.is_output:  # the host works on one microbatch while the chip has the other
+        entries, live = 2 * microbatch, range(epochs)
+    else:
+        entries, live = microbatch, range(uses[0].epoch, uses[-1].epoch + 1)
     form, reason = Blocking.expected_by(model, first.role, tensor, split), f"as {first.op.name} expects it"
     return Queue(tensor, form, reason, entries, live, uses, machine)
 
@@ -133,7 +135,7 @@ def _why_interleave(queue: Queue, epochs: Sequence[Epoch], options: Options) -> 
     """Nothing, if it is better in blocks. Only `balanced` interleaves by choice, as TT-BUDA's allocators never do."""
     machine, name, banks = queue.machine, queue.tensor.name, len(queue.machine.dram.banks)
     if name in options.interleave or name in options.bank:
-        return "set by an override" * options.interleave.get(name, False)
+        return "set by an override" if options.interleave.get(name) else ""
     if queue.buffer_bytes > machine.dram.bank_bytes - machine.dram.first_address:
         return "in blocks, one buffer would be larger than a bank"
     for use in _readers(queue.tensor, queue.uses):
@@ -157,6 +159,7 @@ def queues_of(epochs: Sequence[Epoch], machine: Tensix, options: Options) -> lis
             queue = replace(queue, form=Interleaved(tensor.tiles, len(machine.dram.banks)), reason=reason)
         queues.append(queue)
     in_dram = [queue.tensor.name for queue in queues if not queue.is_on_host]
-    for name in (name for name in (*options.bank, *options.interleave) if name not in in_dram):
-        raise PlanError(f"{name} is not in DRAM, so it has no bank; these are: {', '.join(in_dram[:8]) or 'none'}")
+    for name in (*options.bank, *options.interleave):
+        if name not in in_dram:
+            raise PlanError(f"{name} is not in DRAM, so it has no bank; among those that are: {some_of(in_dram)}")
     return queues

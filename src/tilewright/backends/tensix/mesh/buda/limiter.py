@@ -26,35 +26,43 @@ def _dram_rate(machine: Tensix, cores: int) -> float:
     return machine.mesh.port_bytes_per_cycle / max(_LEAST_SHARERS, ceil(cores * _PORTS_FOR_A_CORE / ports))
 
 
-def _is_queued(tensor: Tensor, epoch: Mapping[Operator, OpModel], is_written: bool = False) -> bool:
-    """With no epoch yet, every operator is taken to be beside its neighbours."""
-    if is_written:
-        return tensor.is_output or (bool(epoch) and any(user not in epoch for user in tensor.consumers))
+def _comes_from_queue(tensor: Tensor, epoch: Mapping[Operator, OpModel]) -> bool:
     return not tensor.producer or (bool(epoch) and tensor.producer not in epoch)
+
+
+def _goes_to_queue(tensor: Tensor, epoch: Mapping[Operator, OpModel]) -> bool:
+    return tensor.is_output or (bool(epoch) and any(user not in epoch for user in tensor.consumers))
 
 
 def rates_of(
     ops: Iterable[Operator], epoch: Mapping[Operator, OpModel], machine: Tensix, microbatch: int
 ) -> dict[Operator, Rates]:
-    """DRAM and the host are shared among the cores of the `epoch` that use them."""
-    users = {True: 0, False: 0}
-    for op, model in epoch.items():
-        queued = [r.tensor for r in op.reads if _is_queued(r.tensor, epoch) and not model.storage.preloads(r)]
-        queued += [op.out] * _is_queued(op.out, epoch, is_written=True)
-        for on_host in {tensor.is_on_host(machine) for tensor in queued}:
-            users[on_host] += model.cores
-    host = machine.mesh.host_bytes_per_cycle / max(1, users[True])
-    dram, alone = _dram_rate(machine, users[False]), _dram_rate(machine, 0)
+    """DRAM and the host are shared among the cores of the `epoch` that use them.
 
-    def rate(tensor: Tensor, is_written: bool = False) -> float:
-        if not _is_queued(tensor, epoch, is_written):
+    With no epoch yet, every operator is taken to be beside its neighbours.
+    """
+    host_cores = dram_cores = 0
+    for op, model in epoch.items():
+        queued = [r.tensor for r in op.reads if _comes_from_queue(r.tensor, epoch) and not model.storage.preloads(r)]
+        if _goes_to_queue(op.out, epoch):
+            queued.append(op.out)
+        if any(tensor.is_on_host(machine) for tensor in queued):
+            host_cores += model.cores
+        if not all(tensor.is_on_host(machine) for tensor in queued):
+            dram_cores += model.cores
+    host = machine.mesh.host_bytes_per_cycle / max(1, host_cores)
+    dram, alone = _dram_rate(machine, dram_cores), _dram_rate(machine, 0)
+
+    def rate(tensor: Tensor, is_queued: bool) -> float:
+        if not is_queued:
             return machine.mesh.core_bytes_per_cycle
         return host if tensor.is_on_host(machine) else dram
 
-    return {
-        op: Rates(tuple(rate(read.tensor) for read in op.reads), rate(op.out, True), alone * microbatch, alone)
-        for op in ops
-    }
+    def rates(op: Operator) -> Rates:
+        reads = tuple(rate(read.tensor, _comes_from_queue(read.tensor, epoch)) for read in op.reads)
+        return Rates(reads, rate(op.out, _goes_to_queue(op.out, epoch)), alone * microbatch, alone)
+
+    return {op: rates(op) for op in ops}
 
 
 def limiter_cycles(op: Operator, model: OpModel, rates: Rates) -> float:

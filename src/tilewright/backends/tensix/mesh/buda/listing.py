@@ -17,7 +17,7 @@ from tilewright.backends.tensix.mesh.operators import Operator, Pair
 from tilewright.hardware.tensix import Tensix
 from tilewright.tiling.tensor import ceil_div
 
-MOST_MODELS = 1024
+_MOST_MODELS = 1024
 
 
 def preferring(models: Models, is_good: Callable[[OpModel], bool]) -> Models:
@@ -66,6 +66,6 @@ def every_model(op: Operator, machine: Tensix, preloads: bool) -> list[OpModel]:
     ranked = []
     for grid, split in grids(op, machine):
         blockings = list(_blockings(op, machine, grid, split, preloads)) or [best_blocking(op, machine, grid, split)]
-        for fineness, models in enumerate(blockings):
-            ranked += [((shallowness, fineness), model) for shallowness, model in enumerate(models)]
-    return [model for _, model in sorted(ranked, key=lambda each: each[0])[:MOST_MODELS]]
+        for slicing, models in enumerate(blockings):
+            ranked += [((shallowness, slicing), model) for shallowness, model in enumerate(models)]
+    return [model for _, model in sorted(ranked, key=lambda each: each[0])[:_MOST_MODELS]]

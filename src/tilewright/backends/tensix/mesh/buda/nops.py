@@ -46,7 +46,9 @@ def with_nops(
         choice = solve(run, nops)
         if pushed := [op for op in run if op not in choice.seats and any(read in nops for read in op.reads)]:
             end = run.index(pushed[0])
-            run = run[: end - (end > 1 and run[end - 1].kind == "windows")]
+            if end > 1 and run[end - 1].kind == "windows":  # they go with their matmul
+                end -= 1
+            run = run[:end]
             nops = {read: nops[read] for op in run for read in op.reads if read in nops}
             continue
         epoch = balancer.estimate(choice)

@@ -14,10 +14,14 @@ from tilewright.backends.tensix.mesh.op_model import OpModel
 from tilewright.backends.tensix.mesh.operators import Operator
 
 _LEAST_TARGET, _MOST_TARGET = 45_000, 125_000
+_TILE_ROWS_FOR_A_CORE = 6
+_ROOMY = (4, 3)  # tiles on a core, down and across
+_FLOOR, _HEADROOM = 0.85, 1.2
+_NEAR_TARGET = 0.8
 
 
 def _preferred_rows(op: Operator) -> int:
-    return max(1, op.out.tiles[1] // 6)
+    return max(1, op.out.tiles[1] // _TILE_ROWS_FOR_A_CORE)
 
 
 def _least_cores(balancer: Balancer, op: Operator) -> int:
@@ -27,17 +31,21 @@ def _least_cores(balancer: Balancer, op: Operator) -> int:
     return max(fewest, default=1)
 
 
+def _is_roomy(model: OpModel) -> bool:
+    return all(t * tiles >= least for t, tiles, least in zip(model.t, model.block_tiles, _ROOMY, strict=True))
+
+
 def _target(balancer: Balancer) -> float:
+    """A little over the least of the matmuls' times on their smallest grids, of those that all could nearly meet."""
     fastest, smallest = [0.0], []
     for op in (op for op in balancer.operators if op.kind == "matmul"):
         least, rows = _least_cores(balancer, op), _preferred_rows(op)
         models = [model for model in balancer.legal[op] if model.cores >= least] or balancer.legal[op]
         preferred = [model for model in models if model.grid[0] == rows]
-        roomy = (m for m in preferred if m.t[0] * m.block_tiles[0] >= 4 and m.t[1] * m.block_tiles[1] >= 3)
-        fastest.append(min((model.kernel_cycles for model in roomy), default=0))
+        fastest.append(min((model.kernel_cycles for model in preferred if _is_roomy(model)), default=0))
         smallest.append((preferred or models)[0].kernel_cycles)
-    floor = 0.85 * max(fastest)
-    target = 1.2 * min((cycles for cycles in smallest if cycles >= floor), default=floor)
+    floor = _FLOOR * max(fastest)
+    target = _HEADROOM * min((cycles for cycles in smallest if cycles >= floor), default=floor)
     return min(max(target, _LEAST_TARGET), _MOST_TARGET)
 
 
@@ -45,12 +53,14 @@ def _choose(balancer: Balancer, target: float, op: Operator, models: Models) -> 
     least, wanted = _least_cores(balancer, op), _preferred_rows(op)
 
     def rank(model: OpModel) -> tuple[float, ...]:
+        """Weights in L1 come first. Then those within the target on the wanted rows, on others, and over it."""
         (rows, columns), cycles = model.grid, model.kernel_cycles
         streams = not model.preloads_weights(op) or model.cores < least
         if cycles > target:
             return streams, 2, cycles
         has_rows = rows == wanted or (op.kind != "matmul" and wanted == columns < rows)
-        return streams, not has_rows, -model.mblock_tiles * (cycles >= 0.8 * target), -cycles
+        mblock_tiles = model.mblock_tiles if cycles >= _NEAR_TARGET * target else 0
+        return streams, 0 if has_rows else 1, -mblock_tiles, -cycles
 
     return min(models, key=rank)
 

@@ -118,6 +118,7 @@ def _cheapest(candidates: dict[int, dict[int, _Candidate]]) -> list[tuple[int, i
 
 
 def optimal(balancer: Balancer) -> Iterator[Epoch]:
+    """Until the search repeats itself, as arranging an epoch changes its candidate's price."""
     candidates, plans = _candidates(balancer), dict[Hashable, list[Epoch]]()
     while len(plans) < _ROUNDS and (spans := tuple(_cheapest(candidates))) not in plans:
         plans[spans] = [candidates[end][start].arranged(balancer.operators[start:end]) for start, end in spans]

@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import cache, partial, reduce
-from math import prod
 from typing import NamedTuple
 
 from tilewright.backends.tensix.mesh.balancer import Balancer
@@ -22,8 +21,15 @@ from tilewright.backends.tensix.mesh.placer import Seats, taken_by
 _TARGET = 95_000
 _ROUNDS, _FAILURES = 10, 3
 _FULL, _SLOW = 0.98, 0.9  # of the cores, and of the worst time
+_DEEP = 4  # a u_kt
+_LARGE = 8  # an mblock's tiles
+_COARSE_BANDS, _FINE_BANDS = (2, 5, 10, 20), (0.8, 1.0, 1.2)  # of cycles over the target
 _DISCOUNTS = {"windows": 128, "map": 8, "reduce": 8}  # of an operator's work, beside a matmul's
-Timed = tuple[OpModel, float]  # with its limiter cycles
+
+
+class _Timed(NamedTuple):
+    model: OpModel
+    cycles: float  # of its limiter
 
 
 class _Trial(NamedTuple):
@@ -41,24 +47,24 @@ class _Trial(NamedTuple):
 
 def _pruned(op: Operator, models: Models) -> Models:
     models = preferring(models, lambda model: model.preloads_weights(op))
-    models = preferring(models, lambda model: op.depth < 8 or model.u_kt >= 4)
+    models = preferring(models, lambda model: op.depth < 2 * _DEEP or model.u_kt >= _DEEP)
     return preferring(models, lambda model: op.kind != "windows" or model.grid[1] == 1)
 
 
-def _better(target: float, one: Timed, other: Timed) -> Timed:
-    """Of two models of one height."""
-    both_meet = max(one[1], other[1]) <= target
+def _better(target: float, one: _Timed, other: _Timed) -> _Timed:
+    """Of two models of one height. It is no order, as columns count only if both meet the target."""
+    both_meet = max(one.cycles, other.cycles) <= target
 
-    def rank(timed: Timed) -> tuple[float, ...]:
-        model, ratio = timed[0], timed[1] / target
+    def rank(timed: _Timed) -> tuple[float, ...]:
+        model, ratio = timed.model, timed.cycles / target
         return (
-            model.grid[1] * both_meet,
-            bisect_left((2, 5, 10, 20), ratio),
-            0 < model.u_kt < 4,
-            model.t != (1, 1) and model.mblock_tiles < 8,
-            bisect_left((0.8, 1.0, 1.2), ratio),
-            ratio if ratio > 1.2 else -model.mblock_tiles,
-            -model.kernel_cycles / timed[1],
+            model.grid[1] if both_meet else 0,
+            bisect_left(_COARSE_BANDS, ratio),
+            0 < model.u_kt < _DEEP,
+            model.t != (1, 1) and model.mblock_tiles < _LARGE,
+            bisect_left(_FINE_BANDS, ratio),
+            ratio if ratio > _FINE_BANDS[-1] else -model.mblock_tiles,
+            -model.kernel_cycles / timed.cycles,
         )
 
     return min(one, other, key=rank)
@@ -76,8 +82,8 @@ class _Ribbon:
 
     def _best_near(self, op: Operator, models: Models, height: int, rates: Rates) -> OpModel:
         rows = min((model.grid[0] for model in models), key=lambda rows: (abs(rows - height), rows))
-        timed = ((model, limiter_cycles(op, model, rates)) for model in models if model.grid[0] == rows)
-        return reduce(partial(_better, self._target), timed)[0]
+        timed = (_Timed(model, limiter_cycles(op, model, rates)) for model in models if model.grid[0] == rows)
+        return reduce(partial(_better, self._target), timed).model
 
     def _choose(self, height: int, op: Operator, live: Models) -> OpModel:
         return self._best(self._alike[op], self._pruned(self._alike[op], live), height, self._first_rates[op])
@@ -113,6 +119,7 @@ class _Ribbon:
         return _Trial(seats, solver.cuts, rates, {op: limiter_cycles(op, models[op], rates[op]) for op in models})
 
     def _refined(self, solver: Solver, run: Sequence[Operator], nops: Nops, height: int) -> _Trial:
+        """Speeds up the slowest for as long as all still fit and the worst time falls. What fails is banned."""
         best, banned, failures = self._tried(solver, run, nops, partial(self._choose, height)), set[OpModel](), 0
         for _ in range(_ROUNDS):
             if taken_by(best.seats).bit_count() >= _FULL * self._balancer.cores or failures == _FAILURES:
@@ -132,7 +139,7 @@ class _Ribbon:
 
         def useful(op: Operator, model: OpModel) -> float:
             if op.kind == "matmul":
-                return prod(op.out.tiles) * op.depth * PHASES * self._balancer.machine.mesh.ideal_phase_cycles
+                return op.tile_products * PHASES * self._balancer.machine.mesh.ideal_phase_cycles
             return model.kernel_cycles * model.cores / _DISCOUNTS[op.kind]
 
         return sum(useful(op, trial.seats[op].model) for op in trial.cycles) / trial.worst

@@ -34,6 +34,7 @@ def _epoch_from(balancer: Balancer, start: int) -> Choice:
     ops = _likely_to_fit(balancer, run)
     while ops:
         slowest = max(ops, key=lambda op: legal[op][0].cycles * legal[op][0].cores)
+        # Its fastest time at which the whole window still fits.
         least = min(balancer.targets(ops), default=inf)
         own = (model.cycles for model in legal[slowest] if model.cycles >= least)
         target = balancer.options.target_cycles or min(own, default=least)

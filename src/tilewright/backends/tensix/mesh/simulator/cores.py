@@ -65,7 +65,7 @@ class Cores:
         taken = {buffer: np.empty_like(tiles) for buffer, tiles in given.items()}
         counts = {buffer: tiles.shape[1] for buffer, tiles in given.items()}
         counts |= {each: _room(each) for each in self._op.buffers if each.purpose != "weights" and each not in given}
-        steps = merge(*(self._steps(*each) for each in counts.items()), key=lambda step: step[:2])
+        steps = merge(*(self._steps(*each) for each in counts.items()), key=lambda step: (step.progress, step.is_write))
         for _, is_write, buffer, slot, run in steps:
             tiles = given.get(buffer)
             window = self.window(buffer, len(self._l1 if tiles is None else tiles), run.stop - run.start, slot)

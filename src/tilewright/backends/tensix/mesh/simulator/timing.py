@@ -29,7 +29,9 @@ class EpochTiming(NamedTuple):
     bottleneck: str
 
 
-class _Link(NamedTuple):
+class _Edge(NamedTuple):
+    """Between operators by their numbers, with its halo and capacity in inputs."""
+
     producer: int
     consumer: int
     halo: float
@@ -62,21 +64,23 @@ def _fair_speeds(demand: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 class _Pipeline:
+    """An operator takes `alone` cycles for an input, and then has a `demand` for a share of each link and bank."""
+
     def __init__(self, epoch: Epoch, loads: Sequence[Load]) -> None:
         self.epoch, self.done = epoch, [0] * len(epoch.ops)
         self.slices = [op.model.row_slices(op.operator) for op in epoch.ops]
         index = {op.operator: number for number, op in enumerate(epoch.ops)}
-        links = [
-            _Link(index[edge.producer], number, edge.halo, _capacity(epoch.ops[index[edge.producer]], op, edge))
+        edges = [
+            _Edge(index[edge.producer], number, edge.halo, _capacity(epoch.ops[index[edge.producer]], op, edge))
             for number, op in enumerate(epoch.ops)
             for edge in op.edges
         ]
-        self.inputs = [[link for link in links if link.consumer == number] for number in index.values()]
-        self.outputs = [[link for link in links if link.producer == number] for number in index.values()]
+        self.inputs = [[edge for edge in edges if edge.consumer == number] for number in index.values()]
+        self.outputs = [[edge for edge in edges if edge.producer == number] for number in index.values()]
         names = sorted({name for load in loads for name in load})
         self.alone = [max([op.model.kernel_cycles, *load.values()]) for op, load in zip(epoch.ops, loads, strict=True)]
         demand = np.array([[load.get(name, 0) for name in names] for load in loads]) / np.array(self.alone)[:, None]
-        self.demand = demand[:, demand.sum(axis=0) > 1]
+        self.demand = demand[:, demand.sum(axis=0) > 1]  # the others can never be full
         self.rates = cache(self._rates)
 
     def _rates(self, active: tuple[int, ...]) -> list[float]:
@@ -84,25 +88,26 @@ class _Pipeline:
         speeds = _fair_speeds(self.demand[list(active)]).tolist()
         return [speed * self.slices[op] / self.alone[op] for op, speed in zip(active, speeds, strict=True)]
 
-    def obstacle(self, op: int) -> _Link | None:
+    def obstacle(self, op: int) -> _Edge | None:
         """The edge that keeps the operator from its next slice."""
         done, slices = self.done, self.slices
         entry, part = divmod(done[op], slices[op])
-        for link in self.inputs[op]:
-            needed = entry + min(1, (part + 1) / slices[op] + link.halo)
-            if done[link.producer] < ceil(needed * slices[link.producer] - _EPSILON):
-                return link
-        for link in self.outputs[op]:
-            whole, rest = divmod(done[link.consumer], slices[link.consumer])
-            freed = whole + max(0, rest / slices[link.consumer] - link.halo)
-            if (done[op] + 1) / slices[op] - freed > link.capacity + _EPSILON:
-                return link
+        for edge in self.inputs[op]:
+            needed = entry + min(1, (part + 1) / slices[op] + edge.halo)
+            if done[edge.producer] < ceil(needed * slices[edge.producer] - _EPSILON):
+                return edge
+        for edge in self.outputs[op]:
+            whole, rest = divmod(done[edge.consumer], slices[edge.consumer])
+            freed = whole + max(0, rest / slices[edge.consumer] - edge.halo)
+            if (done[op] + 1) / slices[op] - freed > edge.capacity + _EPSILON:
+                return edge
         return None
 
     def run(self) -> float:
+        """The cycles of a microbatch. Each step ends a slice, of those that have some share `left`."""
         totals = [count * self.epoch.microbatch for count in self.slices]
         neighbours = [
-            {end for link in (*ins, *outs) for end in link[:2]}
+            {end for edge in (*ins, *outs) for end in (edge.producer, edge.consumer)}
             for ins, outs in zip(self.inputs, self.outputs, strict=True)
         ]
         now, left, woken = 0.0, dict[int, float](), set(range(len(totals)))
@@ -125,9 +130,9 @@ class _Pipeline:
         return now
 
     def _complaint(self, op: int) -> str:
-        link, names = self.obstacle(op), [each.name for each in self.epoch.ops]
-        assert link
-        what = f"data from {names[link.producer]}" if link.consumer == op else f"room in {names[link.consumer]}"
+        edge, names = self.obstacle(op), [each.name for each in self.epoch.ops]
+        assert edge
+        what = f"data from {names[edge.producer]}" if edge.consumer == op else f"room in {names[edge.consumer]}"
         return f"{names[op]} waits for {what}, after {self.done[op]} slices"
 
 

@@ -35,7 +35,6 @@ class _Queues:
 
     def __init__(self, mapping: MeshMapping) -> None:
         self._queues = mapping.queues
-        self._sizes = {False: mapping.machine.dram.bank_bytes, True: mapping.machine.mesh.hugepage_bytes}
         self._banks: dict[tuple[bool, int], NDArray[np.uint8]] = {}
 
     def _queue(self, tensor: Tensor) -> Queue:
@@ -45,7 +44,7 @@ class _Queues:
 
     def _windows(self, queue: Queue) -> Iterator[Tiles]:
         """The tiles of each buffer's last entry, which a buffer that is too short would lose."""
-        size = self._sizes[queue.is_on_host]
+        size = queue.machine.mesh.hugepage_bytes if queue.is_on_host else queue.machine.dram.bank_bytes
         for bank, address in queue.places:
             start = address + QUEUE_HEADER + (queue.entries - 1) * queue.entry_bytes
             if not 0 <= start <= size - queue.entry_bytes:
@@ -125,8 +124,9 @@ def run_values(mapping: MeshMapping, inputs: Mapping[str, NDArray[Any]]) -> dict
     for epoch in mapping.epochs:
         made: dict[Operator, Dealt] = {}
         for op in epoch.ops:
-            for edge in (edge for edge in op.direct_edges if edge.producer not in made):
-                raise SimulationError(f"{op.name} reads {edge.read.tensor.name} from L1, but no core has made it")
+            for edge in op.direct_edges:
+                if edge.producer not in made:
+                    raise SimulationError(f"{op.name} reads {edge.read.tensor.name} from L1, but no core has made it")
             operands = {edge.read: made[edge.producer] for edge in op.direct_edges}
             made[op.operator] = _Run(op).result(operands | {read: queues.read(read.tensor) for read in op.queued_reads})
             if op.operator.out in epoch.stores:

@@ -1,0 +1,1 @@
+"""Views of a mapping onto a Tenstorrent mesh."""
