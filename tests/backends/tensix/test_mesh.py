@@ -1,6 +1,8 @@
 """Whole models on the mesh."""
 
 import json
+import re
+from dataclasses import replace
 from itertools import permutations
 
 import msgspec
@@ -143,6 +145,19 @@ def test_overlapping_queues_give_a_wrong_answer_and_fail_the_check(block):
         check(plan)
 
 
+def test_the_check_finds_shared_cores_and_broken_dependencies(block):
+    plan = mapped(block[0], policy="window", microbatch=4, target_cycles=200_000)
+    ops = plan.epochs[0].ops
+    ops[:2] = ops[1::-1]
+    with pytest.raises(AssertionError, match="read before it is made"):
+        check(plan)
+    with pytest.raises(SimulationError, match="inner reads fork from L1, but no core has made it"):
+        run_values(plan._mapping, block[1])
+    ops[:2] = ops[1], replace(ops[0], seat=ops[0].seat._replace(spot=ops[1].seat.spot))
+    with pytest.raises(AssertionError, match="cores overlap"):
+        check(plan)
+
+
 def test_any_two_l1_buffers_that_overlap_give_a_wrong_answer_and_fail_the_check(block):
     plan = mapped(block[0], policy="window", microbatch=4)
     buffers = plan.epochs[-1].ops[-1].buffers
@@ -215,7 +230,7 @@ def test_a_looser_target_takes_fewer_cores(block, policy):
     [
         ({"inner.grid": "7x7"}, PlanError, "legal grids are 1x1, 1x2"),
         ({"inner.grid": "2x2", "inner.position": "7,7"}, PlanError, "from 0,0 to 6,6"),
-        ({"w1.bank": 12}, PlanError, "banks 0 to 11"),
+        ({"w1.bank": 12}, InputError, "from 0 to 11"),
         ({"w1.bank": 1, "w1.interleave": True}, InputError, "both in one bank and interleaved"),
         ({"x.bank": 0}, PlanError, "not in DRAM"),
         ({"innr.grid": "1x1"}, InputError, "'inner'"),
@@ -291,6 +306,15 @@ def test_arranging_takes_crowded_streams_apart(tmp_path, monkeypatch):
     assert arranged._simulated_seconds == pytest.approx(arranged.predicted_seconds, rel=0.1)
 
 
+def test_a_machine_file_takes_what_it_leaves_out_from_its_architecture(tmp_path):
+    lines = [line for line in machine_file(load_machine("e150")).splitlines() if not line.startswith("mesh")]
+    (path := tmp_path / "grayskull.toml").write_text("\n".join([*lines, "mesh = { port_bytes_per_cycle = 9 }"]))
+    runtime = load_machine(path).mesh
+    assert (runtime.hugepages, runtime.inputs_on_host, runtime.port_bytes_per_cycle) == (1, False, 9)
+    homes = [mapped("64x64x64", machine, policy="nlp")._facts()["queues"]["a"]["memory"] for machine in (path, "n150")]
+    assert homes == ["dram", "host"]
+
+
 def command(*words):
     result = CliRunner().invoke(app, [*map(str, words), "--machine", "n150"], catch_exceptions=False)
     assert result.exit_code == 0, result.output
@@ -306,7 +330,9 @@ def test_weight_panels_go_round_the_banks_or_to_the_closest():
 
 def test_commands(block, tmp_path):
     assert "fewer cores" in command("explain", block[0], "--why", "inner", "--html", tmp_path / "plan.html")
-    assert "The bottleneck is" in (tmp_path / "plan.html").read_text()
+    html = (tmp_path / "plan.html").read_text()
+    assert {"Roofline", "Buffers", "Tiling", "Candidates", "Epoch 0"} <= set(re.findall("<h2>(.*)</h2>", html))
+    assert "The bottleneck is" in html
     assert json.loads(command("run", block[0], "--json"))["error"] < 0.01
     assert "check       passed" in command(
         "run", "100x200x300", "--bias", "--activation", "relu", "--set", "policy=nlp"
