@@ -41,13 +41,11 @@ def _outcome(plan: MeshPlan, reference: str, error: float | None) -> MeshOutcome
 
 
 def rehearse_model(model: "Model", inputs: Mapping[str, Any]) -> MeshOutcome:
-    from tilewright.bench.models import PEER, _error, _peer
+    from tilewright.bench.models import PEER, peer_call, worst_error
 
-    outputs, peer = model(**inputs), _peer(model, inputs)
-    if isinstance(peer, str):
-        return _outcome(cast(MeshPlan, model.plan), peer, None)
-    error = float(np.max([_error(*pair) for pair in zip(outputs.values(), peer(), strict=True)]))
-    return _outcome(cast(MeshPlan, model.plan), PEER, error)
+    outputs, peer = model(**inputs), peer_call(model, inputs)
+    plan = cast(MeshPlan, model.plan)
+    return _outcome(plan, peer, None) if isinstance(peer, str) else _outcome(plan, PEER, worst_error(outputs, peer()))
 
 
 def rehearse_product(plan: MeshPlan) -> MeshOutcome:

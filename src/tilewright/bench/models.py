@@ -1,6 +1,6 @@
 """An ONNX model run by Tilewright and by ONNX Runtime: checked first, then timed in turns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -44,7 +44,7 @@ def random_inputs(model: Model, shapes: Mapping[str, Any]) -> dict[str, Any]:
     return {name: np.asarray(values, layouts[name].dtype.numpy) for name, values in draws.items()}
 
 
-def _peer(model: Model, inputs: Mapping[str, Any]) -> Callable[[], Any] | str:
+def peer_call(model: Model, inputs: Mapping[str, Any]) -> Callable[[], Any] | str:
     """Its call, or why there is none. It runs on the CPU, with as many threads as ours."""
     if not find_spec("onnxruntime"):
         return "Not checked: install onnxruntime for a reference and a peer."
@@ -69,16 +69,20 @@ def _error(ours: Any, theirs: Any) -> float:
     return float(np.linalg.norm(ours[finite] - theirs[finite]) / (np.linalg.norm(theirs[finite]) or 1))
 
 
+def worst_error(outputs: Mapping[str, Any], expected: Sequence[Any]) -> float:
+    return float(np.max([_error(*pair) for pair in zip(outputs.values(), expected, strict=True)]))
+
+
 def contest(model: Model, inputs: Mapping[str, Any]) -> ModelOutcome:
     calls: dict[str, Callable[[], Any]] = {OURS: partial(model, **inputs)}
-    outputs, peer, error = calls[OURS](), _peer(model, inputs), None
+    outputs, peer, error = calls[OURS](), peer_call(model, inputs), None
     note = (
         peer
         if isinstance(peer, str)
         else "ONNX Runtime checked on the CPU, and was not timed. Our time includes the copies."
     )
     if not isinstance(peer, str):
-        error = float(np.max([_error(*pair) for pair in zip(outputs.values(), peer(), strict=True)]))
+        error = worst_error(outputs, peer())
         types = [model._dtype, DType.f32, *(parse_dtype(array.dtype) for array in outputs.values())]
         limit = max(EPSILON[dtype] for dtype in types if dtype in EPSILON) ** 0.5  # half of the digits
         if not error <= limit:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.api.lowering import Lowered
-from tilewright.api.models.plan import ModelPlan
+from tilewright.api.models.plan import GraphPlan
 from tilewright.backends.tensix.mesh.epoch import Epoch
 from tilewright.backends.tensix.mesh.mapping import map_graph
 from tilewright.backends.tensix.mesh.simulator.timing import EpochTiming, time_epoch
@@ -29,7 +29,7 @@ from tilewright.tiling.problem import Matmul
 from tilewright.tiling.tensor import Tensor
 
 
-class MeshPlan(ModelPlan):
+class MeshPlan(GraphPlan):
     """Times are those of a whole microbatch."""
 
     def __init__(self, graph: Graph, machine: Tensix, overrides: Mapping[str, Any]) -> None:

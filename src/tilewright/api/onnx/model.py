@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tilewright.api.machines import check_runs_on, device_of
 from tilewright.api.models.memory import Constants, GpuMemory, HostMemory
 from tilewright.api.models.mesh import MeshPlan
-from tilewright.api.models.plan import ModelPlan
+from tilewright.api.models.plan import GraphPlan, ModelPlan
 from tilewright.api.models.runners import Runner, runner
 from tilewright.api.onnx.context import ValuesNeeded
 from tilewright.api.onnx.importer import import_graph
@@ -79,10 +79,10 @@ class Model:
             raise InputError(f"models run in bf16 on {machine.name}, not in {dtype}; leave dtype out")
         self._file, self._machine, self._dtype, self._overrides = ModelFile(path), machine, dtype, overrides
         self._valued: frozenset[str] = frozenset()  # inputs on whose values shapes depend
-        self._plans = Recent[ModelPlan](_REMEMBERED_SHAPES)
-        self._runners = Recent[tuple[ModelPlan, Runner]](_REMEMBERED_SHAPES)
+        self._plans = Recent[ModelPlan | MeshPlan](_REMEMBERED_SHAPES)
+        self._runners = Recent[tuple[GraphPlan, Runner]](_REMEMBERED_SHAPES)
         self._constants: dict[Device, Constants] = {}
-        self._latest: ModelPlan | None = None
+        self._latest: GraphPlan | None = None
         if (layouts := input_layouts(self._file.inputs, shapes)) is not None:
             try:
                 self._latest = self._plan(layouts)
@@ -90,7 +90,7 @@ class Model:
                 self._valued = frozenset(needed.names)
 
     @property
-    def plan(self) -> ModelPlan:
+    def plan(self) -> GraphPlan:
         """The plan of the latest call or, before any, of the shapes that were given."""
         if self._latest is None and self._valued:
             raise InputError(
@@ -100,7 +100,7 @@ class Model:
             raise open_sizes(self._file.inputs)
         return self._latest
 
-    def _plan(self, inputs: Mapping[str, Tensor | NDArray[Any]]) -> ModelPlan:
+    def _plan(self, inputs: Mapping[str, Tensor | NDArray[Any]]) -> ModelPlan | MeshPlan:
         key = tuple((name, x if isinstance(x, Tensor) else (x.shape, x.tobytes())) for name, x in inputs.items())
         if isinstance(mesh := self._machine, Tensix):
             return self._plans.get(key, lambda: MeshPlan(import_graph(self._file, inputs, None), mesh, self._overrides))
@@ -108,7 +108,7 @@ class Model:
             key, lambda: ModelPlan(import_graph(self._file, inputs, self._dtype), self._machine, self._overrides)
         )
 
-    def _prepare(self, signatures: Sequence[Any], values: Mapping[str, NDArray[Any]]) -> tuple[ModelPlan, Runner]:
+    def _prepare(self, signatures: Sequence[Any], values: Mapping[str, NDArray[Any]]) -> tuple[GraphPlan, Runner]:
         inputs: dict[str, Tensor | NDArray[Any]] = {}
         kinds = set()
         for port, signature in zip(self._file.inputs, signatures, strict=True):
