@@ -217,6 +217,7 @@ def test_overrides_are_obeyed(block, policy):
     assert (inner.name, set(inner.cores)) == ("inner", {(x, y) for x in (4, 6) for y in (2, 3, 4, 5)})
     assert {buffer["bank"] for buffer in plan._facts()["queues"]["w2"]["buffers"]} == {7}
     assert "made in epoch 0" in plan._why("fork")
+    assert "no legal grid" not in plan._why("inner")
 
 
 @pytest.mark.parametrize("policy", ["optimal", "window", "nlp"])

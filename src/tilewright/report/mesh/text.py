@@ -106,7 +106,10 @@ def _grid(mapping: MeshMapping, epoch: Epoch, op: PlacedOp) -> Iterator[str]:
         join = next(user for user in read.tensor.consumers if read in user.reads)
         yield f"  grid        {_position(op)}: it holds {read.tensor.name} while {join.name} waits for a longer path"
         return
-    yield f"  grid        {_position(op)}: {'set by an override' if op.name in mapping.options.grid else epoch.reason}"
+    if op.name in mapping.options.grid:
+        yield f"  grid        {_position(op)}: set by an override"
+        return
+    yield f"  grid        {_position(op)}: {epoch.reason}"
     legal, own = mapping.legal[op.operator], op.model
     smaller = min((m for m in legal if m.cores < own.cores), key=lambda model: model.cycles, default=None)
     faster = next((model for model in legal if model.cycles < own.cycles and model.grid != own.grid), None)
