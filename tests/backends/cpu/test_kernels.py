@@ -120,6 +120,13 @@ def test_vectors_along_the_rows_of_channels_first_images(x, w):
     check_conv2d(x, w, overrides={"pack_b": False, "winograd": False, "mr": 4, "nc": 32, "mc": 100}, **options)
 
 
+def test_the_planar_kernel_is_not_priced_faster_than_the_peak():
+    x, w = np.ones((1, 64, 64, 64), np.float32), np.ones((64, 64, 3, 3), np.float32)
+    overrides = {"pack_b": False, "winograd": False, "mr": 2, "nc": 4 * host_cpu().vector_bytes // x.itemsize}
+    schedule = tw.plan(tw.conv2d, (x, w), {"padding": 1}, overrides=overrides)._schedule
+    assert schedule.launches[0].limits["FMA units"] >= schedule.problem.flops / schedule.peak_flops
+
+
 @pytest.mark.skipif(not host_cpu().bf16_pairs, reason="this processor does not multiply bf16 in pairs")
 @pytest.mark.parametrize("prepack", [False, True])
 @pytest.mark.parametrize("mc", [4, 60])

@@ -20,7 +20,7 @@ from tilewright.tiling.schedule import require
 from tilewright.tiling.tensor import ceil_div
 
 _MOST_WIDTH = 1 << 30  # lanes are numbered in 32 bits
-_MICROTILE, _TAP = 60, 4  # cycles
+_MICROTILE_CYCLES, _TAP_CYCLES = 60, 4
 
 
 def suits_planar(problem: Conv) -> bool:
@@ -69,14 +69,15 @@ class PlanarSchedule(CpuSchedule[Conv]):
         return [launch]
 
     def _limits(self) -> dict[str, float]:
-        c, problem, machine, vectors = self.choices, self.problem, self.machine, self.choices.nr // self.lanes
+        c, problem, machine, vectors = self.choices, self.problem, self.machine, self.choices.nc // self.lanes
         (groups, _, filters, depth), (images, _, height, width) = problem.extents, problem.out.shape
         _, channels, r, s = problem.b.shape
         # A vector of pixels mostly straddles two cache lines, and so counts as two loads.
         step = fma_cycles(machine, c.mr * vectors, c.mr + 2 * vectors) + 1
         if channels * r * (vectors + 1) * machine.vector_bytes > machine.l1.nbytes // 2:
             step += (vectors + 1) * machine.vector_bytes / l2_bytes_per_cycle(machine) / 2
-        cycles = depth * step + r * s * _TAP + c.mr * vectors * (3 + instructions(problem.epilogue.expr)) + _MICROTILE
+        finish = c.mr * vectors * (3 + instructions(problem.epilogue.expr))
+        cycles = depth * step + r * s * _TAP_CYCLES + finish + _MICROTILE_CYCLES
         cycles *= images * groups * height * ceil_div(width, c.nc) * ceil_div(filters, c.mr)
         return {"FMA units": cycles / machine.clock_hz, "memory": 0.4 * problem.least_bytes / self.bandwidth}
 
