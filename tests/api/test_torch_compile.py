@@ -228,6 +228,17 @@ def test_transposed_convolution_and_instance_norm_are_ours(device):
     assert "Left to PyTorch" not in tw.plan(function, args).explain()
 
 
+@pytest.mark.parametrize("view", [lambda y: y.unsafe_chunk(2)[1], torch.dequantize], ids=["chunk", "dequantize"])
+def test_an_undeclared_view_outlives_the_arena(view):
+    def function(x):
+        return view((x @ x).sin()), (x.cos() @ x).exp() @ x
+
+    ours, x = compiled(function), torch.randn(16, 16) / 4
+    first = ours(x)
+    ours(2 * x)
+    torch.testing.assert_close(first, function(x), rtol=1e-4, atol=1e-4)
+
+
 def test_what_we_lack_stays_with_pytorch(device):
     def function(x):
         spectrum = torch.fft.rfft(x * 2)

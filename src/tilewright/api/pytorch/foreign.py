@@ -8,6 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tilewright.api.pytorch.memory import Boxed
+from tilewright.api.pytorch.traced import is_ours, results_of, storage_of
 from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor
 
 # Known never to wait for the GPU, and to take tensors of any pitch. Pointwise operators are too.
@@ -44,9 +45,15 @@ def is_attention(target: Any) -> bool:
     return "_scaled_dot_product" in str(target) and "backward" not in str(target)
 
 
-def may_alias(target: Any) -> bool:
-    """Such a result is copied, or it could lie in the arena and be overwritten."""
-    return not isinstance(target, torch._ops.OpOverload) or bool(target.is_view)
+def may_alias(node: Any) -> bool:
+    """Such a result is copied, or it could lie in the arena and be overwritten.
+
+    Some operators, like `unsafe_split`, return views that their schemas do not declare.
+    """
+    if not isinstance(node.target, torch._ops.OpOverload) or node.target.is_view:
+        return True
+    read = {storage_of(each) for source in node.all_input_nodes for each in results_of(source) if is_ours(each)}
+    return any(storage_of(each) in read for each in results_of(node) if is_ours(each))
 
 
 def _laid_out(result: Any, layout: Tensor | None, must_copy: bool) -> Any:

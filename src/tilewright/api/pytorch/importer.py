@@ -200,9 +200,9 @@ class _Importer:
             self.layout(each) if index in used and is_ours(each, self.device) else None
             for index, each in enumerate(results_of(node))
         ]
-        if may_alias(node.target):
+        if must_copy := may_alias(node):
             layouts = [layout and Tensor.dense(layout.dtype, layout.shape) for layout in layouts]
-        call = caller(function, arguments, layouts, may_alias(node.target))
+        call = caller(function, arguments, layouts, must_copy)
         is_known = all(view.is_constant and view.size <= _MOST_FOLDED for view in reads)
         results: Sequence[View | Opaque | None]
         if is_known and is_pure(node.target) and all(layouts[index] for index in used):
