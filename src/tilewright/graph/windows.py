@@ -86,8 +86,13 @@ def conv_transpose(
 ) -> View:
     """An output takes every `stride`th tap, and which ones depends on its phase: its index modulo the stride.
 
-    So one plain convolution has filters for every phase, and their results are then interleaved.
+    So one plain convolution has filters for every phase, and their results are then interleaved. Zeros fill the taps
+    that a phase lacks, and turn an infinite input into NaN.
     """
+    if x.rank != w.rank or groups < 1 or x.shape[1] != w.shape[0] or w.shape[0] % groups:
+        raise InputError(f"images of shape {x.shape} do not fit filters of shape {w.shape} in {groups} groups")
+    if len(extra) != len(windows) or min(extra) < 0:
+        raise InputError(f"output padding {list(extra)} must be {len(windows)} amounts, each 0 or more")
     if x.rank == 3:
         x, w = x.unsqueeze(2), w.unsqueeze(2)
         return conv_transpose(g, x, w, bias, [Window(), *windows], [0, *extra], groups).select(2, 0)
