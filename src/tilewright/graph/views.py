@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import gcd, prod
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from tilewright.dtypes import DType
 from tilewright.errors import InputError
@@ -13,6 +13,8 @@ from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor, merge_axes
 
 if TYPE_CHECKING:
     from tilewright.graph.constants import Constant
+
+Sizes: TypeAlias = Sequence[int]  # an operator's extents, strides or axes
 
 
 @dataclass(eq=False)

@@ -1,6 +1,5 @@
 """ONNX's products, convolutions, pooling and normalisations."""
 
-from collections.abc import Sequence
 from functools import partial
 from math import prod
 from typing import Any
@@ -12,13 +11,11 @@ from tilewright.errors import InputError
 from tilewright.graph import operators
 from tilewright.graph.builder import Builder
 from tilewright.graph.operators import affine, along
-from tilewright.graph.views import View
+from tilewright.graph.views import Sizes, View
 from tilewright.graph.windows import conv_transpose, pool
 from tilewright.scalar.expr import Expr, apply
 from tilewright.scalar.functions import equal, power, rsqrt, select
 from tilewright.tiling.problem import Window
-
-Sizes = Sequence[int]
 
 
 def _product(g: Builder, a: View, b: View) -> View:

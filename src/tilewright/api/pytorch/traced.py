@@ -21,7 +21,6 @@ class Untranslatable(Exception):
 
 def known(tensor: Any) -> Constant:
     """A tensor that will never change. Its elements come to the host only if something is derived from them."""
-
     tensor = tensor.detach()  # which keeps its memory, whatever becomes of the parameter
 
     def load() -> Any:

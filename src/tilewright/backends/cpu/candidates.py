@@ -70,9 +70,8 @@ def _blocks(
         for most_depth in sorted(depths if flags.get("pack_b", True) else {STREAMS, 4 * STREAMS, *depths}):
             kc = _even_block(k, most_depth // taps, lanes if most_depth >= lanes * taps else 1)
             nc = _even_block(n, room // (kc * taps), nr, across)
-            most_rows = min(
-                SCRATCH_BYTES // 2 // (nc * sum_size) if k > kc else m, _TASK_FLOPS // (nc * max(k * taps, 1))
-            )
+            waiting_rows = SCRATCH_BYTES // 2 // (nc * sum_size) if k > kc else m  # whose sums wait between depths
+            most_rows = min(waiting_rows, _TASK_FLOPS // (nc * max(k * taps, 1)))
             mc = _even_block(m, max(most_rows, 4 * _FEW), mr, down)
             yield CpuChoices(mr, nr, mc, nc, kc, threads, **flags)
 

@@ -5,11 +5,11 @@ from functools import partial
 from math import inf
 from typing import Any
 
-from tilewright.api.pytorch.aten.table import Call, Sizes, operator, require
+from tilewright.api.pytorch.aten.table import Call, operator, require
 from tilewright.dtypes import FLOATS, DType
 from tilewright.graph import operators
 from tilewright.graph.builder import Operand
-from tilewright.graph.views import View
+from tilewright.graph.views import Sizes, View
 from tilewright.scalar import functions
 from tilewright.scalar.expr import Expr, apply
 from tilewright.scalar.functions import FUNCTIONS, equal, select, truth

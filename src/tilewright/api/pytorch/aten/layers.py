@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.api.conv2d import windows_of
-from tilewright.api.pytorch.aten.table import Call, Sizes, operator, require
+from tilewright.api.pytorch.aten.table import Call, operator, require
 from tilewright.dtypes import FLOATS
 from tilewright.graph import operators
 from tilewright.graph.operators import affine, along
-from tilewright.graph.views import View
+from tilewright.graph.views import Sizes, View
 from tilewright.graph.windows import conv_transpose, pool
 from tilewright.scalar.activations import ACTIVATIONS, NUMBERED
 from tilewright.tiling.problem import Window
@@ -44,10 +44,10 @@ def _batch_norm(
 
 
 @operator("_native_batch_norm_legit.no_stats")
-def _instance_norm(
+def _training_batch_norm(
     c: Call, x: View, scale: View | None, shift: View | None, training: bool, momentum: float, epsilon: float
 ) -> list[View]:
-    """Batch norm by the batch's own statistics, which is how PyTorch writes instance norm."""
+    """By the batch's own statistics. PyTorch writes instance norm this way too."""
     require(training and x.size)
     axes = [0, *range(2, x.rank)]
     normal, *statistics = operators.standardise(c.g, x, axes, epsilon)

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.api.pytorch.aten.table import Call, Sizes, operator, require
+from tilewright.api.pytorch.aten.table import Call, operator, require
 from tilewright.dtypes import FLOATS
 from tilewright.graph import operators
 from tilewright.graph.builder import full
 from tilewright.graph.constants import constant
-from tilewright.graph.views import View
+from tilewright.graph.views import Sizes, View
 from tilewright.tiling.tensor import ceil_div
 
 

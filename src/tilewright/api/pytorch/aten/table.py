@@ -9,7 +9,6 @@ from tilewright.graph.builder import Builder, Operand
 from tilewright.graph.views import View
 from tilewright.scalar.expr import Expr
 
-Sizes = Sequence[int]
 F = TypeVar("F", bound=Callable[..., Any])
 
 # By the overload's name, less `aten::`. Each takes a Call and the arguments. None is a result that it does not make.

@@ -1,6 +1,6 @@
 """What the blocked kernel costs one thread."""
 
-from tilewright.backends.cpu.blocked.loops import Sizes
+from tilewright.backends.cpu.blocked.loops import TaskSizes
 from tilewright.backends.cpu.blocked.microkernel import Code
 from tilewright.backends.cpu.blocked.winograd import OUTPUTS, POINTS, TAPS
 from tilewright.backends.cpu.epilogue import instructions
@@ -36,7 +36,7 @@ def _finish(code: Code, in_registers: bool) -> float:
 
 
 def limits(
-    problem: Problem, machine: Cpu, code: Code, size: Sizes[int], threads: int, crowding: float
+    problem: Problem, machine: Cpu, code: Code, size: TaskSizes[int], threads: int, crowding: float
 ) -> dict[str, float]:
     (a, b), batch = code.forms[:2], problem.extents[0]
     itemsize, vectors = code.dtype.itemsize, code.nr // code.lanes
@@ -77,7 +77,7 @@ def limits(
     return {"FMA units": multiply, "packing": packing, "memory": max(streaming - multiply, 0) + _UNHIDDEN * streaming}
 
 
-def winograd_limits(problem: Problem, machine: Cpu, code: Code, size: Sizes[int], threads: int) -> dict[str, float]:
+def winograd_limits(problem: Problem, machine: Cpu, code: Code, size: TaskSizes[int], threads: int) -> dict[str, float]:
     down, across, depths = ceil_div(size.m, size.mc), ceil_div(size.n, size.nc), max(1, ceil_div(size.k, size.kc))
     microtiles, vectors = POINTS * ceil_div(size.m, code.mr) * ceil_div(size.n, code.nr), ceil_div(size.n, code.lanes)
     multiply = microtiles * (size.k * _step(machine, code) + depths * (_TAP + 2 * code.mr * code.nr // code.lanes))

@@ -23,7 +23,7 @@ T = TypeVar("T")
 Multiply = Callable[[Microtile, Value], None]
 
 
-class Sizes(NamedTuple, Generic[T]):
+class TaskSizes(NamedTuple, Generic[T]):
     """The run-time arguments. `k` is the depth of one tap. Offsets into scratch memory count accumulator elements."""
 
     m: T
@@ -44,11 +44,11 @@ class Task(ABC):
 
     def __init__(self, f: Function, code: Code) -> None:
         block, index, scratch = f.arguments
-        shared = len(Sizes._fields)
+        shared = len(TaskSizes._fields)
         (self.a, self.b, *outputs), scalars, words = unpack(block, code.forms, code.scalars, shared + self.EXTRA_SIZES)
         self.f, self.code, self.scratch = f, code, Pointer(scratch, code.dtype)
         self.output = Output(code.epilogue, code.dtype, outputs, scalars)
-        self.size = size = Sizes(*words[:shared])
+        self.size = size = TaskSizes(*words[:shared])
         across, down = size.n.blocks_of(size.nc), size.m.blocks_of(size.mc)
         self.left, self.top = index % across * size.nc, index // across % down * size.mc
         self.height, self.width = (size.m - self.top).at_most(size.mc), (size.n - self.left).at_most(size.nc)

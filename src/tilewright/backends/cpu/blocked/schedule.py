@@ -7,7 +7,7 @@ from functools import cached_property, partial
 
 from tilewright.backends.cpu.arguments import Form
 from tilewright.backends.cpu.blocked import cost
-from tilewright.backends.cpu.blocked.loops import Sizes, Task, source
+from tilewright.backends.cpu.blocked.loops import Task, TaskSizes, source
 from tilewright.backends.cpu.blocked.matmul import MatmulTask
 from tilewright.backends.cpu.blocked.microkernel import Code
 from tilewright.backends.cpu.launch import Launch, Operand
@@ -99,11 +99,11 @@ class BlockedSchedule(CpuSchedule[P]):
         return Tile("sums", "L3" if down * across > 1 else "L1", self.dtype, layout)
 
     @cached_property
-    def sizes(self) -> Sizes[int]:
+    def sizes(self) -> TaskSizes[int]:
         c, size = self.choices, self.dtype.itemsize
         b_offset = round_up(ceil_div(self.a_block.nbytes, size), self.lanes)
         sums_offset = b_offset + round_up(self.b_block.nbytes // size, self.lanes)
-        return Sizes(*self.extents[1:], c.mc, c.nc, self.kc, b_offset, sums_offset)
+        return TaskSizes(*self.extents[1:], c.mc, c.nc, self.kc, b_offset, sums_offset)
 
     @cached_property
     def blocks(self) -> Group:
@@ -125,8 +125,21 @@ class BlockedSchedule(CpuSchedule[P]):
         # Only b that is read where it lies, over several passes and from beyond L2, gains by being asked for.
         b = self.operands[1].tensor
         prefetch_b = not (self.pack_b or b.panel) and c.mr < c.mc and b.distinct_bytes > self.machine.l2.nbytes // 2
-        flags = self.pack_a, self.pack_b, prefetch_b, self.dense_taps, self.factors is DType.bf16, self.interleaves
-        return Code(forms, self.dtype, self.lanes, c.mr, c.nr, epilogue.expr, epilogue.scalars, *flags)
+        return Code(
+            forms,
+            self.dtype,
+            self.lanes,
+            c.mr,
+            c.nr,
+            epilogue.expr,
+            epilogue.scalars,
+            pack_a=self.pack_a,
+            pack_b=self.pack_b,
+            prefetch_b=prefetch_b,
+            dense_taps=self.dense_taps,
+            pairs=self.factors is DType.bf16,
+            interleaves=self.interleaves,
+        )
 
     @property
     def limits(self) -> dict[str, float]:
