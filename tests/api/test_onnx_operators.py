@@ -46,3 +46,13 @@ def test_operators_agree_with_onnx_runtime(tmp_path, device, nodes):
     actual, (expected,) = tw.compile(path, machine=device)(x=x)["y"], reference(path, {"x": x})
     assert actual.shape == expected.shape
     np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [("group=0", r"\(2, 2, 3, 3\) in 0 groups"), ("output_padding=[-1,0]", r"output padding \[-1, 0\] must be")],
+)
+def test_a_malformed_transposed_convolution_is_refused(tmp_path, attributes, message):
+    graph = f"(float[1,2,3,3] x, float[2,2,3,3] w) => (float[] y) {{ y = ConvTranspose<{attributes}>(x, w) }}"
+    with pytest.raises(tw.InputError, match=message):
+        tw.compile(save(tmp_path, graph), machine="cpu")
