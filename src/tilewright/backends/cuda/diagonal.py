@@ -49,8 +49,7 @@ class DiagonalSchedule(ImageSchedule):
             require(fits, f"block_{key}={value} must be a multiple of {unit}, up to {unit * most}")
         needed = self.weight_registers
         require(needed <= _MOST_WEIGHT_REGISTERS, f"the weights need {needed} registers, of {_MOST_WEIGHT_REGISTERS}")
-        needed, limit = self.shared_bytes, self.machine.shared_bytes
-        require(needed <= limit, f"it needs {needed:,} bytes of shared memory, of {limit:,}")
+        self.check_shared_bytes(self.shared_bytes)
 
     @property
     def lines(self) -> int:

@@ -61,7 +61,7 @@ class DirectSchedule(ImageSchedule):
     def span(self) -> int:
         """The pixels of a line that one thread reads."""
         window, pixels, taps = self.conv.horizontal, self.choices.block_m, self.conv.b.shape[3]
-        return (pixels - 1) * window.stride + taps if window.dilation == 1 else pixels * taps
+        return window.reach(pixels, taps) if window.dilation == 1 else pixels * taps
 
     @cached_property
     def load_run(self) -> int:

@@ -4,7 +4,7 @@ from functools import lru_cache
 from math import gcd
 from typing import Any
 
-from tilewright.backends.cuda.operands import LINE_BYTES, Operand
+from tilewright.backends.cuda.operands import DEPTH, LINE_BYTES, ROWS, Operand
 from tilewright.scalar.expr import Expr, nodes
 from tilewright.tiling.problem import Problem
 
@@ -40,4 +40,4 @@ def straddling(pitch_bytes: int) -> float:
 
 
 def straddling_rows(operand: Operand) -> float:
-    return straddling(operand.tensor.strides[2 if operand.k_major else 3] * operand.tensor.dtype.itemsize)
+    return straddling(operand.tensor.strides[ROWS if operand.k_major else DEPTH] * operand.tensor.dtype.itemsize)

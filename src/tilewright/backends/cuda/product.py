@@ -12,7 +12,7 @@ from tilewright.backends.cuda.output import Output
 from tilewright.backends.cuda.params import WORKSPACE, Address, Field
 from tilewright.backends.cuda.shards import Shards, unfinished
 from tilewright.dtypes import DType
-from tilewright.tiling.problem import Conv, Epilogue, Matmul, Problem, Window
+from tilewright.tiling.problem import CHANNELS_LAST, Conv, Epilogue, Matmul, Problem, Window
 from tilewright.tiling.schedule import require
 from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor, ceil_div, merge_axes, round_up
 
@@ -138,7 +138,7 @@ def _gathered(conv: Conv) -> Product:
         return _folded(conv)
     # A step along k must not run into the next group's channels.
     padded = round_up(max(channels, 1), STEP_BYTES // size) if conv.groups > 1 else max(channels, 1)
-    images = conv.a.permuted(0, 2, 3, 1)
+    images = conv.a.permuted(*CHANNELS_LAST)
     reason = _why_copied(images, conv.dtype) or ("its groups are padded to whole steps" if padded != channels else None)
     a = Operand(images, Address(0))
     if reason:
@@ -149,7 +149,7 @@ def _gathered(conv: Conv) -> Product:
         seen = target.with_axes([*target.axes[:3], (conv.groups * padded, 1)])
         a = Operand.copied(Copy("x", reason, source, target, vector_axis=4), Address(0), seen)
 
-    weights = conv.b.permuted(0, 2, 3, 1)
+    weights = conv.b.permuted(*CHANNELS_LAST)
     reason = _why_copied(weights, conv.dtype)
     if len(merge_axes((r, s), [weights.strides[1:3]])) > 1:
         reason = "its taps do not lie evenly apart"
@@ -169,7 +169,7 @@ def _why_copied(channels_last: Tensor, dtype: DType) -> str | None:
 
 def filter_copy(reason: str, filters: Tensor, dtype: DType) -> Copy:
     """To (K, R, S, C), with each tap on a 16-byte boundary."""
-    source = filters.permuted(0, 2, 3, 1)
+    source = filters.permuted(*CHANNELS_LAST)
     shape = (*source.shape[:3], max(source.shape[3], 1))
     return Copy("w", reason, source, Tensor.dense(dtype, shape, pitch_multiple=MAX_ALIGNMENT // dtype.itemsize), 3)
 
@@ -195,7 +195,7 @@ def _folded(conv: Conv) -> Product:
     def copy(name: str, tensor: Tensor, shape: tuple[int, int, int], before: int) -> Copy:
         lines = Tensor.dense(dtype, (*shape[:2], shape[2] * padded), pitch_multiple=piece)
         target = lines.with_axes([*lines.axes[:2], (shape[2], padded), (padded, 1)])
-        return Copy(name, reason, tensor.permuted(0, 2, 3, 1), target, 3, (0, 0, before, 0))
+        return Copy(name, reason, tensor.permuted(*CHANNELS_LAST), target, 3, (0, 0, before, 0))
 
     x = copy("x", conv.a, (images, max(height, 1), (q - 1) * window.stride + s), window.before)
     w = copy("w", conv.b, (filters, r, s), 0)

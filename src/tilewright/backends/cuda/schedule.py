@@ -13,7 +13,7 @@ from tilewright.backends.cuda.shards import Shards
 from tilewright.dtypes import DType
 from tilewright.hardware.machine import Gpu
 from tilewright.tiling.problem import Problem
-from tilewright.tiling.schedule import Price, Schedule
+from tilewright.tiling.schedule import Price, Schedule, require
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,10 @@ class GpuSchedule(Schedule[Problem, Gpu, GpuChoices]):
     @property
     def workspace_bytes(self) -> int:
         return self.product.workspace_bytes if self.product else 0
+
+    def check_shared_bytes(self, needed: int) -> None:
+        limit = self.machine.shared_bytes
+        require(needed <= limit, f"it needs {needed:,} bytes of shared memory, of {limit:,}")
 
     def from_cycles(self, total: float, limits: dict[str, float]) -> Price:
         hertz = self.machine.clock_hz

@@ -18,7 +18,7 @@ from tilewright.dtypes import accumulator
 from tilewright.hardware.calibration import small_kernel_costs
 from tilewright.hardware.machine import Gpu
 from tilewright.scalar import expr
-from tilewright.tiling.problem import Conv, Epilogue, Problem
+from tilewright.tiling.problem import CHANNELS_LAST, Conv, Epilogue, Problem
 from tilewright.tiling.sweep import Sweep
 from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor, ceil_div, round_up
 
@@ -37,7 +37,7 @@ def unfinished(problem: Problem) -> Problem:
     """The same sums with no epilogue. They are dense along the same axis as the output, so adding them is coalesced."""
     dtype, out, is_conv = accumulator(problem.dtype), problem.out, isinstance(problem, Conv)
     if out.is_contiguous_along(1 if is_conv else 3):
-        order, pitch = (0, 2, 3, 1) if is_conv else (0, 1, 2, 3), MAX_ALIGNMENT // dtype.itemsize
+        order, pitch = CHANNELS_LAST if is_conv else (0, 1, 2, 3), MAX_ALIGNMENT // dtype.itemsize
     else:
         order, pitch = (1, 0, 2, 3) if is_conv else (0, 1, 3, 2), 1  # all the pixels lie evenly apart
     sums = Tensor.dense(dtype, out.shape, order, pitch)

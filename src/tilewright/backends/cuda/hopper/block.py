@@ -141,7 +141,9 @@ def block(
     if patches:
         require(group.size * c.shards == 1, "patches go with neither multicast, split_k nor shards")
         a = patches.tile(c.block_m // ATOM_ROWS)
-        return Block(team, group, a, b, Ring("ring", (a.tile,), c.stages), slot, staging, patches.weights(c.block_n))
+        return Block(
+            team, group, a, b, Ring("ring", (a.tile,), c.stages), slot, staging, b.repeated(*patches.filter_tiles)
+        )
     if c.resident:
         is_plain = c.group_m * c.split_k * c.shards == 1 and not c.swap
         require(is_plain, "resident goes with neither group_m, split_k, shards nor swap")

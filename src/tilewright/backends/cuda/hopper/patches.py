@@ -59,8 +59,7 @@ class Patches:
         tile = Tile("a", "shared memory", self.dtype, layout, swizzle(depth, self.dtype))
         return OperandTile(tile, k_major=True, box_rows=SQUARE * SQUARE, sharers=1)
 
-    def weights(self, block_n: int) -> Tile:
-        """(filter, k, tap, step)."""
-        shape = block_n, self.block_k, prod(self.gather.taps), ceil_div(self.gather.channels, self.block_k)
-        layout = Layout(shape, (self.block_k, 1, prod(shape[:2]), prod(shape[:3])))
-        return Tile("b", "shared memory", self.dtype, layout, swizzle(self.block_k, self.dtype))
+    @property
+    def filter_tiles(self) -> tuple[int, int]:
+        """Taps, and steps in each."""
+        return prod(self.gather.taps), ceil_div(self.gather.channels, self.block_k)

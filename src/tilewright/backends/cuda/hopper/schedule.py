@@ -68,9 +68,8 @@ class HopperSchedule(GpuSchedule):
         elif gather:
             require(not (reason := why_not_im2col(gather)), str(reason))
             require(not (c.slots and self.product.output.scattered), "slots need a channels-last output")
-        needed, limit, split = self.block.shared_bytes, self.machine.shared_bytes, self.choices.split_k
-        require(needed <= limit, f"it needs {needed:,} bytes of shared memory, of {limit:,}")
-        require(split <= self.steps_in_shard, f"split_k={split} is over the {self.k_steps} steps along k")
+        self.check_shared_bytes(self.block.shared_bytes)
+        require(c.split_k <= self.steps_in_shard, f"split_k={c.split_k} is over the {self.k_steps} steps along k")
         require(self.block.group.size <= len(self.machine.resident_clusters), "the machine has no such clusters")
         self.grid.check()
 

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
-from math import gcd
+from math import gcd, prod
 
 from tilewright.dtypes import DType
 from tilewright.layout import Layout, Swizzle, size
 from tilewright.layout.core import concatenate
 from tilewright.tiling.parts import Tile
+from tilewright.tiling.tensor import ceil_div
 
 WIDEST_ROW_BYTES = 128
 SWIZZLE_ALIGNMENT = 1024
@@ -41,9 +42,11 @@ class OperandTile:
         depth = self.tile.shape[1]
         return (depth, self.box_rows) if self.k_major else (self.box_rows, depth)
 
-    def repeated(self, steps: int) -> Tile:
-        """(row, k, step)."""
-        return replace(self.tile, layout=concatenate(*self.tile.layout.modes, Layout(steps, size(self.tile.layout))))
+    def repeated(self, *counts: int) -> Tile:
+        """Copies of the tile, one after another, with a further mode for each count."""
+        one = self.tile.layout
+        copies = (Layout(count, size(one) * prod(counts[:mode])) for mode, count in enumerate(counts))
+        return replace(self.tile, layout=concatenate(*one.modes, *copies))
 
     def lines(self, rows: float) -> float:
         """The pieces of memory that TMA reads for so many of the tile's rows."""
@@ -81,5 +84,5 @@ def output_slot(dtype: DType, block_n: int) -> Tile:
 @cache
 def inbox(threads: int, quads: int, split: int) -> Tile:
     """Where a block receives partial sums: (value, thread, sender, quad)."""
-    shape = (4, threads, split, -(-quads // split))
+    shape = (4, threads, split, ceil_div(quads, split))
     return Tile("partial sums", "shared memory", DType.f32, Layout(shape, (1, 4, 4 * threads, 4 * threads * split)))
