@@ -81,11 +81,7 @@ class _Importer:
     def _node(self, node: Any, scope: Scope, opset: int) -> Sequence[View | None]:
         is_standard = node.domain in _STANDARD
         translate = OPERATORS.get(node.op_type) if is_standard else None
-        inputs: list[View | None] = []
-        for name in node.input:
-            if isinstance(value := scope[name] if name else None, Unsupported):
-                raise value
-            inputs.append(value)
+        inputs = [_view(scope[name]) if name else None for name in node.input]
         if any(name and scope[name] is None for name in node.input):
             if translate or (is_standard and node.op_type == "If") or self._function(node, None, opset):
                 return []
