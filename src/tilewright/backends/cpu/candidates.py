@@ -44,6 +44,11 @@ def _teams(machine: Cpu, flops: int, batch: int = 1) -> Iterator[tuple[int, int,
         yield threads, ceil_div(4 * threads, max(batch, 1)), 1
 
 
+def _load_bound_threads(machine: Cpu, problem: Matmul | Conv) -> list[int]:
+    """The numbers of threads worth trying in a kernel that waits for memory, fewest first."""
+    return sorted({threads for threads, _, _ in _teams(machine, _LOAD_BOUND * problem.flops)})
+
+
 def _microtiles(machine: Cpu, problem: Matmul | Conv, m: int, n: int) -> Iterator[tuple[int, int]]:
     """Of each width, the height that wastes the least."""
     widths = panel_widths(machine, problem.dtype)
@@ -79,7 +84,7 @@ def _blocks(
 def for_matmul(problem: Matmul, machine: Cpu) -> Iterator[CpuChoices]:
     yield from _for_whole_depth(problem, machine)
     batch, m, n, k = problem.extents
-    threads = max(team[0] for team in _teams(machine, _LOAD_BOUND * problem.flops))
+    threads = max(_load_bound_threads(machine, problem))
     if threads > 1 and batch == 1 and not problem.b.panel and m * n * threads <= _FEW**2 and k >= _FEW * threads:
         a, b = (replace(tensor, shape=(*tensor.shape[:3], k // threads)) for tensor in problem.tensors[:2])
         for choices in _for_whole_depth(replace(problem, a=a, b=b), replace(machine, cores=1)):
@@ -131,8 +136,8 @@ def _for_winograd(problem: Conv, machine: Cpu) -> Iterator[CpuChoices]:
 
 def for_planar(problem: Conv, machine: Cpu) -> Iterator[CpuChoices]:
     (groups, _, filters, depth), (images, _, height, width) = problem.extents, problem.out.shape
-    lanes, teams = lanes_of(machine, problem.dtype), {team[0] for team in _teams(machine, _LOAD_BOUND * problem.flops)}
-    for most_vectors, threads in product((2, 4), sorted(teams)):
+    lanes = lanes_of(machine, problem.dtype)
+    for most_vectors, threads in product((2, 4), _load_bound_threads(machine, problem)):
         nc = _even_block(width, most_vectors * lanes, lanes)
         mr = _even_block(filters, min(8, (machine.vector_registers - 1) // (nc // lanes) - 1), 1)
         ways = ceil_div(4 * threads, max(images * groups, 1)) if threads > 1 else 1
@@ -142,8 +147,8 @@ def for_planar(problem: Conv, machine: Cpu) -> Iterator[CpuChoices]:
 
 def for_depthwise(problem: Conv, machine: Cpu) -> Iterator[CpuChoices]:
     (images, channels, height, columns), width = problem.out.shape, problem.b.shape[1]
-    lanes, teams = lanes_of(machine, problem.dtype), {team[0] for team in _teams(machine, _LOAD_BOUND * problem.flops)}
-    for vectors, pixels, threads in product((3, 2, 1), (7, 6, 4, 3, 2, 1), sorted(teams)):
+    lanes = lanes_of(machine, problem.dtype)
+    for vectors, pixels, threads in product((3, 2, 1), (7, 6, 4, 3, 2, 1), _load_bound_threads(machine, problem)):
         if vectors == 1 or (vectors * width <= 4 and vectors * lanes <= channels):
             rows = _even_block(images * height, _TASK_FLOPS // 64 // max(channels * columns, 1), 1, threads)
             yield CpuChoices(pixels, vectors * lanes, rows * columns, max(channels, 1), width, threads)
