@@ -1,13 +1,15 @@
-"""The block of 64-bit words through which a task receives addresses, scalars and sizes."""
+"""A task's signature, and the block of 64-bit words through which it receives addresses, scalars and sizes."""
 
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tilewright.backends.cpu.ir import F64, I64, POINTER, Number, Type, Value
+from tilewright.backends.cpu.ir import F64, I64, POINTER, Function, Number, Type, Value, new_module
 from tilewright.backends.cpu.memory import Pointer
 from tilewright.dtypes import DType
 from tilewright.tiling.tensor import Tensor
+
+TASK_SYMBOL = "task"
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ class View:
         for index, stride in zip(indices, self.strides, strict=True):
             pointer += index * stride
         return pointer
+
+
+def new_task(name: str) -> Function:
+    """`void task(arguments, index, scratch)`, as the pool calls it, in a module of its own."""
+    return Function(new_module(name), TASK_SYMBOL, [POINTER, I64, POINTER])
 
 
 def packer(tensors: Sequence[Tensor], scalars: int, sizes: Sequence[int]) -> Callable[..., bytes]:

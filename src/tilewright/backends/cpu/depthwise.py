@@ -11,9 +11,9 @@ from itertools import product
 from operator import add
 from typing import NamedTuple
 
-from tilewright.backends.cpu.arguments import Form, View, unpack
+from tilewright.backends.cpu.arguments import Form, View, new_task, unpack
 from tilewright.backends.cpu.epilogue import Output, instructions
-from tilewright.backends.cpu.ir import I64, POINTER, Function, Value, Variable, new_module
+from tilewright.backends.cpu.ir import Value, Variable
 from tilewright.backends.cpu.launch import Launch
 from tilewright.backends.cpu.memory import STORAGE, Pointer
 from tilewright.backends.cpu.schedule import FMA_LATENCY, fma_cycles
@@ -165,8 +165,8 @@ def _to_their_filters(sums: list[Value]) -> Value:
 
 @cache
 def _source(code: _Code) -> str:
-    module, lanes, nr = new_module("depthwise"), code.lanes, code.vectors * code.lanes
-    with Function(module, "task", [POINTER, I64, POINTER]) as f:
+    lanes, nr = code.lanes, code.vectors * code.lanes
+    with new_task("depthwise") as f:
         block, task, scratch = f.arguments
         (images, weights, *outputs), scalars, sizes = unpack(block, code.forms, code.scalars, 2 * AXIS_WORDS + 3)
         vertical, horizontal = Axis(*sizes[:AXIS_WORDS]), Axis(*sizes[AXIS_WORDS:-3])
@@ -185,4 +185,4 @@ def _source(code: _Code) -> str:
                     row.microtile(q, channel, code.vectors)
                 with f.loop(whole, channels, lanes) as channel, f.loop(start, start + stretch, code.pixels) as q:
                     row.microtile(q, channel, 1, channels - channel)
-    return str(module)
+    return f.source

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
-from tilewright.backends.cpu.arguments import Form, unpack
+from tilewright.backends.cpu.arguments import Form, new_task, unpack
 from tilewright.backends.cpu.blocked.schedule import SwappableSchedule
 from tilewright.backends.cpu.epilogue import Output, instructions
-from tilewright.backends.cpu.ir import I64, POINTER, Function, Number, Value, Variable, new_module
+from tilewright.backends.cpu.ir import Number, Value, Variable
 from tilewright.backends.cpu.launch import Launch
 from tilewright.backends.cpu.memory import STORAGE, Pointer
 from tilewright.backends.cpu.schedule import core_bandwidth, fma_cycles, l2_bytes_per_cycle
@@ -90,8 +90,7 @@ def _totals(sums: Sequence[Value]) -> Value:
 
 @cache
 def _source(forms: tuple[Form, ...], dtype: DType, lanes: int, mr: int, columns: int, expr: Expr, scalars: int) -> str:
-    module = new_module("dot")
-    with Function(module, "task", [POINTER, I64, POINTER]) as f:
+    with new_task("dot") as f:
         block, task = f.arguments[:2]
         (a, b, *outputs), scalar_values, (inner_batch, m, n, k, mc, nc) = unpack(block, forms, scalars, 6)
         output, across, down = Output(expr, dtype, outputs, scalar_values), n.blocks_of(nc), m.blocks_of(mc)
@@ -125,4 +124,4 @@ def _source(forms: tuple[Form, ...], dtype: DType, lanes: int, mr: int, columns:
             for row, totals in enumerate(sums):
                 with f.when(i + row < bottom):
                     output.store(_totals([t.get() for t in totals]), output.row(*batch, i + row, j), right - j)
-    return str(module)
+    return f.source

@@ -184,6 +184,11 @@ class Function:
         if not self.builder.block.is_terminated:
             self.builder.ret_void()
 
+    @property
+    def source(self) -> str:
+        """The text of its whole module."""
+        return str(self.raw.module)
+
     def emit(self, instruction: str, *operands: Any, **options: Any) -> Value:
         raws = [operand.raw if isinstance(operand, Value) else operand for operand in operands]
         return Value(self, getattr(self.builder, instruction)(*raws, **options))

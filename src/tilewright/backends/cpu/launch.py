@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tilewright.backends.cpu import jit, pool
-from tilewright.backends.cpu.arguments import packer
+from tilewright.backends.cpu.arguments import TASK_SYMBOL, packer
 from tilewright.tiling.schedule import Kernel
 from tilewright.tiling.tensor import Tensor, round_up
 
@@ -39,7 +39,8 @@ class Launch(NamedTuple):
 def _kernel(launch: Launch) -> Kernel:
     task_seconds = sum(launch.limits.values()) * launch.threads / max(launch.tasks, 1) or 1
     grain, quota = (max(1, int(span / task_seconds)) for span in (_SECONDS_A_CLAIM, _SECONDS_BETWEEN_SIGNAL_CHECKS))
-    run = pool.runner(pool.Terms(jit.address_of("task", launch.source()), launch.tasks, launch.threads, grain, quota))
+    task = jit.address_of(TASK_SYMBOL, launch.source())
+    run = pool.runner(pool.Terms(task, launch.tasks, launch.threads, grain, quota))
     block, count = packer([operand.tensor for operand in launch.operands], launch.scalars, launch.sizes), launch.scalars
     places = [operand[1:] for operand in launch.operands]
     if places == [(slot, 0) for slot in range(len(places))]:

@@ -6,10 +6,10 @@ A microtile is mr filters by nc pixels. So no lane is idle for want of channels 
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
-from tilewright.backends.cpu.arguments import Form, unpack
+from tilewright.backends.cpu.arguments import Form, new_task, unpack
 from tilewright.backends.cpu.blocked.microkernel import Code, Microtile, finish_spilled
 from tilewright.backends.cpu.epilogue import Output, instructions
-from tilewright.backends.cpu.ir import I32, I64, POINTER, Function, Value, new_module
+from tilewright.backends.cpu.ir import I32, Function, Value
 from tilewright.backends.cpu.launch import Launch
 from tilewright.backends.cpu.memory import Pointer
 from tilewright.backends.cpu.schedule import CpuSchedule, fma_cycles, l2_bytes_per_cycle
@@ -128,7 +128,6 @@ class _Task:
 
 @cache
 def _source(code: Code) -> str:
-    module = new_module("planar")
-    with Function(module, "task", [POINTER, I64, POINTER]) as f:
+    with new_task("planar") as f:
         _Task(f, code).emit()
-    return str(module)
+    return f.source

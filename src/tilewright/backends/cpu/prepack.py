@@ -7,8 +7,8 @@ For narrow groups, a panel spans several groups, and its rows are the diagonals 
 from collections.abc import Sequence
 from functools import cache, partial
 
-from tilewright.backends.cpu.arguments import Form, View, unpack
-from tilewright.backends.cpu.ir import I64, POINTER, Function, Value, new_module
+from tilewright.backends.cpu.arguments import Form, View, new_task, unpack
+from tilewright.backends.cpu.ir import Function, Value
 from tilewright.backends.cpu.launch import Launch, Operand
 from tilewright.backends.cpu.memory import STORAGE, Pointer
 from tilewright.backends.cpu.packing import pack
@@ -104,8 +104,7 @@ def _arguments(f: Function, filters: Form) -> tuple[View, Pointer, list[Value]]:
 @cache
 def _panels_source(filters: Form, dense_taps: bool, panel: int, lanes: int) -> str:
     """A task copies one panel."""
-    module = new_module("panels")
-    with Function(module, "task", [POINTER, I64, POINTER]) as f:
+    with new_task("panels") as f:
         (source, packed, (r, s, count, channels)), task = _arguments(f, filters), f.arguments[1]
         panels, length = count.blocks_of(panel), r * s * channels * panel
         first, target = task % panels * panel, packed + task * length
@@ -113,17 +112,16 @@ def _panels_source(filters: Form, dense_taps: bool, panel: int, lanes: int) -> s
             (target + offset).store(f.constant(0, STORAGE[accumulator(filters.dtype)], lanes))
         start = View(source.base + (task // panels * count + first) * source.strides[2], source.strides)
         pack_filters(start, (r, s, (count - first).at_most(panel), channels), dense_taps, target, panel, lanes)
-    return str(module)
+    return f.source
 
 
 @cache
 def _diagonals_source(filters: Form, panel: int) -> str:
     """A task copies one tap. Diagonal d holds, for each input channel c, its weight in filter c xor d."""
-    module = new_module("diagonals")
-    with Function(module, "task", [POINTER, I64, POINTER]) as f:
+    with new_task("diagonals") as f:
         (source, packed, (r, s, count, width)), tap = _arguments(f, filters), f.arguments[1]
         with f.loop(0, width) as diagonal, f.loop(0, count) as channel:
             weight = source.at(tap // s, tap % s, f.emit("xor", channel, diagonal), channel & (width - 1))
             row = (channel // panel * r * s + tap) * width + diagonal
             (packed + row * panel + channel % panel).store(weight.load(accumulator(filters.dtype)))
-    return str(module)
+    return f.source

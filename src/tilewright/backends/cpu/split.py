@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
-from tilewright.backends.cpu.arguments import Form, unpack
+from tilewright.backends.cpu.arguments import Form, new_task, unpack
 from tilewright.backends.cpu.epilogue import Output
-from tilewright.backends.cpu.ir import I64, POINTER, Function, Variable, new_module
+from tilewright.backends.cpu.ir import Variable
 from tilewright.backends.cpu.launch import WORKSPACE, Launch, Operand
 from tilewright.backends.cpu.memory import STORAGE
 from tilewright.backends.cpu.schedule import CpuChoices, CpuSchedule, shared_among
@@ -86,8 +86,8 @@ class SplitSchedule(CpuSchedule[Matmul]):
 @cache
 def _source(forms: tuple[Form, ...], lanes: int, expr: Expr, scalars: int) -> str:
     """A task finishes one row."""
-    module, dtype = new_module("total"), forms[0].dtype
-    with Function(module, "task", [POINTER, I64, POINTER]) as f:
+    dtype = forms[0].dtype
+    with new_task("total") as f:
         (block, i, _), zero = f.arguments, f.constant(0)
         (sums, *outputs), scalar_values, (count, n) = unpack(block, forms, scalars, 2)
         output = Output(expr, dtype, outputs, scalar_values)
@@ -96,4 +96,4 @@ def _source(forms: tuple[Form, ...], lanes: int, expr: Expr, scalars: int) -> st
             with f.loop(0, count) as share:
                 total.set(total.get() + sums.at(zero, share, i, j).load(dtype, lanes, n - j))
             output.store(total.get(), output.row(zero, zero, i, j), n - j)
-    return str(module)
+    return f.source

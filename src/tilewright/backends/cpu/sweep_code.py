@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from functools import cache, reduce
 from math import inf
 
-from tilewright.backends.cpu.arguments import Form, View, unpack
-from tilewright.backends.cpu.ir import I64, POINTER, Function, Number, Value, Variable, new_module
+from tilewright.backends.cpu.arguments import Form, View, new_task, unpack
+from tilewright.backends.cpu.ir import I64, Function, Number, Value, Variable
 from tilewright.backends.cpu.memory import STORAGE
 from tilewright.backends.cpu.vector_math import OPERATIONS
 from tilewright.dtypes import FLOATS, DType
@@ -152,10 +152,9 @@ def sizes(sweep: Sweep, units: int, units_per_task: int, piece: int) -> list[int
 
 @cache
 def _pattern_source(pattern: Sweep, lanes: int, segment: int, is_ragged: bool) -> str:
-    module = new_module("sweep")
-    with Function(module, "task", [POINTER, I64, POINTER]) as f:
+    with new_task("sweep") as f:
         _Emitter(f, pattern, lanes, segment, is_ragged).task(f.arguments[1])
-    return str(module)
+    return f.source
 
 
 def _blurred(tensor: Tensor) -> Tensor:

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from functools import cache, partial
 from math import prod
 
-from tilewright.backends.cpu.arguments import Form, unpack
-from tilewright.backends.cpu.ir import I64, POINTER, Function, new_module
+from tilewright.backends.cpu.arguments import Form, new_task, unpack
 from tilewright.backends.cpu.launch import Launch, Operand
 from tilewright.backends.cpu.packing import carrier, transposed
 from tilewright.dtypes import FLOATS
@@ -43,8 +42,7 @@ def transposition(sweep: Sweep, lanes: int, threads: int, limits: Mapping[str, f
 
 @cache
 def _source(given: Form, wanted: Form, lanes: int) -> str:
-    module = new_module("transpose")
-    with Function(module, "task", [POINTER, I64, POINTER]) as f:
+    with new_task("transpose") as f:
         block, task = f.arguments[:2]
         (source, target), _, (*extents, rows, columns) = unpack(block, [given, wanted], 0, len(given.strides))
         indices = []
@@ -61,4 +59,4 @@ def _source(given: Form, wanted: Form, lanes: int) -> str:
             square = transposed([source.at(*batch, i, j + lane).load(dtype, lanes) for lane in range(lanes)])
             for lane, values in enumerate(square):
                 target.at(*batch, i + lane, j).store(values)
-    return str(module)
+    return f.source

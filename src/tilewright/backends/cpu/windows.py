@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Generic, NamedTuple, TypeVar
 
-from tilewright.backends.cpu.arguments import Form, unpack
-from tilewright.backends.cpu.ir import I64, POINTER, Function, new_module
+from tilewright.backends.cpu.arguments import Form, new_task, unpack
 from tilewright.backends.cpu.launch import LINE_BYTES, WORKSPACE, Launch, Operand
 from tilewright.backends.cpu.memory import STORAGE
 from tilewright.backends.cpu.packing import pack
@@ -129,8 +128,7 @@ class WindowSchedule(CpuSchedule[Conv]):
 @cache
 def _copy_source(given: Form, copy: Form, lanes: int) -> str:
     """A task copies one row of one image, from left to right."""
-    module = new_module("images")
-    with Function(module, "task", [POINTER, I64, POINTER]) as f:
+    with new_task("images") as f:
         block, task = f.arguments[:2]
         (source, target), _, (height, width, channels, before, after) = unpack(block, [given, copy], 0, 5)
         start, pitch = (task // height, task % height, f.constant(0), f.constant(0)), target.strides[2]
@@ -144,4 +142,4 @@ def _copy_source(given: Form, copy: Form, lanes: int) -> str:
         pack(source.at(*start), strides, shape, row + before * pitch, pitch, lanes)
         with f.loop(0, after * pitch, lanes) as offset:
             (row + (before + width) * pitch + offset).store(zeros)
-    return str(module)
+    return f.source

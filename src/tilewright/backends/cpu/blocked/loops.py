@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
-from tilewright.backends.cpu.arguments import unpack
+from tilewright.backends.cpu.arguments import new_task, unpack
 from tilewright.backends.cpu.blocked.microkernel import Code, Microtile, Panel, finish_spilled
 from tilewright.backends.cpu.epilogue import Output
-from tilewright.backends.cpu.ir import I64, POINTER, Function, Value, new_module
+from tilewright.backends.cpu.ir import Function, Value
 from tilewright.backends.cpu.launch import LINE_BYTES
 from tilewright.backends.cpu.memory import Pointer, PointerTable
 
@@ -166,7 +166,6 @@ class Task(ABC):
 
 @cache
 def source(kind: type[Task], code: Code) -> str:
-    module = new_module(kind.__name__)
-    with Function(module, "task", [POINTER, I64, POINTER]) as f:
+    with new_task(kind.__name__) as f:
         kind(f, code).emit()
-    return str(module)
+    return f.source
