@@ -15,6 +15,7 @@ from tilewright.layout.core import (
     Layout,
     Leaf,
     as_layout,
+    ceil_div,
     concatenate,
     flatten,
     from_leaves,
@@ -85,13 +86,13 @@ def _compose_leaf(outer: Sequence[Leaf], count: int, skip: int) -> list[Leaf]:
     for extent, stride in outer[:-1]:
         if skip % extent and skip > extent:
             raise InputError(f"a stride of {skip} steps over extent {extent}, so must be a multiple of it")
-        taken = min(count, -(-extent // abs(skip)))
+        taken = min(count, ceil_div(extent, abs(skip)))
         if taken > 1:
             if count % taken:
                 raise InputError(f"{count} elements cannot be taken in whole runs of {taken} from extent {extent}")
             leaves.append((taken, skip * stride))
             count //= taken
-        skip = -(-skip // extent) if skip > 0 else skip // extent
+        skip = ceil_div(skip, extent) if skip > 0 else skip // extent
     if count != 1 or not leaves:
         leaves.append((count, skip * outer[-1][1]))
     return leaves
@@ -170,7 +171,7 @@ def fill(layout: Layout, bound: IntTuple | None) -> tuple[Layout, int | None]:
     extents = [span(layout)] if bound is None else flatten(bound)
     copies, left = 1, covered
     for extent in extents:  # a bound that is a shape is rounded up mode by mode
-        copies, left = copies * -(-extent // left), -(-left // extent)
+        copies, left = copies * ceil_div(extent, left), ceil_div(left, extent)
     return from_leaves(merged([*gaps, (copies, covered)])), hole if hole and hole < prod(extents) else None
 
 

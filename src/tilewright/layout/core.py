@@ -34,9 +34,17 @@ def integer(value: Any, role: str) -> int:
         raise InputError(f"{role} must be an integer, not {show(value)}") from None
 
 
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
 def quotient(dividend: int, divisor: int) -> int:
     """C++ rounds toward zero."""
-    return dividend // divisor if (dividend < 0) == (divisor < 0) else -(-dividend // divisor)
+    return dividend // divisor if (dividend < 0) == (divisor < 0) else ceil_div(dividend, divisor)
 
 
 def int_tuple(tree: Any, role: str, depth: int = 0) -> IntTuple:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tilewright.dtypes import DType
 from tilewright.errors import InputError, unknown
 from tilewright.layout.algebra import size
-from tilewright.layout.core import Layout, concatenate, from_leaves, integer
+from tilewright.layout.core import Layout, ceil_div, concatenate, from_leaves, integer
 
 BLOCK_BYTES = 32  # C0 channels fill this
 FRACTAL_ROWS = 16
@@ -55,7 +55,7 @@ def format_layout(name: str, shape: Sequence[int], c0: int) -> tuple[Layout, tup
     extents = dict(zip(found.logical, map(int, shape), strict=True))
     for axis in found.logical:
         block = FRACTAL_ROWS if axis == "O" else c0
-        extents[f"{axis}0"], extents[f"{axis}1"] = block, -(-extents[axis] // block)
+        extents[f"{axis}0"], extents[f"{axis}1"] = block, ceil_div(extents[axis], block)
     groups = [group.split("*") for group in found.stored.split()]
     leaves, stride = {}, 1
     for part in reversed([part for group in groups for part in group]):

@@ -19,11 +19,13 @@ from tilewright.layout.core import (
     Layout,
     LayoutWarning,
     as_layout,
+    ceil_div,
     concatenate,
     from_leaves,
     integer,
     offset_of,
     padded,
+    round_up,
     show,
 )
 from tilewright.layout.tiling import logical_product
@@ -179,7 +181,7 @@ class TiledMMA:
         covered = []
         for axis, extent in zip(axes, wanted, strict=True):
             for multiple in (self.tile_size[axis], self.footprint[axis]):
-                extent = -(-extent // multiple) * multiple
+                extent = round_up(extent, multiple)
             covered.append(int(extent))
         return covered[0], covered[1]
 
@@ -199,7 +201,7 @@ class TiledMMA:
         """The permutation of `axis`, repeated to cover `extent`, with its offsets multiplied by `unit`."""
         tile = self.tile_size[axis]
         entry = self.permutation[axis] or Layout(tile, 1)
-        return from_leaves([(e, stride * unit) for e, stride in [*entry.leaves, (-(-extent // tile), tile)]])
+        return from_leaves([(e, stride * unit) for e, stride in [*entry.leaves, (ceil_div(extent, tile), tile)]])
 
     def thread_value_layout(self, operand: str, shape: Sequence[int] | None = None) -> Layout:
         """(thread, value) to a column-major offset in A (M×K), B (N×K) or C (M×N) of `shape`, one tile by default.

@@ -11,7 +11,7 @@ from tilewright.dtypes import DType
 from tilewright.hardware.machine import AmdGpu, Cache, Cpu, Gpu, Machine
 from tilewright.layout import Layout, size
 from tilewright.tiling.problem import Matmul
-from tilewright.tiling.tensor import MAX_ALIGNMENT, round_up
+from tilewright.tiling.tensor import MAX_ALIGNMENT, ceil_div, round_up
 
 CPU_TILE_ROWS = 8  # about as many as a microkernel reads side by side
 GPU_TILE_ROWS = 64
@@ -44,7 +44,7 @@ class SetUse:
     @property
     def serialisation(self) -> float:
         """How many times longer the tile takes than if spread evenly, where each set serves one line at a time."""
-        return max(self.lines) / max(1, -(-sum(self.lines) // len(self.lines)))
+        return max(self.lines) / max(1, ceil_div(sum(self.lines), len(self.lines)))
 
 
 @lru_cache(1024)
@@ -55,7 +55,7 @@ def row_starts(rows: int, pitch_bytes: int, cache: Cache) -> SetUse:
 
 def spread_pitch(row_bytes: int, cache: Cache) -> int:
     """The least pitch of an odd number of whole lines. Its rows visit every set in turn."""
-    return (round_up(row_bytes, cache.line_bytes) // cache.line_bytes | 1) * cache.line_bytes
+    return (ceil_div(row_bytes, cache.line_bytes) | 1) * cache.line_bytes
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ from tilewright.dtypes import DType
 from tilewright.errors import InputError
 from tilewright.hardware.machine import Count, Record
 from tilewright.layout import Layout
+from tilewright.layout.core import ceil_div as ceil_div
+from tilewright.layout.core import round_up as round_up
 
 _ADDRESS_BITS = 58
 MAX_ALIGNMENT = 16  # no kernel depends on more, so more would only split the caches
@@ -19,14 +21,6 @@ MAX_ALIGNMENT = 16  # no kernel depends on more, so more would only split the ca
 
 # An axis that several tensors share: its extent, and the stride of each.
 Axis: TypeAlias = tuple[int, tuple[int, ...]]
-
-
-def ceil_div(value: int, divisor: int) -> int:
-    return -(-value // divisor)
-
-
-def round_up(value: int, multiple: int) -> int:
-    return ceil_div(value, multiple) * multiple
 
 
 class Tensor(Record, frozen=True, omit_defaults=True):
