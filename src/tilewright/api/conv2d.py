@@ -115,7 +115,7 @@ def lower_conv2d(
     windows = windows_of(tuple(taps), stride, padding, dilation)
     positions = []
     for side, window, extent, count in zip(("tall", "wide"), windows, extents, taps, strict=True):
-        reach, padded = (count - 1) * window.dilation + 1, extent + window.before + window.after
+        reach, padded = window.reach(1, count), extent + window.before + window.after
         if reach > padded:
             raise InputError(
                 f"the filter is {reach} {side} with its dilation, but the image only {padded} with its padding; "

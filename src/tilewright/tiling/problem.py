@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from msgspec.structs import replace
 
@@ -16,6 +16,8 @@ from tilewright.scalar.expr import ACC, Expr
 from tilewright.tiling.tensor import Tensor
 
 CHANNELS_LAST = (0, 2, 3, 1)  # the axes of (N, C, H, W), slowest first
+
+Number = TypeVar("Number", int, float)  # a price takes the average tile
 
 
 class Epilogue(Record, frozen=True, omit_defaults=True):
@@ -119,7 +121,7 @@ class Window(Record, frozen=True):
     def positions(self, extent: int, taps: int) -> int:
         return (extent + self.before + self.after - (taps - 1) * self.dilation - 1) // self.stride + 1
 
-    def reach(self, positions: int, taps: int) -> int:
+    def reach(self, positions: Number, taps: int) -> Number:
         """The extent of the image that so many adjacent positions read."""
         return (positions - 1) * self.stride + (taps - 1) * self.dilation + 1
 

@@ -174,7 +174,7 @@ class Axis:
         return self.window.positions(self.extent, self.taps)
 
     def pixels_under(self, positions: float) -> float:
-        return min(self.extent, (positions - 1) * self.window.stride + (self.taps - 1) * self.window.dilation + 1)
+        return min(self.extent, self.window.reach(positions, self.taps))
 
     def halo(self, p: Program, name: str, first: Int, last: Int) -> tuple[Int, Int, Int, Int]:
         """Under the positions from `first` to `last`: the first pixel, their count, and the padding on each side."""
