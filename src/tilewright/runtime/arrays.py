@@ -37,7 +37,6 @@ HOST = Device("cpu")
 
 
 class Library(ABC):
-    name: str
     strides_count_bytes = True
 
     @abstractmethod
@@ -77,8 +76,6 @@ _DATA_OFFSET, _word_at = object.__basicsize__, ctypes.c_size_t.from_address
 
 
 class _NumPy(Library):
-    name = "NumPy"
-
     def inspect(self, array: Any) -> tuple[Any, int, Signature]:
         if not (array.flags.aligned and array.dtype.isnative):
             array = array.astype(array.dtype.newbyteorder("="))
@@ -92,8 +89,7 @@ class _NumPy(Library):
         return HOST
 
     def allocator(self, tensor: Tensor, device: Device) -> Callable[[], Any]:
-        strides = tuple(stride * tensor.dtype.itemsize for stride in tensor.strides)
-        dtype = tensor.dtype.numpy
+        strides, dtype = _byte_strides(tensor), tensor.dtype.numpy
 
         def allocate() -> Any:
             try:
@@ -109,7 +105,6 @@ class _NumPy(Library):
 
 
 class _Torch(Library):
-    name = "PyTorch"
     strides_count_bytes = False
 
     def __init__(self) -> None:
@@ -171,8 +166,6 @@ class _Torch(Library):
 
 
 class _CuPy(Library):
-    name = "CuPy"
-
     def __init__(self) -> None:
         self.cupy = sys.modules["cupy"]
 
@@ -187,7 +180,7 @@ class _CuPy(Library):
         return Device("cuda", native)
 
     def allocator(self, tensor: Tensor, device: Device) -> Callable[[], Any]:
-        cupy, strides = self.cupy, tuple(stride * tensor.dtype.itemsize for stride in tensor.strides)
+        cupy, strides = self.cupy, _byte_strides(tensor)
 
         def allocate() -> Any:
             try:
@@ -201,6 +194,10 @@ class _CuPy(Library):
 
     def stream_getter(self, device: Device) -> Callable[[], int]:
         return lambda: int(self.cupy.cuda.get_current_stream(device.number).ptr)
+
+
+def _byte_strides(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(stride * tensor.dtype.itemsize for stride in tensor.strides)
 
 
 def _out_of_memory(tensor: Tensor, device: Device) -> DeviceError:
@@ -233,7 +230,7 @@ def aligned_bytes(count: int, alignment: int = 64) -> NDArray[np.uint8]:
 
 def array_over(memory: NDArray[np.uint8], tensor: Tensor) -> NDArray[Any]:
     """The tensor whose span is `memory`."""
-    strides = tuple(stride * tensor.dtype.itemsize for stride in tensor.strides)
+    strides = _byte_strides(tensor)
     return np.ndarray(tensor.shape, tensor.dtype.numpy, memory, -tensor.span.start, strides if tensor.size else None)
 
 
