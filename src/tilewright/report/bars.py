@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from math import ceil
 
-from tilewright.report.maps import FREE, Rows
+from tilewright.report.drawing import Rows
+from tilewright.report.maps import FREE
 
 _COLUMNS, _SHADES = 64, " ░▒▓█"
 

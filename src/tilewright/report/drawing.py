@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 WIDTH = 900
 _CHARACTER_WIDTH = 7.0
@@ -58,9 +58,10 @@ class Span(NamedTuple):
     colour: int | None = None
 
 
-def lanes(
-    title: str, rows: Sequence[tuple[str, Sequence[Span], str]], end: float | None = None, caption: str = ""
-) -> Figure:
+Rows: TypeAlias = Sequence[tuple[str, Sequence[Span], str]]
+
+
+def lanes(title: str, rows: Rows, end: float | None = None, caption: str = "") -> Figure:
     """Rows of (name, spans, note), on one scale up to `end`, or each on its own if there is none."""
     longest = max((len(name) for name, _, _ in rows), default=0)
     left = min(max(170, 8 + longest * _CHARACTER_WIDTH), WIDTH / 2)

@@ -1,19 +1,16 @@
 """The buffer map and the timeline, as rows of spans that the page and the terminal both draw."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import TypeAlias
 
 from tilewright.program.simulated import SimulatedSchedule
 from tilewright.program.trace import Trace
-from tilewright.report.drawing import Span
+from tilewright.report.drawing import Rows, Span
 from tilewright.report.units import duration
 from tilewright.tiling.parts import Ring, Tile
 from tilewright.tiling.schedule import AnySchedule
 
-Rows: TypeAlias = Sequence[tuple[str, Sequence[Span], str]]
 _MOST_IN_TRACK, _MOST_IN_ALL = 200, 40_000
 FREE = "free"
 

@@ -15,11 +15,10 @@ from tilewright.errors import PlanError
 from tilewright.graph.nodes import Contraction, Graph, Map
 from tilewright.graph.views import Buffer, View
 from tilewright.tiling import tensor as strided
-from tilewright.tiling.problem import Window
+from tilewright.tiling.problem import CHANNELS_LAST, Window
 from tilewright.tiling.tensor import ceil_div
 
 Shape = tuple[int, int, int]
-_CHANNELS_LAST = (0, 2, 3, 1)
 _WIDEST_HALO = 0.5  # a reader that strays further waits for the whole tensor
 
 
@@ -124,7 +123,7 @@ class _Lowering:
 
     def windows(self, node: Contraction, windows: Sequence[Window], shape: Shape) -> View:
         """The left operand: one row for each output pixel."""
-        images = node.a.permute(_CHANNELS_LAST)
+        images = node.a.permute(CHANNELS_LAST)
         if node.b.shape[2:] == (1, 1) and node.groups == 1 and all(window == Window() for window in windows):
             return images
         view = View.allocate(node.name, strided.Tensor.dense(node.a.dtype, shape))
@@ -153,12 +152,12 @@ class _Lowering:
         """Each group makes a matrix of pixels by filters."""
         groups, m, n, k = node.problem.extents
         left, right = self.windows(node, windows, (groups, m, k)), node.b.permute((2, 3, 1, 0))
-        *pixels, (_, step) = node.out.permute(_CHANNELS_LAST).axes
+        *pixels, (_, step) = node.out.permute(CHANNELS_LAST).axes
         out = self.tensor(node.name, node.out.with_axes([(groups, n * step), *pixels, (n, step)]), (groups, m, n))
         self.z_major[out] = out.view.permute((1, 2, 3, 0, 4))
         reads = self.reads(left, "left", left.rank) + self.reads(right, "right", right.rank, shape=(1, k, groups * n))
         for side in node.operands:
-            reads += self.reads(side.permute(_CHANNELS_LAST), "side", side.rank)
+            reads += self.reads(side.permute(CHANNELS_LAST), "side", side.rank)
         self._matmul(node, out, left, right, reads)
 
 

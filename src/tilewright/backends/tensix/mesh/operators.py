@@ -14,7 +14,7 @@ from tilewright.backends.tensix.formats import TILE, TILE_VALUES
 from tilewright.dtypes import FLOATS, DType
 from tilewright.graph.views import View
 from tilewright.hardware.tensix import Tensix
-from tilewright.tiling.tensor import ceil_div
+from tilewright.tiling.tensor import ceil_div, round_up
 
 TILE_HEADER = 32
 BF16_TILE = 2 * TILE_VALUES + TILE_HEADER
@@ -42,7 +42,7 @@ class Tensor:
 
     @cached_property
     def is_constant(self) -> bool:
-        return self.view.buffer.constant is not None
+        return self.view.is_constant
 
     @property
     def is_input(self) -> bool:
@@ -64,7 +64,7 @@ class Tensor:
         return self.is_output or (self.is_input and machine.mesh.inputs_on_host)
 
     def in_whole_tiles(self, nbytes: float) -> int:
-        return ceil_div(round(nbytes), self.tile_bytes) * self.tile_bytes
+        return round_up(round(nbytes), self.tile_bytes)
 
 
 @dataclass(frozen=True, eq=False)
