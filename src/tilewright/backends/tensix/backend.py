@@ -104,7 +104,7 @@ def representative(problem: Problem) -> Problem:
 
 
 def sources(schedule: TensixSchedule) -> dict[str, str]:
-    return {**schedule.program.sources(), "group.json": schedule.program.to_json()}
+    return {**schedule.program.sources, "group.json": schedule.program.to_json()}
 
 
 def build(schedule: TensixSchedule, device: int) -> Kernel:

@@ -49,7 +49,7 @@ class Launch:
 
     def __init__(self, program: GroupProgram, device: Any) -> None:
         self.ttnn = ttnn = sys.modules["ttnn"]
-        self.program, self.device, self.blocking, self.sources = program, device, program.blocking, program.sources()
+        self.program, self.device, self.blocking = program, device, program.blocking
         machine = self.blocking.team.machine
         self.cores = [
             ttnn.CoreCoord(machine.worker_columns.index(x), machine.worker_rows.index(y))
@@ -113,7 +113,7 @@ class Launch:
                 own |= _ascending_corners(own)
             arguments[core.x][core.y] = argument_words(self.program.routines[name], {**own, **given})
         return ttnn.KernelDescriptor(
-            kernel_source=self.sources[f"{name}.cpp"],
+            kernel_source=self.program.sources[f"{name}.cpp"],
             source_type=ttnn.KernelDescriptor.SourceType.SOURCE_CODE,
             core_ranges=self.ranges,
             runtime_args=arguments,

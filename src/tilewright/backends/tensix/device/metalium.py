@@ -1,6 +1,7 @@
 """Routines as the source of TT-Metalium kernels."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from tilewright.program import cpp
@@ -11,6 +12,7 @@ INTEGER = "uint32_t"
 _COMPUTE_HEADERS = ("compute_kernel_hw_startup", "matmul", "pack", "reconfig_data_format", "tile_move_copy")
 
 
+@lru_cache(1024)  # each launch asks again, for every core
 def _slots(routine: Routine) -> tuple[list[str], list[str]]:
     """The names of the numbers, in order, and of the table that may follow them."""
     indexed = [each.operands[0] for each in routine.values() if isinstance(each, Operation) and each.symbol == "[]"]

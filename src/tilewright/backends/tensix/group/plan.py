@@ -39,7 +39,7 @@ class GroupPlan:
 
     def sources(self) -> dict[str, str]:
         """The three TT-Metalium kernels, by file name."""
-        return self._program.sources()
+        return dict(self._program.sources)
 
     def to_json(self) -> str:
         """All that a runtime needs to launch the kernels of `sources`."""

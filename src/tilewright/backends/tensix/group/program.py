@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -49,9 +50,9 @@ class GroupProgram:
 
     def __init__(self, blocking: Blocking) -> None:
         self.blocking, self.storage, self.routines = blocking, Storage(blocking), kernels.routines(blocking)
-        self._names = {kernel: metalium.argument_names(routine) for kernel, routine in self.routines.items()}
         self.members = tuple(map(self._member, range(len(blocking.team.cores))))
 
+    @cached_property
     def sources(self) -> dict[str, str]:
         blocking, team = self.blocking, self.blocking.team
         product = f"{blocking.mt} x {blocking.kt} by {blocking.kt} x {blocking.nt} tiles"
@@ -119,7 +120,9 @@ class GroupProgram:
         leaders = [line.leader for line in lines if line]
         across, down = (line.rectangle if line else None for line in lines)
         activation, weight, output = (self.storage.doors[side][index].port for side in SIDES)
-        reader, compute, writer = ({name: known[name] for name in names} for names in self._names.values())
+        reader, compute, writer = (
+            {name: known[name] for name in metalium.argument_names(routine)} for routine in self.routines.values()
+        )
         return Member(
             core=core,
             role="leader" if core in leaders else "receiver" if leaders else "solo",
