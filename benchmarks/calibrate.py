@@ -21,14 +21,15 @@ import numpy as np
 import typer
 from drawn_workloads import drawn_workloads, suite_workloads
 
-from tilewright.api.machines import find_machine
 from tilewright.backends.cuda import backend, nvrtc
+from tilewright.backends.cuda.contractions import PLANNER
 from tilewright.backends.cuda.hopper import cost as hopper_cost
 from tilewright.backends.cuda.portable import cost as portable_cost
-from tilewright.backends.cuda.testbed import Testbed
 from tilewright.hardware.calibration import HOPPER_FILE, PORTABLE_FILE, hopper_costs, portable_costs
+from tilewright.planning.search import dictated, search
+from tilewright.runtime.cuda.testbed import Testbed
+from tilewright.runtime.machines import find_machine
 from tilewright.runtime.timing import interleaved_medians
-from tilewright.tiling.search import search
 
 app = typer.Typer()
 MODELS = {
@@ -46,18 +47,22 @@ def problems():
     return {name: workload.lower().problem for name, workload in (suite_workloads() | drawn_workloads()).items()}
 
 
+def spelt(schedule):
+    return PLANNER.spelling.settings(schedule.problem, schedule.machine, schedule.choices)
+
+
 def compiled_choices(name, machine, cheapest, sampled):
     """The cheapest candidates, a sample of the next ones, and the cheapest of each other method that comes close."""
     decision, rng = search(backend, problems()[name], machine), random.Random(name)
     ranked = [decision.schedule, *decision.runners_up]
     close = [each for each in reversed(ranked) if each.price.seconds < 2 * ranked[0].price.seconds]
-    methods = {(c.kernel, c.shards > 1, c.widen, c.resident): each for each in close for c in [each.choices]}
+    methods = {(c.kernel, c.shards > 1, c.widen, c.resident): each for each in close for c in [spelt(each)]}
     rest = ranked[cheapest : 4 * cheapest]
     others = [*rng.sample(rest, min(sampled, len(rest))), *methods.values()] if sampled else []
     picked = list(dict.fromkeys(each.choices for each in ranked[:cheapest] + others))
     rng.shuffle(picked)  # a GPU's clock depends on what ran just before
     for choices in picked:
-        for launch in backend.schedule(problems()[name], machine, choices).launches():
+        for launch in PLANNER.schedule(problems()[name], machine, choices).launches():
             nvrtc.cubin(launch.source, machine.capability)
     return name, picked
 
@@ -69,18 +74,19 @@ def measure(file: Path, machine: str = "cuda", suites: bool = False, cheapest: i
     prepare = partial(compiled_choices, machine=target, cheapest=cheapest, sampled=sampled)
     with get_context("spawn").Pool() as pool, file.open("w") as lines:
         for name, picked in pool.imap_unordered(prepare, suite_workloads() if suites else problems()):
-            schedules = [backend.schedule(problems()[name], target, choices) for choices in picked]
+            schedules = [PLANNER.schedule(problems()[name], target, choices) for choices in picked]
             bed = Testbed(problems()[name], device=0)
             stopwatches = [bed.stopwatch(bed.calls(each), each.price.seconds * 4) for each in schedules]
-            for choices, seconds in zip(picked, interleaved_medians(stopwatches, rounds=5), strict=True):
-                print(json.dumps([name, msgspec.to_builtins(choices), seconds]), file=lines, flush=True)
+            for each, seconds in zip(schedules, interleaved_medians(stopwatches, rounds=5), strict=True):
+                print(json.dumps([name, msgspec.to_builtins(spelt(each)), seconds]), file=lines, flush=True)
 
 
 def read(file, machine):
     """The measured seconds of each workload's schedules."""
     timed, target = defaultdict(dict), find_machine(machine)
     for name, choices, seconds in map(json.loads, file.read_text().splitlines()):
-        timed[name][backend.schedule(problems()[name], target, msgspec.convert(choices, backend.CHOICES))] = seconds
+        settings = msgspec.convert(choices, backend.CHOICES)
+        timed[name][dictated(PLANNER, problems()[name], target, settings).schedule] = seconds
     return timed
 
 
@@ -89,7 +95,7 @@ def fitted(model, costs, rows):
     from scipy.optimize import least_squares
 
     names, demands, others, measured = (np.array(column) for column in zip(*rows, strict=True))
-    group, demands, measured = np.unique(names, return_inverse=True)[1], model.Demand(*demands.T), np.log(measured)
+    group, demands, measured = np.unique(names, return_inverse=True)[1], type(rows[0][1])(*demands.T), np.log(measured)
     lost = measured - np.array([measured[group == each].min() for each in range(group.max() + 1)])[group]
     weights, start = np.exp(-lost / NEAR_BEST), np.log(msgspec.structs.astuple(costs))
 
@@ -117,7 +123,7 @@ def fit(file: Path, machine: str):
             (name, model.demand(each), sum(each.other_launches.values()) * hertz, seconds * hertz)
             for name in timed
             for each, seconds in timed[name].items()
-            if each.choices.kernel == kernel
+            if spelt(each).kernel == kernel
         ]
         lines = [f"{name} = {float(f'{value:.3g}')}\n" for name, value in fitted(model, costs(), rows).items()]
         title = f"# Fitted by benchmarks/calibrate.py to {len(rows):,} timings on an {machine.upper()}.\n"

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from survey import layers, products
 
-from tilewright.api.workload import parse_workload
 from tilewright.bench.tables import workloads_of
+from tilewright.frontends.workload import parse_workload
 from tilewright.hardware.catalog import load_machine
-from tilewright.tiling.tensor import Tensor, round_up
+from tilewright.ops.tensor import Tensor, round_up
 
 
 def fused(workload):
-    out = workload.lower().result
+    out = workload.lower().results[0]
     bias = Tensor.dense(out.dtype, out.shape[1:2])
     return replace(
         workload, name=f"{workload.name} gelu", bias=bias, options={**workload.options, "activation": "gelu"}

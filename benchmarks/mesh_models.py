@@ -19,8 +19,8 @@ from statistics import geometric_mean, mean
 import numpy as np
 
 import tilewright as tw
-from tilewright.backends.tensix.mesh.options import POLICIES
 from tilewright.bench.mesh import rehearse_model
+from tilewright.mesh.options import POLICIES
 
 MICROBATCH = 64
 RNG = np.random.default_rng(0)

@@ -17,9 +17,9 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 import tilewright as tw
-from tilewright.api.pytorch.backend import backend
 from tilewright.bench.contest import OURS, PAUSE_SECONDS
 from tilewright.bench.models import PEER, contest
+from tilewright.frontends.pytorch.backend import backend
 from tilewright.runtime.timing import host_stopwatch, interleaved_medians
 
 TOKENS = torch.randint(1000, 30000, (8, 128), generator=torch.manual_seed(0))

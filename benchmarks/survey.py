@@ -7,14 +7,14 @@ import sys
 from dataclasses import replace
 from statistics import geometric_mean
 
-import tilewright as tw
-from tilewright.api.machines import find_machine
 from tilewright.api.planning import plan_lowered
-from tilewright.api.workload import Workload, parse_workload
 from tilewright.bench.contest import OURS, contest
 from tilewright.dtypes import parse_dtype
+from tilewright.frontends.eager.matmul import MATMUL
+from tilewright.frontends.workload import Workload, parse_workload
 from tilewright.hardware.catalog import load_machine
-from tilewright.tiling.tensor import Tensor
+from tilewright.ops.tensor import Tensor
+from tilewright.runtime.machines import find_machine
 
 
 def products(texts, dtype="bf16", **options):
@@ -27,7 +27,7 @@ def products(texts, dtype="bf16", **options):
             order = list(range(len(batch) + 2))
             order[-2:] = order[-2:][:: -1 if letter == "t" else 1]
             operands.append(Tensor.dense(parse_dtype(dtype), (*batch, *shape), order))
-        yield Workload(text, tw.matmul, tuple(operands), options)
+        yield Workload(text, MATMUL, tuple(operands), options)
 
 
 def layers(rows, dtype="bf16", channels_last=True, **options):

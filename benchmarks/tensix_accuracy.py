@@ -21,7 +21,7 @@ from tilewright.backends.tensix.device.metalium import INTEGER
 from tilewright.backends.tensix.device.noc import Rectangle, topology
 from tilewright.cli.options import Request
 from tilewright.hardware.catalog import load_machine
-from tilewright.program.routine import Writer
+from tilewright.tile.routine import Writer
 
 MACHINES = {"wormhole_b0": "n150", "blackhole": "p150"}
 PLACES = {"l1_block_sharded": "l1", "dram_interleaved": "interleaved"}

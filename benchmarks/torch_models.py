@@ -16,7 +16,7 @@ import torch
 import transformers
 from torch._inductor import config as inductor_config
 
-from tilewright.api.pytorch.backend import backend
+from tilewright.frontends.pytorch.backend import backend
 from tilewright.runtime.timing import host_stopwatch, interleaved_medians
 
 MODELS = {

@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import combinations, product
 from math import ceil, prod
 
-from tilewright.backends.tensix.mesh.options import BUDA_POLICIES
+from tilewright.mesh.options import BUDA_POLICIES
 
 HOST_WINDOW = (0x3000_0000, 0x4000_0000)
 

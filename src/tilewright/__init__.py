@@ -3,10 +3,10 @@
 from tilewright.api.compile import compile
 from tilewright.api.conv2d import conv2d
 from tilewright.api.matmul import matmul
-from tilewright.api.packed import prepack
 from tilewright.api.padding import advise_padding, pad_rows
 from tilewright.api.plan import Plan
 from tilewright.api.planning import plan
+from tilewright.api.prepack import prepack
 from tilewright.errors import DeviceError, Error, InputError, PlanError, SimulationError
 
 __all__ = [

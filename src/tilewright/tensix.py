@@ -7,7 +7,7 @@ from itertools import product
 
 from tilewright.backends.tensix.device.matrix import Arithmetic
 from tilewright.backends.tensix.formats import BF16, FP32, phases_for
-from tilewright.backends.tensix.group.blocking import Blocking
+from tilewright.backends.tensix.group.blocking import GroupBlocking
 from tilewright.backends.tensix.group.operands import L1Map, Operand, whole
 from tilewright.backends.tensix.group.plan import GroupPlan
 from tilewright.backends.tensix.group.program import GroupProgram
@@ -15,8 +15,8 @@ from tilewright.backends.tensix.group.team import SIDES, Mode, Team, coordinate
 from tilewright.errors import InputError, PlanError
 from tilewright.hardware.catalog import load_machine
 from tilewright.hardware.tensix import Coordinate, Tensix
-from tilewright.tiling.schedule import require
-from tilewright.tiling.tensor import ceil_div
+from tilewright.ops.tensor import ceil_div
+from tilewright.planning.schedule import require
 
 __all__ = ["GroupPlan", "L1Map", "Operand", "plan_group"]
 
@@ -65,9 +65,9 @@ def plan_group(
     depths = _depths(kt, prefetch_tiles, chip)
     panels = ceil_div(mt, team.group.m), ceil_div(nt, team.group.n)
 
-    def blocking(depth: int, size: int) -> Blocking:
+    def blocking(depth: int, size: int) -> GroupBlocking:
         block_m, block_n = (ceil_div(panel, ceil_div(panel, size)) for panel in panels)
-        return Blocking(team, mt, kt, nt, block_m, block_n, depth, a, b, out, arithmetic, l1=l1 or L1Map())
+        return GroupBlocking(team, mt, kt, nt, block_m, block_n, depth, a, b, out, arithmetic, l1=l1 or L1Map())
 
     # The largest blocks that fit. If none does, the smallest give the reason.
     *larger, smallest = product(depths, range(_BLOCK_TILES, 0, -1))

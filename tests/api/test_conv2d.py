@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from support import STORAGES, check_conv2d
 
 import tilewright as tw
-from tilewright.api.workload import parse_workload
+from tilewright.frontends.workload import parse_workload
 from tilewright.hardware.host import host_cpu
 
 
@@ -110,7 +110,7 @@ def test_an_impossible_geometry_gives_the_sizes(w, options, message):
 
 def test_workload_strings():
     workload = parse_workload("conv:n=2, c=8,h=9,w=7,k=4,r=3,s=1,stride=2x1,padding=1,groups=2", host_cpu())
-    assert workload.lower().result.shape == (2, 4, 5, 9)
+    assert workload.lower().results[0].shape == (2, 4, 5, 9)
     with pytest.raises(tw.InputError, match="lacks k, r, s"):
         parse_workload("conv:n=2,c=8,h=9,w=7", host_cpu())
 

@@ -17,7 +17,7 @@ from tilewright.hardware.catalog import load_machine
 from tilewright.hardware.host import host_cpu
 from tilewright.hardware.machine import Cache
 from tilewright.layout import Layout
-from tilewright.tiling.padding import SetUse, row_starts
+from tilewright.planning.padding import SetUse, row_starts
 
 
 def test_a_tile_touches_the_sets_that_its_layout_says():

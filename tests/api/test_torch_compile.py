@@ -260,7 +260,7 @@ def test_constant_masks_are_dropped_and_others_kept(device):
     args = torch.randn(2, 3, 6, 8, device=device), torch.tensor([1, 1, 0, 1, 0, 1], device=device).bool()
     check(function, *args, calls=3)
     steps = tw.plan(function, args)._program.steps
-    assert [len(step.node.reads) for step in steps if not step.work] == [3, 3, 4, 4, 4]
+    assert [len(step.node.reads) for step in steps if not step.schedule] == [3, 3, 4, 4, 4]
 
 
 def test_a_detour_through_f64_keeps_its_precision(device):

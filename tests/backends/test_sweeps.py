@@ -4,21 +4,21 @@ import numpy as np
 import pytest
 from support import DTYPES, EPSILONS
 
-from tilewright.api.machines import device_of, find_machine
-from tilewright.api.models.memory import Constants, GpuMemory, HostMemory
-from tilewright.api.models.plan import ModelPlan
-from tilewright.api.models.runners import runner
+from tilewright.api.model_plan import ModelPlan
 from tilewright.backends.cuda import nvrtc
 from tilewright.dtypes import DType
 from tilewright.graph import operators
 from tilewright.graph.builder import Builder
 from tilewright.graph.constants import constant, value_of
 from tilewright.graph.windows import pool
+from tilewright.ops.conv import Window
+from tilewright.ops.tensor import Tensor
 from tilewright.runtime.arrays import HOST, library_of
+from tilewright.runtime.machines import device_of, find_machine
+from tilewright.runtime.memory import Constants, GpuMemory, HostMemory
+from tilewright.runtime.runners import runner
 from tilewright.scalar.expr import apply
 from tilewright.scalar.functions import FUNCTIONS, modulo
-from tilewright.tiling.problem import Window
-from tilewright.tiling.tensor import Tensor
 
 NUMPY = library_of(np.ndarray)
 
@@ -74,7 +74,10 @@ def test_few_long_columns_are_summed_in_parts_so_that_many_workers_share_them(de
         return g.reduce("row_sum", x, [0, 1])
 
     x = normal(60, 100, 24)
-    rows = [step.work.out.size // step.work.row_length for step in plan(build, [x], device)._program.steps]
+    rows = [
+        step.schedule.problem.out.size // step.schedule.problem.row_length
+        for step in plan(build, [x], device)._program.steps
+    ]
     assert rows == [24 * 75, 24]
     check(device, build, x, tolerance=1e-3)
 
@@ -127,4 +130,4 @@ def test_a_gpu_reduce_compiles_without_spilling():
         return g.cast(operators.standardise(g, operators.take(g, table, 0, [index]), [-1], 1e-5)[0], DType.bf16)
 
     sources = plan(build, [normal(9, 768, dtype="bf16"), np.zeros(4096, np.int64)], "h100")._sources()
-    assert " 0 bytes stack frame, 0 bytes spill" in nvrtc.compile_cubin(sources["step1_sweep.cu"], 90)[1]
+    assert " 0 bytes stack frame, 0 bytes spill" in nvrtc.compile_cubin(sources["step1_1_sweep.cu"], 90)[1]

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tilewright.api.workload import parse_workload
 from tilewright.bench.tables import workloads_of
+from tilewright.frontends.workload import parse_workload
 from tilewright.hardware.catalog import load_machine
 
 

@@ -61,7 +61,7 @@ def test_products_of_one_input_merge(tmp_path, device):
     }"""
     weights = {"wq": normal(8, 12), "wk": normal(8, 12), "bq": normal(12), "bk": normal(12)}
     merged, _ = run(tmp_path, text, weights, device, x=normal(6, 8)).steps
-    assert merged.work.problem.extents == (1, 6, 24, 8)
+    assert merged.schedule.problem.extents == (1, 6, 24, 8)
 
 
 def mlp(tmp_path, hidden):
@@ -77,7 +77,7 @@ def test_padding_an_intermediate_adds_no_launch(tmp_path, machine, dtype, plain,
     assert not before._program.paddings
     assert f"rows of {padded} on a pitch of {plain}" in after.explain()
     assert launches(after._program) == launches(before._program)
-    producer, consumer = (step.work.problem for step in after._program.steps if step.weights)
+    producer, consumer = (step.schedule.problem for step in after._program.steps if step.weights)
     assert producer.out.strides[2] == consumer.a.strides[2] == plain
 
 

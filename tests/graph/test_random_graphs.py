@@ -5,17 +5,17 @@ from math import prod
 import numpy as np
 import pytest
 
-from tilewright.api.machines import device_of, find_machine
-from tilewright.api.models.memory import Constants, GpuMemory, HostMemory
-from tilewright.api.models.plan import ModelPlan
-from tilewright.api.models.runners import runner
+from tilewright.api.model_plan import ModelPlan
 from tilewright.dtypes import DType
 from tilewright.graph import operators
 from tilewright.graph.builder import Builder
 from tilewright.graph.constants import constant
+from tilewright.ops.tensor import Tensor
 from tilewright.runtime.arrays import HOST, library_of
+from tilewright.runtime.machines import device_of, find_machine
+from tilewright.runtime.memory import Constants, GpuMemory, HostMemory
+from tilewright.runtime.runners import runner
 from tilewright.scalar.functions import FUNCTIONS
-from tilewright.tiling.tensor import Tensor
 
 
 def extend(g, rng, pairs):

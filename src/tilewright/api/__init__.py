@@ -1,1 +1,1 @@
-"""The public calls. They check arguments, lower them to problems, and hand those to a back end."""
+"""The public calls, and the classes that they return."""

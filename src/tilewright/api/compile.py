@@ -6,12 +6,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tilewright.api.machines import MachineName, find_machine
 from tilewright.dtypes import FLOATS, parse_dtype
 from tilewright.errors import InputError
+from tilewright.runtime.machines import MachineName, find_machine
 
 if TYPE_CHECKING:
-    from tilewright.api.onnx.model import Model
+    from tilewright.api.model import Model
 
 
 def is_model_path(workload: object) -> bool:
@@ -45,6 +45,6 @@ def compile(
         raise InputError(f"dtype={dtype!r} must be one of {', '.join(FLOATS)}")
     if not find_spec("onnx"):
         raise InputError("ONNX models need the onnx package; install the extra with `pip install '.[onnx]'`")
-    from tilewright.api.onnx.model import Model
+    from tilewright.api.model import Model
 
     return Model(Path(model), find_machine(machine), element, shapes or {}, overrides or {})

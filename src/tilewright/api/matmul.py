@@ -1,23 +1,13 @@
 """Matrix multiplication, by NumPy's rules."""
 
 import sys
-from itertools import zip_longest
-from math import gcd
-from numbers import Real
 from typing import Any
 
-from msgspec.structs import replace
-
-from tilewright.api.call import OUT, Operation, call
-from tilewright.api.lowering import Lowered, addend, result_tensor
-from tilewright.api.machines import MachineName
-from tilewright.api.plan import Plan
-from tilewright.api.tracking import is_tracked
-from tilewright.errors import InputError
-from tilewright.tiling.problem import Epilogue, Matmul
-from tilewright.tiling.tensor import Axis, Tensor, merge_axes
-
-_B = 1  # its slot among a problem's tensors
+from tilewright.api.plan import Plan, pin_of
+from tilewright.frontends.eager.call import call
+from tilewright.frontends.eager.matmul import MATMUL, scalars_of
+from tilewright.frontends.eager.tracking import is_tracked
+from tilewright.runtime.machines import MachineName
 
 
 def matmul(
@@ -42,99 +32,16 @@ def matmul(
     """
     scalars = () if type(alpha) is float and alpha == 1 else scalars_of(alpha)
     if is_tracked(a, b, bias, residual):
-        from tilewright.api.pytorch import ops
+        from tilewright.frontends.pytorch import ops
 
         pins = {"out_dtype": out_dtype, "precision": precision, "machine": machine, "plan": plan}
-        return ops.matmul(a, b, out=out, bias=bias, residual=residual, activation=activation, alpha=alpha, **pins)
+        return ops.matmul(
+            matmul, a, b, out=out, bias=bias, residual=residual, activation=activation, alpha=alpha, **pins
+        )
     if "ttnn" in sys.modules and isinstance(a, sys.modules["ttnn"].Tensor):
-        from tilewright.api.ttnn_matmul import ttnn_matmul
+        from tilewright.frontends.eager.ttnn import ttnn_matmul
 
         addends = {name: side for name, side in (("bias", bias), ("residual", residual)) if side is not None}
-        return ttnn_matmul(a, b, out, addends, scalars, activation, out_dtype, precision, machine, plan)
+        return ttnn_matmul(a, b, out, addends, scalars, activation, out_dtype, precision, machine, pin_of(plan))
     options = (activation, out_dtype, precision, bool(scalars))
-    return call(MATMUL, (a, b, out, bias, residual), options, scalars, machine, plan)
-
-
-def scalars_of(alpha: object) -> tuple[float, ...]:
-    """What a kernel takes at run time: nothing, if it need not scale."""
-    if not isinstance(alpha, float | Real):
-        raise InputError(f"alpha={alpha!r} must be a real number, such as 1.0")
-    try:
-        return () if alpha == 1 else (float(alpha),)
-    except OverflowError:
-        raise InputError(f"alpha is over {sys.float_info.max:.1e}, the largest float; use a smaller one") from None
-
-
-def _common_batch(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
-    pairs = list(zip_longest(reversed(a), reversed(b), fillvalue=1))
-    if any(left != right and 1 not in (left, right) for left, right in pairs):
-        raise InputError(f"the batch axes {a} of a and {b} of b must be equal or 1")
-    return tuple(right if left == 1 else left for left, right in reversed(pairs))
-
-
-def lower_matmul(
-    a: Tensor,
-    b: Tensor,
-    out: Tensor | None = None,
-    bias: Tensor | None = None,
-    residual: Tensor | None = None,
-    activation: str | None = None,
-    out_dtype: object = None,
-    precision: str | None = None,
-    scaled: bool = False,
-) -> Lowered:
-    if not (a.shape and b.shape):
-        raise InputError(f"a has shape {a.shape} and b {b.shape}; each needs at least one axis")
-    # A vector is a matrix of one row or column, which the result then lacks.
-    *a_batch, rows, depth = a.axes if len(a.shape) > 1 else [(1, a.shape[0]), *a.axes]
-    *b_batch, b_depth, columns = b.axes if len(b.shape) > 1 else [*b.axes, (1, b.shape[0])]
-    if depth[0] != b_depth[0]:
-        fix = "pass b.T" if depth[0] == columns[0] else f"b needs {depth[0]} rows"
-        raise InputError(
-            f"a of shape {a.shape} has {depth[0]} columns, but b of shape {b.shape} has {b_depth[0]} rows; {fix}"
-        )
-    batch = _common_batch(a.shape[:-2], b.shape[:-2])
-    shape = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
-    result = result_tensor(a, b, out, out_dtype, shape)
-
-    def as_matrices(tensor: Tensor) -> Tensor:
-        axes = tensor.axes + [(1, 0)] * (len(b.shape) == 1)
-        if len(a.shape) == 1:
-            axes.insert(-1, (1, 0))
-        return tensor.with_axes(axes)
-
-    addends = [addend(name, side, shape) for name, side in (("bias", bias), ("residual", residual)) if side]
-    tensors = [
-        addend("a", a.with_axes([*a_batch, rows, depth]), (*batch, rows[0], depth[0])),
-        addend("b", b.with_axes([*b_batch, columns, b_depth]), (*batch, columns[0], depth[0])),
-        *map(as_matrices, [result, *addends]),
-    ]
-    repeats, (a, b, out, *addends) = _with_two_batch_axes(tensors)
-    return Lowered(Matmul(a, b, out, Epilogue.standard(tuple(addends), activation, scaled), precision), result, repeats)
-
-
-def _with_two_batch_axes(tensors: list[Tensor]) -> tuple[tuple[Axis, ...], list[Tensor]]:
-    """Merges batch axes with each other, and with m where `b` is shared. Returns those left over too."""
-    *batch, m, _ = tensors[OUT].shape
-    axes = merge_axes(batch, [tensor.strides[:-2] for tensor in tensors])
-    row_strides = tuple(0 if slot == _B else tensor.strides[-2] for slot, tensor in enumerate(tensors))
-    rows: Axis = m, row_strides
-    if axes:
-        count, batch_strides = axes[-1]
-        joined = merge_axes([count, m], list(zip(batch_strides, row_strides, strict=True)))
-        if batch_strides[_B] == 0 and len(joined) == 1:
-            axes, rows = axes[:-1], joined[0]
-    unit: Axis = 1, (0,) * len(tensors)
-    *repeats, outer, inner = [unit] * (2 - len(axes)) + axes
-
-    def reshaped(slot: int, tensor: Tensor) -> Tensor:
-        kept = [(extent, strides[slot]) for extent, strides in (outer, inner, rows)]
-        if slot == _B:  # whose rows run along n
-            kept[-1] = tensor.axes[-2]
-        alignment = gcd(tensor.alignment, *(strides[slot] * tensor.dtype.itemsize for _, strides in repeats))
-        return replace(tensor.with_axes([*kept, tensor.axes[-1]]), alignment=alignment)
-
-    return tuple(repeats), [reshaped(slot, tensor) for slot, tensor in enumerate(tensors)]
-
-
-MATMUL = Operation(("a", "b", "out", "bias", "residual"), lower_matmul)
+    return call(MATMUL, (a, b, out, bias, residual), options, scalars, machine, pin_of(plan))

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.api.machines import MachineName, find_machine
-from tilewright.api.workload import parse_workload
 from tilewright.dtypes import DType
 from tilewright.errors import DeviceError, InputError
+from tilewright.frontends.workload import parse_workload
 from tilewright.hardware.catalog import load_machine, machine_names
 from tilewright.hardware.machine import AmdGpu, Machine
+from tilewright.ops.matmul import Matmul
+from tilewright.planning.padding import OperandPadding, pad_operands, preferred_pitch
 from tilewright.report.padding import explain_padding
 from tilewright.runtime.arrays import aligned_bytes, library_of
-from tilewright.tiling.padding import OperandPadding, pad_operands, preferred_pitch
-from tilewright.tiling.problem import Matmul
+from tilewright.runtime.machines import MachineName, find_machine
 
 _FIRST_ROW_ALIGNMENT = 128  # the longest cache line; PyTorch and CuPy align their own allocations
 

@@ -1,38 +1,14 @@
-"""The public face of a schedule, and its saved form."""
+"""The public face of a decision."""
 
 from __future__ import annotations
 
-from codecs import BOM_UTF8
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
-import numpy as np
 
-from tilewright.api.machines import MachineName, backend_of, check_runs_on, find_machine
-from tilewright.errors import InputError, PlanError
-from tilewright.hardware.catalog import AnyMachine
-from tilewright.hardware.machine import Machine, Record
-from tilewright.runtime.arrays import Device
-from tilewright.scalar.meaning import evaluate
-from tilewright.tiling.problem import Epilogue, Problem
-from tilewright.tiling.schedule import AnySchedule
-from tilewright.tiling.search import Decision
-
-
-class _Saved(Record, frozen=True):
-    """All else is derived again on loading."""
-
-    version: Literal[1]
-    problem: Problem
-    machine: AnyMachine
-    choices: dict[str, Any]
-
-
-def _try_out(epilogue: Epilogue) -> None:
-    """Fails if the expression names an operation or an input that does not exist."""
-    one = np.ones(1)
-    with np.errstate(all="ignore"):
-        evaluate(epilogue.expr, one, [one] * len(epilogue.tensors), range(epilogue.scalars))
+from tilewright.errors import InputError
+from tilewright.planning.search import Decision
+from tilewright.runtime import plans
 
 
 class Plan:
@@ -56,22 +32,12 @@ class Plan:
         return "\n".join(self._sources().values())
 
     def to_json(self) -> str:
-        schedule = self._schedule
-        saved = _Saved(1, schedule.problem, schedule.machine, msgspec.to_builtins(schedule.choices))  # type: ignore[arg-type]
-        return msgspec.json.format(msgspec.json.encode(saved)).decode()
+        return plans.to_json(self._decision)
 
     @staticmethod
     def from_json(text: str | bytes) -> Plan:
         """Loads a saved plan, and checks it again."""
-        try:
-            content = text.encode() if isinstance(text, str) else text
-            saved = msgspec.json.decode(content.removeprefix(BOM_UTF8), type=_Saved)
-            backend = backend_of(saved.machine)
-            choices = msgspec.convert(saved.choices, backend.CHOICES)
-            _try_out(saved.problem.epilogue)
-        except (msgspec.DecodeError, UnicodeError, AttributeError, TypeError, LookupError, RecursionError) as error:
-            raise InputError(f"this is not a whole version-1 plan, as Plan.to_json writes: {error}") from None
-        return Plan(Decision(backend.schedule(saved.problem, saved.machine, choices)))
+        return Plan(plans.from_json(text))
 
     def __repr__(self) -> str:
         return f"<Plan for {self._schedule.problem} on {self._schedule.machine.name}: {self._schedule.choices}>"
@@ -90,19 +56,16 @@ class Plan:
         return self._sources() | {"plan.json": self.to_json()}
 
     def _sources(self) -> dict[str, str]:
-        return dict(backend_of(self._schedule.machine).sources(self._schedule))
+        return dict(self._schedule.sources())
 
-    def _pinned(self, problem: Problem, name: MachineName | Machine, device: Device) -> AnySchedule:
-        """This plan's choices for another m or batch, checked against the machine that will run them."""
-        own, machine = self._schedule.problem, self._schedule.machine
-        if (type(own), own.extents[2:], own.dtype) != (type(problem), problem.extents[2:], problem.dtype):
-            raise PlanError(f"the plan is for {own}, not {problem}; only m and the batch may differ, so plan again")
-        check_runs_on(machine, device)
-        if name is not None or machine.kind == device.kind:
-            machine = find_machine(name, device)
-        if machine.kind != self._schedule.machine.kind:
-            raise PlanError(f"the plan is for {self._schedule.machine.name}, not {machine.name}; leave machine out")
-        try:
-            return backend_of(machine).schedule(problem, machine, self._schedule.choices)
-        except PlanError as reason:
-            raise PlanError(f"the plan is not legal for {problem} on {machine.name}: {reason}; plan again") from None
+    def _pin(self) -> Decision:
+        return self._decision
+
+
+def pin_of(plan: object) -> Decision | None:
+    """What a call's `plan` argument stands for."""
+    if plan is None:
+        return None
+    if not isinstance(plan, Plan):
+        raise InputError(f"plan={plan!r} must be a Plan, from tilewright.plan or Plan.from_json")
+    return plan._pin()

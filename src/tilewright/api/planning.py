@@ -6,17 +6,22 @@ from inspect import signature
 from math import prod
 from typing import Any
 
-from tilewright.api.call import describe, inspect, refuse_unhashable
 from tilewright.api.compile import compile, is_model_path
-from tilewright.api.lowering import Lowered
-from tilewright.api.machines import MachineName, backend_of, find_machine
-from tilewright.api.matmul import scalars_of
+from tilewright.api.conv2d import conv2d
+from tilewright.api.matmul import matmul
 from tilewright.api.plan import Plan
-from tilewright.api.workload import OPERATIONS, parse_workload
 from tilewright.errors import InputError
+from tilewright.frontends.eager.call import EagerCall, describe, inspect, refuse_unhashable
+from tilewright.frontends.eager.conv2d import CONV2D
+from tilewright.frontends.eager.lowering import Lowered
+from tilewright.frontends.eager.matmul import MATMUL, scalars_of
+from tilewright.frontends.workload import parse_workload
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.tensix import Tensix
-from tilewright.tiling.search import search
+from tilewright.planning.search import search
+from tilewright.runtime.machines import MachineName, backend_of, find_machine
+
+OPERATIONS: dict[Callable[..., Any], EagerCall] = {matmul: MATMUL, conv2d: CONV2D}
 
 
 def plan(
@@ -50,9 +55,7 @@ def plan(
     if dtype is not None and callable(workload):
         raise InputError(f"dtype={dtype!r} applies to workload strings and files; example operands bring their own")
     if is_module:
-        from tilewright.api.pytorch.backend import plan_module
-
-        return plan_module(workload, args, kwargs or {}, machine, overrides or {})
+        return _plan_module(workload, args, kwargs or {}, machine, overrides or {})
     if isinstance(workload, str):
         target = find_machine(machine)
         lowered = parse_workload(workload, target, dtype).lower()
@@ -63,16 +66,30 @@ def plan(
     return plan_lowered(lowered, target, overrides, tune)
 
 
+def _plan_module(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], machine: MachineName, overrides: Mapping[str, Any]
+) -> Plan:
+    from tilewright.api.model_plan import ModelPlan, SplitPlan
+    from tilewright.frontends.pytorch.backend import graphs_of
+
+    choices = {key: value for key, value in overrides.items() if key != "freeze"}
+    graphs = graphs_of(function, args, kwargs, freeze=bool(overrides.get("freeze")))
+    plans = [ModelPlan(graph, find_machine(machine, device), choices) for graph, device in graphs]
+    if not plans:
+        raise InputError(f"{function!r} does nothing with PyTorch tensors that could be planned")
+    return plans[0] if len(plans) == 1 else SplitPlan(plans)
+
+
 def plan_lowered(lowered: Lowered, machine: Machine, overrides: Mapping[str, Any] | None, tune: bool = False) -> Plan:
     if isinstance(machine, Tensix) and overrides and ("policy" in overrides or "dram" in overrides):
-        from tilewright.api.models.mesh import plan_product
+        from tilewright.api.mesh_plan import plan_product
 
         if tune:
             raise InputError("tune goes with neither policy nor dram; leave it out")
         return plan_product(lowered, machine, overrides)
     decision = search(backend_of(machine), lowered.problem, machine, overrides)
     if tune:
-        from tilewright.api.tuning import tuned
+        from tilewright.runtime.tuning import tuned
 
         decision = tuned(decision)
     return Plan(decision, runs=prod(extent for extent, _ in lowered.repeats))

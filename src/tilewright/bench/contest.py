@@ -7,19 +7,20 @@ from typing import Any, cast
 
 import numpy as np
 
-from tilewright.api.call import OUT
-from tilewright.api.machines import MachineName, check_runs_on, device_of
-from tilewright.api.packed import prepack
+import tilewright
 from tilewright.api.plan import Plan
-from tilewright.api.workload import Workload
+from tilewright.api.prepack import prepack
 from tilewright.bench import peers
 from tilewright.bench.reference import relative_error, tolerance
 from tilewright.errors import DeviceError, InputError
-from tilewright.program.simulated import SimulatedSchedule
+from tilewright.frontends.workload import Workload
+from tilewright.ops.contraction import OUT_SLOT, Contraction
+from tilewright.ops.conv import Conv
 from tilewright.runtime.arrays import HOST, aligned_bytes, array_over
+from tilewright.runtime.machines import MachineName, check_runs_on, device_of
 from tilewright.runtime.samples import POISON, check_fits_in_memory, check_has_work, normal_memory
+from tilewright.runtime.simulated import SimulatedSchedule
 from tilewright.runtime.timing import Stopwatch, host_stopwatch, interleaved_medians
-from tilewright.tiling.problem import Conv, Problem
 
 OURS = "Tilewright"
 PAUSE_SECONDS = 0.15  # OpenBLAS and OpenMP threads spin for about 0.1 s after a call
@@ -71,10 +72,11 @@ def contest(
     return Outcome(workload.name, problem.flops, plan.predicted_seconds, error, seconds)
 
 
-def _checked(name: str, problem: Problem, memories: Mapping[int, Any], out: Any) -> float:
+def _checked(name: str, problem: Contraction, memories: Mapping[int, Any], out: Any) -> float:
     """The error of `out`, which is shaped as the user sees it."""
     arrays = [
-        out.reshape(t.shape) if slot == OUT else array_over(memories[slot], t) for slot, t in enumerate(problem.tensors)
+        out.reshape(t.shape) if slot == OUT_SLOT else array_over(memories[slot], t)
+        for slot, t in enumerate(problem.tensors)
     ]
     error, limit = relative_error(problem, arrays), tolerance(problem) * (1 if name == OURS else 4)
     if not error <= limit:
@@ -87,22 +89,24 @@ def _from_torch(tensor: Any) -> Any:
 
 
 def _inputs(workload: Workload, view: Callable[[Any, Any], Any], memories: Any) -> list[Any]:
-    tensors = {0: workload.operands[0], 1: workload.operands[1], OUT + 1: workload.bias}
+    tensors = {0: workload.operands[0], 1: workload.operands[1], OUT_SLOT + 1: workload.bias}
     return [view(memories[slot], tensor) for slot, tensor in tensors.items() if tensor]
 
 
 def _on_host(
     workload: Workload, plan: Plan | None, machine: MachineName, prepacked: bool
 ) -> tuple[float, dict[str, Stopwatch]]:
-    problem = workload.lower().problem
-    memories = {slot: normal_memory(tensor, seed=slot) for slot, tensor in enumerate(problem.tensors) if slot != OUT}
+    problem = cast(Contraction, workload.lower().problem)
+    memories = {
+        slot: normal_memory(tensor, seed=slot) for slot, tensor in enumerate(problem.tensors) if slot != OUT_SLOT
+    }
     a, b, *bias = arrays = _inputs(workload, array_over, memories)
     weights = prepack(b, groups=workload.options.get("groups", 1), machine=machine) if prepacked else b
     options = {**workload.options, "bias": bias[0] if bias else None, "machine": machine, "plan": plan}
-    calls = {OURS: partial(workload.function, a, weights, **options)}
+    calls = {OURS: partial(getattr(tilewright, workload.call.name), a, weights, **options)}
     poisoned = aligned_bytes(len(problem.out.span))
     poisoned[:] = POISON
-    error = _checked(OURS, problem, memories, calls[OURS](out=array_over(poisoned, workload.lower().result)))
+    error = _checked(OURS, problem, memories, calls[OURS](out=array_over(poisoned, workload.lower().results[0])))
     if peer := peers.numpy_peer(workload):
         calls["NumPy"] = partial(peer, *arrays)
         _checked("NumPy", problem, memories, np.asarray(calls["NumPy"]()))
@@ -116,15 +120,15 @@ def _on_host(
 
 
 def _on_gpu(workload: Workload, plan: Plan) -> tuple[float, dict[str, Stopwatch]]:
-    from tilewright.backends.cuda.schedule import GpuSchedule
-    from tilewright.backends.cuda.testbed import Testbed
+    from tilewright.runtime.cuda.testbed import Testbed
 
-    problem = plan._schedule.problem
+    problem = cast(Contraction, plan._schedule.problem)
     bed = Testbed(problem, device=0)
-    ours = bed.calls(cast(GpuSchedule, plan._schedule))
-    bed.out.fill(POISON)
+    ours = bed.calls(plan._schedule)
+    (out,) = bed.outputs.values()
+    out.fill(POISON)
     ours[0]()
-    error = _checked(OURS, problem, bed.memories, array_over(bed.out.read(), problem.out))
+    error = _checked(OURS, problem, bed.memories, array_over(out.read(), problem.out))
     stopwatches = {OURS: bed.stopwatch(ours, plan.predicted_seconds)}
     if peer := peers.torch_peer(workload, on_gpu=True):
         cuda, name = peers.installed_torch().cuda, "cuDNN" if isinstance(problem, Conv) else "cuBLAS"

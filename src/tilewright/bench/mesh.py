@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from tilewright.api.models.mesh import MeshPlan
-from tilewright.backends.tensix.mesh.simulator.values import run_values
+from tilewright.api.mesh_plan import MeshPlan
 from tilewright.dtypes import EPSILON, DType
 from tilewright.errors import SimulationError
 from tilewright.graph.constants import value_of
-from tilewright.graph.nodes import Contraction
+from tilewright.graph.nodes import ContractionNode
+from tilewright.mesh.simulator.values import run_values
 from tilewright.scalar.meaning import evaluate
 
 if TYPE_CHECKING:
-    from tilewright.api.onnx.model import Model
+    from tilewright.api.model import Model
 
 _LIMIT = EPSILON[DType.bf16] ** 0.5  # half of the digits
 
@@ -49,7 +49,7 @@ def rehearse_model(model: "Model", inputs: Mapping[str, Any]) -> MeshOutcome:
 
 
 def rehearse_product(plan: MeshPlan) -> MeshOutcome:
-    node = cast(Contraction, plan._graph.nodes[0])
+    node = cast(ContractionNode, plan._graph.nodes[0])
     a = np.random.default_rng(0).standard_normal(node.a.shape).astype(node.a.dtype.numpy)
     b, *sides = (value_of(view).astype(np.float64) for view in (node.b.swap(), *node.operands))
     expected = evaluate(node.expr, a.astype(np.float64) @ b, sides)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.api.onnx.model import Model, input_layouts, open_sizes
+from tilewright.api.model import Model, input_layouts, open_sizes
 from tilewright.bench.contest import OURS, PAUSE_SECONDS
 from tilewright.dtypes import EPSILON, FLOATS, DType, parse_dtype
 from tilewright.errors import DeviceError

@@ -6,17 +6,17 @@ from functools import partial
 import numpy as np
 from msgspec.structs import replace
 
-from tilewright.api.machines import backend_of
-from tilewright.api.tuning import timer_for
 from tilewright.bench.contest import PAUSE_SECONDS
 from tilewright.dtypes import DType
 from tilewright.hardware.machine import Cpu, Machine
+from tilewright.ops.matmul import Matmul
+from tilewright.ops.tensor import Tensor
+from tilewright.planning.search import search
 from tilewright.runtime.arrays import array_over
+from tilewright.runtime.machines import backend_of
 from tilewright.runtime.samples import check_has_work, normal_memory
 from tilewright.runtime.timing import Stopwatch, host_stopwatch, interleaved_medians
-from tilewright.tiling.problem import Matmul
-from tilewright.tiling.search import search
-from tilewright.tiling.tensor import Tensor
+from tilewright.runtime.tuning import timer_for
 
 
 def _padded(tensor: Tensor, pad_bytes: int) -> Tensor:

@@ -6,11 +6,11 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, cast
 
-from tilewright.api.matmul import matmul
-from tilewright.api.workload import Workload
 from tilewright.dtypes import DType
-from tilewright.tiling.problem import Conv
-from tilewright.tiling.tensor import Tensor
+from tilewright.frontends.eager.matmul import MATMUL
+from tilewright.frontends.workload import Workload
+from tilewright.ops.conv import Conv
+from tilewright.ops.tensor import Tensor
 
 # Takes the two operands and the bias, if there is one.
 Peer = Callable[..., Any]
@@ -32,7 +32,7 @@ def torch_view(memory: Any, tensor: Tensor) -> Any:
 
 def numpy_peer(workload: Workload) -> Peer | None:
     a, b = workload.operands
-    is_plain = workload.function is matmul and not (workload.bias or workload.options) and a.dtype == b.dtype
+    is_plain = workload.call is MATMUL and not (workload.bias or workload.options) and a.dtype == b.dtype
     return (lambda a, b: a @ b) if is_plain and a.dtype in (DType.f32, DType.f64) else None
 
 
@@ -46,7 +46,7 @@ def torch_peer(workload: Workload, on_gpu: bool) -> Peer | None:
     functional, activation = torch.nn.functional, workload.options.get("activation")
     activations: dict[str | None, Peer] = {None: lambda x: x, "gelu_tanh": partial(functional.gelu, approximate="tanh")}
     activate = activations.get(activation) or getattr(functional, str(activation))
-    if workload.function is not matmul:
+    if workload.call is not MATMUL:
         return _convolution(workload, activate, on_gpu)
     out_dtype = workload.options.get("out_dtype") or a.dtype
     if out_dtype != a.dtype:

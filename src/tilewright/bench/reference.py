@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.dtypes import EPSILON, DType, accumulator
+from tilewright.ops.contraction import Contraction
+from tilewright.ops.conv import Conv
 from tilewright.scalar.meaning import evaluate
-from tilewright.tiling.problem import Conv, Problem
 
 _SAMPLES = 128  # along each of the result's two sides
 
@@ -18,7 +19,7 @@ def _sample(extent: int, seed: int) -> NDArray[np.int64]:
     return np.unique([0, extent - 1, *np.random.default_rng(seed).integers(extent, size=_SAMPLES)])
 
 
-def tolerance(problem: Problem) -> float:
+def tolerance(problem: Contraction) -> float:
     """One rounding of the result, and the drift of a long sum."""
     summed_in = DType.f16 if problem.precision == "tf32" else accumulator(problem.dtype)  # the same mantissa
     drift = 2 if problem.precision == "tf32" else 4 + problem.extents[3] ** 0.5
@@ -44,7 +45,7 @@ def _conv_sums(problem: Conv, images: NDArray[Any], filters: NDArray[Any]) -> tu
     return (n, slice(None), p, q), sums.reshape(len(n), -1)
 
 
-def relative_error(problem: Problem, arrays: Sequence[NDArray[Any]]) -> float:
+def relative_error(problem: Contraction, arrays: Sequence[NDArray[Any]]) -> float:
     """‖out − reference‖ / ‖reference‖ for arrays shaped as the problem's tensors; infinite if any is NaN.
 
     Operands are of size 1, so a smaller reference counts as 1: a lone sum may cancel, or an activation flatten it.

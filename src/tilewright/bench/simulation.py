@@ -4,17 +4,18 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-from tilewright.api.call import OUT
 from tilewright.bench.reference import relative_error
 from tilewright.errors import InputError, SimulationError
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.tensix import Tensix
-from tilewright.program.simulated import SimulatedSchedule, Timing
-from tilewright.program.trace import Trace
+from tilewright.ops.contraction import OUT_SLOT
+from tilewright.ops.matmul import Matmul
+from tilewright.ops.op import Op
+from tilewright.planning.schedule import AnySchedule
 from tilewright.runtime.arrays import array_over
 from tilewright.runtime.samples import POISON, check_fits_in_memory, check_has_work, normal_memory
-from tilewright.tiling.problem import Matmul, Problem
-from tilewright.tiling.schedule import AnySchedule
+from tilewright.runtime.simulated import SimulatedSchedule, Timing
+from tilewright.tile.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Rehearsal:
         }
 
 
-def refuse_early(problem: Problem, machine: Machine) -> None:
+def refuse_early(problem: Op, machine: Machine) -> None:
     """What is too large to simulate under any plan need not wait for Tensix's search, which is the slowest."""
     if isinstance(machine, Tensix) and isinstance(problem, Matmul):
         from tilewright.backends.tensix.group.simulation import check_products
@@ -59,7 +60,7 @@ def rehearse(schedule: AnySchedule, *, with_data: bool = True, traced: bool = Fa
         return Rehearsal(schedule, schedule.simulate(None, trace=trace), None)
     check_fits_in_memory(problem)
     memories = [normal_memory(tensor, seed) for seed, tensor in enumerate(problem.tensors)]
-    memories[OUT][:] = POISON
+    memories[OUT_SLOT][:] = POISON
     arrays = list(map(array_over, memories, problem.tensors))
     timing = schedule.simulate(arrays, trace=trace)
     error = relative_error(problem, arrays)

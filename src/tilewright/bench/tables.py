@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from tilewright.api.workload import CONV_OPTIONS, CONV_SIZES, parse_workload
 from tilewright.errors import InputError, unknown
+from tilewright.frontends.workload import CONV_OPTIONS, CONV_SIZES, parse_workload
 from tilewright.hardware.host import host_cpu
 
 _SUITES = Path(__file__).parent / "suites"

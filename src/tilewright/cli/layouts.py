@@ -56,7 +56,7 @@ def _collected_warnings() -> Iterator[list[warnings.WarningMessage]]:
 def _present(
     report: dict[str, Any],
     doubts: list[str],
-    draw: Callable[[], list[grids.Figure]],
+    draw: Callable[[], list[grids.Diagram]],
     files: tuple[Path | None, Path | None],
     picture: bool,
     as_json: bool,

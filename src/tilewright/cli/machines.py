@@ -4,9 +4,9 @@ from typing import Annotated
 
 from typer import Argument
 
-from tilewright.api.machines import best_device, find_machine
 from tilewright.cli import options as o
 from tilewright.hardware.catalog import machine_file, machine_names
+from tilewright.runtime.machines import best_device, find_machine
 
 
 def machines(

@@ -8,7 +8,7 @@ from tilewright.errors import InputError
 from tilewright.report.units import duration
 
 if TYPE_CHECKING:
-    from tilewright.api.models.mesh import MeshPlan
+    from tilewright.api.mesh_plan import MeshPlan
     from tilewright.bench.mesh import MeshOutcome
 
 

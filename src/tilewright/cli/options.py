@@ -11,14 +11,14 @@ from typing import Annotated, Any
 import msgspec
 from typer import Argument, Option
 
-from tilewright.api.machines import find_machine
 from tilewright.api.plan import Plan
 from tilewright.api.planning import plan_lowered
-from tilewright.api.workload import Workload, parse_workload
 from tilewright.errors import InputError
+from tilewright.frontends.workload import Workload, parse_workload
 from tilewright.hardware.catalog import read_toml
+from tilewright.ops.tensor import Tensor
 from tilewright.runtime.files import write_atomically
-from tilewright.tiling.tensor import Tensor
+from tilewright.runtime.machines import find_machine
 
 WorkloadText = Annotated[
     str,
@@ -49,7 +49,7 @@ class Request:
         workload = parse_workload(text, find_machine(self.machine), self.dtype)
         names = {"activation": self.activation, "precision": self.precision}
         options = {key: name.lower() for key, name in names.items() if name}
-        result = workload.lower().result
+        result = workload.lower().results[0]
         bias = Tensor.dense(result.dtype, [result.shape[1]]) if self.bias else None
         return replace(workload, options={**workload.options, **options}, bias=bias)
 

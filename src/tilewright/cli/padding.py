@@ -7,13 +7,13 @@ from rich.progress import track
 from rich.table import Table
 from typer import Argument, Option
 
-from tilewright.api.machines import find_machine
 from tilewright.api.padding import PaddingAdvice, advise_padding
 from tilewright.bench.padding import measure_padding
 from tilewright.bench.tables import is_workload, workloads_of
 from tilewright.cli import options as o
 from tilewright.hardware.machine import Cpu, Gpu
 from tilewright.report.units import duration
+from tilewright.runtime.machines import find_machine
 
 _TRIAL_BYTES = 128  # whole lines on every machine
 

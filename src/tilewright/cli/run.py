@@ -9,7 +9,6 @@ from rich.console import Console
 from typer import Option
 
 from tilewright.api.compile import is_model_path
-from tilewright.api.machines import device_of, find_machine
 from tilewright.api.plan import Plan
 from tilewright.bench.contest import Outcome, contest
 from tilewright.bench.peers import why_no_peer
@@ -17,9 +16,10 @@ from tilewright.bench.simulation import Rehearsal, refuse_early, rehearse
 from tilewright.cli import mesh, models
 from tilewright.cli import options as o
 from tilewright.errors import InputError
+from tilewright.planning.schedule import AnySchedule
 from tilewright.report.units import duration, flop_rate
-from tilewright.tiling.schedule import AnySchedule
-from tilewright.tiling.search import Decision
+from tilewright.runtime.machines import device_of, find_machine
+from tilewright.runtime.plans import pinned
 
 
 def run(
@@ -56,7 +56,7 @@ def run(
             return
         if pin:
             own = plan._schedule
-            plan = Plan(Decision(o.read_plan(pin)._pinned(own.problem, request.machine, device_of(own.machine))))
+            plan = Plan(pinned(o.read_plan(pin)._pin(), own.problem, request.machine, device_of(own.machine)))
         outcome = rehearse(plan._schedule, with_data=not timing_only, traced=bool(trace)) or contest(
             parsed, plan, request.machine, pinned=bool(fixed or tune or pin), prepacked=prepack
         )

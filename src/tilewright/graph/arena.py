@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tilewright.graph.nodes import Graph
 from tilewright.graph.views import Buffer
-from tilewright.tiling.tensor import round_up
+from tilewright.ops.tensor import round_up
 
 ALIGNMENT = 128  # a cache line on a GPU, and two on a CPU
 Lifetimes = Mapping[Buffer, range]

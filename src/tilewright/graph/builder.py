@@ -12,13 +12,13 @@ import numpy as np
 
 from tilewright.dtypes import FLOATS, DType, accumulator
 from tilewright.errors import InputError
-from tilewright.graph.constants import Constant, constant, folded, value_of
-from tilewright.graph.nodes import Contraction, Foreign, Graph, Map, Node
-from tilewright.graph.views import Buffer, View, memory_order
+from tilewright.graph.constants import constant, folded, value_of
+from tilewright.graph.nodes import ContractionNode, Foreign, Graph, Map, Node
+from tilewright.graph.views import Buffer, Constant, View, memory_order
+from tilewright.ops.conv import CHANNELS_LAST, Window
+from tilewright.ops.tensor import Tensor, merge_axes
 from tilewright.scalar.expr import ACC, Expr, apply, const, integer, tensor
 from tilewright.scalar.kinds import settle
-from tilewright.tiling.problem import CHANNELS_LAST, Window
-from tilewright.tiling.tensor import Tensor, merge_axes
 
 Operand: TypeAlias = View | float
 FEW_CHANNELS = 4  # back ends have their own way with a photograph's channels, whatever its layout
@@ -228,7 +228,7 @@ class Builder:
             pair = batch if len(batch) == 2 else (prod(runs[:-1]), runs[-1])
             a, b = self.reshape(a, (*pair, m, k)), self.reshape(b, (*pair, n, k))
         out = self.new(dtype, (*a.shape[:3], n))
-        self.nodes.append(Contraction(self.name, out, ACC, (), a, b, precision=self._precision(a)))
+        self.nodes.append(ContractionNode(self.name, out, ACC, (), a, b, precision=self._precision(a)))
         return self.reshape(out, (*batch, m, n))
 
     def conv(self, x: View, w: View, windows: Sequence[Window], groups: int = 1) -> View:
@@ -252,7 +252,7 @@ class Builder:
             x = self.copy(x, CHANNELS_LAST)
         out = self.new(x.dtype, (x.shape[0], w.shape[0], *positions), CHANNELS_LAST)
         self.nodes.append(
-            Contraction(self.name, out, ACC, (), x, w, (vertical, horizontal), groups, self._precision(x))
+            ContractionNode(self.name, out, ACC, (), x, w, (vertical, horizontal), groups, self._precision(x))
         )
         return out
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from hashlib import blake2b
-from secrets import token_bytes
 from typing import Any
 
 import numpy as np
@@ -14,21 +13,19 @@ from numpy.typing import NDArray
 
 from tilewright.dtypes import FLOATS, DType, parse_dtype
 from tilewright.graph.nodes import Map
-from tilewright.graph.views import Buffer, View
+from tilewright.graph.views import Buffer, Constant, View
+from tilewright.ops.tensor import Tensor
 from tilewright.scalar.expr import READS, REDUCTIONS, Expr, fold
 from tilewright.scalar.meaning import OPERATIONS
-from tilewright.tiling.tensor import Tensor
 
 _SMALL_BYTES = 1 << 16  # such values are named by their content, and kept once computed
 Values = dict[Buffer, NDArray[Any]]
 
 
 @dataclass(eq=False)
-class Constant:
-    """A buffer's elements: what `load` gives, or else what the `recipe` writes. Equal keys mean equal elements."""
+class Folded(Constant):
+    """Until it has a `load`, its elements are what the `recipe` writes."""
 
-    key: bytes = field(default_factory=lambda: token_bytes(16))
-    load: Callable[[], NDArray[Any]] | None = None
     recipe: Sequence[Map] = ()
 
 
@@ -51,7 +48,7 @@ def folded(recipe: Sequence[Map]) -> Constant:
         return (view.buffer.constant and view.buffer.constant.key, view.dtype, *view[1:])
 
     steps = [(step.expr, step.row_axes, *map(describe, (step.out, *step.operands))) for step in recipe]
-    return Constant(_digest(repr(steps).encode()), recipe=recipe)
+    return Folded(_digest(repr(steps).encode()), recipe=recipe)
 
 
 def array_of(view: View, elements: NDArray[Any]) -> NDArray[Any]:
@@ -66,7 +63,7 @@ def elements_of(buffer: Buffer, values: Values | None = None) -> NDArray[Any]:
     assert known is not None
     if buffer not in values:
         values[buffer] = elements = known.load() if known.load else np.zeros(buffer.size, buffer.dtype.numpy)
-        for step in () if known.load else known.recipe:
+        for step in known.recipe if isinstance(known, Folded) and not known.load else ():
             run_map(step, array_of(step.out, elements), [value_of(view, values) for view in step.operands])
         if buffer.nbytes <= _SMALL_BYTES:
             known.load = elements.view

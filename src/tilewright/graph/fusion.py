@@ -10,11 +10,11 @@ from functools import lru_cache
 from typing import TypeVar
 
 from tilewright.dtypes import FLOATS, DType
-from tilewright.graph.nodes import Contraction, Graph, Map, Node
+from tilewright.graph.nodes import ContractionNode, Graph, Map, Node
 from tilewright.graph.views import Buffer, View, memory_order
 from tilewright.scalar.expr import REMEMBERED, Expr, fold, nodes, renumber, substitute, tensor
 
-Producer = TypeVar("Producer", Map, Contraction)
+Producer = TypeVar("Producer", Map, ContractionNode)
 _MOST_OPERANDS, _MOST_TERMS, _MOST_DEPTH = 16, 4096, 96
 _CHEAP_TERMS = 12  # so few may be computed again for each element that they are broadcast to
 _COSTLY = {"exp", "log", "pow", "sin", "cos", "tanh", "erf", "sigmoid", "sqrt", "div", "quotient", "remainder"}
@@ -35,7 +35,7 @@ def _checked(fused: Producer, between: View) -> Producer | None:
     return fused if keeps_precision and len(fused.operands) <= _MOST_OPERANDS and _is_modest(fused.expr) else None
 
 
-def _slots(producer: Map | Contraction, consumer: Map) -> list[int] | None:
+def _slots(producer: Map | ContractionNode, consumer: Map) -> list[int] | None:
     """Which of the consumer's operands the producer writes. None if they must pass through memory."""
     slots = [slot for slot, view in enumerate(consumer.operands) if view.buffer is producer.out.buffer]
     is_gathered = any(consumer.operands[slot].rank > consumer.out.rank for slot in slots)
@@ -110,7 +110,7 @@ def absorb(producer: Producer, consumer: Map) -> Producer | None:
 
 def _as_epilogue(producer: Node, consumer: Map) -> Node | None:
     """Only what the contraction kernels do at full speed: reals, vectors, and one tensor laid out like the output."""
-    if not isinstance(producer, Contraction) or not (fused := absorb(producer, consumer)):
+    if not isinstance(producer, ContractionNode) or not (fused := absorb(producer, consumer)):
         return None
     allowed = FLOATS if producer.a.dtype is DType.f64 else [dtype for dtype in FLOATS if dtype is not DType.f64]
     if any(view.dtype not in allowed for view in (fused.out, *fused.operands)):

@@ -1,4 +1,4 @@
-"""The graph: a list of nodes in the order in which they run. Each is one launch."""
+"""The graph: a list of nodes in the order in which they run."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
 
 from tilewright.graph.views import Buffer, View
+from tilewright.ops.contraction import Epilogue
+from tilewright.ops.conv import Conv, Window
+from tilewright.ops.matmul import Matmul
+from tilewright.ops.sweep import Sweep
 from tilewright.scalar.expr import READS, Expr, nodes, renumber
-from tilewright.tiling.problem import Conv, Epilogue, Matmul, Problem, Window
-from tilewright.tiling.sweep import Sweep
 
 Remap: TypeAlias = Callable[[View], View]
 
@@ -57,7 +59,7 @@ class Map(Computation):
 
 
 @dataclass(frozen=True, eq=False)
-class Contraction(Computation):
+class ContractionNode(Computation):
     """A `Conv` if it has `windows`, and otherwise a `Matmul`. The expression is its epilogue."""
 
     a: View
@@ -93,7 +95,7 @@ class Contraction(Computation):
         return vector.unsqueeze(*(axis for axis in range(4) if axis != self.column_axis)).broadcast(self.out.shape)
 
     @property
-    def problem(self) -> Problem:
+    def problem(self) -> Matmul | Conv:
         epilogue = Epilogue(self.expr, tuple(view.tensor for view in self.operands))
         common = (self.a.tensor, self.b.tensor, self.out.tensor, epilogue, self.precision)
         return Conv(*common, *self.windows, self.groups) if self.windows else Matmul(*common)
@@ -117,7 +119,7 @@ class Foreign:
         return replace(self, reads=tuple(map(remap, self.reads)))
 
 
-Node: TypeAlias = Map | Contraction | Foreign
+Node: TypeAlias = Map | ContractionNode | Foreign
 
 
 @dataclass(frozen=True)

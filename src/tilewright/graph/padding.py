@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tilewright.graph.builder import FEW_CHANNELS
-from tilewright.graph.nodes import Contraction, Graph, relocated
+from tilewright.graph.nodes import ContractionNode, Graph, relocated
 from tilewright.graph.views import Buffer, View
 from tilewright.hardware.machine import Machine
-from tilewright.tiling.padding import Pitch, preferred_pitch
-from tilewright.tiling.tensor import ceil_div
+from tilewright.ops.tensor import ceil_div
+from tilewright.planning.padding import Pitch, preferred_pitch
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Padding:
     obstacle: str | None = None
 
 
-def _rows(node: Contraction) -> Iterator[tuple[View, int]]:
+def _rows(node: ContractionNode) -> Iterator[tuple[View, int]]:
     """Each operand that is read in dense rows, and the pitch that those have now."""
     if node.windows:
         pitch = min((stride for axis, stride in enumerate(node.a.strides) if stride and axis != 1), default=0)
@@ -39,7 +39,7 @@ def pad_rows(graph: Graph, machine: Machine) -> tuple[Graph, list[Padding]]:
     users, fixed, nodes = graph.users(), graph.fixed, list(graph.nodes)
     paddings: dict[Buffer, Padding] = {}
     for consumer in graph.nodes:
-        if not isinstance(consumer, Contraction):
+        if not isinstance(consumer, ContractionNode):
             continue
         for operand, row in _rows(consumer):
             buffer, (_, m, n, _) = operand.buffer, consumer.problem.extents

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from math import gcd, prod
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from secrets import token_bytes
+from typing import Any, NamedTuple, TypeAlias
+
+from numpy.typing import NDArray
 
 from tilewright.dtypes import DType
 from tilewright.errors import InputError
-from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor, merge_axes
-
-if TYPE_CHECKING:
-    from tilewright.graph.constants import Constant
+from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor, merge_axes
 
 Sizes: TypeAlias = Sequence[int]  # an operator's extents, strides or axes
+
+
+@dataclass(eq=False)
+class Constant:
+    """A buffer's elements, as `load` gives them. Equal keys mean equal elements."""
+
+    key: bytes = field(default_factory=lambda: token_bytes(16))
+    load: Callable[[], NDArray[Any]] | None = None
 
 
 @dataclass(eq=False)

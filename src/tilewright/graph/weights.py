@@ -5,19 +5,19 @@ from dataclasses import replace
 
 from tilewright.dtypes import accumulator
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Contraction, Graph, Node, relocated
+from tilewright.graph.nodes import ContractionNode, Graph, Node, relocated
 from tilewright.graph.operators import along
 from tilewright.graph.views import View, memory_order
+from tilewright.ops.tensor import MAX_ALIGNMENT
 from tilewright.scalar.expr import ACC, Expr, apply, const, nodes, substitute, tensor
-from tilewright.tiling.tensor import MAX_ALIGNMENT
 
 
-def _constant_vectors(node: Contraction) -> dict[Expr, View]:
+def _constant_vectors(node: ContractionNode) -> dict[Expr, View]:
     vectors = {tensor(slot): node.per_column(side) for slot, side in enumerate(node.operands) if side.is_constant}
     return {leaf: vector for leaf, vector in vectors.items() if vector}
 
 
-def _affine_start(node: Contraction, vectors: dict[Expr, View]) -> tuple[Expr, Expr]:
+def _affine_start(node: ContractionNode, vectors: dict[Expr, View]) -> tuple[Expr, Expr]:
     """The largest part of the epilogue that is `scale` · sum + a constant, and through which alone the sum is used."""
     terms, part, scale = nodes(node.expr), ACC, const(1)
     while len(users := [term for term in terms if part in term.args]) == 1:
@@ -32,7 +32,7 @@ def _affine_start(node: Contraction, vectors: dict[Expr, View]) -> tuple[Expr, E
 
 
 def _fold_scale(node: Node) -> Node:
-    if not isinstance(node, Contraction) or not node.b.is_constant:
+    if not isinstance(node, ContractionNode) or not node.b.is_constant:
         return node
     vectors = _constant_vectors(node)
     part, scale = _affine_start(node, vectors)
@@ -60,7 +60,7 @@ def fold_scales(graph: Graph) -> Graph:
     return replace(graph, nodes=[_fold_scale(node) for node in graph.nodes])
 
 
-def _joined(products: list[Contraction]) -> Contraction:
+def _joined(products: list[ContractionNode]) -> ContractionNode:
     g, first = Builder(), products[0]
     g.name = " + ".join(product.name for product in products)
     b = g.concat([product.b for product in products], first.weight_axis)
@@ -77,7 +77,7 @@ def merge_products(graph: Graph) -> Graph:
     alike: dict[object, list[int]] = defaultdict(list)
     for position, node in work.items():
         if (
-            isinstance(node, Contraction)
+            isinstance(node, ContractionNode)
             and node.b.is_constant
             and node.groups == 1
             and len(_constant_vectors(node)) == len(node.operands)
@@ -88,7 +88,7 @@ def merge_products(graph: Graph) -> Graph:
             types = tuple(view.dtype for view in (node.b, node.out, *node.operands))
             alike[node.a, node.b.without([node.weight_axis]).shape, node.windows, node.expr, types].append(position)
     for positions in (positions for positions in alike.values() if len(positions) > 1):
-        products = [node for position in positions if isinstance(node := work[position], Contraction)]
+        products = [node for position in positions if isinstance(node := work[position], ContractionNode)]
         whole, start = _joined(products), 0
         changed: dict[int, Node | None] = {}
         for position, product in zip(positions, products, strict=True):

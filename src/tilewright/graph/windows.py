@@ -13,10 +13,10 @@ from tilewright.graph.builder import Builder, full
 from tilewright.graph.constants import constant
 from tilewright.graph.operators import affine, along, pad, take, wide
 from tilewright.graph.views import View
+from tilewright.ops.conv import Window
+from tilewright.ops.tensor import ceil_div
 from tilewright.scalar.expr import Expr
 from tilewright.scalar.functions import select
-from tilewright.tiling.problem import Window
-from tilewright.tiling.tensor import ceil_div
 
 
 def _taps(window: Window, extent: int, taps: int, ceil_mode: bool) -> NDArray[Any]:

@@ -1,5 +1,6 @@
 """Layouts: functions from coordinates to offsets, in CuTe's notation and under its names."""
 
+from tilewright.layout import parser, pictures  # noqa: F401  # they give layouts `parse` and their drawings
 from tilewright.layout.algebra import coalesce, complement, composition, cosize, left_inverse, right_inverse, size
 from tilewright.layout.banks import bank_conflicts, find_padding, find_swizzle
 from tilewright.layout.core import Layout

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import singledispatch
 from math import prod
 from operator import index as exact_int
 from typing import TYPE_CHECKING, Any, TypeAlias, overload
@@ -14,8 +15,6 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from tilewright.layout.swizzle import SwizzledLayout
-
 IntTuple: TypeAlias = "int | tuple[IntTuple, ...]"
 Coordinate: TypeAlias = "int | tuple[Coordinate, ...] | None"
 Leaf: TypeAlias = tuple[int, int]
@@ -25,6 +24,19 @@ MAX_DEPTH = 32
 
 class LayoutWarning(UserWarning):
     """C++ accepts this, and so do we, but it is unlikely to be what was meant."""
+
+
+# The parser and the pictures are built on layouts, so they register themselves here when the package is imported.
+@singledispatch
+def read(value: Any) -> Any:
+    """The value that text stands for. Anything else is itself."""
+    return value
+
+
+@singledispatch
+def notebook_svg(value: Any) -> str | None:
+    """None makes a notebook show the value's text."""
+    return None
 
 
 def integer(value: Any, role: str) -> int:
@@ -116,11 +128,10 @@ class Layout:
         _set(self, "stride", strides)
 
     @staticmethod
-    def parse(text: str) -> Layout | SwizzledLayout:
-        """Reads `(2,4):(1,2)`, what CuTe prints, C++ types and calls, and expressions in the algebra."""
-        from tilewright.layout.parser import parse_layout
-
-        return parse_layout(text)
+    def parse(text: str) -> Any:
+        """A layout, perhaps swizzled, from `(2,4):(1,2)`, what CuTe prints, C++, or an expression in the algebra."""
+        value = read.dispatch(str)(text)
+        return value if hasattr(value, "swizzle") else as_layout(value)
 
     @staticmethod
     def from_offsets(offsets: Iterable[int]) -> Layout:
@@ -210,8 +221,6 @@ class Layout:
         return f"Layout({self.shape}, {self.stride})"
 
     def _repr_svg_(self) -> str | None:
-        from tilewright.layout.pictures import notebook_svg
-
         return notebook_svg(self)
 
 

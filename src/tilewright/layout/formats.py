@@ -21,7 +21,7 @@ FRACTAL_ROWS = 16
 
 
 @dataclass(frozen=True)
-class Format:
+class StorageFormat:
     """`stored` lists the axes slowest first. C1 and C0 are the two halves of a blocked axis, and * joins axes."""
 
     logical: str
@@ -29,12 +29,12 @@ class Format:
 
 
 FORMATS = {
-    "NCHW": Format("NCHW", "N C H W"),
-    "NHWC": Format("NCHW", "N H W C"),
-    "NC1HWC0": Format("NCHW", "N C1 H W C0"),
-    "NDC1HWC0": Format("NCDHW", "N D C1 H W C0"),
-    "FRACTAL_Z": Format("OIHW", "I1*H*W O1 O0 I0"),
-    "FRACTAL_Z_3D": Format("OIDHW", "D*I1*H*W O1 O0 I0"),
+    "NCHW": StorageFormat("NCHW", "N C H W"),
+    "NHWC": StorageFormat("NCHW", "N H W C"),
+    "NC1HWC0": StorageFormat("NCHW", "N C1 H W C0"),
+    "NDC1HWC0": StorageFormat("NCDHW", "N D C1 H W C0"),
+    "FRACTAL_Z": StorageFormat("OIHW", "I1*H*W O1 O0 I0"),
+    "FRACTAL_Z_3D": StorageFormat("OIDHW", "D*I1*H*W O1 O0 I0"),
 }
 
 

@@ -30,7 +30,7 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class Figure:
+class Diagram:
     """Each grid with the row and column of its first cell."""
 
     title: str
@@ -57,7 +57,7 @@ def _text_grid(grid: Grid, coloured: bool, width: int) -> Iterator[str]:
             yield f"{number:>{margin}} |" + "".join(map(paint, row[start : start + fit]))
 
 
-def to_text(figures: Sequence[Figure], coloured: bool, width: int) -> str:
+def to_text(figures: Sequence[Diagram], coloured: bool, width: int) -> str:
     blocks = []
     for figure in figures:
         blocks += [figure.title] if len(figures) > 1 else []
@@ -75,7 +75,7 @@ class Mark(NamedTuple):
     is_title: bool = False
 
 
-def _marks(figures: Sequence[Figure]) -> list[Mark]:
+def _marks(figures: Sequence[Diagram]) -> list[Mark]:
     """The figures, one under another."""
     marks: list[Mark] = []
     for figure in figures:
@@ -96,7 +96,7 @@ def _longest_label(marks: Sequence[Mark]) -> int:
     return max(len(line) for mark in marks if not mark.is_title for line in mark.lines)
 
 
-def to_svg(figures: Sequence[Figure]) -> str:
+def to_svg(figures: Sequence[Diagram]) -> str:
     marks = _marks(figures)
     wide, high = max(30, 7 * _longest_label(marks) + 6), 30
     width = 8 + max(mark.x * wide + (8 * len(mark.lines[0]) if mark.is_title else wide) for mark in marks)
@@ -122,7 +122,7 @@ def to_svg(figures: Sequence[Figure]) -> str:
     return "\n".join([*parts, "</svg>\n"])
 
 
-def to_latex(figures: Sequence[Figure]) -> str:
+def to_latex(figures: Sequence[Diagram]) -> str:
     """A whole document, in TikZ."""
     marks = _marks(figures)
     # TeX refuses any length over 575 cm.

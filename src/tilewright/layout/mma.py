@@ -23,8 +23,10 @@ from tilewright.layout.core import (
     concatenate,
     from_leaves,
     integer,
+    notebook_svg,
     offset_of,
     padded,
+    read,
     round_up,
     show,
 )
@@ -39,12 +41,6 @@ LayoutLike: TypeAlias = Layout | str | int | Sequence[Any]
 Permutation: TypeAlias = Layout | str | int | Sequence[Layout | str | int | None] | None
 
 
-def _read(value: Any) -> Any:
-    from tilewright.layout.parser import evaluate
-
-    return evaluate(value) if isinstance(value, str) else value
-
-
 def _three_modes(value: LayoutLike | None, role: str) -> Layout:
     layout = padded(as_layout(1 if value is None else value), 3)
     if len(layout.modes) > 3 or not 0 < size(layout) <= MAX_THREADS:
@@ -56,12 +52,12 @@ def _three_modes(value: LayoutLike | None, role: str) -> Layout:
 
 def _entries(permutation: Permutation) -> tuple[Layout | None, ...]:
     """One bijection or None for each axis. A bare layout applies to M alone, as in C++."""
-    given = _read(permutation)
+    given = read(permutation)
     given = list(given) if isinstance(given, tuple | list) else [given]
     if len(given) > 3:
         raise InputError(f"permutation {show(given)} has {len(given)} entries; give one each for M, N and K")
     entries: list[Layout | None] = [None] * 3
-    for axis, entry in enumerate(map(_read, given)):
+    for axis, entry in enumerate(map(read, given)):
         if entry is not None:
             entries[axis] = layout = Layout(entry, 1) if isinstance(entry, int) else as_layout(entry)
             if (reached := size(right_inverse(layout))) != size(layout):
@@ -89,7 +85,7 @@ class TiledMMA:
     permutation: tuple[Layout | None, ...]
 
     def __init__(self, atom: Atom | str, atom_layout: LayoutLike | None = None, permutation: Permutation = None):
-        atom = find_atom(atom) if isinstance(atom, str) and atom.isidentifier() else _read(atom)
+        atom = find_atom(atom) if isinstance(atom, str) and atom.isidentifier() else read(atom)
         if not isinstance(atom, Atom):
             raise InputError(f"the atom must be a name such as SM80_16x8x16_F32F16F16F32_TN, not {show(atom)}")
         object.__setattr__(self, "atom", atom)
@@ -108,7 +104,7 @@ class TiledMMA:
     @staticmethod
     def parse(text: str) -> TiledMMA:
         """Reads a `make_tiled_mma(...)` call, a `TiledMMA<...>` type, or an atom's name."""
-        value = _read(text)
+        value = read(text)
         return value if isinstance(value, TiledMMA) else TiledMMA(value)
 
     @staticmethod
@@ -267,8 +263,6 @@ class TiledMMA:
         return f"TiledMMA({self.atom.name!r}, {str(self.atom_layout)!r}, {show(self.permutation)!r})"
 
     def _repr_svg_(self) -> str | None:
-        from tilewright.layout.pictures import notebook_svg
-
         return notebook_svg(self)
 
 

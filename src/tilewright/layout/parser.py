@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from tilewright.errors import InputError
 from tilewright.layout import vocabulary
-from tilewright.layout.core import MAX_DEPTH, Layout, as_layout, integer, quotient
+from tilewright.layout.core import MAX_DEPTH, Layout, integer, quotient, read
 from tilewright.layout.swizzle import SwizzledLayout
 
 MAX_CHARACTERS = 20_000
@@ -182,7 +182,7 @@ class _Parser:
             raise self.expected("a number, a tuple or a name")
         self.position += 1
         if token.kind == "pointer":
-            return vocabulary.Pointer(int(re.findall("[0-9]+", token.text)[0]))
+            return vocabulary.SmemPointer(int(re.findall("[0-9]+", token.text)[0]))
         if token.kind == "integer":
             self.bracketed("{")
             # More digits than these are over the limit anyway, and slow to convert.
@@ -206,6 +206,7 @@ def _calculate(operation: Callable[[int, int], int], *operands: Any) -> int:
     return operation(left, right)
 
 
+@read.register(str)
 def evaluate(text: str) -> Any:
     """The value of the last statement: an integer, tuple, layout, swizzle, atom or TiledMMA, or None for `_`."""
     if not isinstance(text, str):
@@ -213,8 +214,3 @@ def evaluate(text: str) -> Any:
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"the expression has {len(text)} characters; the limit is {MAX_CHARACTERS}")
     return _Parser(text).program()
-
-
-def parse_layout(text: str) -> Layout | SwizzledLayout:
-    value = evaluate(text)
-    return value if isinstance(value, SwizzledLayout) else as_layout(value)

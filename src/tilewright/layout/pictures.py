@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from tilewright.errors import InputError
 from tilewright.layout.algebra import size
-from tilewright.layout.core import Layout
-from tilewright.layout.grids import GREY, PALETTE, Cell, Figure, Grid, to_svg
+from tilewright.layout.core import Layout, notebook_svg
+from tilewright.layout.grids import GREY, PALETTE, Cell, Diagram, Grid, to_svg
 from tilewright.layout.mma import AXES, OPERAND_AXES, TiledMMA
 from tilewright.layout.swizzle import SwizzledLayout
 
@@ -22,7 +22,7 @@ def _check_readable(what: str, rows: int, columns: int) -> None:
         )
 
 
-def layout_figures(layout: Layout | SwizzledLayout) -> list[Figure]:
+def layout_figures(layout: Layout | SwizzledLayout) -> list[Diagram]:
     """The first mode runs down and the others across; a lone mode runs across."""
     shape = Layout(layout.shape)
     height = size(shape[0]) if len(shape.modes) > 1 else 1
@@ -30,7 +30,7 @@ def layout_figures(layout: Layout | SwizzledLayout) -> list[Figure]:
     # Under a swizzle, a colour follows the pieces that it moves.
     piece = layout.swizzle.base if isinstance(layout, SwizzledLayout) else 0
     cells = [Cell((str(offset),), PALETTE[(offset >> piece) % 8]) for offset in layout.offsets().tolist()]
-    return [Figure(str(layout), [(0, 0, Grid("", [cells[row::height] for row in range(height)]))])]
+    return [Diagram(str(layout), [(0, 0, Grid("", [cells[row::height] for row in range(height)]))])]
 
 
 def _operand_grid(mma: TiledMMA, operand: str, extents: Sequence[int]) -> Grid:
@@ -52,7 +52,7 @@ def _operand_grid(mma: TiledMMA, operand: str, extents: Sequence[int]) -> Grid:
     return Grid(f"{operand} ({AXES[first]} x {AXES[second]}){', shared' if in_shared_memory else ''}", cells)
 
 
-def mma_figures(mma: TiledMMA) -> list[Figure]:
+def mma_figures(mma: TiledMMA) -> list[Diagram]:
     """A to the left of C and B above it: before and after the permutation, if that moves anything."""
     extents = (*mma.whole_tiles("C"), mma.whole_tiles("A")[1])
 
@@ -63,13 +63,13 @@ def mma_figures(mma: TiledMMA) -> list[Figure]:
 
     after, before = grids(mma), grids(TiledMMA(mma.atom, mma.atom_layout))
     if after == before:
-        return [Figure(mma.atom.name, after)]
-    return [Figure("Before the permutation", before), Figure("After the permutation", after)]
+        return [Diagram(mma.atom.name, after)]
+    return [Diagram("Before the permutation", before), Diagram("After the permutation", after)]
 
 
-def notebook_svg(value: Layout | SwizzledLayout | TiledMMA) -> str | None:
-    """None, for a value too large to draw, makes a notebook show its text."""
+@notebook_svg.register
+def _notebook_svg(value: Layout | SwizzledLayout | TiledMMA) -> str | None:
     try:
         return to_svg(mma_figures(value) if isinstance(value, TiledMMA) else layout_figures(value))
-    except InputError:
+    except InputError:  # it is too large to draw
         return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeVar
 
 from tilewright.errors import InputError
-from tilewright.layout.core import Coordinate, IntTuple, Layout, integer, span
+from tilewright.layout.core import Coordinate, IntTuple, Layout, integer, notebook_svg, span
 
 if TYPE_CHECKING:
     import numpy as np
@@ -85,6 +85,4 @@ class SwizzledLayout:
         return f"{self.swizzle} o {self.offset} o {self.layout}"
 
     def _repr_svg_(self) -> str | None:
-        from tilewright.layout.pictures import notebook_svg
-
         return notebook_svg(self)

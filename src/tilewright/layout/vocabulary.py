@@ -19,7 +19,7 @@ from tilewright.layout.swizzle import Swizzle, SwizzledLayout
 
 
 @dataclass(frozen=True)
-class Pointer:
+class SmemPointer:
     """CuTe's `smem_ptr[16b]`, which marks a swizzle of byte addresses over elements of that many bits."""
 
     bits: int
@@ -29,7 +29,7 @@ class Pointer:
 class Shifted:
     """The `offset o layout` that follows a swizzle."""
 
-    offset: int | Pointer
+    offset: int | SmemPointer
     layout: Layout
 
 
@@ -68,7 +68,7 @@ def make_layout(first: Any, *rest: Any) -> Layout:
 def _swizzled(swizzle: Any, offset: Any, layout: Any) -> SwizzledLayout:
     if not isinstance(swizzle, Swizzle):
         raise InputError(f"expected a swizzle such as Sw<3,3,3>, not {show(swizzle)}")
-    if not isinstance(offset, Pointer):
+    if not isinstance(offset, SmemPointer):
         return SwizzledLayout(swizzle, as_layout(layout), integer(offset, "the offset"))
     if offset.bits.bit_count() != 1:
         raise InputError(f"an element of {offset.bits} bits must be a power of two wide")
@@ -79,7 +79,7 @@ def compose(outer: Any, inner: Any) -> Any:
     """`outer o inner`."""
     if isinstance(inner, Shifted):
         return _swizzled(outer, inner.offset, inner.layout)
-    if isinstance(outer, int | Pointer):
+    if isinstance(outer, int | SmemPointer):
         return Shifted(outer, as_layout(inner))
     return algebra.composition(outer, inner)
 
@@ -94,7 +94,7 @@ def _wgmma_tile(major: str, row_bytes: int, element: Any) -> SwizzledLayout:
         raise InputError(f"the element type must be one of {', '.join(_ELEMENT_BITS)}, not {show(element)}")
     row = row_bytes * 8 // bits
     layout = Layout((8, row), (row, 1)) if major == "K" else Layout((row, 8), (1, row))
-    return _swizzled(Swizzle(row_bytes.bit_length() - 5, 4, 3), Pointer(bits), layout)
+    return _swizzled(Swizzle(row_bytes.bit_length() - 5, 4, 3), SmemPointer(bits), layout)
 
 
 def _atom(atom: Any) -> Atom:

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from math import floor, log10
 from typing import NamedTuple
 
+from tilewright.ops.contraction import Contraction
+from tilewright.ops.tensor import ceil_div
+from tilewright.planning.schedule import AnySchedule
+from tilewright.planning.search import Decision
 from tilewright.report.drawing import WIDTH, Box, Figure, Label, Line, Span, lanes
 from tilewright.report.maps import buffer_rows, timeline_rows
 from tilewright.report.text import differences
 from tilewright.report.units import duration, flop_rate
-from tilewright.tiling.schedule import AnySchedule
-from tilewright.tiling.search import Decision
-from tilewright.tiling.tensor import ceil_div
 
 _MOST_TILES_DOWN, _MOST_TILES_ACROSS = 40, 60
 MOST_CANDIDATES = 12
@@ -72,7 +73,7 @@ def limits(schedule: AnySchedule) -> Figure:
 def roofline_of(works: Sequence[Work], peak: float, bandwidth: float, caption: str) -> Figure:
     working = [each for each in works if each.flops and each.nbytes]
     figure = Figure("Roofline", 270, caption)
-    if not working:
+    if not (working and peak):
         return figure
     points = [(each.flops / each.nbytes, each.flops / each.seconds) for each in working]
     ridge = peak / bandwidth
@@ -128,10 +129,10 @@ def rivals(decision: Decision) -> Figure:
 
 
 def decision_figures(decision: Decision) -> list[Figure]:
-    schedule = decision.schedule
-    _, m, n, _ = schedule.problem.extents
+    schedule, op = decision.schedule, decision.schedule.problem
+    tile = schedule.output_tile
     return [
-        tiling_of(m, n, schedule.output_tile),
+        *([tiling_of(*op.extents[1:3], tile)] if tile and isinstance(op, Contraction) else []),
         buffers(schedule),
         timeline(schedule),
         roofline([schedule]),

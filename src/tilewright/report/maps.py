@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from functools import lru_cache
 
-from tilewright.program.simulated import SimulatedSchedule
-from tilewright.program.trace import Trace
+from tilewright.planning.schedule import AnySchedule
 from tilewright.report.drawing import Rows, Span
 from tilewright.report.units import duration
-from tilewright.tiling.parts import Ring, Tile
-from tilewright.tiling.schedule import AnySchedule
+from tilewright.runtime.simulated import SimulatedSchedule
+from tilewright.tile.parts import Ring, Tile
+from tilewright.tile.trace import Trace
 
 _MOST_IN_TRACK, _MOST_IN_ALL = 200, 40_000
 FREE = "free"

@@ -3,43 +3,39 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from tilewright.graph.nodes import Foreign
+from tilewright.graph.nodes import Foreign, Map
 from tilewright.graph.padding import Padding
-from tilewright.graph.program import Program, Step
+from tilewright.graph.program import GraphProgram, Step
 from tilewright.graph.views import View
 from tilewright.report.text import section
 from tilewright.report.units import duration
 from tilewright.scalar.expr import nodes
-from tilewright.tiling.sweep import Sweep
 
 _SHOWN_PORTS = 8
 
 
-def launches(program: Program) -> int:
+def launches(program: GraphProgram) -> int:
     """Our own, counting the copies that a schedule makes."""
-    return sum(1 if isinstance(s.work, Sweep) else len(s.work.steps) for s in program.steps if s.work)
+    return sum(len(step.schedule.steps) for step in program.steps if step.schedule)
 
 
 def describe(step: Step) -> list[str]:
     """What a step computes, and then each launch that it takes if that is more than the obvious one."""
-    node, work = step.node, step.work
-    if isinstance(node, Foreign) or work is None:
+    node, schedule = step.node, step.schedule
+    if isinstance(node, Foreign) or schedule is None:
         return [f"PyTorch's {getattr(node, 'operator', '')}"]
     operations = " ".join(dict.fromkeys(term.op for term in nodes(node.expr) if term.args))
-    if isinstance(work, Sweep):
-        return [f"{work}: {operations or 'copy'}"]
-    prepacked = ", prepacked" * bool(step.weights)
-    return [
-        f"{work.problem}{prepacked}{', then ' * bool(operations)}{operations}",
-        *(work.steps if work.steps[1:] else ()),
-    ]
+    if isinstance(node, Map):
+        return [f"{schedule.problem}: {operations or 'copy'}"]
+    title = f"{schedule.problem}, prepacked" if step.weights else str(schedule.problem)
+    return [f"{title}, then {operations}" if operations else title, *(schedule.steps if schedule.steps[1:] else ())]
 
 
-def _step_lines(program: Program) -> list[str]:
+def _step_lines(program: GraphProgram) -> list[str]:
     lines = []
     for step in program.steps:
         first, *more = describe(step)
-        time = duration(program.seconds(step)) if step.work else ""
+        time = duration(step.seconds) if step.schedule else ""
         lines += [f"{time:>10}  {first}  [{step.node.name}]", *(f"{'':14}{line}" for line in more)]
     return lines
 
@@ -55,15 +51,16 @@ def padding_lines(paddings: Sequence[Padding]) -> list[str]:
 
 def _ports(views: Mapping[str, View]) -> list[str]:
     lines = [f"{name}: {view.dtype} {view.shape}" for name, view in views.items() if view.size and not view.is_constant]
-    return lines[:_SHOWN_PORTS] + [f"and {len(lines) - _SHOWN_PORTS} more"] * (len(lines) > _SHOWN_PORTS)
+    hidden = len(lines) - _SHOWN_PORTS
+    return [*lines[:_SHOWN_PORTS], f"and {hidden} more"] if hidden > 0 else lines
 
 
-def explain_program(program: Program) -> str:
+def explain_program(program: GraphProgram) -> str:
     graph, arena = program.graph, program.arena
     foreign = Counter(node.operator for node in graph.nodes if isinstance(node, Foreign))
     lines = [
         f"model of {launches(program)} launches on {program.target.machine.name}",
-        f"predicted {duration(program.total_seconds)}{', without what is left to PyTorch' * bool(foreign)}",
+        f"predicted {duration(program.total_seconds)}{', without what is left to PyTorch' if foreign else ''}",
         f"activations take {arena.nbytes:,} bytes; the most alive at once is {arena.peak_bytes:,}",
         *section("Inputs", _ports(graph.inputs)),
         *section("Outputs", _ports(graph.outputs)),

@@ -4,29 +4,29 @@ from dataclasses import replace
 from itertools import accumulate
 
 from tilewright.graph.arena import lifetimes
-from tilewright.graph.program import Program
+from tilewright.graph.nodes import ContractionNode
+from tilewright.graph.program import GraphProgram
+from tilewright.planning.search import search
 from tilewright.report.drawing import WIDTH, Box, Figure, Span, lanes
 from tilewright.report.figures import decision_figures, roofline
 from tilewright.report.model import describe
 from tilewright.report.units import duration
-from tilewright.tiling.schedule import Schedule
-from tilewright.tiling.search import search
 
 _ARENA_HEIGHT = 220
 
 
-def _timeline(program: Program) -> Figure:
-    times = [program.seconds(step) for step in program.steps]
+def _timeline(program: GraphProgram) -> Figure:
+    times = [step.seconds for step in program.steps]
     spans: dict[str, list[Span]] = {"contractions": [], "maps and reduces": []}
     for step, end, seconds in zip(program.steps, accumulate(times), times, strict=True):
-        lane = int(not isinstance(step.work, Schedule))
+        lane = int(not isinstance(step.node, ContractionNode))
         detail = "\n".join([f"{step.node.name}: {duration(seconds)}", *describe(step)])
         list(spans.values())[lane].append(Span(end - seconds, seconds, step.node.name, detail, lane))
     rows = [(name, lane, duration(sum(span.length for span in lane))) for name, lane in spans.items()]
     return lanes("Steps in time", rows, sum(times), "Predicted.")
 
 
-def _arena(program: Program) -> Figure:
+def _arena(program: GraphProgram) -> Figure:
     arena = program.arena
     figure = Figure("Activations", _ARENA_HEIGHT, "Steps run to the right, and the arena's addresses run down.")
     step, byte = WIDTH / max(len(program.steps), 1), _ARENA_HEIGHT / max(arena.nbytes, 1)
@@ -39,12 +39,12 @@ def _arena(program: Program) -> Figure:
     return figure
 
 
-def program_figures(program: Program) -> list[Figure]:
-    schedules = [step.work for step in program.steps if isinstance(step.work, Schedule)]
+def program_figures(program: GraphProgram) -> list[Figure]:
+    schedules = [step.schedule for step in program.steps if step.schedule and isinstance(step.node, ContractionNode)]
     figures = [_timeline(program), _arena(program), roofline(schedules)]
     if schedules:
         slowest = max(schedules, key=lambda schedule: schedule.price.seconds)
-        decision = search(program.target.contractions, slowest.problem, slowest.machine)
+        decision = search(program.target.backend, slowest.problem, slowest.machine)
         for figure in decision_figures(replace(decision, schedule=slowest)):
             if figure.title != "Roofline":
                 figures.append(replace(figure, title=f"{figure.title}, for the slowest step: {slowest.problem}"))

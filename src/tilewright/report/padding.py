@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from tilewright.hardware.machine import AmdGpu, Machine
-from tilewright.tiling.padding import OperandPadding, SetUse
-from tilewright.tiling.problem import Matmul
-from tilewright.tiling.tensor import ceil_div
+from tilewright.ops.matmul import Matmul
+from tilewright.ops.tensor import ceil_div
+from tilewright.planning.padding import OperandPadding, SetUse
 
 _BARS = "·▁▂▃▄▅▆▇█"
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+from tilewright.planning.search import Decision
 from tilewright.report.drawing import WIDTH, Figure
 from tilewright.report.figures import decision_figures
 from tilewright.report.text import explain
-from tilewright.tiling.search import Decision
 
 
 def page(explanation: str, figures: Sequence[Figure], sources: Mapping[str, str]) -> str:

@@ -4,18 +4,18 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from tilewright.program.simulated import SimulatedSchedule
+from tilewright.planning.schedule import AnySchedule, Choices
+from tilewright.planning.search import Decision
 from tilewright.report.bars import buffer_lines, timeline_lines
 from tilewright.report.maps import buffer_rows, timeline_rows
 from tilewright.report.units import duration, flop_rate
-from tilewright.tiling.schedule import AnySchedule, Choices
-from tilewright.tiling.search import Decision
+from tilewright.runtime.simulated import SimulatedSchedule
 
 _SHOWN = 5
 
 
 def differences(choices: Choices, chosen: Choices) -> str:
-    return " ".join(own for own, other in zip(choices.settings, chosen.settings, strict=True) if own != other)
+    return " ".join(setting for setting in choices.settings if setting not in chosen.settings)
 
 
 def section(title: str, lines: Iterable[object]) -> list[str]:
@@ -28,7 +28,7 @@ def _rejections(decision: Decision) -> list[str]:
     by_rule = defaultdict(list)
     for choices, reason in decision.rejected:
         by_rule[re.sub(r"[\d,]+", "", reason)].append(f"{differences(choices, decision.schedule.choices)}: {reason}")
-    return [first + f" (and {len(more)} more like it)" * bool(more) for first, *more in by_rule.values()]
+    return [f"{first} (and {len(more)} more like it)" if more else first for first, *more in by_rule.values()]
 
 
 def _maps(schedule: AnySchedule) -> list[str]:
@@ -41,7 +41,7 @@ def explain(decision: Decision, runs: int = 1, with_maps: bool = True) -> str:
     schedule, others = decision.schedule, decision.runners_up
     problem, price = schedule.problem, schedule.price
     rate = flop_rate(problem.flops, price.seconds)
-    repeated = [f"all of that {runs} times, over batch axes that do not merge"] * (runs > 1)
+    repeated = [f"all of that {runs} times, over batch axes that do not merge"] if runs > 1 else []
     rounded = f", priced as {others[0].problem}" if others and others[0].problem != problem else ""
     losers = (
         f"{duration(other.price.seconds):>10}, bound by {other.price.bound}: "
@@ -54,6 +54,7 @@ def explain(decision: Decision, runs: int = 1, with_maps: bool = True) -> str:
         *section(
             f"Choices, the fastest of {decision.timed} timed" if decision.timed else "Choices", [schedule.choices]
         ),
+        *section("Overrides with no effect", (f"{setting}: {why}" for setting, why in decision.unused.items())),
         *section("Steps", [*schedule.steps, *repeated]),
         *section("Tiles, rings and groups", schedule.parts),
         *(_maps(schedule) if with_maps and isinstance(schedule, SimulatedSchedule) else ()),

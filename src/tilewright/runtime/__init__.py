@@ -1,1 +1,1 @@
-"""What every running back end needs: other libraries' arrays, the kernel cache, timing and the log."""
+"""Running things: other libraries' arrays, machines, the kernel cache, timing, and a model's launches and memory."""

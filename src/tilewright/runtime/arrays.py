@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from tilewright.dtypes import parse_dtype
 from tilewright.errors import DeviceError, InputError
-from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor
+from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor
 
 # An array's library, shape, strides, dtype, device and misalignment, as that library spells them.
 # It is hashable and quick to read; `Library.describe` turns it into our terms.

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from tilewright.dtypes import FLOATS, DType
 from tilewright.errors import InputError
 from tilewright.hardware import system
+from tilewright.ops.op import Op
+from tilewright.ops.tensor import Tensor
 from tilewright.runtime.arrays import aligned_bytes
-from tilewright.tiling.problem import Problem
-from tilewright.tiling.tensor import Tensor
 
 POISON = 0xFF  # fills an output before a run: a NaN in every float type
 _POOL = 1_000_003  # a prime, so that no two rows of a matrix repeat each other
@@ -23,12 +23,12 @@ def _pool(dtype: DType, seed: int) -> NDArray[Any]:
     return (values if dtype in FLOATS else 8 * values).astype(dtype.numpy)
 
 
-def check_has_work(problem: Problem) -> None:
+def check_has_work(problem: Op) -> None:
     if not all(tensor.size for tensor in problem.tensors):
         raise InputError(f"{problem} is empty, so there is nothing to time; every size must be at least 1")
 
 
-def check_fits_in_memory(problem: Problem) -> None:
+def check_fits_in_memory(problem: Op) -> None:
     needed = sum(len(tensor.span) for tensor in problem.tensors)
     if needed > system.memory_bytes() // 2:
         raise InputError(f"{problem} takes {needed:,} bytes, over half of the memory here; explain can still plan it")

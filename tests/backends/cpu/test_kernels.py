@@ -117,7 +117,7 @@ def test_winograd_keeps_infinities_as_the_direct_sum_does(prepack):
 @pytest.mark.parametrize(("x", "w"), [((2, 3, 9, 75), (11, 3, 2, 5)), ((1, 6, 7, 20), (12, 1, 3, 3))])
 def test_vectors_along_the_rows_of_channels_first_images(x, w):
     options = {**FUSED, "channels_last": [False] * 3, "padding": (2, 1, 3, 4), "stride": (2, 1), "dilation": (1, 2)}
-    check_conv2d(x, w, overrides={"pack_b": False, "winograd": False, "mr": 4, "nc": 32, "mc": 100}, **options)
+    check_conv2d(x, w, overrides={"pack_b": False, "winograd": False, "mr": 2, "nc": 32, "mc": 100}, **options)
 
 
 def test_the_planar_kernel_is_not_priced_faster_than_the_peak():

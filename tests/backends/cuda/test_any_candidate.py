@@ -17,8 +17,10 @@ def any_candidate(rng):
     def pick(plan):
         methods = defaultdict(list)
         for c in (each.choices for each in (plan._schedule, *plan._decision.runners_up)):
-            methods[c.kernel, c.split_k > 1, c.shards > 1, c.swap, c.patches, c.resident, c.widen].append(c)
-        return asdict(rng.choice(rng.choice(list(methods.values()))))
+            settings = {**c.SELECTED_BY, **asdict(c)}
+            cuts = [settings.get(key, 1) > 1 for key in ("split_k", "shards")]
+            methods[type(c), *cuts, *map(settings.get, ("swap", "patches", "resident", "widen"))].append(settings)
+        return rng.choice(rng.choice(list(methods.values())))
 
     return pick
 

@@ -7,9 +7,9 @@ import pytest
 
 from tilewright import SimulationError
 from tilewright.backends.tensix.device import buffers, dataflow, matrix
-from tilewright.program.routine import Branch, Loop
-from tilewright.program.values import Call
 from tilewright.tensix import plan_group
+from tilewright.tile.routine import Branch, Loop
+from tilewright.tile.values import Call
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from ml_dtypes import bfloat16
 
 import tilewright as tw
 from tilewright.backends.tensix.formats import FORMATS, tilize, untilize
-from tilewright.backends.tensix.launch import TTNN_DTYPES, Launch, machine_of
+from tilewright.backends.tensix.launch import TTNN_DTYPES, TtnnLaunch, machine_of
 from tilewright.scalar.activations import ACTIVATIONS
 from tilewright.scalar.expr import ACC
 from tilewright.scalar.meaning import evaluate
@@ -47,7 +47,7 @@ def run(card, plan, tiles, memory=None, **options):
     m, k, n = (32 * count for count in tiles)
     a, b, copies = integers(0, m, k), integers(1, k, n), len(plan.members) if plan.mode == "independent" else 1
     out = upload(card, np.full((copies * m, n), 7, np.float32), "float32", memory and memory(m, n))
-    Launch(plan._program, card)(upload(card, a, memory=memory and memory(m, k)), upload(card, b), out, **options)
+    TtnnLaunch(plan._program, card)(upload(card, a, memory=memory and memory(m, k)), upload(card, b), out, **options)
     np.testing.assert_array_equal(download(out), np.tile(a @ b, (copies, 1)))
 
 

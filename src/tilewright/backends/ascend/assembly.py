@@ -6,8 +6,8 @@ from tilewright.backends.ascend.flags import insert_flags
 from tilewright.backends.ascend.operands import Argument, Declaration
 from tilewright.backends.ascend.placement import place
 from tilewright.hardware.ascend import Ascend
-from tilewright.program.routine import Routine, Statement
-from tilewright.program.tree import check_scopes
+from tilewright.tile.routine import Routine, Statement
+from tilewright.tile.tree import check_scopes
 
 
 @dataclass(frozen=True)

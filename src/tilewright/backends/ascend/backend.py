@@ -5,13 +5,15 @@ from itertools import product
 
 from tilewright.backends.ascend.choices import AscendChoices
 from tilewright.backends.ascend.schedule import AscendSchedule, fused_activation
-from tilewright.backends.ascend.source import kernel_source
 from tilewright.hardware.ascend import Ascend
 from tilewright.layout.formats import FRACTAL_ROWS, c0_of
-from tilewright.program.simulated import plain_copy
-from tilewright.tiling.problem import Conv, Problem
-from tilewright.tiling.schedule import Kernel
-from tilewright.tiling.tensor import ceil_div, round_up
+from tilewright.ops.contraction import Contraction
+from tilewright.ops.conv import Conv
+from tilewright.ops.matmul import Matmul
+from tilewright.ops.op import Op
+from tilewright.ops.tensor import ceil_div, round_up
+from tilewright.planning.backend import Planner
+from tilewright.runtime.simulated import plain_copy
 
 CHOICES = AscendChoices
 _SIDES = (512, 256, 192, 128, 96, 64, 32, 16)
@@ -26,7 +28,7 @@ def _even_cuts(extent: int, limits: tuple[int, ...], multiple: int) -> list[int]
     return list(dict.fromkeys(round_up(ceil_div(extent, count), multiple) for count in pieces))
 
 
-def candidates(problem: Problem, machine: Ascend) -> Iterator[AscendChoices]:
+def candidates(problem: Contraction, machine: Ascend) -> Iterator[AscendChoices]:
     fused_activation(problem, machine)
     (_, m, n, depth), taps, c0 = problem.extents, 1, c0_of(problem.dtype)
     lines = {False: m}
@@ -46,20 +48,5 @@ def candidates(problem: Problem, machine: Ascend) -> Iterator[AscendChoices]:
             yield AscendChoices(block_m, block_n, block_k, chunks[-1], 1, machine.cores, within_row)
 
 
-def schedule(problem: Problem, machine: Ascend, choices: AscendChoices) -> AscendSchedule:
-    return AscendSchedule(problem, machine, choices)
-
-
-def representative(problem: Problem) -> Problem:
-    return problem
-
-
-def sources(schedule: AscendSchedule) -> dict[str, str]:
-    return {f"{schedule.name}.cpp": f"// {schedule.problem}\n// {schedule.choices}\n{kernel_source(schedule.program)}"}
-
-
-def build(schedule: AscendSchedule, device: int) -> Kernel:
-    return schedule.kernel()
-
-
+PLANNERS: dict[type[Op], Planner] = dict.fromkeys((Matmul, Conv), Planner(candidates, AscendSchedule))
 prepack = plain_copy

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from tilewright.hardware.machine import Count
-from tilewright.tiling.schedule import Choices
+from tilewright.planning.schedule import Choices
 
 
 class AscendChoices(Choices, frozen=True):

@@ -21,9 +21,9 @@ from tilewright.backends.ascend.tiles import DYNAMIC, Dims, layout_of
 from tilewright.errors import SimulationError
 from tilewright.hardware.ascend import Ascend
 from tilewright.layout import Layout, size
-from tilewright.program.engine import Actor, Engine
-from tilewright.program.memory import Memory, Region
-from tilewright.tiling.problem import Window
+from tilewright.ops.conv import Window
+from tilewright.tile.engine import Actor, Engine
+from tilewright.tile.memory import CheckedMemory, Region
 
 
 @lru_cache(128)
@@ -68,7 +68,7 @@ class Sliding(NamedTuple):
 class Held:
     """The state of one tile in a core."""
 
-    def __init__(self, core: Core, slot: Slot) -> None:
+    def __init__(self, core: AiCore, slot: Slot) -> None:
         self.core, self.name, self.tile = core, slot.name, slot.tile
         self.memory, self.dims = core.memories[slot.tile.location], slot.tile.dims
         self.sliding: Sliding | None = None
@@ -118,7 +118,7 @@ class Held:
         return SimulationError(f"overlapping live tiles in {where}: {writer.region} overwrites {victim.region}, {why}")
 
 
-class Core:
+class AiCore:
     """`arrays` are the kernel's arguments. Without them it checks and keeps time, but moves no data."""
 
     def __init__(
@@ -127,7 +127,9 @@ class Core:
         self.machine, self.name = machine, f"core {number}"
         self.with_data, self.arrays = arrays is not None, arrays or {}
         self.pipes = {name: Pipe(engine, self.name, name) for name in PIPES}
-        self.memories = {where: Memory(buffer.name, buffer.capacity(machine)) for where, buffer in BUFFERS.items()}
+        self.memories = {
+            where: CheckedMemory(buffer.name, buffer.capacity(machine)) for where, buffer in BUFFERS.items()
+        }
         self.sites: dict[str, list[Site]] = {where: [] for where in BUFFERS}
         self._held: dict[Slot, Held] = {}
         self._flags: dict[tuple[str, str, int], tuple[dict[str, int], float]] = {}

@@ -1,14 +1,14 @@
 """The time of a kernel, from the same costs that its instructions charge in the simulator."""
 
 from tilewright.backends.ascend.cube import cube_steps
-from tilewright.backends.ascend.kernel import Blocking
+from tilewright.backends.ascend.kernel import CubeBlocking
 from tilewright.dtypes import DType
 from tilewright.layout.formats import FRACTAL_ROWS
-from tilewright.tiling.schedule import Price
-from tilewright.tiling.tensor import ceil_div, round_up
+from tilewright.ops.tensor import ceil_div, round_up
+from tilewright.planning.schedule import Price
 
 
-def price(blocking: Blocking, least_bytes: int) -> Price:
+def price(blocking: CubeBlocking, least_bytes: int) -> Price:
     """The busiest core takes its share of average tiles through four pipes, which overlap where there are stages."""
     machine, feed, routes = blocking.machine, blocking.feed, blocking.machine.routes
     size, k, steps, chunks = feed.dtype.itemsize, feed.depth * feed.taps, blocking.steps, blocking.chunks

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.backends.ascend.core import Core, Held, Sliding, offsets_of
+from tilewright.backends.ascend.core import AiCore, Held, Sliding, offsets_of
 from tilewright.backends.ascend.operands import Slot, Stage
 from tilewright.backends.ascend.rules import GENERATIONS, MOST_SIDE, MULTIPLIED, check_img2col, one_of
-from tilewright.backends.ascend.steps import Step, expect, step
+from tilewright.backends.ascend.steps import PipeStep, expect, step
 from tilewright.backends.ascend.tiles import BufferTile, ConvTile, Dims, fractal_layout
 from tilewright.dtypes import DType, accumulator
 from tilewright.errors import InputError
 from tilewright.hardware.ascend import Ascend
 from tilewright.layout.formats import FRACTAL_ROWS, c0_of
-from tilewright.program.values import Call, Instruction, Int
-from tilewright.tiling.problem import Window
-from tilewright.tiling.tensor import ceil_div, round_up
+from tilewright.ops.conv import Window
+from tilewright.ops.tensor import ceil_div, round_up
+from tilewright.tile.values import Call, Instruction, Int
 
 _SET_WINDOW = """
     // Tells TIMG2COL how the filter slides over the pixels that the tile holds now.
@@ -61,7 +61,7 @@ def set_window(stage: Stage, fields: Sequence[Int], pad_value: float) -> Call:
     def check(fields: tuple[Any, ...]) -> None:
         check_img2col(filter=fields[:2], stride=fields[2:4], dilation=fields[4:6], padding=fields[6:])
 
-    def effect(core: Core, slot: Slot, *values: Any) -> None:
+    def effect(core: AiCore, slot: Slot, *values: Any) -> None:
         fields, held = values[:-1], core.held(slot)
         *_, blocks, height, width, c0 = held.dims
         check(fields)
@@ -92,7 +92,7 @@ def _patches(images: Held, sliding: Sliding, across: int, m: NDArray[Any], k: ND
     return values
 
 
-def timg2col(machine: Ascend, left: Stage, images: Stage, m: Int, k: Int) -> Step:
+def timg2col(machine: Ascend, left: Stage, images: Stage, m: Int, k: Int) -> PipeStep:
     generation, dtype = GENERATIONS[machine.generation], images.tile.dtype
     _check_images(images.tile)
     one_of("location", left.tile.location, ["Left"], "the target of TIMG2COL")
@@ -100,7 +100,7 @@ def timg2col(machine: Ascend, left: Stage, images: Stage, m: Int, k: Int) -> Ste
     one_of("dtype", left.tile.dtype, [dtype], f"the target of TIMG2COL from {dtype}")
     check_img2col(m=(m,), k=(k,))
 
-    def effect(core: Core, left: Held, images: Held, m: int, k: int) -> float:
+    def effect(core: AiCore, left: Held, images: Held, m: int, k: int) -> float:
         (*leading, blocks, height, width, c0), (rows, columns), sliding = images.dims, left.dims, images.sliding
         expect(sliding and sliding.dims == images.dims, f"call set_window on {images.name}, and again after each bind")
         assert sliding is not None
@@ -131,7 +131,7 @@ def _as_matrix(held: Held) -> Dims:
     return prod(held.dims) // filters, filters
 
 
-def textract(machine: Ascend, target: Stage, source: Stage, *corner: Int) -> Step:
+def textract(machine: Ascend, target: Stage, source: Stage, *corner: Int) -> PipeStep:
     """With no `corner` it is TMOV, which takes the whole of a matrix, and may also fill the bias table."""
     name, location, dtype = "TEXTRACT" if corner else "TMOV", target.tile.location, source.tile.dtype
     is_filters = isinstance(source.tile, ConvTile)
@@ -147,7 +147,7 @@ def textract(machine: Ascend, target: Stage, source: Stage, *corner: Int) -> Ste
     one_of("dtype", target.tile.dtype, [widened], f"the target of {name} from {dtype}")
     fractal = (FRACTAL_ROWS, c0_of(dtype)) if location == "Left" else (c0_of(dtype), FRACTAL_ROWS)
 
-    def effect(core: Core, target: Held, source: Held, row: int = 0, column: int = 0) -> float:
+    def effect(core: AiCore, target: Held, source: Held, row: int = 0, column: int = 0) -> float:
         (rows, columns), whole = target.dims, _as_matrix(source)
         fits = 0 <= row <= whole[0] - rows and 0 <= column <= whole[1] - columns
         if not (fits if corner or is_filters else whole == target.dims):
@@ -168,7 +168,9 @@ def cube_steps(m: int, n: int, k: int, dtype: DType) -> int:
     return ceil_div(m, FRACTAL_ROWS) * ceil_div(n, FRACTAL_ROWS) * ceil_div(k, c0_of(dtype))
 
 
-def tmatmul(machine: Ascend, acc: Stage, left: Stage, right: Stage, *bias: Stage, accumulates: bool = False) -> Step:
+def tmatmul(
+    machine: Ascend, acc: Stage, left: Stage, right: Stage, *bias: Stage, accumulates: bool = False
+) -> PipeStep:
     name, dtype = "TMATMUL" + "_ACC" * accumulates + "_BIAS" * len(bias), left.tile.dtype
     one_of("dtype", dtype, MULTIPLIED, name)
     roles = {"Acc": accumulator(dtype), "Left": dtype, "Right": dtype, "Bias": accumulator(dtype)}
@@ -182,7 +184,7 @@ def tmatmul(machine: Ascend, acc: Stage, left: Stage, right: Stage, *bias: Stage
 
     check(acc.tile.dims, left.tile.dims, right.tile.dims)
 
-    def effect(core: Core, acc: Held, left: Held, right: Held, *bias: Held) -> float:
+    def effect(core: AiCore, acc: Held, left: Held, right: Held, *bias: Held) -> float:
         check(acc.dims, left.dims, right.dims)
         (m, n), k = acc.dims, left.dims[1]
         expect(max(m, n, k) <= MOST_SIDE, f"m, n and k are {(m, n, k)}, and each is at most {MOST_SIDE}")

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import gcd
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,10 +15,12 @@ from tilewright.backends.ascend.program import Program
 from tilewright.backends.ascend.rules import IMG2COL_RANGES, MOST_GAP, MOST_SIDE, check_img2col
 from tilewright.backends.ascend.tiles import DYNAMIC, BufferTile, ConvTile, ConvTileShape, MatrixTile
 from tilewright.layout.formats import FRACTAL_ROWS, c0_of, to_format
-from tilewright.program.values import Int, maximum, minimum
-from tilewright.tiling.problem import Conv, Matmul, Problem, Window
-from tilewright.tiling.schedule import require
-from tilewright.tiling.tensor import Tensor, ceil_div, round_up
+from tilewright.ops.contraction import Contraction
+from tilewright.ops.conv import Conv, Window
+from tilewright.ops.matmul import Matmul
+from tilewright.ops.tensor import Tensor, ceil_div, round_up
+from tilewright.planning.schedule import require
+from tilewright.tile.values import Int, maximum, minimum
 
 
 def clipped(extent: Int, block: int, first: Int) -> Int:
@@ -28,7 +30,7 @@ def clipped(extent: Int, block: int, first: Int) -> Int:
     return minimum(block, extent - first)
 
 
-class Block(NamedTuple):
+class OutputBlock(NamedTuple):
     """One tile of the output, as the running kernel sees it. Rows are counted within a batch."""
 
     batch: Int
@@ -52,7 +54,7 @@ class Feed(ABC):
     taps: int
     groups: int
 
-    def __init__(self, problem: Problem, choices: AscendChoices) -> None:
+    def __init__(self, problem: Contraction, choices: AscendChoices) -> None:
         self.dtype, self.choices, self.c0 = problem.dtype, choices, c0_of(problem.dtype)
 
     @property
@@ -82,12 +84,12 @@ class Feed(ABC):
 
     @abstractmethod
     def load(
-        self, p: Program, tiles: Sequence[Stage], sources: Sequence[Part], block: Block, chunk: Int, count: Int
+        self, p: Program, tiles: Sequence[Stage], sources: Sequence[Part], block: OutputBlock, chunk: Int, count: Int
     ) -> None:
         """Brings a chunk of both operands, with `count` channels, to L1."""
 
     @abstractmethod
-    def fill_left(self, p: Program, left: Stage, source: Stage, block: Block, k: Int) -> None: ...
+    def fill_left(self, p: Program, left: Stage, source: Stage, block: OutputBlock, k: Int) -> None: ...
 
 
 class MatmulFeed(Feed):
@@ -131,7 +133,7 @@ class MatmulFeed(Feed):
         return stored.reshape(shape)
 
     def load(
-        self, p: Program, tiles: Sequence[Stage], sources: Sequence[Part], block: Block, chunk: Int, count: Int
+        self, p: Program, tiles: Sequence[Stage], sources: Sequence[Part], block: OutputBlock, chunk: Int, count: Int
     ) -> None:
         first = chunk * self.choices.chunk
         boxes = ((block.row, first), (block.rows, count)), ((first, block.column), (count, block.columns))
@@ -139,7 +141,7 @@ class MatmulFeed(Feed):
             fit(p, tile, *shape)
             p.tload(tile, source.part((block.batch, *start), (1, *shape)))
 
-    def fill_left(self, p: Program, left: Stage, source: Stage, block: Block, k: Int) -> None:
+    def fill_left(self, p: Program, left: Stage, source: Stage, block: OutputBlock, k: Int) -> None:
         p.textract(left, source, 0, k)
 
 
@@ -150,7 +152,7 @@ def fit(p: Program, stage: Stage, rows: Int, columns: Int) -> None:
 
 
 @dataclass(frozen=True)
-class Axis:
+class ImageAxis:
     """The height or the width of a convolution.
 
     TIMG2COL pads by itself, but needs a real pixel in every window, and counts its padding in a byte. What padding
@@ -163,11 +165,11 @@ class Axis:
     written: tuple[int, int]
 
     @staticmethod
-    def of(window: Window, extent: int, taps: int) -> "Axis":
+    def of(window: Window, extent: int, taps: int) -> "ImageAxis":
         most = min((taps - 1) * window.dilation, IMG2COL_RANGES["padding"][1]) if extent else 0
         before, after = min(window.before, most), min(window.after, most)
         written = window.before - before, window.after - after
-        return Axis(Window(window.stride, window.dilation, before, after), extent + sum(written), taps, written)
+        return ImageAxis(Window(window.stride, window.dilation, before, after), extent + sum(written), taps, written)
 
     @property
     def positions(self) -> int:
@@ -194,7 +196,7 @@ class ConvFeed(Feed):
     def __init__(self, problem: Conv, choices: AscendChoices) -> None:
         super().__init__(problem, choices)
         (images, _, height, width), (filters, channels, r, s) = problem.a.shape, problem.b.shape
-        self.axes = down, across = Axis.of(problem.vertical, height, r), Axis.of(problem.horizontal, width, s)
+        self.axes = down, across = ImageAxis.of(problem.vertical, height, r), ImageAxis.of(problem.horizontal, width, s)
         self.groups, self.taps, self.within_row = problem.groups, r * s, choices.within_row
         self.batches, self.n = max(images, 1) * self.groups, max(filters // self.groups, 1)
         self.depth = round_up(max(channels, 1), self.c0)
@@ -281,7 +283,7 @@ class ConvFeed(Feed):
         return stored.swapaxes(1, 2).reshape(shape)
 
     def load(
-        self, p: Program, tiles: Sequence[Stage], sources: Sequence[Part], block: Block, chunk: Int, count: Int
+        self, p: Program, tiles: Sequence[Stage], sources: Sequence[Part], block: OutputBlock, chunk: Int, count: Int
     ) -> None:
         (pixels, filters), (x, w), (down, across) = tiles, sources, self.axes
         q, last = across.positions, block.row + block.rows - 1
@@ -304,9 +306,9 @@ class ConvFeed(Feed):
         start = (block.batch % self.groups, c1 * self.taps, block.column // FRACTAL_ROWS, 0, 0)
         p.tload(filters, w.part(start, (1, blocks * self.taps, fractals, FRACTAL_ROWS, self.c0)))
 
-    def fill_left(self, p: Program, left: Stage, source: Stage, block: Block, k: Int) -> None:
+    def fill_left(self, p: Program, left: Stage, source: Stage, block: OutputBlock, k: Int) -> None:
         p.timg2col(left, source, 0 if self.within_row else block.row % self.axes[1].positions, k)
 
 
-def feed_of(problem: Problem, choices: AscendChoices) -> Feed:
-    return ConvFeed(problem, choices) if isinstance(problem, Conv) else MatmulFeed(problem, choices)
+def feed_of(problem: Contraction, choices: AscendChoices) -> Feed:
+    return ConvFeed(problem, choices) if isinstance(problem, Conv) else MatmulFeed(cast(Matmul, problem), choices)

@@ -13,11 +13,11 @@ from itertools import groupby
 from tilewright.backends.ascend.operands import Declaration, Stage
 from tilewright.backends.ascend.rules import EVENTS, PIPES
 from tilewright.backends.ascend.steps import Assignment, set_flag, steps_in, touched, wait_flag
-from tilewright.program.cpp import expression
-from tilewright.program.memory import Region
-from tilewright.program.routine import Comment, Let, Loop, Statement
-from tilewright.program.tree import Block, blocks_of, surrounded, variables_of, walk
-from tilewright.program.values import Int
+from tilewright.tile.cpp import expression
+from tilewright.tile.memory import Region
+from tilewright.tile.routine import Comment, Let, Loop, Statement
+from tilewright.tile.tree import Block, blocks_of, surrounded, variables_of, walk
+from tilewright.tile.values import Int
 
 _FENCE = EVENTS - 1
 _ANYWHERE = 2**63  # the bytes that a tile may cover when its address is known only at run time

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
-from tilewright.backends.ascend.feeds import Block, Feed, clipped, fit
+from tilewright.backends.ascend.feeds import Feed, OutputBlock, clipped, fit
 from tilewright.backends.ascend.operands import GlobalTensor, Stage, TileRing
 from tilewright.backends.ascend.program import Program
 from tilewright.backends.ascend.tiles import BufferTile, MatrixTile
 from tilewright.dtypes import DType, accumulator
 from tilewright.hardware.ascend import Ascend
 from tilewright.layout.formats import FRACTAL_ROWS
-from tilewright.program.values import Int
-from tilewright.tiling.tensor import ceil_div, round_up
+from tilewright.ops.tensor import ceil_div, round_up
+from tilewright.tile.values import Int
 
 
 @dataclass(frozen=True)
-class Blocking:
+class CubeBlocking:
     """Every count and tile of the kernel."""
 
     machine: Ascend
@@ -96,17 +96,19 @@ def _stages(p: Program, name: str, turn: Int, *rings: TileRing) -> list[Stage]:
     return [Stage(ring.declaration, named[ring.declaration.stages]) for ring in rings]
 
 
-def _block(p: Program, blocking: Blocking, tile: Int) -> Block:
+def _block(p: Program, blocking: CubeBlocking, tile: Int) -> OutputBlock:
     feed, choices = blocking.feed, blocking.feed.choices
     counts = blocking.tiles_across, blocking.tiles_in_line, feed.lines, feed.batches
     across, along, line, batch = (tile // prod(counts[:axis]) % count for axis, count in enumerate(counts))
     column, in_line = p.let("column", across * choices.block_n), along * choices.block_m
     row = p.let("row", line * feed.line + in_line)
     rows = p.let("rows", clipped(feed.line, choices.block_m, in_line if feed.lines > 1 else row))
-    return Block(p.let("batch", batch), row, rows, column, p.let("columns", clipped(feed.n, choices.block_n, column)))
+    return OutputBlock(
+        p.let("batch", batch), row, rows, column, p.let("columns", clipped(feed.n, choices.block_n, column))
+    )
 
 
-def write_kernel(blocking: Blocking, name: str) -> Program:
+def write_kernel(blocking: CubeBlocking, name: str) -> Program:
     feed, choices, groups = blocking.feed, blocking.feed.choices, blocking.feed.groups
     p = Program(blocking.machine, "auto", flags="auto", cores=blocking.cores, name=name)
     sources = [p.input(key, tensor) for key, tensor in feed.tensors.items()]

@@ -11,8 +11,8 @@ from tilewright.backends.ascend.rules import element_type, one_of, whole
 from tilewright.backends.ascend.tiles import BufferTile, Dims, check_layout_is_defined
 from tilewright.errors import InputError
 from tilewright.layout.formats import FRACTAL_ROWS, c0_of
-from tilewright.program.values import Constant, Int, Value
-from tilewright.tiling.tensor import Tensor
+from tilewright.ops.tensor import Tensor
+from tilewright.tile.values import Int, IntValue, NamedConstant
 
 _RANKS = {
     "ND": (1, 2, 3, 4, 5),
@@ -30,7 +30,7 @@ _RANKS = {
 
 def integer(name: str, value: Any) -> Int:
     """A value of the running program, or a Python integer."""
-    return value if isinstance(value, Value) else whole(name, value, -(2**63))
+    return value if isinstance(value, IntValue) else whole(name, value, -(2**63))
 
 
 def integers(name: str, values: Any, count: int | None = None) -> tuple[Int, ...]:
@@ -100,7 +100,7 @@ class Part:
         return Part(self.argument, moved, integers("shape", shape, len(self.shape)))
 
 
-class Box(NamedTuple):
+class LocatedPart(NamedTuple):
     """A part, as the running program finds it."""
 
     argument: Argument
@@ -146,11 +146,11 @@ class Stage:
         return self.declaration.tile
 
     @property
-    def value(self) -> Value:
+    def value(self) -> IntValue:
         declared = self.declaration
         if declared.stages == 1:
-            return Constant(declared.name, declared[0])
-        return Constant(declared.name, declared)[self.index]
+            return NamedConstant(declared.name, declared[0])
+        return NamedConstant(declared.name, declared)[self.index]
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,10 +7,10 @@ from tilewright.backends.ascend.rules import BUFFERS
 from tilewright.backends.ascend.steps import pipe_barrier, tassign, touched
 from tilewright.errors import InputError
 from tilewright.hardware.ascend import Ascend
-from tilewright.program.memory import Region
-from tilewright.program.routine import Statement
-from tilewright.program.tree import Block
-from tilewright.tiling.tensor import round_up
+from tilewright.ops.tensor import round_up
+from tilewright.tile.memory import Region
+from tilewright.tile.routine import Statement
+from tilewright.tile.tree import Block
 
 
 def stage_pitch(declared: Declaration) -> int:

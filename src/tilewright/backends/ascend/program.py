@@ -31,10 +31,10 @@ from tilewright.backends.ascend.tiles import BufferTile
 from tilewright.errors import InputError, unknown
 from tilewright.hardware.ascend import Ascend
 from tilewright.hardware.catalog import load_machine
-from tilewright.program import values
-from tilewright.program.routine import Writer
-from tilewright.program.tree import calls_in
-from tilewright.program.values import Int, Value
+from tilewright.tile import values
+from tilewright.tile.routine import Writer
+from tilewright.tile.tree import calls_in
+from tilewright.tile.values import Int, IntValue
 
 AnyTile: TypeAlias = BufferTile | Stage
 MOST_CALLS = 20_000_000
@@ -100,7 +100,7 @@ class Program:
         return self._writer.parameter("core")
 
     @contextmanager
-    def loop(self, name: str, stop: Int, *, start: Int = 0, step: int = 1) -> Iterator[Value]:
+    def loop(self, name: str, stop: Int, *, start: Int = 0, step: int = 1) -> Iterator[IntValue]:
         """A loop of the kernel. Its variable takes + - * // % as C++ does, and < <= > >= & |."""
         first, last = integer("start", start), integer("stop", stop)
         with self._writer.loop(self._names.claim(name), last, start=first, step=whole("step", step)) as variable:
@@ -223,7 +223,7 @@ class Program:
         self._arguments.append(Argument(name, self._names.claim(name), tensor, is_output))
         return Part(self._arguments[-1], (0,) * len(tensor.shape), tensor.shape)
 
-    def _view(self, part: Part, is_output: bool) -> steps.View:
+    def _view(self, part: Part, is_output: bool) -> steps.GlobalView:
         expect(
             isinstance(part, Part) and part.argument in self._arguments and part.argument.is_output == is_output,
             "tload reads what this program's `input` returned, and tstore writes what its `output` returned",

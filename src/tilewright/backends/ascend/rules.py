@@ -39,7 +39,7 @@ IMG2COL_RANGES = {
 }
 
 
-class Buffer(NamedTuple):
+class OnChipBuffer(NamedTuple):
     name: str
     alignment: int  # in L0 it is a whole fractal
 
@@ -48,12 +48,12 @@ class Buffer(NamedTuple):
 
 
 BUFFERS = {
-    "Mat": Buffer("L1", 32),
-    "Left": Buffer("L0A", 512),
-    "Right": Buffer("L0B", 512),
-    "Acc": Buffer("L0C", 1024),
-    "Bias": Buffer("Bias", 32),
-    "Vec": Buffer("UB", 32),
+    "Mat": OnChipBuffer("L1", 32),
+    "Left": OnChipBuffer("L0A", 512),
+    "Right": OnChipBuffer("L0B", 512),
+    "Acc": OnChipBuffer("L0C", 1024),
+    "Bias": OnChipBuffer("Bias", 32),
+    "Vec": OnChipBuffer("UB", 32),
 }
 
 

@@ -13,31 +13,33 @@ from tilewright.backends.ascend import cost
 from tilewright.backends.ascend.assembly import Assembled
 from tilewright.backends.ascend.choices import AscendChoices
 from tilewright.backends.ascend.feeds import feed_of
-from tilewright.backends.ascend.kernel import Blocking, write_kernel
+from tilewright.backends.ascend.kernel import CubeBlocking, write_kernel
 from tilewright.backends.ascend.program import assemble
 from tilewright.backends.ascend.rules import BUFFERS, MOST_SIDE, MULTIPLIED, STORED_AS
 from tilewright.backends.ascend.simulation import global_memory, run_cores, timing_of
+from tilewright.backends.ascend.source import kernel_source
 from tilewright.backends.ascend.tiles import as_part
 from tilewright.dtypes import EPSILON, FLOATS, DType, accumulator
 from tilewright.errors import InputError, PlanError
 from tilewright.hardware.ascend import Ascend
 from tilewright.layout.formats import FRACTAL_ROWS, c0_of
-from tilewright.program.simulated import SimulatedSchedule, Timing, activation_of
-from tilewright.program.trace import Trace
-from tilewright.tiling.parts import Group, Ring, Tile
-from tilewright.tiling.problem import Conv, Problem
-from tilewright.tiling.schedule import Price, require
+from tilewright.ops.contraction import Contraction
+from tilewright.ops.conv import Conv
+from tilewright.planning.schedule import Price, require
+from tilewright.runtime.simulated import SimulatedSchedule, Timing, activation_of
+from tilewright.tile.parts import Group, Ring, Tile
+from tilewright.tile.trace import Trace
 
 # Each is a few minutes of simulating.
 MOST_STEPS, MOST_STEPS_WITH_DATA, MOST_FLOPS_WITH_DATA = 2_000_000, 300_000, 300_000_000_000
 
 
-def _column_axis(problem: Problem) -> int:
+def _column_axis(problem: Contraction) -> int:
     return 1 if isinstance(problem, Conv) else 3
 
 
 @lru_cache(16)
-def fused_activation(problem: Problem, machine: Ascend) -> str | None:
+def fused_activation(problem: Contraction, machine: Ascend) -> str | None:
     """Also refuses whatever the cube and its store cannot do."""
     name, dtype, epilogue = machine.name, problem.dtype, problem.epilogue
     require(dtype in MULTIPLIED, f"{name} multiplies {', '.join(MULTIPLIED)}, not {dtype}; convert the operands")
@@ -61,7 +63,7 @@ def fused_activation(problem: Problem, machine: Ascend) -> str | None:
 
 
 @dataclass(frozen=True)
-class AscendSchedule(SimulatedSchedule[Problem, Ascend, AscendChoices]):
+class AscendSchedule(SimulatedSchedule[Contraction, Ascend, AscendChoices]):
     def __post_init__(self) -> None:
         choices, machine, c0 = self.choices, self.machine, c0_of(self.problem.dtype)
         fused_activation(self.problem, machine)
@@ -81,10 +83,10 @@ class AscendSchedule(SimulatedSchedule[Problem, Ascend, AscendChoices]):
             require(needed <= capacity, f"the tiles take {needed:,} bytes of {buffer.name}, which has {capacity:,}")
 
     @cached_property
-    def blocking(self) -> Blocking:
+    def blocking(self) -> CubeBlocking:
         problem, relu = self.problem, fused_activation(self.problem, self.machine) is not None
         feed = feed_of(problem, self.choices)
-        return Blocking(self.machine, feed, problem.out.dtype, bool(problem.epilogue.tensors), relu)
+        return CubeBlocking(self.machine, feed, problem.out.dtype, bool(problem.epilogue.tensors), relu)
 
     @property
     def name(self) -> str:
@@ -116,7 +118,7 @@ class AscendSchedule(SimulatedSchedule[Problem, Ascend, AscendChoices]):
     @property
     def steps(self) -> Sequence[str]:
         blocking = self.blocking
-        copies = [*blocking.feed.host_steps(), *["widen and pad the bias"] * blocking.has_bias]
+        copies = [*blocking.feed.host_steps(), *(["widen and pad the bias"] if blocking.has_bias else [])]
         work = f"{blocking.tiles:,} tiles, each of {blocking.chunks:,} loads and {blocking.steps:,} cube steps"
         launch = f"launch {self.name} on {blocking.cores} cores, simulated: {work}"
         return [*(f"on the host, untimed: {copy}" for copy in copies), launch]
@@ -135,6 +137,9 @@ class AscendSchedule(SimulatedSchedule[Problem, Ascend, AscendChoices]):
     def tolerance(self) -> float:
         drift = (4 + sqrt(self.problem.extents[3])) * EPSILON.get(accumulator(self.problem.dtype), 0.0)
         return EPSILON.get(self.problem.out.dtype, 0.0) + drift
+
+    def sources(self) -> dict[str, str]:
+        return {f"{self.name}.cpp": f"// {self.problem}\n// {self.choices}\n{kernel_source(self.program)}"}
 
     def check_simulable(self, with_data: bool) -> None:
         steps = self.blocking.tiles * self.blocking.steps

@@ -7,15 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.backends.ascend.assembly import Assembled
-from tilewright.backends.ascend.core import Core
+from tilewright.backends.ascend.core import AiCore
 from tilewright.backends.ascend.operands import Argument, Slot
 from tilewright.backends.ascend.rules import PIPES
 from tilewright.errors import Error, InputError, SimulationError
 from tilewright.hardware.ascend import Ascend
-from tilewright.program.engine import Engine
-from tilewright.program.interpreter import run
-from tilewright.program.simulated import Timing
-from tilewright.program.trace import Trace
+from tilewright.runtime.simulated import Timing
+from tilewright.tile.engine import Engine
+from tilewright.tile.interpreter import run
+from tilewright.tile.trace import Trace
 
 Arrays = Mapping[Argument, NDArray[Any]]
 
@@ -35,10 +35,10 @@ def global_memory(arguments: Sequence[Argument], given: Mapping[str, Any]) -> Ar
     return arrays
 
 
-def run_cores(kernel: Assembled, arrays: Arrays | None, trace: Trace | None) -> list[Core]:
+def run_cores(kernel: Assembled, arrays: Arrays | None, trace: Trace | None) -> list[AiCore]:
     """Cores share nothing but global memory, where none reads what another writes, so they run one by one."""
     engine = Engine(trace)
-    cores = [Core(kernel.machine, engine, number, arrays) for number in range(kernel.cores)]
+    cores = [AiCore(kernel.machine, engine, number, arrays) for number in range(kernel.cores)]
     for number, core in enumerate(cores):
         steps = run(kernel.routine, core, {"core": number})
         try:
@@ -50,7 +50,7 @@ def run_cores(kernel: Assembled, arrays: Arrays | None, trace: Trace | None) -> 
     return cores
 
 
-def timing_of(machine: Ascend, cores: Sequence[Core], trace: Trace | None, least_seconds: float = 0.0) -> Timing:
+def timing_of(machine: Ascend, cores: Sequence[AiCore], trace: Trace | None, least_seconds: float = 0.0) -> Timing:
     seconds = machine.launch_seconds + max(least_seconds, *(core.now / machine.clock_hz for core in cores))
     busy = {pipe: max(core.pipes[pipe].busy for core in cores) / machine.clock_hz / seconds for pipe in PIPES}
     return Timing(seconds, {pipe: share for pipe, share in busy.items() if share}, trace)
@@ -59,7 +59,7 @@ def timing_of(machine: Ascend, cores: Sequence[Core], trace: Trace | None, least
 class Simulation:
     """`outputs` by name, the simulated `seconds`, and the share of those for which each pipe was `busy`."""
 
-    def __init__(self, cores: Sequence[Core], timing: Timing, slot_of: Callable[[Any], Slot]) -> None:
+    def __init__(self, cores: Sequence[AiCore], timing: Timing, slot_of: Callable[[Any], Slot]) -> None:
         self.outputs = {each.key: array for each, array in cores[0].arrays.items() if each.is_output}
         self.seconds, self.busy = timing.seconds, timing.busy
         self._cores, self._slot_of = cores, slot_of

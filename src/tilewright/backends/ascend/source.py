@@ -3,10 +3,10 @@
 from tilewright.backends.ascend.assembly import Assembled
 from tilewright.backends.ascend.operands import Argument, Declaration
 from tilewright.backends.ascend.rules import CPP_TYPES, L0
-from tilewright.backends.ascend.steps import View
+from tilewright.backends.ascend.steps import GlobalView
 from tilewright.backends.ascend.tiles import DYNAMIC, ConvTile
-from tilewright.program import cpp
-from tilewright.program.names import free_name
+from tilewright.tile import cpp
+from tilewright.tile.names import free_name
 
 _CPP_ORDERS = {"NZ": ("ColMajor", "RowMajor"), "ZN": ("RowMajor", "ColMajor"), "ND": ("RowMajor", "NoneBox")}
 # The words of C++, and those of PTO that a kernel uses.
@@ -76,7 +76,7 @@ def kernel_source(kernel: Assembled) -> str:
     routine, arguments, declarations = kernel.routine, kernel.arguments, kernel.declarations
     heading = f"For {kernel.machine.name}. Launch it on {kernel.cores} {'cores' if kernel.cores > 1 else 'core'}."
     types = {f"{each.name}_t": _type_of(each) for each in declarations}
-    types |= {value.alias: value.cpp for value in routine.values() if isinstance(value, View)}
+    types |= {value.alias: value.cpp for value in routine.values() if isinstance(value, GlobalView)}
     pointers = ", ".join(f"__gm__ {CPP_TYPES[each.tensor.dtype]}* {each.name}" for each in arguments)
     prologue = [f"using {alias} = {meaning};" for alias, meaning in types.items()]
     prologue += ["", *map(_variable, declarations)]

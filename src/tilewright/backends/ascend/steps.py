@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.backends.ascend.core import Core
-from tilewright.backends.ascend.operands import Argument, Box, Declaration, Part, Slot, Stage
+from tilewright.backends.ascend.core import AiCore
+from tilewright.backends.ascend.operands import Argument, Declaration, LocatedPart, Part, Slot, Stage
 from tilewright.backends.ascend.rules import BUFFERS, CPP_TYPES, EVENTS, PIPES, one_of
 from tilewright.backends.ascend.tiles import DYNAMIC, BufferTile, ConvTile, check_count, resized
 from tilewright.errors import Error, InputError, SimulationError
 from tilewright.hardware.ascend import Ascend
-from tilewright.program.cpp import expression
-from tilewright.program.memory import Region, misplacement
-from tilewright.program.tree import Block, walk
-from tilewright.program.values import Call, Instruction, Int, Value, Variable
-from tilewright.tiling.tensor import round_up
+from tilewright.ops.tensor import round_up
+from tilewright.tile.cpp import expression
+from tilewright.tile.memory import Region, misplacement
+from tilewright.tile.tree import Block, walk
+from tilewright.tile.values import Call, Instruction, Int, IntValue, IntVariable
 
 _LVALUE = """
     // TLOAD and TSTORE take their tensor by reference.
@@ -33,7 +33,7 @@ def expect(condition: object, fault: str) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class Step(Call):
+class PipeStep(Call):
     """An instruction on a pipe, with the tiles that it touches."""
 
     pipe: str
@@ -48,15 +48,15 @@ class Assignment(Call):
 
 
 @dataclass(frozen=True, eq=False)
-class View(Call):
+class GlobalView(Call):
     """A GlobalTensor of the C++ type `alias`, which stands for `cpp`."""
 
     alias: str
     cpp: str
 
 
-def steps_in(block: Block) -> Iterator[Step]:
-    return (statement for statement in walk(block) if isinstance(statement, Step))
+def steps_in(block: Block) -> Iterator[PipeStep]:
+    return (statement for statement in walk(block) if isinstance(statement, PipeStep))
 
 
 def touched(block: Block) -> set[Declaration]:
@@ -71,7 +71,7 @@ def step(
     spelling: str = "",
     writes: Sequence[int] = (0,),
     updates: bool = False,
-) -> Step:
+) -> PipeStep:
     """The tiles at the positions `writes` are written, and the others read; with `updates`, those are read too.
 
     `effect` takes the core and the operands' states, and returns the cycles taken.
@@ -80,7 +80,7 @@ def step(
     written = [index for index in tiles if index in writes]
     read = [index for index in tiles if index not in writes or updates]
 
-    def run(core: Core, *values: Any) -> None:
+    def run(core: AiCore, *values: Any) -> None:
         states, unit = list(values), core.pipes[pipe]
         for index in tiles:
             states[index] = core.held(values[index])
@@ -95,21 +95,21 @@ def step(
     plain = f"{name}({', '.join(['{}'] * len(operands))})"
     arguments = tuple(operand.value if isinstance(operand, Stage) else operand for operand in operands)
     touched = (tuple(operands[index] for index in indices) for indices in (written, read))
-    return Step(Instruction(spelling or plain, run), arguments, pipe, *touched)
+    return PipeStep(Instruction(spelling or plain, run), arguments, pipe, *touched)
 
 
-def view(part: Part, name_type: Callable[[Argument, str], str]) -> View:
+def view(part: Part, name_type: Callable[[Argument, str], str]) -> GlobalView:
     """`name_type` gives the alias of a C++ type. PTO's tensors have five axes, and NDC1HWC0 leaves out C0."""
     argument, tensor, rank = part.argument, part.argument.tensor, len(part.shape)
 
-    def effect(core: Core, *values: int) -> Box:
+    def effect(core: AiCore, *values: int) -> LocatedPart:
         start, shape = values[:rank], values[rank:]
         index = tuple(slice(first, first + extent) for first, extent in zip(start, shape, strict=True))
         if not all(0 <= cut.start < cut.stop <= end for cut, end in zip(index, tensor.shape, strict=True)):
             raise SimulationError(f"overrun: a part of {shape} at {start} leaves {argument.key}, of {tensor.shape}")
-        return Box(argument, index, shape)
+        return LocatedPart(argument, index, shape)
 
-    extents = [*[1] * (5 - rank), *(DYNAMIC if isinstance(each, Value) else each for each in part.shape)][:5]
+    extents = [*[1] * (5 - rank), *(DYNAMIC if isinstance(each, IntValue) else each for each in part.shape)][:5]
     span = max(extent * stride for extent, stride in zip(tensor.shape, tensor.strides, strict=True))
     strides = [*[span] * (5 - rank), *tensor.strides][:5]
     shape_type, stride_type = (", ".join(map(str, numbers)) for numbers in (extents, strides))
@@ -121,9 +121,9 @@ def view(part: Part, name_type: Callable[[Argument, str], str]) -> View:
     for first, stride in zip(part.start, tensor.strides, strict=True):
         offset += first * stride
     pointer = f"{argument.name} + {expression(offset)}".removesuffix(" + 0")
-    dynamic = ", ".join(expression(each) for each in part.shape[:5] if isinstance(each, Value))
+    dynamic = ", ".join(expression(each) for each in part.shape[:5] if isinstance(each, IntValue))
     text = f"lvalue({alias}({pointer}, {{{dynamic}}}))" if dynamic else f"lvalue({alias}({pointer}))"
-    return View(Instruction(lambda *_: text, effect, _LVALUE), (*part.start, *part.shape), alias, cpp)
+    return GlobalView(Instruction(lambda *_: text, effect, _LVALUE), (*part.start, *part.shape), alias, cpp)
 
 
 def _check_address(machine: Ascend, name: str, tile: BufferTile, address: int) -> None:
@@ -141,7 +141,7 @@ def tassign(machine: Ascend, stage: Stage, address: Int) -> Assignment:
     if isinstance(address, int):
         _check_address(machine, expression(stage.value), stage.tile, address)
 
-    def effect(core: Core, slot: Slot, address: int) -> None:
+    def effect(core: AiCore, slot: Slot, address: int) -> None:
         _check_address(machine, slot.name, slot.tile, address)
         core.held(slot).assign(address)
 
@@ -154,7 +154,7 @@ def bind(stage: Stage, values: Sequence[Int]) -> Call:
     if isinstance(tile, ConvTile):
         check_count(tile.shape, values)
         expect(values, f"{stage.declaration.name} has no DYNAMIC dimension to bind")
-        widened = ("{}" if isinstance(value, Variable) else "int64_t({})" for value in values)
+        widened = ("{}" if isinstance(value, IntVariable) else "int64_t({})" for value in values)
         spelling = f"{{}}.SetDynamicShape({', '.join(widened)})"
     else:
         expect(len(values) == 2, f"a MatrixTile is bound to its rows and columns in use, not to {len(values)} values")
@@ -162,7 +162,7 @@ def bind(stage: Stage, values: Sequence[Int]) -> Call:
     if len(known := [value for value in values if isinstance(value, int)]) == len(values):
         resized(tile, known)
 
-    def effect(core: Core, slot: Slot, *values: int) -> None:
+    def effect(core: AiCore, slot: Slot, *values: int) -> None:
         try:
             core.held(slot).dims = resized(tile, values)
         except InputError as fault:
@@ -182,11 +182,11 @@ def _flag(name: str, effect: Callable[..., None], source: str, target: str, even
 
 
 def set_flag(source: str, target: str, event: Int) -> Call:
-    return _flag("set_flag", Core.set_flag, source, target, event)
+    return _flag("set_flag", AiCore.set_flag, source, target, event)
 
 
 def wait_flag(source: str, target: str, event: Int) -> Call:
-    return _flag("wait_flag", Core.wait_flag, source, target, event)
+    return _flag("wait_flag", AiCore.wait_flag, source, target, event)
 
 
-pipe_barrier = Instruction("pipe_barrier(PIPE_ALL)", Core.barrier)
+pipe_barrier = Instruction("pipe_barrier(PIPE_ALL)", AiCore.barrier)

@@ -13,8 +13,8 @@ from tilewright.errors import InputError
 from tilewright.hardware.ascend import Ascend
 from tilewright.layout import Layout
 from tilewright.layout.formats import FORMATS, FRACTAL_ROWS, c0_of
-from tilewright.tiling.parts import Tile
-from tilewright.tiling.tensor import Tensor, ceil_div, round_up
+from tilewright.ops.tensor import Tensor, ceil_div, round_up
+from tilewright.tile.parts import Tile
 
 DYNAMIC = -1
 Dims: TypeAlias = tuple[int, ...]

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.backends.ascend.core import Core, Held
-from tilewright.backends.ascend.operands import Box, GlobalTensor, Stage
+from tilewright.backends.ascend.core import AiCore, Held
+from tilewright.backends.ascend.operands import GlobalTensor, LocatedPart, Stage
 from tilewright.backends.ascend.rules import (
     GENERATIONS,
     MOST_GAP,
@@ -17,11 +17,11 @@ from tilewright.backends.ascend.rules import (
     STORED_AS,
     one_of,
 )
-from tilewright.backends.ascend.steps import Step, View, expect, step
+from tilewright.backends.ascend.steps import GlobalView, PipeStep, expect, step
 from tilewright.backends.ascend.tiles import ConvTile, Dims
 from tilewright.hardware.ascend import Ascend
 from tilewright.layout.formats import BLOCK_BYTES, FRACTAL_ROWS, c0_of, format_layout, from_format, to_format
-from tilewright.tiling.tensor import round_up
+from tilewright.ops.tensor import round_up
 
 # Counted from the last, the axes of a stored tensor that the columns of a matrix run over. Rows run over the others.
 _COLUMN_AXES = {
@@ -41,7 +41,7 @@ def _same_extents(first: Dims, second: Dims) -> bool:
     return (1,) * len(second) + first == (1,) * len(first) + second
 
 
-def _check_bursts(held: Held, box: Box, tensor: GlobalTensor) -> None:
+def _check_bursts(held: Held, box: LocatedPart, tensor: GlobalTensor) -> None:
     """The limits of the fields in which a load counts its rows and the gaps between them."""
     if isinstance(held.tile, ConvTile):
         if tensor.layout != held.tile.layout:
@@ -63,7 +63,7 @@ def _check_bursts(held: Held, box: Box, tensor: GlobalTensor) -> None:
     expect(gap <= MOST_GAP, f"its rows lie {gap:,} apart, and a load steps over at most {MOST_GAP:,}")
 
 
-def tload(machine: Ascend, stage: Stage, tensor: GlobalTensor, source: View) -> Step:
+def tload(machine: Ascend, stage: Stage, tensor: GlobalTensor, source: GlobalView) -> PipeStep:
     tile = stage.tile
     one_of("dtype", tensor.dtype, [tile.dtype], f"the source of TLOAD into a tile of {tile.dtype}")
     if isinstance(tile, ConvTile):
@@ -79,7 +79,7 @@ def tload(machine: Ascend, stage: Stage, tensor: GlobalTensor, source: View) -> 
     logical = (0, 3, 1, 2) if tensor.layout == "NHWC" else range(len(tensor.shape))
     route = machine.routes.to_l1 if tile.location == "Mat" else machine.routes.to_ub
 
-    def effect(core: Core, held: Held, box: Box) -> float:
+    def effect(core: AiCore, held: Held, box: LocatedPart) -> float:
         shape = box.shape
         if converts:
             _, shape = format_layout(tile.layout, [shape[axis] for axis in logical], c0_of(tile.dtype))
@@ -95,7 +95,7 @@ def tload(machine: Ascend, stage: Stage, tensor: GlobalTensor, source: View) -> 
     return step("TLOAD", "MTE2", effect, stage, source)
 
 
-def tstore(machine: Ascend, tensor: GlobalTensor, target: View, stage: Stage, relu: bool) -> Step:
+def tstore(machine: Ascend, tensor: GlobalTensor, target: GlobalView, stage: Stage, relu: bool) -> PipeStep:
     tile = stage.tile
     expect(
         not isinstance(tile, ConvTile),
@@ -112,7 +112,7 @@ def tstore(machine: Ascend, tensor: GlobalTensor, target: View, stage: Stage, re
     order = [axis for axis in range(rank) if axis not in across] + across
     route = machine.routes.from_l0c if from_acc else machine.routes.from_ub
 
-    def effect(core: Core, box: Box, held: Held) -> float:
+    def effect(core: AiCore, box: LocatedPart, held: Held) -> float:
         columns = prod(box.shape[axis] for axis in across)
         rows = prod(box.shape) // columns
         expect((rows, columns) == held.dims, f"the tile is {held.dims} but the target {(rows, columns)}")
@@ -129,7 +129,7 @@ def tstore(machine: Ascend, tensor: GlobalTensor, target: View, stage: Stage, re
     return step("TSTORE", "FIX" if from_acc else "MTE3", effect, target, stage, spelling=spelling)
 
 
-def ttrans(machine: Ascend, target: Stage, source: Stage, scratch: Stage) -> Step:
+def ttrans(machine: Ascend, target: Stage, source: Stage, scratch: Stage) -> PipeStep:
     for stage in (target, source, scratch):
         one_of("location", stage.tile.location, ["Vec"], "a tile of TTRANS")
         one_of("dtype", stage.tile.dtype, [source.tile.dtype], f"a tile of TTRANS from {source.tile.dtype}")
@@ -138,7 +138,7 @@ def ttrans(machine: Ascend, target: Stage, source: Stage, scratch: Stage) -> Ste
     one_of("layout", after, _CONVERSIONS[before], f"the target of TTRANS from {before}")
     c0, row_multiple = c0_of(dtype), max(c0_of(dtype), FRACTAL_ROWS)
 
-    def effect(core: Core, target: Held, source: Held, scratch: Held) -> float:
+    def effect(core: AiCore, target: Held, source: Held, scratch: Held) -> float:
         images, blocks, height, width = source.dims[:4]
         logical, pixels = (images, blocks * (c0 if before == "NC1HWC0" else 1), height, width), height * width
         _, shape = format_layout(after, logical, c0)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tilewright.backends.cpu.ir import F64, I64, POINTER, Function, Number, Type, Value, new_module
 from tilewright.backends.cpu.memory import Pointer
 from tilewright.dtypes import DType
-from tilewright.tiling.tensor import Tensor
+from tilewright.ops.tensor import Tensor
 
 TASK_SYMBOL = "task"
 
@@ -31,7 +31,7 @@ class Form:
 
 
 @dataclass(frozen=True)
-class View:
+class StridedPointer:
     """A tensor inside a kernel."""
 
     base: Pointer
@@ -58,7 +58,7 @@ def packer(tensors: Sequence[Tensor], scalars: int, sizes: Sequence[int]) -> Cal
 
 def unpack(
     block: Value, forms: Sequence[Form], scalars: int, sizes: int
-) -> tuple[list[View], list[Value], list[Value]]:
+) -> tuple[list[StridedPointer], list[Value], list[Value]]:
     """Reads, inside a kernel, what `packer` wrote."""
     function, position = block.function, 0
 
@@ -72,5 +72,7 @@ def unpack(
     views = []
     for base, form in zip(bases, forms, strict=True):
         given = [read(I64) for _ in form.strides]
-        views.append(View(base, tuple(g if s is None else s for g, s in zip(given, form.strides, strict=True))))
+        views.append(
+            StridedPointer(base, tuple(g if s is None else s for g, s in zip(given, form.strides, strict=True)))
+        )
     return views, scalar_values, [read(I64) for _ in range(sizes)]

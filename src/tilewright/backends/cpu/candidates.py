@@ -2,20 +2,35 @@
 
 from collections.abc import Iterator
 from itertools import product
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from tilewright.backends.cpu.blocked.conv_schedule import joins_columns, suits_winograd, winograd_tiles
 from tilewright.backends.cpu.blocked.cost import STREAMS
 from tilewright.backends.cpu.blocked.winograd import OUTPUTS, POINTS
+from tilewright.backends.cpu.choices import (
+    CpuChoices,
+    DepthwiseChoices,
+    DotChoices,
+    GemmChoices,
+    ImplicitGemmChoices,
+    MatmulChoices,
+    PlanarChoices,
+    WinogradChoices,
+)
 from tilewright.backends.cpu.pool import SCRATCH_BYTES
 from tilewright.backends.cpu.prepack import panel_widths
-from tilewright.backends.cpu.schedule import CpuChoices, factor_dtype, lanes_of
+from tilewright.backends.cpu.schedule import factor_dtype, lanes_of
 from tilewright.dtypes import accumulator
 from tilewright.hardware.machine import Cpu
-from tilewright.tiling.padding import preferred_pitch
-from tilewright.tiling.problem import Conv, Matmul
-from tilewright.tiling.tensor import ceil_div, round_up
+from tilewright.ops.contraction import Contraction
+from tilewright.ops.conv import Conv
+from tilewright.ops.matmul import Matmul
+from tilewright.ops.tensor import ceil_div, round_up
+from tilewright.planning.padding import preferred_pitch
+
+Family = TypeVar("Family", bound=GemmChoices)
 
 _TASK_FLOPS = 1 << 31  # a task ends within tens of milliseconds, so that Ctrl-C and idle threads need not wait
 _MOST_DEPTH = 2048  # longer chains of additions lose accuracy
@@ -44,12 +59,12 @@ def _teams(machine: Cpu, flops: int, batch: int = 1) -> Iterator[tuple[int, int,
         yield threads, ceil_div(4 * threads, max(batch, 1)), 1
 
 
-def _load_bound_threads(machine: Cpu, problem: Matmul | Conv) -> list[int]:
+def _load_bound_threads(machine: Cpu, problem: Contraction) -> list[int]:
     """The numbers of threads worth trying in a kernel that waits for memory, fewest first."""
     return sorted({threads for threads, _, _ in _teams(machine, _LOAD_BOUND * problem.flops)})
 
 
-def _microtiles(machine: Cpu, problem: Matmul | Conv, m: int, n: int) -> Iterator[tuple[int, int]]:
+def _microtiles(machine: Cpu, problem: Contraction, m: int, n: int) -> Iterator[tuple[int, int]]:
     """Of each width, the height that wastes the least."""
     widths = panel_widths(machine, problem.dtype)
     for nr in widths:
@@ -62,8 +77,8 @@ def _microtiles(machine: Cpu, problem: Matmul | Conv, m: int, n: int) -> Iterato
 
 
 def _blocks(
-    machine: Cpu, problem: Matmul | Conv, m: int, n: int, k: int, taps: int = 1, **flags: bool
-) -> Iterator[CpuChoices]:
+    family: type[Family], machine: Cpu, problem: Contraction, m: int, n: int, k: int, taps: int = 1, **flags: bool
+) -> Iterator[Family]:
     size, lanes = factor_dtype(problem, machine).itemsize, lanes_of(machine, problem.dtype)
     room, sum_size = machine.l2.nbytes // 2 // size, accumulator(problem.dtype).itemsize
     for (mr, nr), (threads, down, across) in product(
@@ -78,7 +93,7 @@ def _blocks(
             waiting_rows = SCRATCH_BYTES // 2 // (nc * sum_size) if k > kc else m  # whose sums wait between depths
             most_rows = min(waiting_rows, _TASK_FLOPS // (nc * max(k * taps, 1)))
             mc = _even_block(m, max(most_rows, 4 * _FEW), mr, down)
-            yield CpuChoices(mr, nr, mc, nc, kc, threads, **flags)
+            yield family(mr, nr, mc, nc, kc, threads, **flags)
 
 
 def for_matmul(problem: Matmul, machine: Cpu) -> Iterator[CpuChoices]:
@@ -94,29 +109,29 @@ def for_matmul(problem: Matmul, machine: Cpu) -> Iterator[CpuChoices]:
 def _for_whole_depth(problem: Matmul, machine: Cpu) -> Iterator[CpuChoices]:
     batch, m, n, k = problem.extents
     lanes, size = lanes_of(machine, problem.dtype), accumulator(problem.dtype).itemsize
-    plain = list(_blocks(machine, problem, m, n, k))
+    plain = list(_blocks(MatmulChoices, machine, problem, m, n, k))
     yield from plain
     if preferred_pitch(machine, problem.a.dtype, abs(problem.a.strides[2]), m, n).pad_bytes:
         yield from (replace(choices, pack_a=True) for choices in plain)  # onto a pitch that spreads over the sets
     if problem.b.panel:
         return
     if m < _FEW or not (problem.out.is_contiguous_along(-1) and problem.a.is_contiguous_along(-1)):
-        yield from _blocks(machine, problem, n, m, k, swap=True)
+        yield from _blocks(MatmulChoices, machine, problem, n, m, k, swap=True)
     for swap, rows, columns, streamed in ((False, m, n, problem.b), (True, n, m, problem.a)):
         if rows < _FEW and streamed.is_contiguous_along(-2):
-            yield from _blocks(machine, problem, rows, columns, k, swap=swap, pack_b=False)
+            yield from _blocks(MatmulChoices, machine, problem, rows, columns, k, swap=swap, pack_b=False)
         if rows < 2 * lanes:
             mr = _even_block(rows, machine.vector_registers // 8, 1)
             mc = _even_block(rows, machine.l2.nbytes // 2 // (max(k, 1) * size), mr)
             for threads, down, across in _teams(machine, _LOAD_BOUND * problem.flops, batch):
                 nc = _even_block(columns, _TASK_FLOPS // 16 // (mc * max(k, 1)), 4, down * across)
-                yield CpuChoices(mr, lanes, mc, round_up(nc, lanes), max(k, 1), threads, swap=swap, dot=True)
+                yield DotChoices(mr, mc, round_up(nc, lanes), threads, swap=swap)
 
 
 def for_conv(problem: Conv, machine: Cpu) -> Iterator[CpuChoices]:
     (_, m, n, k), (r, s) = problem.extents, problem.b.shape[2:]
     taps = r if joins_columns(problem, machine) else r * s
-    yield from _blocks(machine, problem, m, n, k // taps, taps)
+    yield from _blocks(ImplicitGemmChoices, machine, problem, m, n, k // taps, taps)
     if suits_winograd(problem):
         yield from _for_winograd(problem, machine)
 
@@ -131,7 +146,7 @@ def _for_winograd(problem: Conv, machine: Cpu) -> Iterator[CpuChoices]:
         kc = _even_block(channels, min(room // nr, 8 * lanes), lanes)
         nc = _even_block(n, room // kc, nr, across)
         most_tiles = min(SCRATCH_BYTES // 2 // (OUTPUTS * nc * size), _TASK_FLOPS // (POINTS * nc * max(channels, 1)))
-        yield CpuChoices(mr, nr, _even_block(tiles, most_tiles, mr, down), nc, kc, threads, winograd=True)
+        yield WinogradChoices(mr, nr, _even_block(tiles, most_tiles, mr, down), nc, kc, threads)
 
 
 def for_planar(problem: Conv, machine: Cpu) -> Iterator[CpuChoices]:
@@ -142,7 +157,7 @@ def for_planar(problem: Conv, machine: Cpu) -> Iterator[CpuChoices]:
         mr = _even_block(filters, min(8, (machine.vector_registers - 1) // (nc // lanes) - 1), 1)
         ways = ceil_div(4 * threads, max(images * groups, 1)) if threads > 1 else 1
         rows = _even_block(height, _TASK_FLOPS // _LOAD_BOUND // max(filters * depth * width, 1), 1, ways)
-        yield CpuChoices(mr, lanes, rows * width, nc, lanes, threads, pack_b=False)
+        yield PlanarChoices(mr, rows * width, nc, threads)
 
 
 def for_depthwise(problem: Conv, machine: Cpu) -> Iterator[CpuChoices]:
@@ -151,4 +166,4 @@ def for_depthwise(problem: Conv, machine: Cpu) -> Iterator[CpuChoices]:
     for vectors, pixels, threads in product((3, 2, 1), (7, 6, 4, 3, 2, 1), _load_bound_threads(machine, problem)):
         if vectors == 1 or (vectors * width <= 4 and vectors * lanes <= channels):
             rows = _even_block(images * height, _TASK_FLOPS // 64 // max(channels * columns, 1), 1, threads)
-            yield CpuChoices(pixels, vectors * lanes, rows * columns, max(channels, 1), width, threads)
+            yield DepthwiseChoices(pixels, vectors * lanes, rows * columns, threads)

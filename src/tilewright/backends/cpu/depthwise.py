@@ -11,18 +11,19 @@ from itertools import product
 from operator import add
 from typing import NamedTuple
 
-from tilewright.backends.cpu.arguments import Form, View, new_task, unpack
-from tilewright.backends.cpu.epilogue import Output, instructions
+from tilewright.backends.cpu.arguments import Form, StridedPointer, new_task, unpack
+from tilewright.backends.cpu.choices import DepthwiseChoices
+from tilewright.backends.cpu.epilogue import OutputWriter, instructions
 from tilewright.backends.cpu.ir import Value, Variable
-from tilewright.backends.cpu.launch import Launch
+from tilewright.backends.cpu.launch import Job
 from tilewright.backends.cpu.memory import STORAGE, Pointer
 from tilewright.backends.cpu.schedule import FMA_LATENCY, fma_cycles
-from tilewright.backends.cpu.windows import AXIS_WORDS, Axis, WindowSchedule
+from tilewright.backends.cpu.windows import AXIS_WORDS, WindowAxis, WindowSchedule
 from tilewright.dtypes import DType
+from tilewright.ops.tensor import ceil_div
+from tilewright.planning.schedule import require
 from tilewright.scalar.expr import Expr
-from tilewright.tiling.parts import Group
-from tilewright.tiling.schedule import require
-from tilewright.tiling.tensor import ceil_div
+from tilewright.tile.parts import Group
 
 _MOST_UNROLLED_TAPS = 7
 _SCATTERED_ELEMENT = 6  # cycles
@@ -51,7 +52,7 @@ class _Code(NamedTuple):
 
 
 @dataclass(frozen=True)
-class DepthwiseSchedule(WindowSchedule):
+class DepthwiseSchedule(WindowSchedule[DepthwiseChoices]):
     """A microtile is mr pixels of a row by nr channels. A task is about mc pixels, in whole rows."""
 
     def __post_init__(self) -> None:
@@ -78,7 +79,7 @@ class DepthwiseSchedule(WindowSchedule):
         return [Group("tasks", ceil_div(images * height, self.rows))]
 
     @cached_property
-    def launches(self) -> list[Launch]:
+    def launches(self) -> list[Job]:
         c, epilogue, (images, channels, height, _) = self.choices, self.problem.epilogue, self.problem.out.shape
         operands, tasks, across = [self.images, self.filters, *self.outputs], self.parts[0].size, self.axes[1]
         forms = tuple(Form.of(operand.tensor) for operand in operands)
@@ -117,12 +118,12 @@ class _Row:
     """Emits the microtiles of one row of the output."""
 
     code: _Code
-    images: View
+    images: StridedPointer
     weights: Pointer
     zeros: Pointer
-    output: Output
-    vertical: Axis[Value]
-    horizontal: Axis[Value]
+    output: OutputWriter
+    vertical: WindowAxis[Value]
+    horizontal: WindowAxis[Value]
     image: Value
     p: Value
 
@@ -169,9 +170,9 @@ def _source(code: _Code) -> str:
     with new_task("depthwise") as f:
         block, task, scratch = f.arguments
         (images, weights, *outputs), scalars, sizes = unpack(block, code.forms, code.scalars, 2 * AXIS_WORDS + 3)
-        vertical, horizontal = Axis(*sizes[:AXIS_WORDS]), Axis(*sizes[AXIS_WORDS:-3])
+        vertical, horizontal = WindowAxis(*sizes[:AXIS_WORDS]), WindowAxis(*sizes[AXIS_WORDS:-3])
         all_rows, rows, channels = sizes[-3:]
-        output, zeros = Output(code.epilogue, code.dtype, outputs, scalars), Pointer(scratch, images.base.dtype)
+        output, zeros = OutputWriter(code.epilogue, code.dtype, outputs, scalars), Pointer(scratch, images.base.dtype)
         for offset in range(0, nr, lanes):
             (zeros + offset).store(f.constant(0, STORAGE[code.dtype], lanes))
         with f.loop(task * rows, all_rows.at_most(task * rows + rows)) as index:

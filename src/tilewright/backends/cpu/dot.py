@@ -9,21 +9,22 @@ from functools import cache, cached_property, partial
 
 from tilewright.backends.cpu.arguments import Form, new_task, unpack
 from tilewright.backends.cpu.blocked.schedule import SwappableSchedule
-from tilewright.backends.cpu.epilogue import Output, instructions
+from tilewright.backends.cpu.choices import DotChoices
+from tilewright.backends.cpu.epilogue import OutputWriter, instructions
 from tilewright.backends.cpu.ir import Number, Value, Variable
-from tilewright.backends.cpu.launch import Launch
+from tilewright.backends.cpu.launch import Job
 from tilewright.backends.cpu.memory import STORAGE, Pointer
 from tilewright.backends.cpu.schedule import core_bandwidth, fma_cycles, l2_bytes_per_cycle
 from tilewright.dtypes import DType
+from tilewright.ops.tensor import ceil_div
 from tilewright.scalar.expr import Expr
-from tilewright.tiling.parts import Group
-from tilewright.tiling.tensor import ceil_div
+from tilewright.tile.parts import Group
 
 _MOST_COLUMNS = 4
 
 
 @dataclass(frozen=True)
-class DotSchedule(SwappableSchedule):
+class DotSchedule(SwappableSchedule[DotChoices]):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_registers((self.choices.mr + 1) * (self.columns + 1) - self.columns)
@@ -42,14 +43,14 @@ class DotSchedule(SwappableSchedule):
         return [self.blocks]
 
     @cached_property
-    def launches(self) -> list[Launch]:
+    def launches(self) -> list[Job]:
         c, epilogue, (batch, _, _, k) = self.choices, self.problem.epilogue, self.problem.extents
         forms = tuple(Form.of(operand.tensor) for operand in self.oriented)
         _, inner_batch, m, n = self.oriented[2].tensor.shape
         tasks = batch * self.blocks.size
         launch = self.launch(
             "dot",
-            f"take dot products of rows{', as the transpose' * self.swap}, packing nothing",
+            f"take dot products of rows{', as the transpose' if self.swap else ''}, packing nothing",
             partial(_source, forms, self.dtype, self.lanes, c.mr, self.columns, epilogue.expr, epilogue.scalars),
             self.oriented,
             [inner_batch, m, n, k, c.mc, c.nc],
@@ -93,7 +94,7 @@ def _source(forms: tuple[Form, ...], dtype: DType, lanes: int, mr: int, columns:
     with new_task("dot") as f:
         block, task = f.arguments[:2]
         (a, b, *outputs), scalar_values, (inner_batch, m, n, k, mc, nc) = unpack(block, forms, scalars, 6)
-        output, across, down = Output(expr, dtype, outputs, scalar_values), n.blocks_of(nc), m.blocks_of(mc)
+        output, across, down = OutputWriter(expr, dtype, outputs, scalar_values), n.blocks_of(nc), m.blocks_of(mc)
         left, top, matrix = task % across * nc, task // across % down * mc, task // across // down
         batch, right, bottom = (matrix // inner_batch, matrix % inner_batch), n.at_most(left + nc), m.at_most(top + mc)
 

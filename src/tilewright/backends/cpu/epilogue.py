@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.backends.cpu import vector_math
-from tilewright.backends.cpu.arguments import View
+from tilewright.backends.cpu.arguments import StridedPointer
 from tilewright.backends.cpu.ir import Value
 from tilewright.backends.cpu.memory import Pointer
 from tilewright.dtypes import DType
@@ -20,12 +20,12 @@ def instructions(expr: Expr) -> int:
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputWriter:
     """`views` are the output and then the epilogue's tensors. Vectors run along their last axis."""
 
     expr: Expr
     dtype: DType
-    views: Sequence[View]
+    views: Sequence[StridedPointer]
     scalars: Sequence[Value]
 
     def row(self, *indices: Value) -> list[Pointer]:

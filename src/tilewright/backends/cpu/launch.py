@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from tilewright.backends.cpu import jit, pool
 from tilewright.backends.cpu.arguments import TASK_SYMBOL, packer
-from tilewright.tiling.schedule import Kernel
-from tilewright.tiling.tensor import Tensor, round_up
+from tilewright.ops.tensor import Tensor, round_up
+from tilewright.planning.schedule import Kernel
 
 WORKSPACE = -1  # the slot of its address
 LINE_BYTES = 64  # the workspace is used from its first whole cache line on
@@ -14,7 +14,7 @@ _SECONDS_A_CLAIM = 5e-6  # threads that claimed less at a time would mostly figh
 _SECONDS_BETWEEN_SIGNAL_CHECKS = 0.05
 
 
-class Operand(NamedTuple):
+class JobOperand(NamedTuple):
     """A tensor, `offset` bytes after the address in one of the kernel's slots."""
 
     tensor: Tensor
@@ -22,13 +22,13 @@ class Operand(NamedTuple):
     offset: int = 0
 
 
-class Launch(NamedTuple):
+class Job(NamedTuple):
     """`limits` are the predicted seconds spent on each resource, and add up to the whole."""
 
     name: str
     step: str
     source: Callable[[], str]
-    operands: Sequence[Operand]
+    operands: Sequence[JobOperand]
     sizes: Sequence[int]
     tasks: int
     threads: int
@@ -36,7 +36,7 @@ class Launch(NamedTuple):
     scalars: int = 0
 
 
-def _kernel(launch: Launch) -> Kernel:
+def _kernel(launch: Job) -> Kernel:
     task_seconds = sum(launch.limits.values()) * launch.threads / max(launch.tasks, 1) or 1
     grain, quota = (max(1, int(span / task_seconds)) for span in (_SECONDS_A_CLAIM, _SECONDS_BETWEEN_SIGNAL_CHECKS))
     task = jit.address_of(TASK_SYMBOL, launch.source())
@@ -48,7 +48,7 @@ def _kernel(launch: Launch) -> Kernel:
     return lambda addresses, scalars, _: run(block(*[addresses[slot] + at for slot, at in places], *scalars[:count]))
 
 
-def kernel(launches: Sequence[Launch], tensors: int) -> Kernel:
+def kernel(launches: Sequence[Job], tensors: int) -> Kernel:
     """It takes the addresses of that many `tensors`, and then that of the workspace if any launch uses it."""
     kernels = [_kernel(launch) for launch in launches]
     if len(kernels) == 1:  # the workspace only carries data from one launch to another

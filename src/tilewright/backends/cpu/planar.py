@@ -8,16 +8,17 @@ from functools import cache, cached_property, partial
 
 from tilewright.backends.cpu.arguments import Form, new_task, unpack
 from tilewright.backends.cpu.blocked.microkernel import Code, Microtile, finish_spilled
-from tilewright.backends.cpu.epilogue import Output, instructions
+from tilewright.backends.cpu.choices import PlanarChoices
+from tilewright.backends.cpu.epilogue import OutputWriter, instructions
 from tilewright.backends.cpu.ir import I32, Function, Value
-from tilewright.backends.cpu.launch import Launch
+from tilewright.backends.cpu.launch import Job
 from tilewright.backends.cpu.memory import Pointer
 from tilewright.backends.cpu.schedule import CpuSchedule, fma_cycles, l2_bytes_per_cycle
-from tilewright.backends.cpu.windows import AXIS_WORDS, Axis, axes_of
-from tilewright.tiling.parts import Group
-from tilewright.tiling.problem import Conv
-from tilewright.tiling.schedule import require
-from tilewright.tiling.tensor import ceil_div
+from tilewright.backends.cpu.windows import AXIS_WORDS, WindowAxis, axes_of
+from tilewright.ops.conv import Conv
+from tilewright.ops.tensor import ceil_div
+from tilewright.planning.schedule import require
+from tilewright.tile.parts import Group
 
 _MOST_WIDTH = 1 << 30  # lanes are numbered in 32 bits
 _MICROTILE_CYCLES, _TAP_CYCLES = 60, 4
@@ -30,7 +31,7 @@ def suits_planar(problem: Conv) -> bool:
 
 
 @dataclass(frozen=True)
-class PlanarSchedule(CpuSchedule[Conv]):
+class PlanarSchedule(CpuSchedule[Conv, PlanarChoices]):
     """A task is about mc pixels, in whole rows, for all the filters of one group."""
 
     def __post_init__(self) -> None:
@@ -53,7 +54,7 @@ class PlanarSchedule(CpuSchedule[Conv]):
         return [Group("tasks", images * ceil_div(height, self.rows), self.problem.groups)]
 
     @cached_property
-    def launches(self) -> list[Launch]:
+    def launches(self) -> list[Job]:
         c, problem, tasks = self.choices, self.problem, self.parts[0].size
         forms, epilogue = tuple(map(Form.of, problem.tensors)), problem.epilogue
         vertical, horizontal = axes_of(problem)
@@ -87,8 +88,8 @@ class _Task:
         block, index, scratch = f.arguments
         (self.x, self.w, *outputs), scalars, sizes = unpack(block, code.forms, code.scalars, 2 * AXIS_WORDS + 4)
         self.f, self.code, self.scratch = f, code, Pointer(scratch, code.dtype)
-        self.output = Output(code.epilogue, code.dtype, outputs, scalars)
-        self.vertical, self.horizontal = Axis(*sizes[:AXIS_WORDS]), Axis(*sizes[AXIS_WORDS:-4])
+        self.output = OutputWriter(code.epilogue, code.dtype, outputs, scalars)
+        self.vertical, self.horizontal = WindowAxis(*sizes[:AXIS_WORDS]), WindowAxis(*sizes[AXIS_WORDS:-4])
         groups, self.filters, self.channels, self.rows = sizes[-4:]
         down = self.vertical.positions.blocks_of(self.rows)
         self.image, self.group, self.top = index // down // groups, index // down % groups, index % down * self.rows

@@ -7,15 +7,15 @@ For narrow groups, a panel spans several groups, and its rows are the diagonals 
 from collections.abc import Sequence
 from functools import cache, partial
 
-from tilewright.backends.cpu.arguments import Form, View, new_task, unpack
+from tilewright.backends.cpu.arguments import Form, StridedPointer, new_task, unpack
 from tilewright.backends.cpu.ir import Function, Value
-from tilewright.backends.cpu.launch import Launch, Operand
+from tilewright.backends.cpu.launch import Job, JobOperand
 from tilewright.backends.cpu.memory import STORAGE, Pointer
 from tilewright.backends.cpu.packing import pack
 from tilewright.backends.cpu.schedule import lanes_of, shared_among
 from tilewright.dtypes import DType, accumulator
 from tilewright.hardware.machine import Cpu
-from tilewright.tiling.tensor import Tensor, ceil_div, merge_axes
+from tilewright.ops.tensor import Tensor, ceil_div, merge_axes
 
 TAPS_FIRST = (2, 3, 0, 1)  # the order in which kernels see filters: (R, S, K, C)
 
@@ -60,7 +60,7 @@ def has_dense_taps(filters: Tensor) -> bool:
 
 
 def pack_filters(
-    filters: View, extents: Sequence[Value], dense_taps: bool, target: Pointer, panel: int, lanes: int
+    filters: StridedPointer, extents: Sequence[Value], dense_taps: bool, target: Pointer, panel: int, lanes: int
 ) -> None:
     """Copies (R, S, K, C) `extents` from the start of `filters` into one panel."""
     f, (r, s, count, channels) = target.address.function, extents
@@ -78,7 +78,7 @@ def pack_filters(
         pack(source, (channel_stride, filter_stride), (channels, count), rows, panel, lanes)
 
 
-def prepack_launch(weights: Operand, packed: Operand, groups: int, machine: Cpu, threads: int) -> Launch:
+def prepack_launch(weights: JobOperand, packed: JobOperand, groups: int, machine: Cpu, threads: int) -> Job:
     """`weights` are an (n, k) matrix or (K, C, R, S) filters."""
     filters, panel = weights.tensor, packed.tensor.panel
     filters = filters.with_axes([*filters.axes, (1, 0), (1, 0)][:4])
@@ -93,10 +93,10 @@ def prepack_launch(weights: Operand, packed: Operand, groups: int, machine: Cpu,
     whole = Tensor.dense(filters.dtype, [1, panels * r * s * channels * panel])
     operands = [weights._replace(tensor=taps_first), packed._replace(tensor=whole)]
     limits = shared_among(machine, tasks, threads, {"packing": 2 * filters.size / machine.clock_hz})
-    return Launch("weights", "lay w out", source, operands, [r, s, count, channels], tasks, threads, limits)
+    return Job("weights", "lay w out", source, operands, [r, s, count, channels], tasks, threads, limits)
 
 
-def _arguments(f: Function, filters: Form) -> tuple[View, Pointer, list[Value]]:
+def _arguments(f: Function, filters: Form) -> tuple[StridedPointer, Pointer, list[Value]]:
     (source, target), _, sizes = unpack(f.arguments[0], [filters, Form(filters.dtype, (None, None))], 0, 4)
     return source, target.base, sizes
 
@@ -110,7 +110,7 @@ def _panels_source(filters: Form, dense_taps: bool, panel: int, lanes: int) -> s
         first, target = task % panels * panel, packed + task * length
         with f.when(count - first < panel), f.loop(0, length, lanes) as offset:
             (target + offset).store(f.constant(0, STORAGE[accumulator(filters.dtype)], lanes))
-        start = View(source.base + (task // panels * count + first) * source.strides[2], source.strides)
+        start = StridedPointer(source.base + (task // panels * count + first) * source.strides[2], source.strides)
         pack_filters(start, (r, s, (count - first).at_most(panel), channels), dense_taps, target, panel, lanes)
     return f.source
 

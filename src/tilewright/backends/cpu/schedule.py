@@ -6,45 +6,31 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
-from tilewright.backends.cpu.launch import LINE_BYTES, WORKSPACE, Launch, Operand
+from tilewright.backends.cpu.choices import CpuChoices
+from tilewright.backends.cpu.launch import LINE_BYTES, WORKSPACE, Job, JobOperand, kernel
 from tilewright.dtypes import DType, accumulator
-from tilewright.hardware.machine import Count, Cpu
-from tilewright.tiling.parts import Group, Ring, Tile
-from tilewright.tiling.problem import Problem
-from tilewright.tiling.schedule import Choices, Price, Schedule, require
-from tilewright.tiling.tensor import ceil_div
+from tilewright.hardware.host import host_cpu
+from tilewright.hardware.machine import Cpu
+from tilewright.ops.contraction import Contraction
+from tilewright.ops.op import Op
+from tilewright.ops.tensor import ceil_div
+from tilewright.planning.schedule import Choices, Kernel, Price, Schedule, require
+from tilewright.tile.parts import Group, Ring, Tile
 
-P = TypeVar("P", bound=Problem, covariant=True)
+P = TypeVar("P", bound=Contraction, covariant=True)
+C = TypeVar("C", bound=CpuChoices, covariant=True)
+AnyOp = TypeVar("AnyOp", bound=Op, covariant=True)
+AnyChoices = TypeVar("AnyChoices", bound=Choices, covariant=True)
 FMA_LATENCY = 4  # cycles
 _BLOCK_BITS = 62  # kernels add a block to an extent in a signed 64-bit word
 _STRAGGLER = 0.1  # of a task: cores start late and run unevenly, which smaller tasks even out
-
-
-class CpuChoices(Choices, frozen=True):
-    """Block sizes go by their names in BLIS.
-
-    A flag that the operands give no use for is ignored, so that one plan serves all their layouts.
-    """
-
-    mr: Count
-    nr: Count
-    mc: Count
-    nc: Count
-    kc: Count
-    threads: Count
-    swap: bool = False  # compute the transpose, so that b is the operand that is read where it lies
-    dot: bool = False  # run vectors along k, and pack nothing
-    pack_a: bool = False  # even if it could be read where it lies
-    pack_b: bool = True  # a convolution that packs nothing is the planar one
-    split_k: Count = 1
-    winograd: bool = False
 
 
 def lanes_of(machine: Cpu, dtype: DType) -> int:
     return machine.vector_bytes // accumulator(dtype).itemsize
 
 
-def factor_dtype(problem: Problem, machine: Cpu) -> DType:
+def factor_dtype(problem: Contraction, machine: Cpu) -> DType:
     """The type in which the blocked kernel reads its operands: bf16 if it can multiply that in pairs."""
     is_paired = machine.bf16_pairs and machine.vector_bytes == 64 and problem.a.dtype is problem.b.dtype is DType.bf16
     return DType.bf16 if is_paired else accumulator(problem.dtype)
@@ -76,71 +62,22 @@ def shared_among(machine: Cpu, tasks: int, threads: int, limits: dict[str, float
 
 
 @dataclass(frozen=True)
-class CpuSchedule(Schedule[P, Cpu, CpuChoices]):
-    def __post_init__(self) -> None:
-        threads, cores = self.choices.threads, self.machine.cores
-        require(threads <= cores, f"threads={threads} is over the {cores} cores")
-        for key in ("mc", "nc", "kc"):
-            block = getattr(self.choices, key)
-            require(block.bit_length() <= _BLOCK_BITS, f"{key}={block} must be under 2^{_BLOCK_BITS}")
-
-    def require_registers(self, needed: int) -> None:
-        c, registers = self.choices, self.machine.vector_registers
-        require(needed <= registers, f"mr={c.mr} × nr={c.nr} needs {needed} vector registers, of {registers}")
+class JobSchedule(Schedule[AnyOp, Cpu, AnyChoices]):
+    """Any op on the CPU is a few jobs for the thread pool, run in order."""
 
     @property
     @abstractmethod
-    def launches(self) -> Sequence[Launch]: ...
+    def launches(self) -> Sequence[Job]: ...
 
-    @cached_property
-    def dtype(self) -> DType:
-        return accumulator(self.problem.dtype)
+    def sources(self) -> dict[str, str]:
+        return {f"{launch.name}.ll": launch.source() for launch in self.launches}
 
-    @property
-    def factors(self) -> DType:
-        """The type of the operands' copies."""
-        return self.dtype
-
-    @cached_property
-    def lanes(self) -> int:
-        return lanes_of(self.machine, self.dtype)
-
-    @cached_property
-    def given(self) -> list[Operand]:
-        return [Operand(tensor, slot) for slot, tensor in enumerate(self.problem.tensors)]
-
-    @cached_property
-    def bandwidth(self) -> float:
-        return core_bandwidth(self.machine, self.problem.least_bytes, self.choices.threads)
-
-    def launch(
-        self,
-        name: str,
-        step: str,
-        source: Callable[[], str],
-        operands: Sequence[Operand],
-        sizes: Sequence[int],
-        tasks: int,
-        limits: dict[str, float],
-    ) -> Launch:
-        """The one that multiplies, and applies the epilogue. `limits` are for one thread alone."""
-        threads = self.choices.threads
-        shared = shared_among(self.machine, tasks, threads, limits)
-        return Launch(name, step, source, operands, sizes, tasks, threads, shared, self.problem.epilogue.scalars)
+    def build(self, device: int) -> Kernel:
+        return kernel(self.launches, len(self.problem.tensors))
 
     @property
     def steps(self) -> list[str]:
         return [f"{each.step}: {each.tasks} tasks on {each.threads} threads" for each in self.launches]
-
-    @property
-    def output_tile(self) -> tuple[int, int]:
-        c = self.choices
-        return (c.nc, c.mc) if c.swap else (c.mc, c.nc)
-
-    @property
-    def peak_flops(self) -> float:
-        machine = self.machine
-        return 2 * machine.fma_bytes_per_cycle / self.factors.itemsize * machine.cores * machine.clock_hz
 
     @property
     def workspace_bytes(self) -> int:
@@ -160,15 +97,86 @@ class CpuSchedule(Schedule[P, Cpu, CpuChoices]):
 
 
 @dataclass(frozen=True)
-class Restated(CpuSchedule[Problem]):
-    """A problem that runs as another, on the same memory."""
+class CpuSchedule(JobSchedule[P, C]):
+    """Of a contraction."""
 
-    other: CpuSchedule[Problem]
+    def __post_init__(self) -> None:
+        threads, cores = self.choices.threads, self.machine.cores
+        require(threads <= cores, f"threads={threads} is over the {cores} cores")
+        for key in ("mc", "nc", "kc"):
+            block = getattr(self.choices, key, 1)
+            require(block.bit_length() <= _BLOCK_BITS, f"{key}={block} must be under 2^{_BLOCK_BITS}")
+
+    def require_registers(self, needed: int) -> None:
+        c, registers = self.choices, self.machine.vector_registers
+        microtile = f"mr={c.mr} × nr={c.nr}" if hasattr(c, "nr") else f"mr={c.mr}"
+        require(needed <= registers, f"{microtile} needs {needed} vector registers, of {registers}")
+
+    def build(self, device: int) -> Kernel:
+        can_run = host_cpu().bf16_pairs or factor_dtype(self.problem, self.machine) is not DType.bf16
+        require(can_run, f"{self.machine.name} has bf16_pairs, which this processor lacks; set it to false")
+        return super().build(device)
+
+    @cached_property
+    def dtype(self) -> DType:
+        return accumulator(self.problem.dtype)
 
     @property
-    def launches(self) -> Sequence[Launch]:
+    def factors(self) -> DType:
+        """The type of the operands' copies."""
+        return self.dtype
+
+    @cached_property
+    def lanes(self) -> int:
+        return lanes_of(self.machine, self.dtype)
+
+    @cached_property
+    def given(self) -> list[JobOperand]:
+        return [JobOperand(tensor, slot) for slot, tensor in enumerate(self.problem.tensors)]
+
+    @cached_property
+    def bandwidth(self) -> float:
+        return core_bandwidth(self.machine, self.problem.least_bytes, self.choices.threads)
+
+    def launch(
+        self,
+        name: str,
+        step: str,
+        source: Callable[[], str],
+        operands: Sequence[JobOperand],
+        sizes: Sequence[int],
+        tasks: int,
+        limits: dict[str, float],
+    ) -> Job:
+        """The one that multiplies, and applies the epilogue. `limits` are for one thread alone."""
+        threads = self.choices.threads
+        shared = shared_among(self.machine, tasks, threads, limits)
+        return Job(name, step, source, operands, sizes, tasks, threads, shared, self.problem.epilogue.scalars)
+
+    @property
+    def output_tile(self) -> tuple[int, int]:
+        return self.choices.mc, getattr(self.choices, "nc", max(self.problem.extents[2], 1))
+
+    @property
+    def peak_flops(self) -> float:
+        machine = self.machine
+        return 2 * machine.fma_bytes_per_cycle / self.factors.itemsize * machine.cores * machine.clock_hz
+
+
+@dataclass(frozen=True)
+class Restated(CpuSchedule[Contraction, CpuChoices]):
+    """A problem that runs as another, on the same memory."""
+
+    other: CpuSchedule[Contraction, CpuChoices]
+
+    @property
+    def launches(self) -> Sequence[Job]:
         return self.other.launches
 
     @property
     def parts(self) -> Sequence[Tile | Ring | Group]:
         return self.other.parts
+
+    @property
+    def output_tile(self) -> tuple[int, int]:
+        return self.other.output_tile

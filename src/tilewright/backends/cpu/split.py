@@ -1,4 +1,4 @@
-"""Shares the depth among threads, for a product whose output is too small to share.
+"""Split-K: threads share the depth, for a product whose output is too small to share.
 
 Each share is a matmul of its own into the workspace. Their sums are then added in order, so the bits never vary.
 """
@@ -6,26 +6,28 @@ Each share is a matmul of its own into the workspace. Their sums are then added 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from typing import Any
 
 from tilewright.backends.cpu.arguments import Form, new_task, unpack
-from tilewright.backends.cpu.epilogue import Output
+from tilewright.backends.cpu.choices import DotChoices, MatmulChoices
+from tilewright.backends.cpu.epilogue import OutputWriter
 from tilewright.backends.cpu.ir import Variable
-from tilewright.backends.cpu.launch import WORKSPACE, Launch, Operand
+from tilewright.backends.cpu.launch import WORKSPACE, Job, JobOperand
 from tilewright.backends.cpu.memory import STORAGE
-from tilewright.backends.cpu.schedule import CpuChoices, CpuSchedule, shared_among
+from tilewright.backends.cpu.schedule import CpuSchedule, shared_among
 from tilewright.hardware.machine import Cpu
+from tilewright.ops.matmul import Matmul
+from tilewright.ops.tensor import Tensor
+from tilewright.planning.schedule import require
 from tilewright.scalar.expr import Expr
-from tilewright.tiling.parts import Group, Ring, Tile
-from tilewright.tiling.problem import Matmul
-from tilewright.tiling.schedule import require
-from tilewright.tiling.tensor import Tensor
+from tilewright.tile.parts import Group, Ring, Tile
 
 
 @dataclass(frozen=True)
-class SplitSchedule(CpuSchedule[Matmul]):
+class SplitSchedule(CpuSchedule[Matmul, MatmulChoices | DotChoices]):
     """For one matrix. `unsplit` schedules the shares."""
 
-    unsplit: Callable[[Matmul, Cpu, CpuChoices], CpuSchedule[Matmul]]
+    unsplit: Callable[[Matmul, Cpu, Any], CpuSchedule[Matmul, Any]]
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,37 +41,43 @@ class SplitSchedule(CpuSchedule[Matmul]):
         return Tensor.dense(self.dtype, (1, split + bool(k % split), m, n))
 
     @cached_property
-    def shares(self) -> list[tuple[CpuSchedule[Matmul], list[Operand]]]:
+    def shares(self) -> list[tuple[CpuSchedule[Matmul, Any], list[JobOperand]]]:
         """The equal shares as one batch, and then any depth that is left; each with its operands."""
         split, sums = self.choices.split_k, self.sums
         share, rest = divmod(self.problem.extents[3], split)
-        shares = []
-        for first, count, depth in [(0, split, share), *[(split, 1, rest)] * bool(rest)]:
+        shares, batches = [], [(0, split, share)]
+        if rest:
+            batches.append((split, 1, rest))
+        for first, count, depth in batches:
             operands = []
             for tensor, slot, _ in self.given[:2]:
                 step = tensor.strides[3]
                 view = tensor.with_axes([(1, 0), (count, share * step), tensor.axes[2], (depth, step)])
-                operands.append(Operand(view, slot, first * share * step * tensor.dtype.itemsize))
+                operands.append(JobOperand(view, slot, first * share * step * tensor.dtype.itemsize))
             out = sums.with_axes([(1, 0), (count, sums.strides[1]), *sums.axes[2:]])
-            operands.append(Operand(out, WORKSPACE, first * sums.strides[1] * self.dtype.itemsize))
+            operands.append(JobOperand(out, WORKSPACE, first * sums.strides[1] * self.dtype.itemsize))
             problem = Matmul(operands[0].tensor, operands[1].tensor, out)
             shares.append((self.unsplit(problem, self.machine, self.choices), operands))
         return shares
+
+    @property
+    def output_tile(self) -> tuple[int, int]:
+        return self.shares[0][0].output_tile
 
     @property
     def parts(self) -> Sequence[Tile | Ring | Group]:
         return [*self.shares[0][0].parts, Group("shares", k=self.choices.split_k)]
 
     @cached_property
-    def launches(self) -> list[Launch]:
+    def launches(self) -> list[Job]:
         launches = [
             launch._replace(operands=[operands[slot]._replace(tensor=tensor) for tensor, slot, _ in launch.operands])
             for schedule, operands in self.shares
             for launch in schedule.launches
         ]
-        operands, epilogue = [Operand(self.sums, WORKSPACE), *self.given[2:]], self.problem.epilogue
+        operands, epilogue = [JobOperand(self.sums, WORKSPACE), *self.given[2:]], self.problem.epilogue
         forms, (_, count, m, n) = tuple(Form.of(operand.tensor) for operand in operands), self.sums.shape
-        total = Launch(
+        total = Job(
             "total",
             f"add the {count} shares of the depth in order",
             partial(_source, forms, self.lanes, epilogue.expr, epilogue.scalars),
@@ -90,7 +98,7 @@ def _source(forms: tuple[Form, ...], lanes: int, expr: Expr, scalars: int) -> st
     with new_task("total") as f:
         (block, i, _), zero = f.arguments, f.constant(0)
         (sums, *outputs), scalar_values, (count, n) = unpack(block, forms, scalars, 2)
-        output = Output(expr, dtype, outputs, scalar_values)
+        output = OutputWriter(expr, dtype, outputs, scalar_values)
         with f.loop(0, n, lanes) as j:
             total = Variable(f.constant(0, STORAGE[dtype], lanes))
             with f.loop(0, count) as share:

@@ -1,16 +1,19 @@
 """Maps and reduces on the CPU: which kernel runs one, and how threads share it."""
 
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from math import prod
 
-from tilewright.backends.cpu.launch import Launch, Operand, kernel
+from tilewright.backends.cpu.launch import Job, JobOperand
+from tilewright.backends.cpu.schedule import JobSchedule
 from tilewright.backends.cpu.sweep_code import sizes, source
 from tilewright.backends.cpu.transpose import is_transposition, transposition
-from tilewright.hardware.machine import Cpu
+from tilewright.hardware.machine import Count, Cpu
+from tilewright.ops.sweep import Sweep
+from tilewright.ops.tensor import Tensor, ceil_div, round_up
+from tilewright.planning.backend import Planner
+from tilewright.planning.schedule import Choices
 from tilewright.scalar.expr import nodes
-from tilewright.tiling.schedule import Kernel
-from tilewright.tiling.sweep import Sweep
-from tilewright.tiling.tensor import Tensor, ceil_div, round_up
 
 _PIECE = 2048  # about so many elements make a unit
 _TASK_SECONDS = 20e-6  # long enough to hide the claiming of a task
@@ -35,10 +38,13 @@ def _segmented(sweep: Sweep, lanes: int) -> tuple[Sweep, int]:
     return Sweep(sweep.expr, joined(sweep.out), tuple(map(joined, sweep.inputs)), sweep.row_rank - 1, kept), segment
 
 
-def _launch(sweep: Sweep, machine: Cpu) -> Launch:
+def _seconds_alone(sweep: Sweep, machine: Cpu) -> float:
     cycles = sweep.out.size * len(nodes(sweep.expr)) * sweep.real.itemsize / machine.fma_bytes_per_cycle
-    alone = cycles / machine.clock_hz + sweep.least_bytes / machine.core_bandwidth
-    threads = machine.cores if alone > 4 * machine.wake_seconds else 1
+    return cycles / machine.clock_hz + sweep.least_bytes / machine.core_bandwidth
+
+
+def _launch(sweep: Sweep, machine: Cpu, threads: int) -> Job:
+    alone = _seconds_alone(sweep, machine)
     limits = {"vector units and memory": max(alone / threads, sweep.least_bytes / machine.memory_bandwidth)}
     lanes = machine.vector_bytes // sweep.real.itemsize
     if is_transposition(sweep, lanes):
@@ -49,11 +55,11 @@ def _launch(sweep: Sweep, machine: Cpu) -> Launch:
     kept, piece = sweep.shape[: sweep.kept_rank], round_up(ceil_div(_PIECE, sweep.row_length), lanes)
     units = prod(ceil_div(extent, piece) if axis == sweep.vector_axis else extent for axis, extent in enumerate(kept))
     units_per_task = max(1, int(units * _TASK_SECONDS / alone))
-    return Launch(
+    return Job(
         name="sweep",
         step=str(sweep),
         source=partial(source, sweep, lanes, segment),
-        operands=[Operand(tensor, slot) for slot, tensor in enumerate(sweep.tensors)],
+        operands=[JobOperand(tensor, slot) for slot, tensor in enumerate(sweep.tensors)],
         sizes=sizes(sweep, units, units_per_task, piece),
         tasks=ceil_div(units, units_per_task),
         threads=threads,
@@ -61,13 +67,19 @@ def _launch(sweep: Sweep, machine: Cpu) -> Launch:
     )
 
 
-def seconds(sweep: Sweep, machine: Cpu) -> float:
-    return sum(_launch(sweep, machine).limits.values())
+class CpuSweepChoices(Choices, frozen=True):
+    threads: Count
 
 
-def sources(sweep: Sweep, machine: Cpu) -> dict[str, str]:
-    return {"sweep.ll": _launch(sweep, machine).source()}
+@dataclass(frozen=True)
+class CpuSweepSchedule(JobSchedule[Sweep, CpuSweepChoices]):
+    @cached_property
+    def launches(self) -> list[Job]:
+        return [_launch(self.problem, self.machine, self.choices.threads)]
 
 
-def build(sweep: Sweep, machine: Cpu, device: int) -> Kernel:
-    return kernel([_launch(sweep, machine)], len(sweep.tensors))
+def _candidates(sweep: Sweep, machine: Cpu) -> list[CpuSweepChoices]:
+    return [CpuSweepChoices(machine.cores if _seconds_alone(sweep, machine) > 4 * machine.wake_seconds else 1)]
+
+
+PLANNER = Planner(_candidates, CpuSweepSchedule)

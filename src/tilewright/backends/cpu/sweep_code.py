@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 from functools import cache, reduce
 from math import inf
 
-from tilewright.backends.cpu.arguments import Form, View, new_task, unpack
+from tilewright.backends.cpu.arguments import Form, StridedPointer, new_task, unpack
 from tilewright.backends.cpu.ir import I64, Function, Number, Value, Variable
 from tilewright.backends.cpu.memory import STORAGE
 from tilewright.backends.cpu.vector_math import OPERATIONS
 from tilewright.dtypes import FLOATS, DType
+from tilewright.ops.sweep import Sweep
+from tilewright.ops.tensor import Tensor
 from tilewright.scalar.expr import READS, Expr
-from tilewright.tiling.sweep import Sweep
-from tilewright.tiling.tensor import Tensor
 
 _IDENTITIES = {"add": (0, 0), "mul": (1, 1), "max": (-inf, -(2**63)), "min": (inf, 2**63 - 1)}  # real, integer
 
@@ -56,11 +56,11 @@ class _Emitter:
         self.extents = [next(rest) for _ in sweep.shape]
         self.limits = [[next(rest) for _ in tensor.shape[len(sweep.shape) :]] for tensor in sweep.inputs]
 
-    def _locate(self, view: View, place: _Place) -> tuple[View, Number]:
+    def _locate(self, view: StridedPointer, place: _Place) -> tuple[StridedPointer, Number]:
         """A view from the first lane's element on, and the stride between lanes."""
         rank = len(place.indices)
-        first = View(view.base, view.strides[:rank]).at(*place.indices)
-        return View(first, view.strides[rank:]), view.strides[self.sweep.vector_axis]
+        first = StridedPointer(view.base, view.strides[:rank]).at(*place.indices)
+        return StridedPointer(first, view.strides[rank:]), view.strides[self.sweep.vector_axis]
 
     def _read(self, place: _Place, slot: int, lookups: list[Value]) -> Value:
         table, stride = self._locate(self.views[slot], place)

@@ -5,11 +5,11 @@ from functools import cache, partial
 from math import prod
 
 from tilewright.backends.cpu.arguments import Form, new_task, unpack
-from tilewright.backends.cpu.launch import Launch, Operand
+from tilewright.backends.cpu.launch import Job, JobOperand
 from tilewright.backends.cpu.packing import carrier, transposed
 from tilewright.dtypes import FLOATS
-from tilewright.tiling.sweep import Sweep
-from tilewright.tiling.tensor import ceil_div
+from tilewright.ops.sweep import Sweep
+from tilewright.ops.tensor import ceil_div
 
 _BLOCK = 64  # a task's side
 
@@ -22,17 +22,17 @@ def is_transposition(sweep: Sweep, lanes: int) -> bool:
     return has_dense_rows and stride > 1 and columns >= lanes and sweep.out.strides[-1] == 1
 
 
-def transposition(sweep: Sweep, lanes: int, threads: int, limits: Mapping[str, float]) -> Launch:
+def transposition(sweep: Sweep, lanes: int, threads: int, limits: Mapping[str, float]) -> Job:
     *outer, last = range(len(sweep.shape))
     dense = max(outer, key=lambda axis: (sweep.inputs[0].strides[axis] == 1, sweep.shape[axis]))
     order = [*(axis for axis in outer if axis != dense), dense, last]
     source, target = (tensor.permuted(*order) for tensor in sweep.tensors)
     *batch, rows, columns = target.shape
-    return Launch(
+    return Job(
         name="transpose",
         step=str(sweep),
         source=partial(_source, Form.of(source), Form.of(target), lanes),
-        operands=[Operand(source, 0), Operand(target, 1)],
+        operands=[JobOperand(source, 0), JobOperand(target, 1)],
         sizes=target.shape,
         tasks=prod(batch) * ceil_div(rows, _BLOCK) * ceil_div(columns, _BLOCK),
         threads=threads,

@@ -5,20 +5,20 @@ from functools import cache, cached_property, partial
 from typing import Generic, NamedTuple, TypeVar
 
 from tilewright.backends.cpu.arguments import Form, new_task, unpack
-from tilewright.backends.cpu.launch import LINE_BYTES, WORKSPACE, Launch, Operand
+from tilewright.backends.cpu.launch import LINE_BYTES, WORKSPACE, Job, JobOperand
 from tilewright.backends.cpu.memory import STORAGE
 from tilewright.backends.cpu.packing import pack
 from tilewright.backends.cpu.prepack import packed_filters, prepack_launch
-from tilewright.backends.cpu.schedule import CpuSchedule, shared_among
+from tilewright.backends.cpu.schedule import C, CpuSchedule, shared_among
 from tilewright.dtypes import accumulator
-from tilewright.tiling.problem import CHANNELS_LAST, Conv
-from tilewright.tiling.schedule import require
-from tilewright.tiling.tensor import Tensor, round_up
+from tilewright.ops.conv import CHANNELS_LAST, Conv
+from tilewright.ops.tensor import Tensor, round_up
+from tilewright.planning.schedule import require
 
 T = TypeVar("T")
 
 
-class Axis(NamedTuple, Generic[T]):
+class WindowAxis(NamedTuple, Generic[T]):
     """The height or the width. A tap at an output position reads position · stride + tap · dilation − before."""
 
     extent: T
@@ -29,19 +29,19 @@ class Axis(NamedTuple, Generic[T]):
     before: T
 
 
-AXIS_WORDS = len(Axis._fields)
+AXIS_WORDS = len(WindowAxis._fields)
 
 
-def axes_of(problem: Conv) -> list[Axis[int]]:
+def axes_of(problem: Conv) -> list[WindowAxis[int]]:
     extents = zip(problem.a.shape[2:], problem.out.shape[2:], problem.b.shape[2:], strict=True)
     return [
-        Axis(*extent, window.stride, window.dilation, window.before)
+        WindowAxis(*extent, window.stride, window.dilation, window.before)
         for extent, window in zip(extents, (problem.vertical, problem.horizontal), strict=True)
     ]
 
 
 @dataclass(frozen=True)
-class WindowSchedule(CpuSchedule[Conv]):
+class WindowSchedule(CpuSchedule[Conv, C]):
     """Kernels see tensors as (N, H, W, C), and need the channels of the images dense."""
 
     def __post_init__(self) -> None:
@@ -67,16 +67,18 @@ class WindowSchedule(CpuSchedule[Conv]):
         return (window.before, window.after) if self.joins_columns else (0, 0)
 
     @cached_property
-    def images(self) -> Operand:
+    def images(self) -> JobOperand:
         given = self.problem.a.permuted(*CHANNELS_LAST)
         if not self.copies_images:
-            return Operand(given, 0)
+            return JobOperand(given, 0)
         count, height, width, channels = given.shape
         width += sum(self.margins)
         # Pixels are written as whole vectors. Where one holds all channels, the next pixel overwrites its excess.
         pixel = channels if channels <= self.lanes else round_up(channels, self.lanes)
         row = round_up(width * pixel, self.lanes) + self.lanes
-        return Operand(Tensor(self.factors, (count, height, width, channels), (height * row, row, pixel, 1)), WORKSPACE)
+        return JobOperand(
+            Tensor(self.factors, (count, height, width, channels), (height * row, row, pixel, 1)), WORKSPACE
+        )
 
     @property
     def copies_filters(self) -> bool:
@@ -84,14 +86,14 @@ class WindowSchedule(CpuSchedule[Conv]):
         return False
 
     @cached_property
-    def filters(self) -> Operand:
+    def filters(self) -> JobOperand:
         if not self.copies_filters:
             return self.given[1]
         offset = round_up(self.images.tensor.span.stop + LINE_BYTES, LINE_BYTES) * self.copies_images
-        return Operand(packed_filters(self.problem.b, self.problem.groups, self.machine)[0], WORKSPACE, offset)
+        return JobOperand(packed_filters(self.problem.b, self.problem.groups, self.machine)[0], WORKSPACE, offset)
 
     @property
-    def copies(self) -> list[Launch]:
+    def copies(self) -> list[Job]:
         """The launches that come before the convolution."""
         launches = [self._image_copy()] if self.copies_images else []
         if self.copies_filters:
@@ -99,25 +101,25 @@ class WindowSchedule(CpuSchedule[Conv]):
         return launches
 
     @cached_property
-    def outputs(self) -> list[Operand]:
-        return [Operand(tensor.permuted(*CHANNELS_LAST), slot) for tensor, slot, _ in self.given[2:]]
+    def outputs(self) -> list[JobOperand]:
+        return [JobOperand(tensor.permuted(*CHANNELS_LAST), slot) for tensor, slot, _ in self.given[2:]]
 
     @cached_property
-    def axes(self) -> list[Axis[int]]:
+    def axes(self) -> list[WindowAxis[int]]:
         vertical, horizontal = axes_of(self.problem)
         if self.joins_columns:
             horizontal = horizontal._replace(extent=horizontal.extent + sum(self.margins), taps=1, before=0)
         return [vertical, horizontal]
 
-    def _image_copy(self) -> Launch:
+    def _image_copy(self) -> Job:
         given, copy, threads = self.problem.a.permuted(*CHANNELS_LAST), self.images.tensor, self.choices.threads
         count, height, width, channels = given.shape
         seconds = 3 * copy.distinct_bytes / self.bandwidth + 4 * count * height * width / self.machine.clock_hz
-        return Launch(
+        return Job(
             "images",
-            f"copy x to channels-last {copy.dtype}{', with its side padding' * self.joins_columns}",
+            f"copy x to channels-last {copy.dtype}{', with its side padding' if self.joins_columns else ''}",
             partial(_copy_source, Form.of(given), Form.of(copy), self.lanes),
-            [Operand(given, 0), self.images],
+            [JobOperand(given, 0), self.images],
             [height, width, channels, *self.margins],
             count * height,
             threads,

@@ -8,7 +8,7 @@ from itertools import count
 from tilewright.dtypes import DType
 from tilewright.layout import Layout, coalesce
 from tilewright.scalar.expr import Expr, interpret
-from tilewright.tiling.parts import Tile
+from tilewright.tile.parts import Tile
 
 SPELLINGS = {
     "add": "{} + {}",

@@ -10,7 +10,7 @@ from tilewright.backends.cuda import codegen, params
 from tilewright.backends.cuda.launch import Launch, launch_seconds
 from tilewright.backends.cuda.params import Address
 from tilewright.hardware.machine import Gpu
-from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor, ceil_div
+from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor, ceil_div
 
 _THREADS = 256
 _LONGEST_BUNDLE = 8  # vectors: a line of L2

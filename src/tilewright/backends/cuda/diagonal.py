@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tilewright.backends.cuda import codegen, params
-from tilewright.backends.cuda.choices import GpuChoices
+from tilewright.backends.cuda.choices import DiagonalChoices
 from tilewright.backends.cuda.images import ImageSchedule
 from tilewright.backends.cuda.index_maps import coordinate_maps
-from tilewright.backends.cuda.instructions import Instruction
+from tilewright.backends.cuda.instructions import MmaInstruction
 from tilewright.backends.cuda.launch import Launch, resident_blocks
 from tilewright.backends.cuda.operands import why_unaddressable
 from tilewright.backends.cuda.pricing import SHARED_BYTES_PER_CYCLE, operations
@@ -16,22 +16,23 @@ from tilewright.dtypes import DType
 from tilewright.hardware.calibration import small_kernel_costs
 from tilewright.hardware.machine import Gpu
 from tilewright.layout import Layout
-from tilewright.tiling.parts import Group, Tile
-from tilewright.tiling.problem import Conv, Problem
-from tilewright.tiling.schedule import Price, require
-from tilewright.tiling.tensor import ceil_div, round_up
+from tilewright.ops.contraction import Contraction
+from tilewright.ops.conv import Conv
+from tilewright.ops.tensor import ceil_div, round_up
+from tilewright.planning.schedule import Price, require
+from tilewright.tile.parts import Group, Tile
 
 _PIXELS, _OCTET = 16, 8  # one instruction's
 _MOST_LINES, _MOST_OCTETS, _MOST_WEIGHT_REGISTERS, _OTHER_REGISTERS = 8, 8, 96, 56
 
 
-def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
+def candidates(problem: Contraction, machine: Gpu) -> Iterator[DiagonalChoices]:
     if isinstance(problem, Conv) and problem.groups > 1 and problem.b.shape[1] <= _OCTET and problem.out.size:
         height = problem.out.shape[2]
         for most in _MOST_LINES, _MOST_LINES // 2:
             lines = ceil_div(height, ceil_div(height, most))
             for octets in 8, 4, 2:  # other counts would load the SM's four schedulers unevenly
-                yield GpuChoices(kernel="diagonal", block_m=_PIXELS * lines, block_n=_OCTET * octets)
+                yield DiagonalChoices(block_m=_PIXELS * lines, block_n=_OCTET * octets)
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,7 @@ class DiagonalSchedule(ImageSchedule):
         return self.priced(limits, overlap=3)
 
     def launch(self) -> Launch:
-        conv, instruction = self.conv, Instruction(self.conv.dtype)
+        conv, instruction = self.conv, MmaInstruction(self.conv.dtype)
         (_, group, r, s), down, across, atom = conv.b.shape, conv.vertical, conv.horizontal, instruction.atom
         definitions = [
             codegen.constants(OCTETS=self.warps.n, LINES=self.lines, GROUP=group, BLOCKS_PER_SM=self.blocks_per_sm),

@@ -6,17 +6,18 @@ from functools import cached_property
 from math import gcd, lcm
 
 from tilewright.backends.cuda import codegen, params
-from tilewright.backends.cuda.choices import GpuChoices
+from tilewright.backends.cuda.choices import DirectChoices
 from tilewright.backends.cuda.images import ImageSchedule
 from tilewright.backends.cuda.launch import Launch
 from tilewright.dtypes import accumulator
 from tilewright.hardware.calibration import small_kernel_costs
 from tilewright.hardware.machine import Gpu
 from tilewright.layout import Layout
-from tilewright.tiling.parts import Group, Tile
-from tilewright.tiling.problem import Conv, Problem
-from tilewright.tiling.schedule import Price, require
-from tilewright.tiling.tensor import MAX_ALIGNMENT, ceil_div
+from tilewright.ops.contraction import Contraction
+from tilewright.ops.conv import Conv
+from tilewright.ops.tensor import MAX_ALIGNMENT, ceil_div
+from tilewright.planning.schedule import Price, require
+from tilewright.tile.parts import Group, Tile
 
 _THREADS, _BLOCKS_PER_SM = 128, 4
 _STATIC_SHARED_BYTES = 48 << 10
@@ -24,7 +25,7 @@ _VALUE_REGISTERS = 64  # with room for those blocks, for a thread's sums and the
 _WIDEST_GROUP = 16  # from here on a group fills a tensor-core instruction
 
 
-def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
+def candidates(problem: Contraction, machine: Gpu) -> Iterator[DirectChoices]:
     """`block_m` and `block_n` are one thread's pixels and filters."""
     if isinstance(problem, Conv) and problem.groups > 1 and problem.b.shape[1] <= _WIDEST_GROUP:
         filters, group_filters = problem.b.shape[0], problem.extents[2]
@@ -33,7 +34,7 @@ def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
         strips = (8, 4, 2, 1) if is_channels_last else (4, 2, 1)
         for run in (8, 4, 2, 1) if is_channels_last else (gcd(group_filters, 4),):
             if filters % run == 0:
-                yield from (GpuChoices(kernel="direct", block_m=pixels, block_n=run) for pixels in strips)
+                yield from (DirectChoices(block_m=pixels, block_n=run) for pixels in strips)
 
 
 @dataclass(frozen=True)

@@ -5,35 +5,36 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tilewright.backends.cuda import codegen, params
-from tilewright.backends.cuda.choices import GpuChoices
+from tilewright.backends.cuda.choices import GemvChoices
+from tilewright.backends.cuda.gemm import Gemm, product
 from tilewright.backends.cuda.index_maps import coordinate_maps
-from tilewright.backends.cuda.instructions import Instruction
+from tilewright.backends.cuda.instructions import MmaInstruction
 from tilewright.backends.cuda.launch import Launch
-from tilewright.backends.cuda.order import Grid
-from tilewright.backends.cuda.product import Product, product
+from tilewright.backends.cuda.rasterisation import TileGrid
 from tilewright.backends.cuda.schedule import GpuSchedule
 from tilewright.dtypes import DType
 from tilewright.hardware.calibration import small_kernel_costs
 from tilewright.hardware.machine import Gpu
 from tilewright.layout import Layout
-from tilewright.tiling.parts import Group, Tile
-from tilewright.tiling.problem import Matmul, Problem
-from tilewright.tiling.schedule import Price, require
-from tilewright.tiling.tensor import ceil_div
+from tilewright.ops.contraction import Contraction
+from tilewright.ops.matmul import Matmul
+from tilewright.ops.tensor import ceil_div
+from tilewright.planning.schedule import Price, require
+from tilewright.tile.parts import Group, Tile
 
 _WARP_DEPTH = 32  # four lanes of eight elements
 
 
-def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
+def candidates(problem: Contraction, machine: Gpu) -> Iterator[GemvChoices]:
     _, m, n, k = problem.extents
     if isinstance(problem, Matmul) and problem.dtype.itemsize == 2 and (m <= 16 or m * n <= 128 * machine.sms):
         block_m, stages = 8 if m <= 8 else 16, 8 if 1024 < k <= 2048 else 4  # one round of loads, if that covers k
         for block_n in 8, 16:
-            yield GpuChoices(kernel="gemv", block_m=block_m, block_n=block_n, block_k=256, stages=stages)
+            yield GemvChoices(block_m=block_m, block_n=block_n, block_k=256, stages=stages)
 
 
 @dataclass(frozen=True)
-class GemvSchedule(GpuSchedule):
+class GemvSchedule(GpuSchedule[GemvChoices]):
     def __post_init__(self) -> None:
         c = self.choices
         require(self.problem.dtype.itemsize == 2 and not self.product.gather, "gemv is for bf16 or f16 matmul")
@@ -45,12 +46,12 @@ class GemvSchedule(GpuSchedule):
         self.grid.check()
 
     @cached_property
-    def product(self) -> Product:
+    def product(self) -> Gemm:
         return product(self.problem, k_major=(True, True))
 
     @cached_property
-    def grid(self) -> Grid:
-        return Grid.over(self.product.output.extents, self.choices.block_m, self.choices.block_n)
+    def grid(self) -> TileGrid:
+        return TileGrid.over(self.product.output.extents, self.choices.block_m, self.choices.block_n)
 
     @property
     def warps(self) -> Group:
@@ -81,7 +82,7 @@ class GemvSchedule(GpuSchedule):
         return self.priced(limits, overlap=1.15)
 
     def launch(self) -> Launch:
-        c, product, instruction = self.choices, self.product, Instruction(self.problem.dtype)
+        c, product, instruction = self.choices, self.product, MmaInstruction(self.problem.dtype)
         threads = 32 * self.warps.size
         definitions = [
             codegen.constants(THREADS=threads, BLOCK_M=c.block_m, BLOCK_N=c.block_n, STAGES=c.stages),

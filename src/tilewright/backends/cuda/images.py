@@ -4,17 +4,18 @@ from dataclasses import dataclass
 from typing import cast
 
 from tilewright.backends.cuda import params
+from tilewright.backends.cuda.choices import GpuChoices
 from tilewright.backends.cuda.output import Output
 from tilewright.backends.cuda.params import Address, Field
 from tilewright.backends.cuda.schedule import GpuSchedule
-from tilewright.tiling.problem import Conv
-from tilewright.tiling.schedule import require
+from tilewright.ops.conv import Conv
+from tilewright.planning.schedule import require
 
 
 @dataclass(frozen=True)
-class ImageSchedule(GpuSchedule):
+class ImageSchedule(GpuSchedule[GpuChoices]):
     def __post_init__(self) -> None:
-        require(isinstance(self.problem, Conv), f"the {self.choices.kernel} kernel is for convolution")
+        require(isinstance(self.problem, Conv), f"the {self.choices.SELECTED_BY['kernel']} kernel is for convolution")
 
     @property
     def conv(self) -> Conv:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tilewright.dtypes import DType, accumulator
 from tilewright.layout import Layout, size
 from tilewright.layout.atoms import Atom, find_atom
-from tilewright.tiling.problem import Problem
+from tilewright.ops.contraction import Contraction
 
 STEP_BYTES = 32  # the depth of one tensor-core instruction
 _MMA_SYNC = {
@@ -30,16 +30,16 @@ def operand_type(dtype: DType) -> str:
     return "tf32" if dtype is DType.f32 else dtype
 
 
-def is_strict_f32(problem: Problem) -> bool:
+def is_strict_f32(problem: Contraction) -> bool:
     return problem.dtype is DType.f32 and problem.precision is None
 
 
-def suits_wgmma(problem: Problem) -> bool:
+def suits_wgmma(problem: Contraction) -> bool:
     return problem.dtype is not DType.f64 and not is_strict_f32(problem)
 
 
 @dataclass(frozen=True)
-class Instruction:
+class MmaInstruction:
     """`mma.sync` on `dtype`, or else one thread's FMAs over 16 bytes of k."""
 
     dtype: DType

@@ -1,18 +1,20 @@
 """A launch as a value, and turning launches into something to call."""
 
 import ctypes
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
-from tilewright.backends.cuda import driver, nvrtc, params
-from tilewright.backends.cuda.driver import check
+from tilewright.backends.cuda import nvrtc, params
 from tilewright.errors import DeviceError
 from tilewright.hardware.calibration import hopper_costs
 from tilewright.hardware.machine import Gpu
-from tilewright.tiling.schedule import Kernel
-from tilewright.tiling.tensor import round_up
+from tilewright.ops.tensor import round_up
+from tilewright.planning.schedule import C, Kernel, P, Schedule
+from tilewright.runtime.cuda import driver
+from tilewright.runtime.cuda.driver import check
 
 # What every GPU from compute capability 8.0 on has at least
 REGISTERS_PER_LANE = 512  # in each of an SM's four schedulers
@@ -129,3 +131,17 @@ def kernel(launches: Sequence[Launch], device: int) -> Kernel:
         return None
 
     return run
+
+
+class LaunchSchedule(Schedule[P, Gpu, C]):
+    """Any op on a GPU is a few launches, in order."""
+
+    @abstractmethod
+    def launches(self) -> Sequence[Launch]: ...
+
+    def sources(self) -> dict[str, str]:
+        files = {f"{step}_{each.entry}.cu": each.source for step, each in enumerate(self.launches(), 1)}
+        return files | nvrtc.headers("\n".join(files.values()))
+
+    def build(self, device: int) -> Kernel:
+        return kernel(self.launches(), device)

@@ -5,9 +5,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tilewright.backends.cuda.driver import INSTALL_HINT, bindings
 from tilewright.errors import DeviceError
 from tilewright.runtime.cache import compiled
+from tilewright.runtime.cuda.driver import INSTALL_HINT, bindings
 
 _KERNELS = Path(__file__).parent / "kernels"
 

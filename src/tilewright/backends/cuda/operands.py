@@ -11,14 +11,14 @@ from tilewright.backends.cuda.copy import Copy
 from tilewright.backends.cuda.launch import Launch
 from tilewright.backends.cuda.params import WORKSPACE, Address
 from tilewright.dtypes import DType
-from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor, round_up
+from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor, round_up
 
 LINE_BYTES = 128  # copies start each row on a line of L2
 ROWS, DEPTH = 2, 3
 
 
 @dataclass(frozen=True)
-class Operand:
+class GemmOperand:
     """An operand as the kernel sees it: (outer, inner, rows, depth), dense along one of the last two."""
 
     tensor: Tensor
@@ -28,10 +28,10 @@ class Operand:
     original: Address | None = None
 
     @staticmethod
-    def copied(copy: Copy, original: Address, seen_as: Tensor, k_major: bool = True) -> Operand:
-        return Operand(seen_as, Address(WORKSPACE), k_major, copy, original)
+    def copied(copy: Copy, original: Address, seen_as: Tensor, k_major: bool = True) -> GemmOperand:
+        return GemmOperand(seen_as, Address(WORKSPACE), k_major, copy, original)
 
-    def after(self, other: Operand) -> Operand:
+    def after(self, other: GemmOperand) -> GemmOperand:
         """This operand with its copy, if it has one, behind the other's in the workspace."""
         return dataclasses.replace(self, address=Address(WORKSPACE, other.workspace_end)) if self.copy else self
 
@@ -70,7 +70,7 @@ def aligned_copy(name: str, reason: str, tensor: Tensor, dtype: DType, k_major: 
     return Copy(name, reason, tensor, replace(target, strides=(*target.strides[:ROWS], *dense.strides[ROWS:])), inner)
 
 
-def matrix_operand(name: str, address: Address, tensor: Tensor, dtype: DType, needs_k_major: bool) -> Operand:
+def matrix_operand(name: str, address: Address, tensor: Tensor, dtype: DType, needs_k_major: bool) -> GemmOperand:
     rows_only = tensor.is_contiguous_along(ROWS) and not tensor.is_contiguous_along(DEPTH)
     k_major = needs_k_major or not rows_only
     reason = why_unaddressable(tensor, DEPTH if k_major else ROWS)
@@ -79,6 +79,6 @@ def matrix_operand(name: str, address: Address, tensor: Tensor, dtype: DType, ne
     if tensor.dtype != dtype:
         reason = f"it is promoted to {dtype}"
     if reason is None:
-        return Operand(tensor, address, k_major)
+        return GemmOperand(tensor, address, k_major)
     copy = aligned_copy(name, reason, tensor, dtype, k_major)
-    return Operand.copied(copy, address, copy.target, k_major)
+    return GemmOperand.copied(copy, address, copy.target, k_major)

@@ -10,11 +10,11 @@ from typing import Literal, TypeAlias
 from tilewright.backends.cuda import codegen, params
 from tilewright.backends.cuda.params import Address, Field
 from tilewright.dtypes import accumulator
-from tilewright.tiling.problem import Conv, Problem
-from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor, merge_axes
+from tilewright.ops.contraction import FIRST_SIDE_SLOT, OUT_SLOT, Contraction
+from tilewright.ops.conv import Conv
+from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor, merge_axes
 
 Access: TypeAlias = Literal["gathered", "per_row", "per_column", "staged"]
-OUT_SLOT, FIRST_SIDE_SLOT = 2, 3
 _OUT = Address(OUT_SLOT)
 
 
@@ -26,12 +26,12 @@ class Output:
     (images, groups, lines, pixels of a line, columns).
     """
 
-    problem: Problem
+    problem: Contraction
     tensors: tuple[Tensor, ...]
     address: Address = _OUT
 
     @staticmethod
-    def of(problem: Problem, by_group: bool = True, scattered: bool = False) -> Output:
+    def of(problem: Contraction, by_group: bool = True, scattered: bool = False) -> Output:
         """A convolution's groups are its inner batch, or else just runs of columns."""
         tensors = problem.tensors[OUT_SLOT:]
         if not isinstance(problem, Conv):

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from tilewright.tiling.tensor import Tensor
+from tilewright.ops.tensor import Tensor
 
 Encoder: TypeAlias = Callable[[tuple[int, ...], tuple[float, ...]], bytes]
 

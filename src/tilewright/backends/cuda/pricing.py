@@ -4,9 +4,9 @@ from functools import lru_cache
 from math import gcd
 from typing import Any
 
-from tilewright.backends.cuda.operands import DEPTH, LINE_BYTES, ROWS, Operand
+from tilewright.backends.cuda.operands import DEPTH, LINE_BYTES, ROWS, GemmOperand
+from tilewright.ops.contraction import Contraction
 from tilewright.scalar.expr import Expr, nodes
-from tilewright.tiling.problem import Problem
 
 KIB, SHARED_BYTES_PER_CYCLE = 1024, 128
 _ARITHMETIC, _FUNCTION_OPERATIONS = ("add", "sub", "mul", "max"), 8
@@ -29,7 +29,7 @@ def operations(expr: Expr) -> int:
 
 
 @lru_cache(64)
-def traffic(problem: Problem) -> tuple[int, int]:
+def traffic(problem: Contraction) -> tuple[int, int]:
     """The bytes of the inputs and of the output."""
     return problem.least_bytes - problem.out.distinct_bytes, problem.out.distinct_bytes
 
@@ -39,5 +39,5 @@ def straddling(pitch_bytes: int) -> float:
     return 1 - gcd(pitch_bytes, LINE_BYTES) / LINE_BYTES
 
 
-def straddling_rows(operand: Operand) -> float:
+def straddling_rows(operand: GemmOperand) -> float:
     return straddling(operand.tensor.strides[ROWS if operand.k_major else DEPTH] * operand.tensor.dtype.itemsize)

@@ -1,30 +1,32 @@
-"""What every GPU schedule shares: its operands' copies come first, then one kernel, then the sum of any shards."""
+"""A contraction on a GPU: its operands' copies come first, then one kernel, then the sum of any split-K shards."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import TypeVar
 
 from tilewright.backends.cuda.choices import GpuChoices
+from tilewright.backends.cuda.gemm import Gemm
 from tilewright.backends.cuda.instructions import is_strict_f32
-from tilewright.backends.cuda.launch import Launch, launch_seconds
-from tilewright.backends.cuda.operands import Operand
+from tilewright.backends.cuda.launch import Launch, LaunchSchedule, launch_seconds
+from tilewright.backends.cuda.operands import GemmOperand
 from tilewright.backends.cuda.pricing import longest
-from tilewright.backends.cuda.product import Product
 from tilewright.backends.cuda.shards import Shards
 from tilewright.dtypes import DType
-from tilewright.hardware.machine import Gpu
-from tilewright.tiling.problem import Problem
-from tilewright.tiling.schedule import Price, Schedule, require
+from tilewright.ops.contraction import Contraction
+from tilewright.planning.schedule import Price, require
+
+C = TypeVar("C", bound=GpuChoices, covariant=True)
 
 
 @dataclass(frozen=True)
-class GpuSchedule(Schedule[Problem, Gpu, GpuChoices]):
+class GpuSchedule(LaunchSchedule[Contraction, C]):
     @property
-    def product(self) -> Product | None:
+    def product(self) -> Gemm | None:
         """None for a kernel that reads any operand where it lies."""
         return None
 
     @property
-    def operands(self) -> tuple[Operand, ...]:
+    def operands(self) -> tuple[GemmOperand, ...]:
         return (self.product.a, self.product.b) if self.product else ()
 
     @property
@@ -52,19 +54,17 @@ class GpuSchedule(Schedule[Problem, Gpu, GpuChoices]):
 
     @property
     def output_tile(self) -> tuple[int, int]:
-        c = self.choices
-        return (c.block_n, c.block_m) if c.swap else (c.block_m, c.block_n)
+        return self.choices.block_m, self.choices.block_n
 
     @property
     def flops_per_cycle(self) -> float:
         """Of one SM, at best."""
         machine, dtype = self.machine, self.problem.dtype
-        if dtype is DType.f64 or self.choices.widen:
+        if dtype is DType.f64:
             return machine.f64_flops_per_cycle
         if is_strict_f32(self.problem):
             return machine.f32_flops_per_cycle
-        rate = machine.tensor_flops_per_cycle if self.choices.kernel == "wgmma" else machine.mma_sync_flops_per_cycle
-        return rate * 2 / dtype.itemsize
+        return machine.mma_sync_flops_per_cycle * 2 / dtype.itemsize
 
     @property
     def peak_flops(self) -> float:

@@ -1,4 +1,4 @@
-"""Shards: a deep product of few tiles is cut along k, so that every SM has work.
+"""Split-K through the workspace: a deep product of few tiles is cut along k, so that every SM has work.
 
 The main launch leaves each shard's sums in the workspace. A sweep then adds them, in order, and applies the epilogue.
 """
@@ -12,15 +12,15 @@ from msgspec.structs import replace
 from tilewright.backends.cuda import sweep
 from tilewright.backends.cuda.launch import Launch, launch_seconds
 from tilewright.backends.cuda.operands import LINE_BYTES
-from tilewright.backends.cuda.output import FIRST_SIDE_SLOT, OUT_SLOT
 from tilewright.backends.cuda.params import Address
 from tilewright.dtypes import accumulator
 from tilewright.hardware.calibration import small_kernel_costs
 from tilewright.hardware.machine import Gpu
+from tilewright.ops.contraction import FIRST_SIDE_SLOT, OUT_SLOT, Contraction, Epilogue
+from tilewright.ops.conv import CHANNELS_LAST, Conv
+from tilewright.ops.sweep import Sweep
+from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor, ceil_div, round_up
 from tilewright.scalar import expr
-from tilewright.tiling.problem import CHANNELS_LAST, Conv, Epilogue, Problem
-from tilewright.tiling.sweep import Sweep
-from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor, ceil_div, round_up
 
 _FEWEST_STEPS = 4  # of a shard
 
@@ -33,7 +33,7 @@ def shard_counts(tiles: int, steps: int, *places: int) -> Iterator[int]:
             yield count
 
 
-def unfinished(problem: Problem) -> Problem:
+def unfinished(problem: Contraction) -> Contraction:
     """The same sums with no epilogue. They are dense along the same axis as the output, so adding them is coalesced."""
     dtype, out, is_conv = accumulator(problem.dtype), problem.out, isinstance(problem, Conv)
     if out.is_contiguous_along(1 if is_conv else 3):
@@ -46,7 +46,7 @@ def unfinished(problem: Problem) -> Problem:
 
 @dataclass(frozen=True)
 class Shards:
-    problem: Problem
+    problem: Contraction
     count: int
     address: Address
 

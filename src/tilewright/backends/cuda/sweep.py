@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from math import gcd, inf, prod
 
-from tilewright.backends.cuda import codegen, launch, nvrtc, params
-from tilewright.backends.cuda.launch import Launch
+from tilewright.backends.cuda import codegen, params
+from tilewright.backends.cuda.choices import LaunchChoices
+from tilewright.backends.cuda.launch import Launch, LaunchSchedule, launch_seconds
 from tilewright.backends.cuda.params import Address
 from tilewright.dtypes import FLOATS, DType
 from tilewright.hardware.machine import Gpu
+from tilewright.ops.sweep import Sweep
+from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor, ceil_div
+from tilewright.planning.backend import Planner
+from tilewright.planning.schedule import Price, require
 from tilewright.scalar.expr import READS, Expr
-from tilewright.tiling.schedule import Kernel, require
-from tilewright.tiling.sweep import Sweep
-from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor, ceil_div
 
 _HELD_ELEMENTS = 32  # of a row, by one thread; more would cost resident warps
 _SERIAL_ROW = 16  # so few vectors are not worth sharing: this is a pooling window
@@ -144,14 +147,20 @@ def launch_of(
     return Launch("sweep", "sweep.cuh", definitions, fields, blocks, s.threads, dependent=dependent)
 
 
-def seconds(sweep: Sweep, machine: Gpu) -> float:
-    return launch.launch_seconds(machine) + sweep.least_bytes / machine.memory_bandwidth
+@dataclass(frozen=True)
+class GpuSweepSchedule(LaunchSchedule[Sweep, LaunchChoices]):
+    def launches(self) -> list[Launch]:
+        return [launch_of(self.problem, self.machine, (), self.problem.scalars, self.choices.dependent_launch)]
+
+    @property
+    def steps(self) -> list[str]:
+        return [str(self.problem)]
+
+    @cached_property
+    def price(self) -> Price:
+        machine = self.machine
+        limits = {"launch": launch_seconds(machine), "memory": self.problem.least_bytes / machine.memory_bandwidth}
+        return Price(sum(limits.values()), limits)
 
 
-def sources(sweep: Sweep, machine: Gpu) -> dict[str, str]:
-    source = launch_of(sweep, machine).source
-    return {"sweep.cu": source} | nvrtc.headers(source)
-
-
-def build(sweep: Sweep, machine: Gpu, device: int) -> Kernel:
-    return launch.kernel([launch_of(sweep, machine)], device)
+PLANNER = Planner(lambda sweep, machine: [LaunchChoices()], GpuSweepSchedule)

@@ -15,12 +15,13 @@ from tilewright.backends.tensix.schedule import (
     team_on,
     tile_counts,
 )
-from tilewright.errors import PlanError
 from tilewright.hardware.tensix import Tensix
-from tilewright.program.simulated import activation_of, plain_copy
-from tilewright.tiling.problem import Matmul, Problem
-from tilewright.tiling.schedule import Kernel, require
-from tilewright.tiling.tensor import ceil_div
+from tilewright.ops.matmul import Matmul
+from tilewright.ops.op import Op
+from tilewright.ops.tensor import ceil_div
+from tilewright.planning.backend import Planner
+from tilewright.planning.schedule import require
+from tilewright.runtime.simulated import activation_of, plain_copy
 
 CHOICES = TensixChoices
 _MODES: tuple[Mode, ...] = ("cooperative_2d", "cooperative", "cooperative_rows", "split")
@@ -28,9 +29,7 @@ _BLOCK_LIMITS, _DEPTH_LIMITS = (24, 16, 8, 4), (32, 16, 8, 4, 2)
 
 
 @lru_cache(16)
-def _supported(problem: Problem, machine: Tensix) -> Matmul:
-    if not isinstance(problem, Matmul):
-        raise PlanError(f"{machine.name} runs matmul, but no convolution on its own")
+def _supported(problem: Matmul, machine: Tensix) -> Matmul:
     for tensor in problem.tensors:
         require(tensor.dtype in FORMAT_OF, f"{machine.name} takes bf16 or f32, not {tensor.dtype}; convert to bf16")
     require(len(problem.epilogue.tensors) <= len(ADDENDS), f"{machine.name} adds a bias and a residual, but no more")
@@ -72,7 +71,7 @@ def _shapes(machine: Tensix, mt: int, nt: int) -> Iterator[tuple[Mode, str, int,
         yield mode, "1x1", limit, limit
 
 
-def candidates(problem: Problem, machine: Tensix) -> Iterator[TensixChoices]:
+def candidates(problem: Matmul, machine: Tensix) -> Iterator[TensixChoices]:
     """The activation and output stay interleaved, as other operators expect them. The weights are ours to place."""
     mt, kt, nt = tile_counts(_supported(problem, machine))
     a, b, out = (FORMAT_OF[tensor.dtype] for tensor in (problem.a, problem.b, problem.out))
@@ -95,20 +94,9 @@ def candidates(problem: Problem, machine: Tensix) -> Iterator[TensixChoices]:
         )
 
 
-def schedule(problem: Problem, machine: Tensix, choices: TensixChoices) -> TensixSchedule:
+def schedule(problem: Matmul, machine: Tensix, choices: TensixChoices) -> TensixSchedule:
     return TensixSchedule(_supported(problem, machine), machine, choices)
 
 
-def representative(problem: Problem) -> Problem:
-    return problem
-
-
-def sources(schedule: TensixSchedule) -> dict[str, str]:
-    return {**schedule.program.sources, "group.json": schedule.program.to_json()}
-
-
-def build(schedule: TensixSchedule, device: int) -> Kernel:
-    return schedule.kernel()
-
-
+PLANNERS: dict[type[Op], Planner] = {Matmul: Planner(candidates, schedule)}
 prepack = plain_copy

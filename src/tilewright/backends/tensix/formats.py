@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from tilewright.dtypes import DType
 from tilewright.errors import unknown
 from tilewright.layout import Layout
-from tilewright.program.memory import Bytes
-from tilewright.tiling.tensor import ceil_div
+from tilewright.ops.tensor import ceil_div
+from tilewright.tile.memory import Bytes
 
 TILE, FACE = 32, 16
 TILE_VALUES = TILE * TILE

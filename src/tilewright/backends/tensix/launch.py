@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from tilewright.backends.tensix.device.chip import Buffer
+from tilewright.backends.tensix.device.chip import CircularBufferConfig
 from tilewright.backends.tensix.device.dataflow import WORD_BYTES, Status
 from tilewright.backends.tensix.device.metalium import argument_words
 from tilewright.backends.tensix.device.vector import float_bits
@@ -41,7 +41,7 @@ def _ascending_corners(arguments: Mapping[str, Any]) -> dict[str, int]:
     return {name: at for pair in pairs for name, at in zip(pair, sorted(map(arguments.__getitem__, pair)), strict=True)}
 
 
-class Launch:
+class TtnnLaunch:
     """The program's operands must be interleaved or block-sharded, as the tensors are.
 
     The device has the last word on addresses, on coordinates, which harvesting shifts, and on the number of banks.
@@ -99,7 +99,7 @@ class Launch:
         kernels = [self._kernel(name, given) for name in self.program.routines]
         return self.ttnn.ProgramDescriptor(kernels=kernels, cbs=list(map(self._buffer, self.blocking.buffers)))
 
-    def _buffer(self, buffer: Buffer) -> Any:
+    def _buffer(self, buffer: CircularBufferConfig) -> Any:
         ttnn, dtype = self.ttnn, getattr(self.ttnn, TTNN_DTYPES[buffer.format.name])
         page = ttnn.CBFormatDescriptor(buffer.number, dtype, buffer.format.tile_bytes)
         return ttnn.CBDescriptor(buffer.nbytes, self.ranges, [page])

@@ -15,7 +15,7 @@ from tilewright.backends.tensix.device.matrix import LEFT_BITS, RIGHT_BITS, Arit
 from tilewright.backends.tensix.device.noc import topology
 from tilewright.backends.tensix.formats import FORMATS, TILE, FormatName, phases_for
 from tilewright.backends.tensix.group import cost
-from tilewright.backends.tensix.group.blocking import Addend, Blocking
+from tilewright.backends.tensix.group.blocking import Addend, GroupBlocking
 from tilewright.backends.tensix.group.operands import Operand
 from tilewright.backends.tensix.group.program import GroupProgram
 from tilewright.backends.tensix.group.simulation import check_size
@@ -23,12 +23,12 @@ from tilewright.backends.tensix.group.team import INPUTS, SIDES, Mode, Side, Tea
 from tilewright.dtypes import EPSILON, DType
 from tilewright.hardware.machine import Count
 from tilewright.hardware.tensix import Tensix
-from tilewright.program.simulated import SimulatedSchedule, Timing, activation_of
-from tilewright.program.trace import Trace
-from tilewright.tiling.parts import Group, Ring, Tile
-from tilewright.tiling.problem import Matmul
-from tilewright.tiling.schedule import Choices, Price, require
-from tilewright.tiling.tensor import Tensor, ceil_div
+from tilewright.ops.matmul import Matmul
+from tilewright.ops.tensor import Tensor, ceil_div
+from tilewright.planning.schedule import Choices, Price, require
+from tilewright.runtime.simulated import SimulatedSchedule, Timing, activation_of
+from tilewright.tile.parts import Group, Ring, Tile
+from tilewright.tile.trace import Trace
 
 WeightPlace: TypeAlias = Literal["interleaved", "sharded"]
 FORMAT_OF: dict[DType, FormatName] = {DType.bf16: "bf16", DType.f32: "fp32"}
@@ -118,7 +118,7 @@ class TensixSchedule(SimulatedSchedule[Matmul, Tensix, TensixChoices]):
         _ = self.blocking  # which checks that the choices are legal
 
     @cached_property
-    def blocking(self) -> Blocking:
+    def blocking(self) -> GroupBlocking:
         choices, machine, (mt, kt, nt) = self.choices, self.machine, tile_counts(self.problem)
         rows, columns = map(int, choices.grid.split("x"))
         require(
@@ -131,7 +131,7 @@ class TensixSchedule(SimulatedSchedule[Matmul, Tensix, TensixChoices]):
         addends = tuple(_addend(team, tensor) for tensor in epilogue.tensors)
         _check_dram(team, mt, kt, nt, (a, b, out), addends)
         phases = phases_for(self.problem.precision, a.format, b.format)
-        return Blocking(
+        return GroupBlocking(
             team,
             mt,
             kt,
@@ -213,6 +213,9 @@ class TensixSchedule(SimulatedSchedule[Matmul, Tensix, TensixChoices]):
         drift = blocking.kt**0.5 * 2.0**-blocking.arithmetic.sums.precision
         stored = sum(2.0 ** (1 - each) for each in (*bits, blocking.format("output").precision))
         return min(0.75, stored + drift + EPSILON[self.problem.out.dtype])
+
+    def sources(self) -> dict[str, str]:
+        return {**self.program.sources, "group.json": self.program.to_json()}
 
     def check_simulable(self, with_data: bool) -> None:
         check_size(self.blocking, self.launches if with_data else 1, with_data)

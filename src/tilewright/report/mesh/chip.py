@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 
 from tilewright.backends.tensix.device.noc import topology
-from tilewright.backends.tensix.mesh.l1 import usable_l1
-from tilewright.backends.tensix.mesh.mapping import MeshMapping
-from tilewright.backends.tensix.mesh.operators import Tensor
-from tilewright.backends.tensix.mesh.simulator.timing import EpochTiming
 from tilewright.hardware.tensix import Coordinate, Tensix
+from tilewright.mesh.l1 import usable_l1
+from tilewright.mesh.mapping import MeshMapping
+from tilewright.mesh.operators import MeshTensor
+from tilewright.mesh.simulator.timing import EpochTiming
+from tilewright.ops.tensor import ceil_div
 from tilewright.report.drawing import WIDTH, Box, Figure, Label, Line
 from tilewright.report.mesh.text import why_operator, why_tensor
-from tilewright.tiling.tensor import ceil_div
 
 _CHIP_WIDTH, _ROW, _GAP, _BAR = 540, 38, 8, 4
 _LIST_ROW, _TENSOR_COLUMNS = 18, 3
@@ -43,7 +43,7 @@ def _links(machine: Tensix, timing: EpochTiming) -> Iterator[Line]:
                 )
 
 
-def _banks(mapping: MeshMapping, tensors: Sequence[Tensor], timing: EpochTiming) -> Iterator[Box]:
+def _banks(mapping: MeshMapping, tensors: Sequence[MeshTensor], timing: EpochTiming) -> Iterator[Box]:
     in_dram = [queue for tensor in tensors if (queue := mapping.queues.get(tensor)) and not queue.is_on_host]
     for number, bank in enumerate(mapping.machine.dram.banks):
         held = [queue.tensor.name for queue in in_dram if any(place.bank == number for place in queue.places)]
@@ -67,7 +67,7 @@ def _add_operators(figure: Figure, mapping: MeshMapping, number: int) -> None:
         figure.boxes.append(Box(left, index * _LIST_ROW, WIDTH - left, _LIST_ROW - 2, index, op.name, detail))
 
 
-def _add_tensors(figure: Figure, mapping: MeshMapping, tensors: Sequence[Tensor]) -> None:
+def _add_tensors(figure: Figure, mapping: MeshMapping, tensors: Sequence[MeshTensor]) -> None:
     """In columns under what is there, each after its home."""
     rows, pitch, top = ceil_div(len(tensors), _TENSOR_COLUMNS), WIDTH / _TENSOR_COLUMNS, figure.height + _GAP
     for index, tensor in enumerate(tensors):

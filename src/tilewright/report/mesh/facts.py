@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tilewright.backends.tensix.mesh.epoch import PlacedOp
-from tilewright.backends.tensix.mesh.mapping import MeshMapping
-from tilewright.backends.tensix.mesh.queues import Queue
+from tilewright.mesh.epoch import PlacedOp
+from tilewright.mesh.mapping import MeshMapping
+from tilewright.mesh.queues import Queue
 
 
 def _of_op(op: PlacedOp) -> dict[str, Any]:

@@ -7,11 +7,11 @@ from math import prod
 from typing import get_args
 
 from tilewright.backends.tensix.formats import TILE
-from tilewright.backends.tensix.mesh.epoch import Epoch, PlacedOp
-from tilewright.backends.tensix.mesh.l1 import Purpose, usable_l1
-from tilewright.backends.tensix.mesh.mapping import MeshMapping
-from tilewright.backends.tensix.mesh.op_model import PHASES, OpModel
-from tilewright.backends.tensix.mesh.simulator.timing import EpochTiming
+from tilewright.mesh.epoch import Epoch, PlacedOp
+from tilewright.mesh.l1 import Purpose, usable_l1
+from tilewright.mesh.mapping import MeshMapping
+from tilewright.mesh.op_model import PHASES, OpModel
+from tilewright.mesh.simulator.timing import EpochTiming
 from tilewright.report.drawing import Figure, Span, lanes
 from tilewright.report.figures import MOST_CANDIDATES, Work, roofline_of, tiling_of
 from tilewright.report.mesh.chip import chip

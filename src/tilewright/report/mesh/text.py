@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Sequence
 
 from tilewright.backends.tensix.formats import TILE
-from tilewright.backends.tensix.mesh.blocking import Blocking
-from tilewright.backends.tensix.mesh.epoch import Epoch, PlacedOp
-from tilewright.backends.tensix.mesh.l1 import Buffer, usable_l1
-from tilewright.backends.tensix.mesh.mapping import MeshMapping
-from tilewright.backends.tensix.mesh.op_model import OpModel
-from tilewright.backends.tensix.mesh.operators import Tensor
-from tilewright.backends.tensix.mesh.options import BUDA_POLICIES, find_name
-from tilewright.backends.tensix.mesh.queues import Queue
+from tilewright.mesh.blocking import MeshBlocking
+from tilewright.mesh.epoch import Epoch, PlacedOp
+from tilewright.mesh.l1 import L1Buffer, usable_l1
+from tilewright.mesh.mapping import MeshMapping
+from tilewright.mesh.op_model import OpModel
+from tilewright.mesh.operators import MeshTensor
+from tilewright.mesh.options import BUDA_POLICIES, find_name
+from tilewright.mesh.queues import Queue
+from tilewright.ops.tensor import ceil_div
 from tilewright.report.units import duration
-from tilewright.tiling.tensor import ceil_div
 
 _ALLOCATORS = {
     "balanced": "weighs the hops to its cores against each bank's traffic and free space",
@@ -41,7 +41,7 @@ def size(nbytes: float) -> str:
     return f"{nbytes / 2**20:,.1f} MiB" if nbytes >= 2**20 else f"{nbytes / 2**10:,.0f} KiB"
 
 
-def extent(buffer: Buffer) -> str:
+def extent(buffer: L1Buffer) -> str:
     return f"{buffer.address:#08x} to {buffer.address + buffer.nbytes - 1:#08x}"
 
 
@@ -51,7 +51,7 @@ def _position(op: PlacedOp) -> str:
     return f"{by(op.model.grid)} at {row},{column}{turned}"
 
 
-def _blocks(form: Blocking | OpModel) -> str:
+def _blocks(form: MeshBlocking | OpModel) -> str:
     return f"mblock {by(form.mblock)}, ublock {by(form.ublock)}"
 
 
@@ -154,12 +154,12 @@ def _queue(mapping: MeshMapping, queue: Queue) -> Iterator[str]:
         yield f"  banks       {options.dram} {_ALLOCATORS[options.dram]}"
     addresses = ", ".join(f"{bank}:{address:#x}" for bank, address in queue.places)
     yield f"  buffers     {size(queue.buffer_bytes)} each, {queue.entries} deep, at {addresses}"
-    order = f"t {form.t}, {_blocks(form)}" if isinstance(form, Blocking) else "interleaved, a tile to a page"
+    order = f"t {form.t}, {_blocks(form)}" if isinstance(form, MeshBlocking) else "interleaved, a tile to a page"
     yield f"  form        {order}: {queue.reason}"
     yield f"  layout      {form.layout}"
 
 
-def why_tensor(mapping: MeshMapping, tensor: Tensor) -> str:
+def why_tensor(mapping: MeshMapping, tensor: MeshTensor) -> str:
     lines = [f"tensor {tensor.name}: {by(tensor.shape)} of {tensor.dtype}, {size(tensor.nbytes)} in tiles"]
     placed = [(number, op) for number, epoch in enumerate(mapping.epochs) for op in epoch.ops]
     for number, op in placed:

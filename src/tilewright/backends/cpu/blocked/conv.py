@@ -6,20 +6,20 @@ under it, or at a row of zeros where that is padding. Nothing of the image is co
 
 from collections.abc import Iterator, Sequence
 
-from tilewright.backends.cpu.arguments import View
+from tilewright.backends.cpu.arguments import StridedPointer
 from tilewright.backends.cpu.blocked.loops import Multiply, Task
 from tilewright.backends.cpu.blocked.microkernel import Microtile
 from tilewright.backends.cpu.ir import I64, Value
 from tilewright.backends.cpu.memory import STORAGE, Pointer
 from tilewright.backends.cpu.prepack import pack_filters
-from tilewright.backends.cpu.windows import AXIS_WORDS, Axis
+from tilewright.backends.cpu.windows import AXIS_WORDS, WindowAxis
 
 
 class ConvTask(Task):
     EXTRA_SIZES = 2 * AXIS_WORDS + 1
 
     def begin(self, matrix: Value, extra_sizes: Sequence[Value]) -> None:
-        self.vertical, self.horizontal = Axis(*extra_sizes[:AXIS_WORDS]), Axis(*extra_sizes[AXIS_WORDS:-1])
+        self.vertical, self.horizontal = WindowAxis(*extra_sizes[:AXIS_WORDS]), WindowAxis(*extra_sizes[AXIS_WORDS:-1])
         self.group, self.joined_columns, self.zeros = matrix, extra_sizes[-1], self.scratch.to(self.code.factors)
         with self.f.loop(0, self.size.kc.at_most(self.size.k), self.code.lanes) as offset:
             (self.zeros + offset).store(self.f.constant(0, STORAGE[self.code.dtype], self.code.lanes))
@@ -30,7 +30,7 @@ class ConvTask(Task):
 
     def pack_b(self, j: Value, k: Value, depth: Value, target: Pointer) -> None:
         zero, nr, joined = k.like(0), self.code.nr, self.joined_columns
-        filters = View(self.b.at(zero, zero, self.group * self.size.n + self.left + j, k), self.b.strides)
+        filters = StridedPointer(self.b.at(zero, zero, self.group * self.size.n + self.left + j, k), self.b.strides)
         extents = (self.vertical.taps, self.horizontal.taps * joined, (self.width - j).at_most(nr), depth // joined)
         pack_filters(filters, extents, self.code.dense_taps, target, nr, self.code.lanes)
 

@@ -1,4 +1,4 @@
-"""How a convolution is blocked, as a direct sum or by Winograd's method."""
+"""How a convolution is blocked, as an implicit GEMM or by Winograd's method."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +9,8 @@ from tilewright.backends.cpu.blocked import cost
 from tilewright.backends.cpu.blocked.conv import ConvTask
 from tilewright.backends.cpu.blocked.schedule import BlockedSchedule
 from tilewright.backends.cpu.blocked.winograd import OUTPUTS, POINTS, TAPS, WinogradTask
-from tilewright.backends.cpu.launch import Launch, Operand
+from tilewright.backends.cpu.choices import GemmChoices
+from tilewright.backends.cpu.launch import Job, JobOperand
 from tilewright.backends.cpu.pool import SCRATCH_BYTES
 from tilewright.backends.cpu.prepack import TAPS_FIRST, has_dense_taps
 from tilewright.backends.cpu.schedule import lanes_of
@@ -17,10 +18,10 @@ from tilewright.backends.cpu.windows import WindowSchedule
 from tilewright.dtypes import DType
 from tilewright.hardware.machine import Cpu
 from tilewright.layout import Layout
-from tilewright.tiling.padding import spread_pitch
-from tilewright.tiling.parts import Group, Tile
-from tilewright.tiling.problem import Conv
-from tilewright.tiling.tensor import ceil_div, round_up
+from tilewright.ops.conv import Conv
+from tilewright.ops.tensor import ceil_div, round_up
+from tilewright.planning.padding import spread_pitch
+from tilewright.tile.parts import Group, Tile
 
 
 def joins_columns(problem: Conv, machine: Cpu) -> bool:
@@ -31,7 +32,7 @@ def joins_columns(problem: Conv, machine: Cpu) -> bool:
 
 
 @dataclass(frozen=True)
-class ConvSchedule(BlockedSchedule[Conv], WindowSchedule):
+class ConvSchedule(BlockedSchedule[Conv, GemmChoices], WindowSchedule[GemmChoices]):
     @cached_property
     def joins_columns(self) -> bool:
         return joins_columns(self.problem, self.machine)
@@ -48,7 +49,7 @@ class ConvSchedule(BlockedSchedule[Conv], WindowSchedule):
         return not filters.panel and taps * self.machine.vector_bytes > SCRATCH_BYTES // 8
 
     @cached_property
-    def operands(self) -> list[Operand]:
+    def operands(self) -> list[JobOperand]:
         return [self.images, self.filters._replace(tensor=self.filters.tensor.permuted(*TAPS_FIRST)), *self.outputs]
 
     @cached_property
@@ -70,9 +71,9 @@ class ConvSchedule(BlockedSchedule[Conv], WindowSchedule):
         return Tile("zeros", "L1", self.factors, Layout(self.kc, 1))
 
     @cached_property
-    def launches(self) -> list[Launch]:
+    def launches(self) -> list[Job]:
         filters, (vertical, horizontal) = self.problem.b, self.axes
-        step = f"convolve through pointers to the pixels{', packing w block by block' * self.pack_b}"
+        step = f"convolve through pointers to the pixels{', packing w block by block' if self.pack_b else ''}"
         sizes = [*vertical, *horizontal, filters.shape[3] // horizontal.taps]
         return [*self.copies, self.blocked_launch("conv", step, ConvTask, sizes)]
 
@@ -126,10 +127,10 @@ class WinogradSchedule(ConvSchedule):
         return Tile("zeros and buffers", "L2", self.dtype, Layout(self.offsets[-1], 1))
 
     @cached_property
-    def sums(self) -> Tile:
+    def accumulators(self) -> Tile:
         c = self.choices
         cells = round_up(c.mc, c.mr) * c.nc if self.extents[3] > self.kc else c.mr * c.nr
-        return Tile("sums", "L2", self.dtype, Layout((c.nr, OUTPUTS, cells // c.nr), (1, c.nr, OUTPUTS * c.nr)))
+        return Tile("accumulators", "L2", self.dtype, Layout((c.nr, OUTPUTS, cells // c.nr), (1, c.nr, OUTPUTS * c.nr)))
 
     @property
     def parts(self) -> list[Tile | Group]:
@@ -140,8 +141,8 @@ class WinogradSchedule(ConvSchedule):
         return cost.winograd_limits(self.problem, self.machine, self.code, self.sizes, self.choices.threads)
 
     @cached_property
-    def launches(self) -> list[Launch]:
+    def launches(self) -> list[Job]:
         tiles, filters, _ = (tile.layout for tile in self.buffers)
-        step = f"convolve by Winograd's F(2×2, 3×3){', packing w block by block' * self.pack_b}"
+        step = f"convolve by Winograd's F(2×2, 3×3){', packing w block by block' if self.pack_b else ''}"
         sizes = [*self.axes[0], *self.axes[1], 1, *self.offsets[:3], tiles(0, 1, 0), tiles(1, 0, 0), filters(1, 0)]
         return [*self.copies, self.blocked_launch("winograd", step, WinogradTask, sizes)]

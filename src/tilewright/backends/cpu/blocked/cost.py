@@ -6,8 +6,8 @@ from tilewright.backends.cpu.blocked.winograd import OUTPUTS, POINTS, TAPS
 from tilewright.backends.cpu.epilogue import instructions
 from tilewright.backends.cpu.schedule import core_bandwidth, fma_cycles, l2_bytes_per_cycle
 from tilewright.hardware.machine import Cpu
-from tilewright.tiling.problem import Problem
-from tilewright.tiling.tensor import ceil_div
+from tilewright.ops.contraction import Contraction
+from tilewright.ops.tensor import ceil_div
 
 # In cycles.
 _MICROTILE, _TAP, _TASK = 60, 12, 300
@@ -36,7 +36,7 @@ def _finish(code: Code, in_registers: bool) -> float:
 
 
 def limits(
-    problem: Problem, machine: Cpu, code: Code, size: TaskSizes[int], threads: int, crowding: float
+    problem: Contraction, machine: Cpu, code: Code, size: TaskSizes[int], threads: int, crowding: float
 ) -> dict[str, float]:
     (a, b), batch = code.forms[:2], problem.extents[0]
     itemsize, vectors = code.dtype.itemsize, code.nr // code.lanes
@@ -77,7 +77,9 @@ def limits(
     return {"FMA units": multiply, "packing": packing, "memory": max(streaming - multiply, 0) + _UNHIDDEN * streaming}
 
 
-def winograd_limits(problem: Problem, machine: Cpu, code: Code, size: TaskSizes[int], threads: int) -> dict[str, float]:
+def winograd_limits(
+    problem: Contraction, machine: Cpu, code: Code, size: TaskSizes[int], threads: int
+) -> dict[str, float]:
     down, across, depths = ceil_div(size.m, size.mc), ceil_div(size.n, size.nc), max(1, ceil_div(size.k, size.kc))
     microtiles, vectors = POINTS * ceil_div(size.m, code.mr) * ceil_div(size.n, code.nr), ceil_div(size.n, code.lanes)
     multiply = microtiles * (size.k * _step(machine, code) + depths * (_TAP + 2 * code.mr * code.nr // code.lanes))

@@ -12,7 +12,7 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from tilewright.backends.cpu.arguments import new_task, unpack
 from tilewright.backends.cpu.blocked.microkernel import Code, Microtile, Panel, finish_spilled
-from tilewright.backends.cpu.epilogue import Output
+from tilewright.backends.cpu.epilogue import OutputWriter
 from tilewright.backends.cpu.ir import Function, Value
 from tilewright.backends.cpu.launch import LINE_BYTES
 from tilewright.backends.cpu.memory import Pointer, PointerTable
@@ -47,7 +47,7 @@ class Task(ABC):
         shared = len(TaskSizes._fields)
         (self.a, self.b, *outputs), scalars, words = unpack(block, code.forms, code.scalars, shared + self.EXTRA_SIZES)
         self.f, self.code, self.scratch = f, code, Pointer(scratch, code.dtype)
-        self.output = Output(code.epilogue, code.dtype, outputs, scalars)
+        self.output = OutputWriter(code.epilogue, code.dtype, outputs, scalars)
         self.size = size = TaskSizes(*words[:shared])
         across, down = size.n.blocks_of(size.nc), size.m.blocks_of(size.mc)
         self.left, self.top = index % across * size.nc, index // across % down * size.mc

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewright.backends.cpu.arguments import Form
-from tilewright.backends.cpu.epilogue import Output, instructions
+from tilewright.backends.cpu.epilogue import OutputWriter, instructions
 from tilewright.backends.cpu.ir import BF16, Function, Number, Value, Variable, vector
 from tilewright.backends.cpu.memory import STORAGE, Pointer
 from tilewright.dtypes import DType
@@ -122,7 +122,7 @@ class Microtile:
         for cell, total in self.cells(memory):
             cell.store(total.get())
 
-    def finish(self, output: Output, rows: Sequence[Sequence[Pointer]], height: Value) -> None:
+    def finish(self, output: OutputWriter, rows: Sequence[Sequence[Pointer]], height: Value) -> None:
         """Straight from the registers, for a tile of full width."""
         for index, (row, sums) in enumerate(zip(rows, self.sums, strict=True)):
             with self.f.when(height > index):
@@ -145,7 +145,12 @@ def row_pieces(code: Code, width: Value) -> Iterator[tuple[Value, int, Value | N
 
 
 def finish_spilled(
-    code: Code, tile: Pointer, height: Value, width: Value, output: Output, row_at: Callable[[Value], list[Pointer]]
+    code: Code,
+    tile: Pointer,
+    height: Value,
+    width: Value,
+    output: OutputWriter,
+    row_at: Callable[[Value], list[Pointer]],
 ) -> None:
     f, column_stride = height.function, output.views[0].strides[-1]
     with f.loop(0, height) as i:

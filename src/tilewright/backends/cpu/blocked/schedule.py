@@ -4,28 +4,32 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import TypeVar
 
 from tilewright.backends.cpu.arguments import Form
 from tilewright.backends.cpu.blocked import cost
 from tilewright.backends.cpu.blocked.loops import Task, TaskSizes, source
 from tilewright.backends.cpu.blocked.matmul import MatmulTask
 from tilewright.backends.cpu.blocked.microkernel import Code
-from tilewright.backends.cpu.launch import Launch, Operand
+from tilewright.backends.cpu.choices import DotChoices, GemmChoices, MatmulChoices
+from tilewright.backends.cpu.launch import Job, JobOperand
 from tilewright.backends.cpu.pool import SCRATCH_BYTES
 from tilewright.backends.cpu.schedule import CpuSchedule, P, factor_dtype
 from tilewright.dtypes import DType
 from tilewright.layout import Layout
-from tilewright.tiling.padding import row_starts, spread_pitch
-from tilewright.tiling.parts import Group, Tile
-from tilewright.tiling.problem import Matmul
-from tilewright.tiling.schedule import require
-from tilewright.tiling.tensor import ceil_div, round_up
+from tilewright.ops.matmul import Matmul
+from tilewright.ops.tensor import ceil_div, round_up
+from tilewright.planning.padding import row_starts, spread_pitch
+from tilewright.planning.schedule import require
+from tilewright.tile.parts import Group, Tile
 
 _PASSES_TO_INTERLEAVE = 8
+Blocks = TypeVar("Blocks", bound=GemmChoices, covariant=True)
+Swappable = TypeVar("Swappable", bound=MatmulChoices | DotChoices, covariant=True)
 
 
 @dataclass(frozen=True)
-class BlockedSchedule(CpuSchedule[P]):
+class BlockedSchedule(CpuSchedule[P, Blocks]):
     def __post_init__(self) -> None:
         super().__post_init__()
         c, lanes, panel = self.choices, self.lanes, self.operands[1].tensor.panel
@@ -33,12 +37,12 @@ class BlockedSchedule(CpuSchedule[P]):
         require(panel % c.nr == 0, f"nr={c.nr} must divide the {panel} columns of the prepacked panels")
         self.require_registers((c.mr + 1) * (c.nr // lanes) + 1)
         require(c.nc % c.nr == 0, f"nc={c.nc} must be a multiple of nr={c.nr}")
-        scratch = self.sizes.sums_offset * self.dtype.itemsize + self.sums.nbytes
+        scratch = self.sizes.sums_offset * self.dtype.itemsize + self.accumulators.nbytes
         require(scratch <= SCRATCH_BYTES, f"the blocks take {scratch:,} bytes a thread, of {SCRATCH_BYTES:,}")
 
     @property
     @abstractmethod
-    def operands(self) -> Sequence[Operand]:
+    def operands(self) -> Sequence[JobOperand]:
         """As the kernel sees them."""
 
     @property
@@ -91,12 +95,12 @@ class BlockedSchedule(CpuSchedule[P]):
         return Tile("b", "L2", self.factors, layout)
 
     @cached_property
-    def sums(self) -> Tile:
+    def accumulators(self) -> Tile:
         """One microtile, or all of the block's if they must wait for another depth."""
         c = self.choices
         down, across = (ceil_div(c.mc, c.mr), c.nc // c.nr) if self.extents[3] > self.kc else (1, 1)
         layout = Layout(((c.mr, down), (c.nr, across)), ((c.nr, c.mr * c.nc), (1, c.mr * c.nr)))
-        return Tile("sums", "L3" if down * across > 1 else "L1", self.dtype, layout)
+        return Tile("accumulators", "L3" if down * across > 1 else "L1", self.dtype, layout)
 
     @cached_property
     def sizes(self) -> TaskSizes[int]:
@@ -111,12 +115,8 @@ class BlockedSchedule(CpuSchedule[P]):
 
     @property
     def parts(self) -> list[Tile | Group]:
-        return [
-            *[self.a_block] * self.pack_a,
-            *[self.b_block] * (self.pack_b or self.interleaves),
-            self.sums,
-            self.blocks,
-        ]
+        copies = (self.a_block, self.pack_a), (self.b_block, self.pack_b or self.interleaves)
+        return [*(tile for tile, is_copied in copies if is_copied), self.accumulators, self.blocks]
 
     @cached_property
     def code(self) -> Code:
@@ -145,29 +145,34 @@ class BlockedSchedule(CpuSchedule[P]):
     def limits(self) -> dict[str, float]:
         return cost.limits(self.problem, self.machine, self.code, self.sizes, self.choices.threads, self.crowding)
 
-    def blocked_launch(self, name: str, step: str, kind: type[Task], extra_sizes: Sequence[int]) -> Launch:
+    def blocked_launch(self, name: str, step: str, kind: type[Task], extra_sizes: Sequence[int]) -> Job:
         tasks, sizes = self.extents[0] * self.blocks.size, [*self.sizes, *extra_sizes]
         return self.launch(name, step, partial(source, kind, self.code), self.operands, sizes, tasks, self.limits)
 
 
 @dataclass(frozen=True)
-class SwappableSchedule(CpuSchedule[Matmul]):
+class SwappableSchedule(CpuSchedule[Matmul, Swappable]):
     @property
     def swap(self) -> bool:
-        return self.choices.swap and not self.problem.b.panel
+        return self.choices.swap
+
+    @property
+    def output_tile(self) -> tuple[int, int]:
+        c = self.choices
+        return (c.nc, c.mc) if c.swap else (c.mc, c.nc)
 
     @cached_property
-    def oriented(self) -> list[Operand]:
+    def oriented(self) -> list[JobOperand]:
         if not self.swap:
             return self.given
         slots = [1, 0, *range(2, len(self.given))]
-        return list(map(Operand, self.problem.transposed().tensors, slots))
+        return list(map(JobOperand, self.problem.transposed().tensors, slots))
 
 
 @dataclass(frozen=True)
-class MatmulSchedule(SwappableSchedule, BlockedSchedule[Matmul]):
+class MatmulSchedule(SwappableSchedule[MatmulChoices], BlockedSchedule[Matmul, MatmulChoices]):
     @property
-    def operands(self) -> list[Operand]:
+    def operands(self) -> list[JobOperand]:
         return self.oriented
 
     @cached_property
@@ -200,8 +205,8 @@ class MatmulSchedule(SwappableSchedule, BlockedSchedule[Matmul]):
         return row_starts(self.choices.mr, pitch * self.factors.itemsize, self.machine.l1).crowding
 
     @cached_property
-    def launches(self) -> list[Launch]:
+    def launches(self) -> list[Job]:
         names = zip("ba" if self.swap else "ab", (self.pack_a, self.pack_b), strict=True)
         packed = " and ".join(name for name, is_packed in names if is_packed) or "nothing"
-        step = f"multiply{' as the transpose' * self.swap}, packing {packed} block by block"
+        step = f"multiply{' as the transpose' if self.swap else ''}, packing {packed} block by block"
         return [self.blocked_launch("matmul", step, MatmulTask, [self.problem.out.shape[1], *self.a_block.shape])]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
-from tilewright.backends.cuda.choices import GpuChoices
+from tilewright.backends.cuda.choices import WgmmaChoices
 from tilewright.backends.cuda.hopper.patches import Patches
 from tilewright.backends.cuda.hopper.tiles import (
     SWIZZLE_ALIGNMENT,
@@ -16,13 +16,13 @@ from tilewright.backends.cuda.hopper.tiles import (
 )
 from tilewright.backends.cuda.launch import REGISTERS_PER_LANE
 from tilewright.dtypes import DType
-from tilewright.tiling.parts import Group, Ring, Tile
-from tilewright.tiling.schedule import require
-from tilewright.tiling.tensor import ceil_div, round_up
+from tilewright.ops.tensor import ceil_div, round_up
+from tilewright.planning.schedule import require
+from tilewright.tile.parts import Group, Ring, Tile
 
 ATOM_ROWS = 64
 MAX_STAGES = 32
-_OTHER_REGISTERS = 40  # what a consumer needs beside its sums
+_OTHER_REGISTERS = 40  # what a consumer needs beside its accumulators
 
 
 def _register_cap(warps: int) -> int:
@@ -34,7 +34,7 @@ class Warps(NamedTuple):
 
     consumers: int
     atoms: int
-    sums: int
+    accumulators: int
     registers: tuple[int, int]
 
     @property
@@ -43,7 +43,7 @@ class Warps(NamedTuple):
 
     @property
     def fit_twice(self) -> bool:
-        return self.sums + _OTHER_REGISTERS <= _register_cap(2 * self.threads // 32)
+        return self.accumulators + _OTHER_REGISTERS <= _register_cap(2 * self.threads // 32)
 
 
 @cache
@@ -53,20 +53,23 @@ def warps(block_m: int, block_n: int, pingpong: bool) -> Warps:
     all_atoms = block_m // ATOM_ROWS
     consumers = 2 if pingpong or all_atoms == 4 else all_atoms
     atoms = all_atoms if pingpong else all_atoms // consumers
-    sums, cap = atoms * block_n // 2, _register_cap(4 * consumers + 1)
+    accumulators, cap = atoms * block_n // 2, _register_cap(4 * consumers + 1)
     # The assembler holds each single instruction to the registers that a thread starts with.
     require(block_n // 2 + 32 <= cap, f"block_n={block_n} is over the {2 * cap - 64} that {consumers} consumers allow")
-    if sums + _OTHER_REGISTERS + 16 <= cap:
-        return Warps(consumers, atoms, sums, (0, 0))
+    if accumulators + _OTHER_REGISTERS + 16 <= cap:
+        return Warps(consumers, atoms, accumulators, (0, 0))
     producer = 40 if consumers == 2 else 32
     consumer = (cap * (consumers + 1) - producer) // consumers // 8 * 8
     room = consumer - _OTHER_REGISTERS
-    require(sums <= room, f"a {block_m}×{block_n} tile needs {sums} registers a thread for its sums, of {room}")
-    return Warps(consumers, atoms, sums, (producer, consumer))
+    require(
+        accumulators <= room,
+        f"a {block_m}×{block_n} tile needs {accumulators} registers a thread for its accumulators, of {room}",
+    )
+    return Warps(consumers, atoms, accumulators, (producer, consumer))
 
 
 @dataclass(frozen=True)
-class Block:
+class ThreadBlock:
     """Shared memory holds the output's staging, any resident weights, the ring, and the barriers."""
 
     warps: Warps
@@ -110,14 +113,14 @@ class Block:
 
 @lru_cache(8192)
 def block(
-    c: GpuChoices,
+    c: WgmmaChoices,
     dtype: DType,
     out_dtype: DType,
     a_k_major: bool,
     b_k_major: bool,
     patches: Patches | None,
     kept_steps: int,
-) -> Block:
+) -> ThreadBlock:
     """`kept_steps` are those of a resident b."""
     team = warps(c.block_m, c.block_n, c.pingpong)
     group = Group("blocks of a cluster", c.group_m, c.group_n, c.split_k, multicast=c.group_m * c.group_n > 1)
@@ -137,15 +140,15 @@ def block(
     slot, consumer_warps = output_slot(out_dtype, c.block_n), 4 * team.consumers
     staging: Ring | Tile = Ring(f"staging, for {consumer_warps} warps", (slot,), consumer_warps * c.slots)
     if c.split_k > 1:
-        staging = inbox(32 * consumer_warps, team.sums // 4, c.split_k)
+        staging = inbox(32 * consumer_warps, team.accumulators // 4, c.split_k)
     if patches:
         require(group.size * c.shards == 1, "patches go with neither multicast, split_k nor shards")
         a = patches.tile(c.block_m // ATOM_ROWS)
-        return Block(
+        return ThreadBlock(
             team, group, a, b, Ring("ring", (a.tile,), c.stages), slot, staging, b.repeated(*patches.filter_tiles)
         )
     if c.resident:
         is_plain = c.group_m * c.split_k * c.shards == 1 and not c.swap
         require(is_plain, "resident goes with neither group_m, split_k, shards nor swap")
-        return Block(team, group, a, b, Ring("ring", (a.tile,), c.stages), slot, staging, b.repeated(kept_steps))
-    return Block(team, group, a, b, Ring("ring", (a.tile, b.tile), c.stages), slot, staging, None)
+        return ThreadBlock(team, group, a, b, Ring("ring", (a.tile,), c.stages), slot, staging, b.repeated(kept_steps))
+    return ThreadBlock(team, group, a, b, Ring("ring", (a.tile, b.tile), c.stages), slot, staging, None)

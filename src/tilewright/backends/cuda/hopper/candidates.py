@@ -7,19 +7,19 @@ from math import gcd
 
 from msgspec.structs import replace
 
-from tilewright.backends.cuda.choices import GpuChoices
+from tilewright.backends.cuda.choices import WgmmaChoices
+from tilewright.backends.cuda.gemm import Gemm, Im2col, product
 from tilewright.backends.cuda.hopper.block import MAX_STAGES, block
 from tilewright.backends.cuda.hopper.patches import Patches
-from tilewright.backends.cuda.hopper.schedule import stageable_side
 from tilewright.backends.cuda.hopper.tiles import depths
+from tilewright.backends.cuda.hopper.tiling import stageable_side
 from tilewright.backends.cuda.launch import shared_bytes_each
-from tilewright.backends.cuda.product import Gather, Product, product
 from tilewright.backends.cuda.shards import shard_counts
 from tilewright.dtypes import DType, accumulator
 from tilewright.errors import PlanError
 from tilewright.hardware.machine import Gpu
-from tilewright.tiling.problem import Problem
-from tilewright.tiling.tensor import ceil_div, round_up
+from tilewright.ops.contraction import Contraction
+from tilewright.ops.tensor import ceil_div, round_up
 
 _WIDTHS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
 _TALL = (64, True), (128, True), (128, False)  # block_m and pingpong, for blocks that keep b
@@ -30,14 +30,14 @@ _ENOUGH_BYTES = 1536  # of each row, in flight
 
 @lru_cache(8192)
 def _filled(
-    c: GpuChoices,
+    c: WgmmaChoices,
     dtype: DType,
     out_dtype: DType,
     budget: int,
     stages_side: bool,
-    gather: Gather | None = None,
+    gather: Im2col | None = None,
     kept_steps: int = 0,
-) -> GpuChoices:
+) -> WgmmaChoices:
     """`c` with the slots that its output wants, and then all the stages that fit in `budget`."""
     if c.shards > 1:
         out_dtype, stages_side = accumulator(dtype), False
@@ -54,11 +54,11 @@ def _filled(
 
 
 def _idles(blocks: int, steps: int, machine: Gpu) -> bool:
-    """Whether most SMs would wait through a long main loop, which a finer cut along k shortens."""
+    """Whether most SMs would wait through a long mainloop, which a finer cut along k shortens."""
     return 3 * blocks <= machine.sms and 2 * steps > _DEEP_STEPS
 
 
-def _along_k(base: GpuChoices, tiles: int, steps: int, machine: Gpu) -> Iterator[GpuChoices]:
+def _along_k(base: WgmmaChoices, tiles: int, steps: int, machine: Gpu) -> Iterator[WgmmaChoices]:
     splits = [split for split in _SPLITS if tiles <= machine.resident_clusters[:split][-1] and 2 * split <= steps]
     for split in splits:
         if split == splits[-1] or not _idles(tiles * split, steps // split, machine):
@@ -67,7 +67,7 @@ def _along_k(base: GpuChoices, tiles: int, steps: int, machine: Gpu) -> Iterator
         yield replace(base, shards=count)
 
 
-def _shapes(seen: Product, machine: Gpu, swap: bool) -> Iterator[GpuChoices]:
+def _shapes(seen: Gemm, machine: Gpu, swap: bool) -> Iterator[WgmmaChoices]:
     (batch, m, n), row_major = seen.output.extents, _is_row_major(seen)
     block_k = _depth(seen)
     steps = seen.steps(block_k)
@@ -81,25 +81,27 @@ def _shapes(seen: Product, machine: Gpu, swap: bool) -> Iterator[GpuChoices]:
         if tiles > 2 * machine.sms and block_m * block_n < 8192 and block_n < widths[-1]:
             continue  # small tiles only serve to fill the SMs
         slots = int(row_major and block_n % 16 == 0)
-        base = GpuChoices(block_m=block_m, block_n=block_n, block_k=block_k, stages=2, slots=slots, swap=swap)
+        base = WgmmaChoices(block_m=block_m, block_n=block_n, block_k=block_k, stages=2, slots=slots, swap=swap)
         yield from _along_k(base, tiles, steps, machine)
         if _idles(tiles, steps, machine) and block_n > 32:
             continue  # narrower tiles would at least make more blocks
-        pairs = [(2, 1)] * (down > 1) + [(1, 2)] * (across > 1) if tiles >= machine.sms / 4 else []
         # Over many waves, multicast was never measured to lose, unless it leaves a block without a partner.
         is_free = tiles > 2 * machine.sms and down * across % 2 == 0
-        for group_m, group_n in [(1, 1)] * (not is_free) + pairs:
+        clusters = [] if is_free else [(1, 1)]
+        if tiles >= machine.sms / 4:
+            clusters += [pair for pair, count in (((2, 1), down), ((1, 2), across)) if count > 1]
+        for group_m, group_n in clusters:
             yield replace(base, group_m=group_m, group_n=group_n)
             if tiles > machine.sms and block_m <= 128:
                 yield replace(base, group_m=group_m, group_n=group_n, pingpong=True)
 
 
-def _with_resident_b(seen: Product, machine: Gpu) -> Iterator[GpuChoices]:
+def _with_resident_b(seen: Gemm, machine: Gpu) -> Iterator[WgmmaChoices]:
     """Tall products, whose blocks would otherwise read the same b again and again."""
     (batch, m, n), depth = seen.output.extents, _depth(seen)
     if seen.gather or batch > 1 or m <= 32 * machine.sms:
         return
-    base = GpuChoices(block_m=64, block_n=16, block_k=depth, stages=2, slots=int(_is_row_major(seen)), resident=True)
+    base = WgmmaChoices(block_m=64, block_n=16, block_k=depth, stages=2, slots=int(_is_row_major(seen)), resident=True)
     for group_n in (1, 2) if n >= 128 else (1,):
         columns = ceil_div(n, group_n)
         if columns <= _WIDTHS[-1] and columns * seen.depth < machine.shared_bytes // 2:
@@ -108,12 +110,12 @@ def _with_resident_b(seen: Product, machine: Gpu) -> Iterator[GpuChoices]:
                 yield replace(base, block_m=block_m, block_n=block_n, group_n=group_n, pingpong=pingpong)
 
 
-def _is_row_major(seen: Product) -> bool:
+def _is_row_major(seen: Gemm) -> bool:
     out = seen.output.out
     return out.is_contiguous_along(-1) and out.dtype.itemsize <= 4 and not seen.output.scattered
 
 
-def _depth(seen: Product) -> int:
+def _depth(seen: Gemm) -> int:
     """The deepest step that wastes little on each tap's last channels. A group's must divide evenly."""
     options = depths(seen.b.tensor.dtype)
     if seen.gather and seen.output.extents[0] > 1:
@@ -121,16 +123,16 @@ def _depth(seen: Product) -> int:
     return min(options, key=lambda depth: ceil_div(seen.depth, depth) * (depth + options[-1]))
 
 
-def _on_patches(seen: Product) -> Iterator[GpuChoices]:
+def _on_patches(seen: Gemm) -> Iterator[WgmmaChoices]:
     n = seen.output.extents[2]
     for slots in (1, 0) if seen.gather and 0 < n <= _WIDTHS[-1] else ():
         width = round_up(n, 16 if slots else 8)
-        base = GpuChoices(block_m=64, block_n=width, block_k=_depth(seen), stages=2, slots=slots, patches=True)
+        base = WgmmaChoices(block_m=64, block_n=width, block_k=_depth(seen), stages=2, slots=slots, patches=True)
         for block_m, pingpong in (*_TALL, (192, False)):
             yield replace(base, block_m=block_m, pingpong=pingpong)
 
 
-def candidates(problem: Problem, machine: Gpu) -> Iterator[GpuChoices]:
+def candidates(problem: Contraction, machine: Gpu) -> Iterator[WgmmaChoices]:
     plain, dtypes = product(problem), (problem.dtype, problem.out.dtype)
     _, m, n = plain.output.extents
     may_swap = not plain.gather and (m < min(n, 129) or not plain.output.out.is_contiguous_along(-1))

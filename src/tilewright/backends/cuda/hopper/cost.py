@@ -4,11 +4,10 @@
 so that calibration can run it over arrays of demands.
 """
 
-from __future__ import annotations
-
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from tilewright.backends.cuda.hopper.tiling import HopperTiling
 from tilewright.backends.cuda.instructions import STEP_BYTES
 from tilewright.backends.cuda.pricing import (
     GATHER_OPERATIONS,
@@ -22,14 +21,11 @@ from tilewright.backends.cuda.pricing import (
     traffic,
 )
 from tilewright.hardware.calibration import HopperCosts, hopper_costs
-from tilewright.tiling.schedule import Price
-from tilewright.tiling.tensor import ceil_div
-
-if TYPE_CHECKING:
-    from tilewright.backends.cuda.hopper.schedule import HopperSchedule
+from tilewright.ops.tensor import ceil_div
+from tilewright.planning.schedule import Price
 
 
-class Demand(NamedTuple):
+class HopperDemand(NamedTuple):
     """Traffic is given as the cycles that it would take at the machine's bandwidths."""
 
     waves: int
@@ -73,7 +69,7 @@ class Demand(NamedTuple):
     reduced_kib: float
 
 
-def demand(schedule: HopperSchedule) -> Demand:
+def demand(schedule: HopperTiling) -> HopperDemand:
     c, machine, block, patches = schedule.choices, schedule.machine, schedule.block, schedule.patches
     output = schedule.product.output
     (_, m, n), grid, group = output.extents, schedule.grid, block.group
@@ -103,7 +99,7 @@ def demand(schedule: HopperSchedule) -> Demand:
     stored_kib = min(c.block_m, m) * min(c.block_n, n) * output.out.dtype.itemsize / c.split_k / KIB
     work = operations(output.problem.epilogue.expr) + GATHER_OPERATIONS * schedule.accesses.count("gathered")
     is_gathered = bool(schedule.product.gather) and not patches
-    return Demand(
+    return HopperDemand(
         waves=waves,
         steps=steps,
         stages=c.stages,
@@ -143,7 +139,7 @@ def demand(schedule: HopperSchedule) -> Demand:
     )
 
 
-def cycles(d: Demand, k: HopperCosts) -> tuple[Any, dict[str, Any]]:
+def cycles(d: HopperDemand, k: HopperCosts) -> tuple[Any, dict[str, Any]]:
     """The total, and each limit alone."""
     tensor = longest(k.step_overlap, k.tensor_scale * d.tensor, k.shared_scale * d.shared)
     issue = k.step + k.instruction * d.instructions
@@ -153,13 +149,13 @@ def cycles(d: Demand, k: HopperCosts) -> tuple[Any, dict[str, Any]]:
     latency = (k.l2_latency + waits) / (d.stages - 1)
     feeding = longest(k.step_overlap, issue, tma, latency, k.sm_per_kib * d.stage_kib * d.cold)
     crowding = 1 + k.crowding * d.co_resident * d.occupancy**3
-    main_loop = d.steps * longest(k.step_overlap, tensor, feeding) * crowding
+    mainloop = d.steps * longest(k.step_overlap, tensor, feeding) * crowding
 
     stores = k.staged_per_kib * d.staged_kib + k.copied_per_kib * d.copied_kib + k.direct_per_kib * d.direct_kib
     reduction = k.reduction * (d.reduced_kib > 0) + k.reduction_per_kib * d.reduced_kib
     epilogue = k.tile + k.slot * d.slots + stores + k.operation * d.operations + reduction
-    in_turns = longest(k.step_overlap, main_loop + k.pingpong_leak * epilogue, (main_loop + epilogue) / 2)
-    later_tiles = (d.waves - 1) * (d.pingpong * in_turns + (1 - d.pingpong) * (main_loop + epilogue))
+    in_turns = longest(k.step_overlap, mainloop + k.pingpong_leak * epilogue, (mainloop + epilogue) / 2)
+    later_tiles = (d.waves - 1) * (d.pingpong * in_turns + (1 - d.pingpong) * (mainloop + epilogue))
 
     l2 = k.l2_a * d.l2_a + k.l2_b * d.l2_b + k.l2_multicast_a * d.l2_multicast_a + k.l2_multicast_b * d.l2_multicast_b
     l2 += k.l2_straddling * d.l2_straddling + k.l2_repeated * d.repeated_read
@@ -168,7 +164,7 @@ def cycles(d: Demand, k: HopperCosts) -> tuple[Any, dict[str, Any]]:
     reading += k.repeated_read * d.repeated_read
     energy = d.waves * d.steps * d.occupancy * k.power * d.tensor
     overlapping = {
-        "SMs": main_loop + later_tiles,
+        "SMs": mainloop + later_tiles,
         "L2": l2 + k.l2_write * d.l2_write + k.straddling_write * d.straddling_write,
         "one part of L2": hot_spot(d, k),
         "memory": reading + k.memory_write * d.memory_write,
@@ -180,5 +176,5 @@ def cycles(d: Demand, k: HopperCosts) -> tuple[Any, dict[str, Any]]:
     return longest(k.kernel_overlap, *overlapping.values()) + sum(ends.values()), overlapping | ends
 
 
-def price(schedule: HopperSchedule) -> Price:
+def price(schedule: HopperTiling) -> Price:
     return schedule.from_cycles(*cycles(demand(schedule), hopper_costs()))

@@ -1,26 +1,22 @@
 """The definitions and arguments that kernels/hopper.cuh reads."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from tilewright.backends.cuda import codegen, output, params
+from tilewright.backends.cuda import codegen, params
 from tilewright.backends.cuda.hopper import tensor_map
 from tilewright.backends.cuda.hopper.block import ATOM_ROWS
 from tilewright.backends.cuda.hopper.patches import SQUARE, squares
 from tilewright.backends.cuda.hopper.tiles import OperandTile
+from tilewright.backends.cuda.hopper.tiling import HopperTiling
 from tilewright.backends.cuda.index_maps import coordinate_maps
 from tilewright.backends.cuda.instructions import STEP_BYTES, operand_type
 from tilewright.backends.cuda.launch import Launch
-from tilewright.backends.cuda.operands import Operand
+from tilewright.backends.cuda.operands import GemmOperand
 from tilewright.backends.cuda.params import Address, Field
 from tilewright.layout.atoms import wgmma_accumulator
 from tilewright.layout.core import padded
-from tilewright.tiling.tensor import Tensor
-
-if TYPE_CHECKING:
-    from tilewright.backends.cuda.hopper.schedule import HopperSchedule
+from tilewright.ops.contraction import FIRST_SIDE_SLOT
+from tilewright.ops.tensor import Tensor
 
 
 def _operand_struct(name: str, operand: OperandTile) -> str:
@@ -40,7 +36,7 @@ def _operand_struct(name: str, operand: OperandTile) -> str:
     )
 
 
-def _mma(schedule: HopperSchedule) -> str:
+def _mma(schedule: HopperTiling) -> str:
     """The one wgmma of this kernel. PTX wants each of its registers spelt out."""
     block, width, dtype = schedule.block, schedule.choices.block_n, schedule.problem.dtype
     values = width // 2
@@ -63,7 +59,7 @@ def _mma(schedule: HopperSchedule) -> str:
 }}"""
 
 
-def _definitions(schedule: HopperSchedule) -> list[str]:
+def _definitions(schedule: HopperTiling) -> list[str]:
     c, block, patches = schedule.choices, schedule.block, schedule.patches
     return [
         codegen.constants(BLOCK_M=c.block_m, BLOCK_N=c.block_n, BLOCK_K=c.block_k),
@@ -111,14 +107,14 @@ def _boxes(tile: OperandTile, rows: int) -> list[tuple[int, int]]:
     return [tile.box, (tile.box[0], rows % tile.box_rows or tile.box_rows) if tile.k_major else tile.box]
 
 
-def _matrix_fields(name: str, operand: Operand, tile: OperandTile) -> dict[str, Field]:
+def _matrix_fields(name: str, operand: GemmOperand, tile: OperandTile) -> dict[str, Field]:
     tensor = operand.tensor.permuted(*((3, 2) if operand.k_major else (2, 3)), 1, 0)
     maps = [tensor_map.tiled(operand.address, tensor, box) for box in _boxes(tile, operand.tensor.shape[2])]
     batched = [params.int32(stride != 0) for stride in operand.tensor.strides[:2]]
     return {name: params.array(maps), f"{name}_batched": params.array(batched)}
 
 
-def _a_fields(schedule: HopperSchedule) -> dict[str, Field]:
+def _a_fields(schedule: HopperTiling) -> dict[str, Field]:
     product, tile = schedule.product, schedule.block.a
     if not product.gather:
         return _matrix_fields("a", product.a, tile)
@@ -135,7 +131,7 @@ def _a_fields(schedule: HopperSchedule) -> dict[str, Field]:
     return fields | {"a": params.array(maps)}
 
 
-def _slot_maps(schedule: HopperSchedule) -> dict[str, Field]:
+def _slot_maps(schedule: HopperTiling) -> dict[str, Field]:
     def slot_map(address: Address, tensor: Tensor) -> Field:
         rows, columns = schedule.block.slot.shape
         if schedule.patches:
@@ -148,11 +144,11 @@ def _slot_maps(schedule: HopperSchedule) -> dict[str, Field]:
         maps["out_map"] = slot_map(tensors.address, tensors.out)
     if "staged" in schedule.accesses:
         index = schedule.accesses.index("staged")
-        maps["staged_map"] = slot_map(Address(output.FIRST_SIDE_SLOT + index), tensors.sides[index])
+        maps["staged_map"] = slot_map(Address(FIRST_SIDE_SLOT + index), tensors.sides[index])
     return maps
 
 
-def launch(schedule: HopperSchedule) -> Launch:
+def launch(schedule: HopperTiling) -> Launch:
     block, product = schedule.block, schedule.product
     fields = product.output.fields() | _a_fields(schedule) | _matrix_fields("b", product.b, block.b)
     fields |= _slot_maps(schedule) | schedule.grid.fields(schedule.places)

@@ -8,19 +8,19 @@ tap is only an offset. The filters stay in shared memory throughout.
 from dataclasses import dataclass
 from math import prod
 
+from tilewright.backends.cuda.gemm import Im2col
 from tilewright.backends.cuda.hopper.tiles import SWIZZLE_ALIGNMENT, OperandTile, swizzle
-from tilewright.backends.cuda.product import Gather
 from tilewright.dtypes import DType
 from tilewright.layout import Layout
-from tilewright.tiling.parts import Tile
-from tilewright.tiling.problem import Problem
-from tilewright.tiling.schedule import require
-from tilewright.tiling.tensor import ceil_div, round_up
+from tilewright.ops.contraction import Contraction
+from tilewright.ops.tensor import ceil_div, round_up
+from tilewright.planning.schedule import require
+from tilewright.tile.parts import Tile
 
 SQUARE, _LONGEST_BOX = 8, 256
 
 
-def squares(conv: Problem) -> tuple[int, int, int]:
+def squares(conv: Contraction) -> tuple[int, int, int]:
     """Images, and the squares down and across each."""
     images, _, lines, pixels = conv.out.shape
     return images, ceil_div(lines, SQUARE), ceil_div(pixels, SQUARE)
@@ -28,7 +28,7 @@ def squares(conv: Problem) -> tuple[int, int, int]:
 
 @dataclass(frozen=True)
 class Patches:
-    gather: Gather
+    gather: Im2col
     dtype: DType
     block_k: int
 

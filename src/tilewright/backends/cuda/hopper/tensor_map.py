@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
-from tilewright.backends.cuda import driver
+from tilewright.backends.cuda.gemm import Im2col
 from tilewright.backends.cuda.params import Address, Field
-from tilewright.backends.cuda.product import Gather
-from tilewright.tiling.tensor import MAX_ALIGNMENT, Tensor
+from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor
+from tilewright.runtime.cuda import driver
 
 UNUSED = Field("TensorMap", 64, bytes(128))
 
@@ -58,7 +58,7 @@ def tiled(address: Address, tensor: Tensor, box: Sequence[int], is_operand: bool
     return _field(address, tensor, box[0] * tensor.dtype.itemsize, is_operand, "cuTensorMapEncodeTiled", arguments)
 
 
-def im2col(address: Address, images: Tensor, box: Sequence[int], gather: Gather) -> Field:
+def im2col(address: Address, images: Tensor, box: Sequence[int], gather: Im2col) -> Field:
     """Boxes of (channels, pixels). A load walks the filter's corner over lines and images by itself."""
     windows, taps = (gather.horizontal, gather.vertical), gather.taps[::-1]
     lower = [-window.before for window in windows]

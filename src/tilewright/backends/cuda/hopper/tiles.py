@@ -7,8 +7,8 @@ from math import gcd, prod
 from tilewright.dtypes import DType
 from tilewright.layout import Layout, Swizzle, size
 from tilewright.layout.core import concatenate
-from tilewright.tiling.parts import Tile
-from tilewright.tiling.tensor import ceil_div
+from tilewright.ops.tensor import ceil_div
+from tilewright.tile.parts import Tile
 
 WIDEST_ROW_BYTES = 128
 SWIZZLE_ALIGNMENT = 1024

@@ -71,7 +71,7 @@ DEVICE void load_patch(const Params& p, u32 patch, const Pixel& corner, int firs
 
 // Returns whether any of this thread's sums is NaN.
 DEVICE bool multiply(u32 patch, const Weights& weights, u32 sums_tile, int warp, int lane) {
-  f32 sums[LINES][4] = {};
+  f32 acc[LINES][4] = {};
 #pragma unroll
   for (int pair = 0; pair < PAIRS; ++pair) {
     const int dx = lane % 16 * STRIDE_ACROSS + min(2 * pair + lane / 16, TAPS_ACROSS - 1) * DILATION_ACROSS;
@@ -83,7 +83,7 @@ DEVICE bool multiply(u32 patch, const Weights& weights, u32 sums_tile, int warp,
       for (int down = 0; down < TAPS_DOWN; ++down) {
         const int top = dy - down * DILATION_DOWN;
         if (top >= 0 && top % STRIDE_DOWN == 0 && top / STRIDE_DOWN < LINES)
-          mma(sums[top / STRIDE_DOWN], pixels, weights.at[down][pair]);
+          mma(acc[top / STRIDE_DOWN], pixels, weights.at[down][pair]);
       }
     }
   }
@@ -93,8 +93,8 @@ DEVICE bool multiply(u32 patch, const Weights& weights, u32 sums_tile, int warp,
 #pragma unroll
     for (int value = 0; value < 4; value += 2) {
       const u32 to = sums_offset(8 * warp + sum_column(lane, value), 16 * line + sum_row(lane, value));
-      shared_at<Vector<f32, 2>>(sums_tile + to) = {sums[line][value], sums[line][value + 1]};
-      all += sums[line][value] + sums[line][value + 1];
+      shared_at<Vector<f32, 2>>(sums_tile + to) = {acc[line][value], acc[line][value + 1]};
+      all += acc[line][value] + acc[line][value + 1];
     }
   return all != all;
 }
@@ -144,7 +144,7 @@ DEVICE void store(const Params& p, u32 sums_tile, const Pixel& corner, int first
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) contraction(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) char memory[];
-  const u32 sums = __cvta_generic_to_shared(memory), patch = sums + PATCH_OFFSET;
+  const u32 acc = __cvta_generic_to_shared(memory), patch = acc + PATCH_OFFSET;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const auto [first_tile, slab] = p.slabs.divide(blockIdx.x);
   const int first_channel = slab * 8 * OCTETS;
@@ -158,9 +158,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) contraction
     const Pixel corner = next;
     next = corner_of(p, tile + p.tiles_at_once);
     wait_for_copies<0>();
-    if (multiply(patch, weights, sums, warp, lane)) sum_nans_again(p, sums, corner, first_channel, warp, lane);
+    if (multiply(patch, weights, acc, warp, lane)) sum_nans_again(p, acc, corner, first_channel, warp, lane);
     __syncthreads();
     if (tile + p.tiles_at_once < p.tiles) load_patch(p, patch, next, first_channel);
-    store(p, sums, corner, first_channel);
+    store(p, acc, corner, first_channel);
   }
 }

@@ -42,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) contraction
     const auto [line, in_line] = p.strips_in_line.divide(strip);
     const auto [image, y] = p.lines_in_image.divide(line);
     const int x = in_line * PIXELS, left = x * STRIDE - p.padding[1];
-    Sum sums[PIXELS][FILTERS] = {};
+    Sum acc[PIXELS][FILTERS] = {};
 
 #pragma unroll 1
     for (int down = 0; down < TAPS_DOWN; ++down) {
@@ -68,7 +68,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) contraction
             for (int i = 0; i < PIXELS * PIECE; ++i) {
               const int pixel = i / PIECE, own = piece * PIECE + i % PIECE,
                         c = own / GROUP_FILTERS * GROUP_CHANNELS + channel;
-              sums[pixel][own] +=
+              acc[pixel][own] +=
                   convert<Sum>(held[held_at(pixel, tap)][c / LOAD_RUN].at[c % LOAD_RUN]) * weight.at[i % PIECE];
             }
           }
@@ -77,6 +77,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) contraction
     const Origin origin{0, 0, int(line * p.pixels_in_line.value + x), filter};
 #pragma unroll
     for (int pixel = 0; pixel < PIXELS; ++pixel)
-      if (x + pixel < p.pixels_in_line.value) finish_and_store_run(p, origin, pixel, 0, sums[pixel]);
+      if (x + pixel < p.pixels_in_line.value) finish_and_store_run(p, origin, pixel, 0, acc[pixel]);
   }
 }

@@ -4,7 +4,7 @@
 // mma.sync's fragments, 16 bytes to a lane: a and b agree on which k each lane holds, so the order along k
 // need not be the instruction's own.
 #pragma once
-#include "order.cuh"
+#include "rasterisation.cuh"
 #include "output.cuh"
 
 constexpr int WARPS = THREADS / 32, TILES = BLOCK_N / 8, HALVES = BLOCK_M / 8, STEP = WARPS * 32;
@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) contraction(const __gri
 
   const int row = threadIdx.x / BLOCK_N, column = threadIdx.x % BLOCK_N;
   const Sides sides(p, origin, row, column);
-  f32 sums[TILES][4] = {};
+  f32 acc[TILES][4] = {};
 #pragma unroll 1
   for (int base = first_k; base - lane % 4 * 8 < p.depth; base += STAGES * STEP) {
     uint4 from_a[STAGES][2] = {}, from_b[STAGES][TILES];
@@ -56,8 +56,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) contraction(const __gri
         const uint4 top = from_a[stage][0], bottom = from_a[stage][1], weights = from_b[stage][tile];
         const u32 first_a[] = {top.x, bottom.x, top.y, bottom.y}, first_b[] = {weights.x, weights.y};
         const u32 second_a[] = {top.z, bottom.z, top.w, bottom.w}, second_b[] = {weights.z, weights.w};
-        mma(sums[tile], first_a, first_b);
-        mma(sums[tile], second_a, second_b);
+        mma(acc[tile], first_a, first_b);
+        mma(acc[tile], second_a, second_b);
       }
   }
 
@@ -65,7 +65,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) contraction(const __gri
   for (int tile = 0; tile < TILES; ++tile)
 #pragma unroll
     for (int value = 0; value < 2 * HALVES; ++value)
-      partial[warp][sum_row(lane, value)][tile * 8 + sum_column(lane, value)] = sums[tile][value];
+      partial[warp][sum_row(lane, value)][tile * 8 + sum_column(lane, value)] = acc[tile][value];
   __syncthreads();
   if (row < BLOCK_M) {
     f32 sum = 0;

@@ -15,7 +15,7 @@
 //   landed[warp]   the warp's staged tensor, or (for warp 0) the peers' partial sums, are here
 #pragma once
 #include "matrices.cuh"
-#include "order.cuh"
+#include "rasterisation.cuh"
 #include "output.cuh"
 #include "shards.cuh"
 #include "sm90.cuh"
@@ -84,7 +84,7 @@ struct Share {
 #include "hopper_epilogue.cuh"
 
 // Issues one stage's wgmmas. A descriptor counts in 16 bytes, with the address in its low bits.
-DEVICE void multiply(f32 (&sums)[ATOMS][VALUES], Shared smem, int stage, int step, int first_row) {
+DEVICE void multiply(f32 (&acc)[ATOMS][VALUES], Shared smem, int stage, int step, int first_row) {
   const u64 a = A::DESCRIPTOR | (smem.stage(stage) + A::offset(first_row, 0, 0) & 0x3ffff) >> 4;
   const u64 b = B::DESCRIPTOR | (smem.b_tile(stage, step) & 0x3ffff) >> 4;
   wgmma::begin();
@@ -94,7 +94,7 @@ DEVICE void multiply(f32 (&sums)[ATOMS][VALUES], Shared smem, int stage, int ste
     for (int k = 0; k < BLOCK_K; k += 32 / sizeof(Input))
 #pragma unroll
       for (int atom = 0; atom < ATOMS; ++atom)
-        mma(sums[atom], a + A::offset(64 * atom, k, tap) / 16, b + (tap * B::BYTES + B::offset(0, k, 0)) / 16,
+        mma(acc[atom], a + A::offset(64 * atom, k, tap) / 16, b + (tap * B::BYTES + B::offset(0, k, 0)) / 16,
             step > 0 || tap || k);
   wgmma::commit();
 }
@@ -118,12 +118,12 @@ DEVICE void consume(const Params& p, Shared smem, const Share& share, int warp) 
 
   for (int tile = share.first_tile + PINGPONG * consumer * share.stride; tile < share.end;
        tile += turns * share.stride) {
-    f32 sums[ATOMS][VALUES];
+    f32 acc[ATOMS][VALUES];
     epilogue.start(share.locate(p, tile));
     if constexpr (PINGPONG) smem.turn(consumer).wait(turn_parity), turn_parity ^= 1;
 
     smem.full(cursor.stage).wait(cursor.phase);
-    multiply(sums, smem, cursor.stage, 0, first_row);
+    multiply(acc, smem, cursor.stage, 0, first_row);
     epilogue.fetch_staged();
 #pragma unroll 1
     for (int step = 1; step < share.steps; ++step) {
@@ -131,19 +131,19 @@ DEVICE void consume(const Params& p, Shared smem, const Share& share, int warp) 
       const int previous = cursor.stage;
       cursor.advance();
       smem.full(cursor.stage).wait(cursor.phase);
-      multiply(sums, smem, cursor.stage, step, first_row);
+      multiply(acc, smem, cursor.stage, step, first_row);
       wgmma::wait<1>();
       release(previous);
     }
     if (PINGPONG && lane == 0) smem.turn(1 - consumer).arrive();
     wgmma::wait<0>();
-    wgmma::pin(sums);
+    wgmma::pin(acc);
     release(cursor.stage);
     cursor.skip(PINGPONG ? share.steps + 1 : 1);
 
-    if constexpr (SPLIT_K > 1) epilogue.reduce_and_store(sums, share.rank);
-    else if constexpr (SLOTS > 0) epilogue.store_through_slots(sums);
-    else epilogue.store_directly(sums);
+    if constexpr (SPLIT_K > 1) epilogue.reduce_and_store(acc, share.rank);
+    else if constexpr (SLOTS > 0) epilogue.store_through_slots(acc);
+    else epilogue.store_directly(acc);
   }
   epilogue.drain();
 }

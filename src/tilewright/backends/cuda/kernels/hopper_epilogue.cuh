@@ -90,14 +90,14 @@ struct Epilogue {
     store_run<2>(p, origin, row(atom, value + 2), column(value), quad + 2);
   }
 
-  DEVICE void store_directly(f32 (&sums)[ATOMS][VALUES]) const {
+  DEVICE void store_directly(f32 (&acc)[ATOMS][VALUES]) const {
 #pragma unroll
     for (int i = 0; i < ATOMS * QUADS; ++i)
-      finish_and_store_quad(&sums[i / QUADS][i % QUADS * 4], i / QUADS, i % QUADS * 4);
+      finish_and_store_quad(&acc[i / QUADS][i % QUADS * 4], i / QUADS, i % QUADS * 4);
   }
 
   // Quads are dealt out to the cluster's blocks. Each adds up its own in order of rank, so the bits never vary.
-  DEVICE void reduce_and_store(f32 (&sums)[ATOMS][VALUES], int rank) const {
+  DEVICE void reduce_and_store(f32 (&acc)[ATOMS][VALUES], int rank) const {
     constexpr int ALL = ATOMS * QUADS, STRIP = 32 * CONSUMER_WARPS * 16;
     const auto inbox = [&](int quad, int sender) {
       return smem.base + (quad / SPLIT_K * SPLIT_K + sender) * STRIP + threadIdx.x * 16;
@@ -106,7 +106,7 @@ struct Epilogue {
     if (threadIdx.x == 0) landed.arrive_expecting((ALL + SPLIT_K - 1 - rank) / SPLIT_K * SPLIT_K * STRIP);
 #pragma unroll
     for (int i = 0; i < ALL; ++i)
-      cluster::send(inbox(i, rank), landed.address, i % SPLIT_K, &sums[i / QUADS][i % QUADS * 4]);
+      cluster::send(inbox(i, rank), landed.address, i % SPLIT_K, &acc[i / QUADS][i % QUADS * 4]);
     landed.wait(0);
 #pragma unroll
     for (int i = 0; i < ALL; ++i) {
@@ -167,7 +167,7 @@ struct Epilogue {
       }
   }
 
-  DEVICE void store_through_slots(f32 (&sums)[ATOMS][VALUES]) {
+  DEVICE void store_through_slots(f32 (&acc)[ATOMS][VALUES]) {
     constexpr int CHUNK_VALUES = VALUES / CHUNKS;
     if constexpr (STAGED) smem.landed(warp).wait(staged_parity), staged_parity ^= 1;
 #pragma unroll
@@ -181,7 +181,7 @@ struct Epilogue {
 #pragma unroll
       for (int first = 0; first < CHUNK_VALUES; first += 8) {
         const int value = chunk * CHUNK_VALUES + first;
-        finish_into_slot<Output>(address, &sums[atom][value], atom, value, first);
+        finish_into_slot<Output>(address, &acc[atom][value], atom, value, first);
       }
       if constexpr (TMA_STORE) tma::fence();
       __syncwarp();

@@ -80,13 +80,13 @@ DEVICE void store_run(const Params& p, const Origin& origin, int row, int column
 }
 
 template <int COUNT>
-DEVICE void finish_run(const Params& p, const Origin& origin, int row, int column, Sum (&sums)[COUNT]) {
+DEVICE void finish_run(const Params& p, const Origin& origin, int row, int column, Sum (&acc)[COUNT]) {
 #pragma unroll
-  for (int i = 0; i < COUNT; ++i) sums[i] = finish(sums[i], Sides(p, origin, row, column + i).at, p.scalars);
+  for (int i = 0; i < COUNT; ++i) acc[i] = finish(acc[i], Sides(p, origin, row, column + i).at, p.scalars);
 }
 
 template <int COUNT>
-DEVICE void finish_and_store_run(const Params& p, const Origin& origin, int row, int column, Sum (&sums)[COUNT]) {
-  finish_run(p, origin, row, column, sums);
-  store_run<COUNT>(p, origin, row, column, sums);
+DEVICE void finish_and_store_run(const Params& p, const Origin& origin, int row, int column, Sum (&acc)[COUNT]) {
+  finish_run(p, origin, row, column, acc);
+  store_run<COUNT>(p, origin, row, column, acc);
 }

@@ -6,7 +6,7 @@
 #pragma once
 #include "async_copy.cuh"
 #include "matrices.cuh"
-#include "order.cuh"
+#include "rasterisation.cuh"
 #include "output.cuh"
 #include "shards.cuh"
 
@@ -60,7 +60,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) contraction
 #pragma unroll 1
   for (int step = 0; step < STAGES - 1; ++step) filler.fill(ring + step * STAGE_BYTES, step, 0, 1);
 
-  Total sums[REPEATS_N * REPEATS_M * ATOM_SUMS] = {};
+  Total acc[REPEATS_N * REPEATS_M * ATOM_SUMS] = {};
   Fragment<A> a[2];
   Fragment<B> b[2];
   u32 stage = ring, drained = ring + (STAGES - 1) * STAGE_BYTES;
@@ -83,7 +83,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) contraction
       for (int n = 0; n < REPEATS_N; ++n)
 #pragma unroll
         for (int m = 0; m < REPEATS_M; ++m)
-          mma(sums + (n * REPEATS_M + m) * ATOM_SUMS, a[slice % 2].at + m * A::ATOM_REGISTERS,
+          mma(acc + (n * REPEATS_M + m) * ATOM_SUMS, a[slice % 2].at + m * A::ATOM_REGISTERS,
               b[slice % 2].at + n * B::ATOM_REGISTERS);
     }
   }
@@ -93,7 +93,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) contraction
   for (int first = 0; first < REPEATS_N * REPEATS_M * ATOM_SUMS; first += RUN) {
     Sum run[RUN];
 #pragma unroll
-    for (int i = 0; i < RUN; ++i) run[i] = sums[by_column(first + i)];
+    for (int i = 0; i < RUN; ++i) run[i] = acc[by_column(first + i)];
     finish_and_store_run(p, origin, sum_row(threadIdx.x, by_column(first)), sum_column(threadIdx.x, by_column(first)),
                          run);
   }

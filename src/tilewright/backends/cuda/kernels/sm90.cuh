@@ -140,8 +140,8 @@ template <int PENDING> DEVICE void wait() {
 }
 
 // Stops the compiler from moving uses of the sums across this point, which would serialise the wgmmas.
-template <int ROWS, int COLUMNS> DEVICE void pin(f32 (&sums)[ROWS][COLUMNS]) {
+template <int ROWS, int COLUMNS> DEVICE void pin(f32 (&acc)[ROWS][COLUMNS]) {
 #pragma unroll
-  for (int i = 0; i < ROWS * COLUMNS; ++i) asm volatile("" : "+f"(sums[i / COLUMNS][i % COLUMNS])::"memory");
+  for (int i = 0; i < ROWS * COLUMNS; ++i) asm volatile("" : "+f"(acc[i / COLUMNS][i % COLUMNS])::"memory");
 }
 }  // namespace wgmma

@@ -1,9 +1,8 @@
 """Predicts the time of the portable kernel, in the same two parts as for wgmma: a demand, and its cycles."""
 
-from __future__ import annotations
+from typing import Any, NamedTuple
 
-from typing import TYPE_CHECKING, Any, NamedTuple
-
+from tilewright.backends.cuda.portable.tiling import PortableTiling
 from tilewright.backends.cuda.pricing import (
     GATHER_OPERATIONS,
     KIB,
@@ -14,16 +13,13 @@ from tilewright.backends.cuda.pricing import (
     traffic,
 )
 from tilewright.hardware.calibration import PortableCosts, portable_costs
-from tilewright.tiling.schedule import Price
-from tilewright.tiling.tensor import MAX_ALIGNMENT, ceil_div
-
-if TYPE_CHECKING:
-    from tilewright.backends.cuda.portable.schedule import PortableSchedule
+from tilewright.ops.tensor import MAX_ALIGNMENT, ceil_div
+from tilewright.planning.schedule import Price
 
 _SECTOR_BYTES, _SCHEDULERS = 32, 4
 
 
-class Demand(NamedTuple):
+class PortableDemand(NamedTuple):
     """Arithmetic and traffic are given as the cycles that they would take at the machine's rates."""
 
     blocks: int  # of the busiest SM
@@ -51,7 +47,7 @@ class Demand(NamedTuple):
     operations: float
 
 
-def _sectors(schedule: PortableSchedule, rows: int, columns: int) -> float:
+def _sectors(schedule: PortableTiling, rows: int, columns: int) -> float:
     """Those that a block's stores touch, each time that they do. A warp stores eight rows and four runs at once."""
     output = schedule.product.output
     size, held = output.out.dtype.itemsize, max(2, schedule.widest_run)
@@ -60,7 +56,7 @@ def _sectors(schedule: PortableSchedule, rows: int, columns: int) -> float:
     return rows * columns / (32 * min(held, output.run)) * 8 * ceil_div(4 * held * size, _SECTOR_BYTES)
 
 
-def demand(schedule: PortableSchedule) -> Demand:
+def demand(schedule: PortableTiling) -> PortableDemand:
     c, machine, product, instruction = schedule.choices, schedule.machine, schedule.product, schedule.instruction
     (_, m, n), grid, size = product.output.extents, schedule.grid, schedule.problem.dtype.itemsize
     blocks, warps = ceil_div(grid.tiles, machine.sms) or 1, schedule.threads // 32
@@ -76,7 +72,7 @@ def demand(schedule: PortableSchedule) -> Demand:
     rows, columns = min(c.block_m, m), min(c.block_n, n)
     side_loads = sum(1 if how == "gathered" else 0.25 for how in product.output.accesses)
     work = operations(product.output.problem.epilogue.expr) + GATHER_OPERATIONS * side_loads
-    return Demand(
+    return PortableDemand(
         blocks=blocks,
         rounds=ceil_div(blocks, schedule.blocks_per_sm),
         warps=warps,
@@ -100,7 +96,7 @@ def demand(schedule: PortableSchedule) -> Demand:
     )
 
 
-def cycles(d: Demand, k: PortableCosts) -> tuple[Any, dict[str, Any]]:
+def cycles(d: PortableDemand, k: PortableCosts) -> tuple[Any, dict[str, Any]]:
     """The total, and each limit alone. Blocks that share an SM hide each other's waits, but not each other's work."""
     arithmetic = k.tensor_scale * d.tensor + k.fma_scale * d.fma
     issue = k.fetch * d.fetches + k.copy * d.copies + k.gathered_copy * d.gathered_copies
@@ -118,5 +114,5 @@ def cycles(d: Demand, k: PortableCosts) -> tuple[Any, dict[str, Any]]:
     return longest(k.kernel_overlap, *overlapping.values()) + k.launch, overlapping | {"launch": k.launch}
 
 
-def price(schedule: PortableSchedule) -> Price:
+def price(schedule: PortableTiling) -> Price:
     return schedule.from_cycles(*cycles(demand(schedule), portable_costs()))

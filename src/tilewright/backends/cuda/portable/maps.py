@@ -6,19 +6,19 @@ from textwrap import indent
 
 from tilewright.backends.cuda import codegen
 from tilewright.backends.cuda.index_maps import coordinate_maps
-from tilewright.backends.cuda.instructions import Instruction
+from tilewright.backends.cuda.instructions import MmaInstruction
 from tilewright.dtypes import DType
 from tilewright.layout import Layout, TiledMMA, composition, contiguous_permutation, find_swizzle, logical_product, size
 from tilewright.layout.core import concatenate, from_leaves
-from tilewright.tiling.parts import Tile
+from tilewright.tile.parts import Tile
 
 
 @dataclass(frozen=True)
-class Feed:
+class FragmentLoad:
     """How the operand `name`, A or B, goes from its tile in shared memory into registers."""
 
     name: str
-    instruction: Instruction
+    instruction: MmaInstruction
     mma: TiledMMA
     dtype: DType
     rows: int
@@ -80,8 +80,8 @@ class Feed:
 
 @dataclass(frozen=True)
 class Maps:
-    a: Feed
-    b: Feed
+    a: FragmentLoad
+    b: FragmentLoad
     run: int  # the adjacent columns that each thread holds
 
     def definitions(self) -> list[str]:
@@ -107,7 +107,7 @@ class Maps:
 
 @cache
 def maps(
-    instruction: Instruction,
+    instruction: MmaInstruction,
     dtype: DType,
     block: tuple[int, int, int],
     warps: tuple[int, int],
@@ -121,5 +121,5 @@ def maps(
     if repeats > 1:
         permutation = contiguous_permutation(mma, "N", repeats * mma.footprint[1])
         mma, run = TiledMMA(instruction.atom, atoms, [None, permutation]), run * repeats
-    a, b = (Feed(name, instruction, mma, dtype, block[i], block[2], k_major[i]) for i, name in enumerate("AB"))
+    a, b = (FragmentLoad(name, instruction, mma, dtype, block[i], block[2], k_major[i]) for i, name in enumerate("AB"))
     return Maps(a, b, run)

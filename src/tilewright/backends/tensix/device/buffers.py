@@ -1,8 +1,8 @@
 """The instructions of circular buffers, which all three kinds of kernel share."""
 
 from tilewright.backends.tensix.device.chip import Processor
-from tilewright.program.engine import Steps
-from tilewright.program.values import instruction
+from tilewright.tile.engine import Steps
+from tilewright.tile.values import instruction
 
 
 @instruction("cb_reserve_back({0}, {1})")

@@ -9,15 +9,15 @@ from tilewright.backends.tensix.device.noc import Network
 from tilewright.backends.tensix.formats import Format
 from tilewright.errors import SimulationError
 from tilewright.hardware.tensix import Coordinate, Tensix
-from tilewright.program.engine import Actor, Counter, Engine, Steps
-from tilewright.program.interpreter import run
-from tilewright.program.memory import Memory
-from tilewright.program.routine import Routine
-from tilewright.program.simulated import Timing
-from tilewright.program.trace import Trace
+from tilewright.runtime.simulated import Timing
+from tilewright.tile.engine import Actor, Counter, Engine, Steps
+from tilewright.tile.interpreter import run
+from tilewright.tile.memory import CheckedMemory
+from tilewright.tile.routine import Routine
+from tilewright.tile.trace import Trace
 
 
-class Buffer(NamedTuple):
+class CircularBufferConfig(NamedTuple):
     """A circular buffer as the host sets it up. Each page is a tile."""
 
     number: int
@@ -37,7 +37,7 @@ class Buffer(NamedTuple):
 class CircularBuffer:
     """Pages are counted from the start. The producer owns pushed to reserved; the consumer, popped to seen."""
 
-    def __init__(self, buffer: Buffer) -> None:
+    def __init__(self, buffer: CircularBufferConfig) -> None:
         self.buffer, self.format, self.page_bytes = buffer, buffer.format, buffer.format.tile_bytes
         self.start, self.end = buffer.address, buffer.address + buffer.nbytes
         self.pushed, self.popped = Counter(f"pages pushed to {buffer}"), Counter(f"pages popped from {buffer}")
@@ -96,12 +96,16 @@ class CircularBuffer:
             raise SimulationError(f"overrun: a block of {pages} pages would straddle the end of {self.buffer}")
 
 
-class Core:
+class TensixCore:
     def __init__(
-        self, chip: Chip, coordinate: Coordinate, buffers: tuple[Buffer, ...], semaphores: Mapping[int, str]
+        self,
+        chip: Chip,
+        coordinate: Coordinate,
+        buffers: tuple[CircularBufferConfig, ...],
+        semaphores: Mapping[int, str],
     ) -> None:
         self.chip, self.coordinate, self.name = chip, coordinate, f"core {coordinate}"
-        self.l1 = Memory(f"L1 of {self.name}", chip.machine.l1_bytes)
+        self.l1 = CheckedMemory(f"L1 of {self.name}", chip.machine.l1_bytes)
         self.buffers = {buffer.number: CircularBuffer(buffer) for buffer in buffers}
         self._semaphores = {address: Counter(name) for address, name in semaphores.items()}
         for buffer in buffers:
@@ -133,7 +137,7 @@ class Core:
 class Processor(Actor):
     """Runs one kernel. `producer` is the thread that reserves and pushes pages."""
 
-    def __init__(self, core: Core, unit: str) -> None:
+    def __init__(self, core: TensixCore, unit: str) -> None:
         super().__init__(core.chip.engine, core.name, unit)
         self.core, self.chip, self.machine = core, core.chip, core.chip.machine
         self.producer: Actor = self
@@ -155,19 +159,22 @@ class Chip:
         self.machine, self.with_data = machine, with_data
         self.engine = Engine(trace)
         self.network = Network(machine)
-        self.banks = [Memory(bank.name, machine.dram.bank_bytes) for bank in self.network.banks]
+        self.banks = [CheckedMemory(bank.name, machine.dram.bank_bytes) for bank in self.network.banks]
         self.offsets = [machine.dram.offset(bank) for bank in range(len(self.banks))]
-        self.cores: dict[Coordinate, Core] = {}
+        self.cores: dict[Coordinate, TensixCore] = {}
         self.processors: list[Processor] = []
         self._banks_at = {port: machine.dram.banks_at(port) for ports in machine.dram.channels for port in ports}
 
     def add_core(
-        self, coordinate: Coordinate, buffers: tuple[Buffer, ...] = (), semaphores: Mapping[int, str] | None = None
-    ) -> Core:
-        self.cores[coordinate] = Core(self, coordinate, buffers, semaphores or {})
+        self,
+        coordinate: Coordinate,
+        buffers: tuple[CircularBufferConfig, ...] = (),
+        semaphores: Mapping[int, str] | None = None,
+    ) -> TensixCore:
+        self.cores[coordinate] = TensixCore(self, coordinate, buffers, semaphores or {})
         return self.cores[coordinate]
 
-    def core(self, coordinate: Coordinate) -> Core:
+    def core(self, coordinate: Coordinate) -> TensixCore:
         if coordinate not in self.cores:
             raise SimulationError(f"{coordinate} is neither a DRAM port nor a core of this program")
         return self.cores[coordinate]

@@ -8,14 +8,14 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tilewright.backends.tensix.device.chip import Core, Processor
+from tilewright.backends.tensix.device.chip import Processor, TensixCore
 from tilewright.backends.tensix.device.noc import Path, Rectangle
 from tilewright.backends.tensix.formats import TILE_VALUES, tilize
 from tilewright.errors import SimulationError
 from tilewright.hardware.tensix import Coordinate
-from tilewright.program.engine import Steps
-from tilewright.program.memory import Memory
-from tilewright.program.values import instruction
+from tilewright.tile.engine import Steps
+from tilewright.tile.memory import CheckedMemory
+from tilewright.tile.values import instruction
 
 NocAddress: TypeAlias = tuple[Coordinate, int]
 MulticastAddress: TypeAlias = tuple[Rectangle, int]
@@ -37,7 +37,7 @@ class Status(IntEnum):
 class Mover(Processor):
     """A RISC-V core that moves data over one of the two NoCs."""
 
-    def __init__(self, core: Core, unit: str, noc: int) -> None:
+    def __init__(self, core: TensixCore, unit: str, noc: int) -> None:
         super().__init__(core, unit)
         self.noc, self.network = noc, core.chip.network
         self.read_at = self.sent_at = self.acknowledged_at = self.multicast_at = 0.0
@@ -71,7 +71,9 @@ class Mover(Processor):
             )
         return cores
 
-    def copy(self, source: Memory, start: int, target: Memory, address: int, nbytes: int, alignment: int) -> None:
+    def copy(
+        self, source: CheckedMemory, start: int, target: CheckedMemory, address: int, nbytes: int, alignment: int
+    ) -> None:
         if (start - address) % alignment:
             raise SimulationError(
                 f"misaligned transfer: {start:#x} in {source.name} and {address:#x} in {target.name} "

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.backends.tensix.device.chip import CircularBuffer, Core, Processor
+from tilewright.backends.tensix.device.chip import CircularBuffer, Processor, TensixCore
 from tilewright.backends.tensix.formats import (
     BF16,
     FIDELITIES,
@@ -21,9 +21,9 @@ from tilewright.backends.tensix.formats import (
 from tilewright.dtypes import DType
 from tilewright.errors import SimulationError
 from tilewright.hardware.tensix import MatrixUnit
-from tilewright.program.engine import Actor
-from tilewright.program.routine import Routine
-from tilewright.program.values import instruction
+from tilewright.tile.engine import Actor
+from tilewright.tile.routine import Routine
+from tilewright.tile.values import instruction
 
 # The mantissa bits in an operand's high part, and in its high and low parts together.
 LEFT_BITS, RIGHT_BITS = (6, 10), (4, 9)
@@ -86,7 +86,7 @@ def _truncated(values: Floats, mantissa_bits: int) -> Floats:
 class Compute(Processor):
     """Its own clock is that of unpacking and math. The packer has another, and they swap the halves of DEST."""
 
-    def __init__(self, core: Core, arithmetic: Arithmetic) -> None:
+    def __init__(self, core: TensixCore, arithmetic: Arithmetic) -> None:
         super().__init__(core, "compute")
         self.arithmetic, self.producer = arithmetic, Actor(self.engine, core.name, "packer")
         self.dest = np.zeros((arithmetic.dest_tiles, TILE_VALUES), np.float32)

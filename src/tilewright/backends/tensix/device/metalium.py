@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from tilewright.program import cpp
-from tilewright.program.routine import Routine
-from tilewright.program.values import Operation, Variable
+from tilewright.tile import cpp
+from tilewright.tile.routine import Routine
+from tilewright.tile.values import IntOperation, IntVariable
 
 INTEGER = "uint32_t"
 _COMPUTE_HEADERS = ("compute_kernel_hw_startup", "matmul", "pack", "reconfig_data_format", "tile_move_copy")
@@ -15,8 +15,8 @@ _COMPUTE_HEADERS = ("compute_kernel_hw_startup", "matmul", "pack", "reconfig_dat
 @lru_cache(1024)  # each launch asks again, for every core
 def _slots(routine: Routine) -> tuple[list[str], list[str]]:
     """The names of the numbers, in order, and of the table that may follow them."""
-    indexed = [each.operands[0] for each in routine.values() if isinstance(each, Operation) and each.symbol == "[]"]
-    tables = {each.name for each in indexed if isinstance(each, Variable)}
+    indexed = [each.operands[0] for each in routine.values() if isinstance(each, IntOperation) and each.symbol == "[]"]
+    tables = {each.name for each in indexed if isinstance(each, IntVariable)}
     assert len(tables) <= 1, "a table has no stated length, so only the last argument can be one"
     return [each.name for each in routine.parameters if each.name not in tables], list(tables)
 

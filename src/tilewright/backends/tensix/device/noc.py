@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from tilewright.hardware.tensix import Coordinate, Tensix
-from tilewright.program.engine import Channel
+from tilewright.tile.engine import Channel
 
 _WAYS = ("x link from", "y link from", "entry at", "exit at")
 

@@ -4,10 +4,10 @@ import numpy as np
 
 from tilewright.backends.tensix.device.matrix import Compute
 from tilewright.errors import SimulationError
-from tilewright.program.values import Instruction, instruction
 from tilewright.scalar.activations import ACTIVATIONS
 from tilewright.scalar.expr import ACC
 from tilewright.scalar.meaning import evaluate
+from tilewright.tile.values import Instruction, instruction
 
 
 def float_bits(value: float) -> int:

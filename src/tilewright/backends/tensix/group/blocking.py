@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from tilewright.backends.tensix.device.chip import Buffer
+from tilewright.backends.tensix.device.chip import CircularBufferConfig
 from tilewright.backends.tensix.device.matrix import Arithmetic
 from tilewright.backends.tensix.formats import FORMATS, FP32, Format, tiles_layout
 from tilewright.backends.tensix.group.operands import L1Map, Operand
@@ -12,10 +12,10 @@ from tilewright.backends.tensix.group.team import ADDENDS, INPUTS, SIDES, Side, 
 from tilewright.dtypes import DType
 from tilewright.errors import PlanError
 from tilewright.layout import Layout
-from tilewright.program.memory import Region, misplacement
-from tilewright.tiling.parts import Ring, Tile
-from tilewright.tiling.schedule import require
-from tilewright.tiling.tensor import ceil_div, round_up
+from tilewright.ops.tensor import ceil_div, round_up
+from tilewright.planning.schedule import require
+from tilewright.tile.memory import Region, misplacement
+from tilewright.tile.parts import Ring, Tile
 
 BUFFER_NUMBERS = {"activation": 0, "weight": 1, "addend0": 2, "addend1": 3, "output": 16, "partial sums": 24}
 STAGES = 2
@@ -72,7 +72,7 @@ def _fastest_subblock(
 
 
 @dataclass(frozen=True)
-class Blocking:
+class GroupBlocking:
     """A member walks its panel in blocks of `block_m` × `block_n`, and K in steps of `depth`."""
 
     team: Team
@@ -199,11 +199,11 @@ class Blocking:
         return self.team.machine.l1_first_address if self.l1.text_end is None else self.l1.text_end
 
     @cached_property
-    def buffers(self) -> tuple[Buffer, ...]:
+    def buffers(self) -> tuple[CircularBufferConfig, ...]:
         aligned = round_up(self._text_end, self.team.machine.dram.read_alignment)
         address, buffers = aligned if self.l1.buffers is None else self.l1.buffers, []
         for name, (format, rows, columns, stages) in self._stages.items():
-            buffers.append(Buffer(BUFFER_NUMBERS[name], name, format, rows * columns * stages, address))
+            buffers.append(CircularBufferConfig(BUFFER_NUMBERS[name], name, format, rows * columns * stages, address))
             address += buffers[-1].nbytes
         return tuple(buffers)
 

@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.backends.tensix.device.noc import topology
-from tilewright.backends.tensix.group.blocking import Blocking, block_cycles, runs
+from tilewright.backends.tensix.group.blocking import GroupBlocking, block_cycles, runs
 from tilewright.backends.tensix.group.operands import Operand
 from tilewright.backends.tensix.group.storage import doors
 from tilewright.backends.tensix.group.team import SIDES, Side, Team
 from tilewright.hardware.tensix import Coordinate, Tensix
-from tilewright.tiling.schedule import Price
+from tilewright.planning.schedule import Price
 
 
-class Traffic(NamedTuple):
+class LinkLoad(NamedTuple):
     """The bytes over the busiest link and bank, when each mover moves one, and the cycles that latency adds."""
 
     link: float
@@ -36,7 +36,7 @@ def _loads(
 
 
 @lru_cache(1024)
-def traffic(team: Team, side: Side, operand: Operand) -> Traffic:
+def traffic(team: Team, side: Side, operand: Operand) -> LinkLoad:
     machine, noc, network = team.machine, team.noc(side), topology(team.machine)
     links, banks = np.zeros(len(network.link_names)), np.zeros(len(machine.dram.banks))
     entrances, movers = doors(team, side, operand), team.movers(side)
@@ -59,7 +59,7 @@ def traffic(team: Team, side: Side, operand: Operand) -> Traffic:
         latency += machine.dram.latency_cycles
     line = team.line(last, side)
     tree = network.tree(noc, line.leader, line.cores).one_way if line else 0.0
-    return Traffic(float(links.max()), float(banks.max()), latency, tree)
+    return LinkLoad(float(links.max()), float(banks.max()), latency, tree)
 
 
 class _Move(NamedTuple):
@@ -72,7 +72,7 @@ class _Move(NamedTuple):
     latency: float
 
     @staticmethod
-    def of(blocking: Blocking, side: Side, tiles: int) -> "_Move":
+    def of(blocking: GroupBlocking, side: Side, tiles: int) -> "_Move":
         machine, flow = blocking.team.machine, traffic(blocking.team, side, blocking.operand(side))
         nbytes = tiles * blocking.format(side).tile_bytes
         issuing, streaming = tiles * machine.noc.issue_cycles, nbytes / machine.noc.bytes_per_cycle
@@ -110,13 +110,13 @@ class _Block(NamedTuple):
     limits: dict[str, float]
 
 
-def _repeating(blocking: Blocking, side: Side, tiles: int) -> float:
+def _repeating(blocking: GroupBlocking, side: Side, tiles: int) -> float:
     """The cycles in which the reader fills tiles with their first rows."""
     noc, doublings = blocking.team.machine.noc, blocking.format(side).row_doublings if blocking.is_row(side) else []
     return sum(tiles * len(starts) * noc.issue_cycles + noc.round_trip_cycles for starts, _ in doublings)
 
 
-def _block(blocking: Blocking, rows: int, columns: int) -> _Block:
+def _block(blocking: GroupBlocking, rows: int, columns: int) -> _Block:
     """The slower of feeding and computing sets the pace of the steps, and the writes end the last one."""
     arithmetic, depth, steps, tiles = blocking.arithmetic, blocking.depth, blocking.counts[2], rows * columns
     a, b, out = map(partial(_Move.of, blocking), SIDES, (rows * depth, depth * columns, tiles))
@@ -153,7 +153,7 @@ def _block(blocking: Blocking, rows: int, columns: int) -> _Block:
     return _Block(first - stall, cycles, limits)
 
 
-def price(blocking: Blocking) -> Price:
+def price(blocking: GroupBlocking) -> Price:
     machine = blocking.team.machine
     blocks = [
         (tall * wide, _block(blocking, rows, columns))

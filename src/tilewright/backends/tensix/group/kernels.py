@@ -12,10 +12,10 @@ from typing import NamedTuple
 from tilewright.backends.tensix.device import buffers, dataflow, matrix, vector
 from tilewright.backends.tensix.device.metalium import INTEGER
 from tilewright.backends.tensix.formats import TILE
-from tilewright.backends.tensix.group.blocking import BUFFER_NUMBERS, CONTROL, STAGES, Blocking
+from tilewright.backends.tensix.group.blocking import BUFFER_NUMBERS, CONTROL, STAGES, GroupBlocking
 from tilewright.backends.tensix.group.team import INPUTS, READER_NOC, WRITER_NOC, Side
-from tilewright.program.routine import Routine, Writer
-from tilewright.program.values import Call, Constant, Instruction, Int, Variable, equal, minimum
+from tilewright.tile.routine import Routine, Writer
+from tilewright.tile.values import Call, Instruction, Int, IntVariable, NamedConstant, equal, minimum
 
 PREFIXES: dict[Side, str] = {"activation": "a", "weight": "b", "output": "out", "addend0": "c", "addend1": "d"}
 NOCS = {"reader": READER_NOC, "writer": WRITER_NOC}
@@ -35,18 +35,18 @@ class _Block(NamedTuple):
 class _Kernel:
     """The walk over blocks and sub-blocks that the three kernels must agree on."""
 
-    def __init__(self, name: str, blocking: Blocking) -> None:
+    def __init__(self, name: str, blocking: GroupBlocking) -> None:
         self.name, self.code, self.blocking = name, Writer(name, INTEGER), blocking
-        self.block = Constant("BLOCK_M", blocking.block_m), Constant("BLOCK_N", blocking.block_n)
-        self.subblock = Constant("SUB_M", blocking.subblock[0]), Constant("SUB_N", blocking.subblock[1])
-        self.depth = Constant("DEPTH", blocking.depth)
+        self.block = NamedConstant("BLOCK_M", blocking.block_m), NamedConstant("BLOCK_N", blocking.block_n)
+        self.subblock = NamedConstant("SUB_M", blocking.subblock[0]), NamedConstant("SUB_N", blocking.subblock[1])
+        self.depth = NamedConstant("DEPTH", blocking.depth)
         self.m_blocks, self.n_blocks, self.steps = (self.code.parameter(f"{axis}_blocks") for axis in "mnk")
         self.whole_subblocks = [
             blocking.is_even(axis) and self.block[axis].value % self.subblock[axis].value == 0 for axis in (0, 1)
         ]
 
-    def buffer(self, side: Side) -> Constant:
-        return Constant(f"CB_{PREFIXES[side].upper()}", BUFFER_NUMBERS[side])
+    def buffer(self, side: Side) -> NamedConstant:
+        return NamedConstant(f"CB_{PREFIXES[side].upper()}", BUFFER_NUMBERS[side])
 
     def pages(self, side: Side) -> Int:
         if side in INPUTS:
@@ -102,20 +102,20 @@ class _Mover(_Kernel):
         return code.routine()
 
     def word(self, name: str) -> Int:
-        return self.code.parameter("control") + Constant(name.upper().replace(" ", "_"), CONTROL[name])
+        return self.code.parameter("control") + NamedConstant(name.upper().replace(" ", "_"), CONTROL[name])
 
-    def argument(self, side: Side, name: str) -> Variable:
+    def argument(self, side: Side, name: str) -> IntVariable:
         return self.code.parameter(f"{PREFIXES[side]}_{name}")
 
-    def tile_bytes(self, side: Side) -> Constant:
-        return Constant(f"{PREFIXES[side].upper()}_TILE_BYTES", self.blocking.format(side).tile_bytes)
+    def tile_bytes(self, side: Side) -> NamedConstant:
+        return NamedConstant(f"{PREFIXES[side].upper()}_TILE_BYTES", self.blocking.format(side).tile_bytes)
 
     def address(self, side: Side, row: Int, column: Int) -> Call:
         """Of a tile, by its place in the member's part of the operand."""
         operand, base = self.blocking.operand(side), self.argument(side, "address")
-        pitch = Constant(f"{PREFIXES[side].upper()}_PAGE_BYTES", operand.page_bytes)
+        pitch = NamedConstant(f"{PREFIXES[side].upper()}_PAGE_BYTES", operand.page_bytes)
         if side == "activation" and operand.place == "l1":
-            held = Constant("SHARD_DEPTH", self.blocking.shard_depth)
+            held = NamedConstant("SHARD_DEPTH", self.blocking.shard_depth)
             column = self.code.let("depth", column)
             owner = self.code.parameter("a_owners_x")[column // held]
             return dataflow.noc_address(owner, self.argument(side, "y"), base + (row * held + column % held) * pitch)
@@ -181,7 +181,7 @@ class _Mover(_Kernel):
 
     def clear_tail(self, side: Side, slot: Int, rows: _Span, columns: _Span) -> None:
         """The activation's last column of tiles, or the weights' last row."""
-        format, tail, last = self.blocking.format(side), Constant("K_TAIL", self.blocking.k_tail), self.depth - 1
+        format, tail, last = self.blocking.format(side), NamedConstant("K_TAIL", self.blocking.k_tail), self.depth - 1
         with self.code.loop("i", rows.size if side == "activation" else columns.size) as i:
             tile = i * self.depth + last if side == "activation" else last * columns.size + i
             kept = (TILE, tail) if side == "activation" else (tail, TILE)
@@ -224,13 +224,13 @@ class _Compute(_Kernel):
     must stay where they are, so then the buffer is taken and given back whole.
     """
 
-    def __init__(self, blocking: Blocking) -> None:
+    def __init__(self, blocking: GroupBlocking) -> None:
         super().__init__("compute", blocking)
         self.inputs, self.out = [self.buffer(side) for side in INPUTS], self.buffer("output")
-        self.partials = Constant("CB_PARTIALS", BUFFER_NUMBERS["partial sums"])
+        self.partials = NamedConstant("CB_PARTIALS", BUFFER_NUMBERS["partial sums"])
         self.spills = blocking.depth < blocking.kt
         self.in_place = self.spills and blocking.arithmetic.packer_adds
-        whole = Constant("PARTIAL_PAGES", blocking.buffers[-1].pages)
+        whole = NamedConstant("PARTIAL_PAGES", blocking.buffers[-1].pages)
         self.held = self.partials, whole if self.in_place else self.subblock[0] * self.subblock[1]
 
     def routine(self) -> Routine:
@@ -303,7 +303,7 @@ class _Compute(_Kernel):
         code.do(matrix.release())
 
 
-def routines(blocking: Blocking) -> dict[str, Routine]:
+def routines(blocking: GroupBlocking) -> dict[str, Routine]:
     return {
         "reader": _Mover("reader", blocking).routine(),
         "compute": _Compute(blocking).routine(),

@@ -11,7 +11,7 @@ from tilewright.backends.tensix.formats import parse_format
 from tilewright.backends.tensix.group.team import coordinate
 from tilewright.errors import InputError, PlanError, unknown
 from tilewright.hardware.tensix import Coordinate
-from tilewright.tiling.schedule import require
+from tilewright.planning.schedule import require
 
 Place = Literal["bank", "striped", "sharded", "interleaved", "coordinate", "l1"]
 

@@ -11,7 +11,7 @@ from tilewright.backends.tensix.formats import TILE
 from tilewright.backends.tensix.group import cost, simulation
 from tilewright.backends.tensix.group.program import GroupProgram
 from tilewright.errors import InputError
-from tilewright.program.trace import Trace
+from tilewright.tile.trace import Trace
 
 
 class Simulated(NamedTuple):

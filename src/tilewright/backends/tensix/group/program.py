@@ -12,11 +12,11 @@ from tilewright.backends.tensix.device import metalium
 from tilewright.backends.tensix.device.noc import Rectangle
 from tilewright.backends.tensix.device.vector import float_bits
 from tilewright.backends.tensix.group import kernels, simulation
-from tilewright.backends.tensix.group.blocking import CONTROL, Blocking
+from tilewright.backends.tensix.group.blocking import CONTROL, GroupBlocking
 from tilewright.backends.tensix.group.storage import Storage
 from tilewright.backends.tensix.group.team import INPUTS, SIDES, Side
 from tilewright.hardware.tensix import Coordinate
-from tilewright.program.trace import Trace
+from tilewright.tile.trace import Trace
 
 SPIN_LIMIT = 2**28  # some seconds
 
@@ -48,7 +48,7 @@ class Member:
 class GroupProgram:
     """What is printed, simulated and launched."""
 
-    def __init__(self, blocking: Blocking) -> None:
+    def __init__(self, blocking: GroupBlocking) -> None:
         self.blocking, self.storage, self.routines = blocking, Storage(blocking), kernels.routines(blocking)
         self.members = tuple(map(self._member, range(len(blocking.team.cores))))
 

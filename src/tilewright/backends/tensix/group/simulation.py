@@ -11,16 +11,16 @@ from tilewright.backends.tensix.device.chip import Chip
 from tilewright.backends.tensix.device.dataflow import Mover
 from tilewright.backends.tensix.device.matrix import Compute
 from tilewright.backends.tensix.formats import TILE_VALUES, Floats, tilize, untilize
-from tilewright.backends.tensix.group.blocking import Blocking
+from tilewright.backends.tensix.group.blocking import GroupBlocking
 from tilewright.backends.tensix.group.kernels import NOCS
 from tilewright.backends.tensix.group.storage import Piece, Storage
 from tilewright.backends.tensix.group.team import INPUTS
 from tilewright.errors import InputError
-from tilewright.program.memory import Bytes, Memory
-from tilewright.program.routine import Routine
-from tilewright.program.simulated import Timing
-from tilewright.program.trace import Trace
-from tilewright.tiling.tensor import ceil_div
+from tilewright.ops.tensor import ceil_div
+from tilewright.runtime.simulated import Timing
+from tilewright.tile.memory import Bytes, CheckedMemory
+from tilewright.tile.routine import Routine
+from tilewright.tile.trace import Trace
 
 Operands: TypeAlias = Sequence[NDArray[Any]]  # the two inputs, then the addends
 Outcome: TypeAlias = tuple[Floats | None, Timing]
@@ -28,7 +28,7 @@ MOST_OPERATIONS = 20_000_000  # transfers and sub-block products: some minutes
 MOST_PRODUCTS = 2**24  # of tiles, with data: 8192 × 8192 × 8192
 
 
-def check_size(blocking: Blocking, launches: int, with_data: bool) -> None:
+def check_size(blocking: GroupBlocking, launches: int, with_data: bool) -> None:
     team, (rows, columns), cores = blocking.team, blocking.widest, len(blocking.team.cores)
     m_blocks, n_blocks, steps = blocking.counts
     reads = len(team.movers("activation")) * rows * n_blocks + len(team.movers("weight")) * columns * m_blocks
@@ -92,7 +92,7 @@ def _load(chip: Chip, piece: Piece, page_bytes: int, tiles: Bytes) -> None:
         memory.write(address, tiles[row, column])
 
 
-def _homes(chip: Chip, piece: Piece, page_bytes: int) -> Iterator[tuple[Memory, int, int, int]]:
+def _homes(chip: Chip, piece: Piece, page_bytes: int) -> Iterator[tuple[CheckedMemory, int, int, int]]:
     """The memory, address, row and column of each tile."""
     memories = (
         [chip.core(piece.core).l1] if piece.core else chip.banks if piece.bank is None else [chip.banks[piece.bank]]

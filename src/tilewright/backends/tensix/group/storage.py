@@ -5,14 +5,14 @@ from functools import cached_property
 from itertools import combinations
 from typing import NamedTuple
 
-from tilewright.backends.tensix.group.blocking import Blocking, check_aligned
+from tilewright.backends.tensix.group.blocking import GroupBlocking, check_aligned
 from tilewright.backends.tensix.group.operands import Operand
 from tilewright.backends.tensix.group.team import INPUTS, Side, Team
 from tilewright.hardware.tensix import Coordinate
 from tilewright.layout import Layout
-from tilewright.program.memory import Region
-from tilewright.tiling.schedule import require
-from tilewright.tiling.tensor import ceil_div, round_up
+from tilewright.ops.tensor import ceil_div, round_up
+from tilewright.planning.schedule import require
+from tilewright.tile.memory import Region
 
 
 class Door(NamedTuple):
@@ -84,7 +84,7 @@ class _Claim(NamedTuple):
 class Storage:
     """`pieces` holds, for each operand and member, the piece that the member's own tiles are in."""
 
-    def __init__(self, blocking: Blocking) -> None:
+    def __init__(self, blocking: GroupBlocking) -> None:
         self.blocking, self.team, self.dram = blocking, blocking.team, blocking.team.machine.dram
         self.doors = {side: doors(self.team, side, blocking.operand(side)) for side in blocking.sides}
         self._claims: list[_Claim] = []

@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 from tilewright.backends.tensix.device.noc import Rectangle
 from tilewright.errors import InputError, unknown
 from tilewright.hardware.tensix import Coordinate, Tensix
-from tilewright.tiling.parts import Group
-from tilewright.tiling.schedule import require
+from tilewright.planning.schedule import require
+from tilewright.tile.parts import Group
 
 Mode: TypeAlias = Literal["independent", "split", "cooperative", "cooperative_rows", "cooperative_2d"]
 Side: TypeAlias = Literal["activation", "weight", "output", "addend0", "addend1"]
@@ -20,7 +20,7 @@ ADDENDS: tuple[Side, ...] = ("addend0", "addend1")  # a bias and a residual, or 
 READER_NOC, WRITER_NOC = 0, 1  # DRAM is read faster over NoC 0, and written faster over NoC 1
 
 
-class Line(NamedTuple):
+class MulticastLine(NamedTuple):
     """Members that need the same blocks. The leader, one of them, reads each and multicasts it to the rest."""
 
     leader: Coordinate
@@ -103,13 +103,13 @@ class Team:
         on_writer = side == "output" or (side == "activation" and all(map(self.shares, INPUTS)))
         return WRITER_NOC if on_writer else READER_NOC
 
-    def line(self, member: int, side: Side) -> Line | None:
+    def line(self, member: int, side: Side) -> MulticastLine | None:
         if not self.shares(side):
             return None
         axis = INPUTS.index(side)
         mates = [index for index, seat in enumerate(self.seats) if seat[axis] == self.seats[member][axis]]
         [leader] = (index for index in mates if self.seats[index][1 - axis] == self.seats[self.leader][1 - axis])
-        return Line(self.cores[leader], tuple(self.cores[index] for index in mates))
+        return MulticastLine(self.cores[leader], tuple(self.cores[index] for index in mates))
 
     def movers(self, side: Side) -> list[int]:
         """The members that read or write this operand themselves."""

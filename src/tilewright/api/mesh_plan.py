@@ -1,0 +1,103 @@
+"""The public face of a mapping onto a Tenstorrent mesh."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.api.model_plan import GraphPlan
+from tilewright.dtypes import FLOATS
+from tilewright.errors import InputError
+from tilewright.frontends.eager.lowering import Lowered
+from tilewright.graph.nodes import ContractionNode, Graph
+from tilewright.graph.passes import optimise
+from tilewright.graph.views import Constant, View
+from tilewright.hardware.tensix import Tensix
+from tilewright.mesh.epoch import Epoch
+from tilewright.mesh.mapping import map_graph
+from tilewright.mesh.simulator.timing import EpochTiming, time_epoch
+from tilewright.mesh.simulator.values import run_values
+from tilewright.ops.matmul import Matmul
+from tilewright.ops.tensor import Tensor
+from tilewright.report.mesh import text
+from tilewright.report.mesh.facts import facts
+from tilewright.report.mesh.figures import mesh_figures
+from tilewright.report.page import page
+from tilewright.runtime.arrays import HOST, Library, array_at
+
+
+class MeshPlan(GraphPlan):
+    """Times are those of a whole microbatch."""
+
+    def __init__(self, graph: Graph, machine: Tensix, overrides: Mapping[str, Any]) -> None:
+        self._graph = optimise(graph)
+        self._mapping = map_graph(self._graph, machine, overrides)
+
+    @property
+    def epochs(self) -> Sequence[Epoch]:
+        """Each has `ops`, which have a `name`, their `cores` as (x, y), and the `cycles` that one input takes."""
+        return self._mapping.epochs
+
+    @property
+    def predicted_seconds(self) -> float:
+        return self._mapping.predicted_seconds
+
+    def explain(self) -> str:
+        """Every epoch with its operators, and every queue."""
+        return text.explain_mapping(self._mapping)
+
+    @cached_property
+    def _timings(self) -> list[EpochTiming]:
+        return [time_epoch(self._mapping, epoch) for epoch in self.epochs]
+
+    @property
+    def _simulated_seconds(self) -> float:
+        return sum(timing.cycles for timing in self._timings) / self._mapping.machine.clock_hz
+
+    def _run(self, library: Library, addresses: Sequence[int]) -> dict[str, Any]:
+        """Takes the address of each input's first element, and gives arrays of the caller's library."""
+        given = zip(self._graph.inputs.items(), addresses, strict=True)
+        values = run_values(self._mapping, {name: array_at(address, view.tensor) for (name, view), address in given})
+        outputs = {}
+        for name, view in self._graph.outputs.items():
+            layout = Tensor.dense(view.dtype, view.shape)
+            outputs[name] = library.allocator(layout, HOST)()
+            array_at(library.address(outputs[name]), layout)[...] = values[name]
+        return outputs
+
+    def _why(self, name: str) -> str:
+        return text.why(self._mapping, name)
+
+    def _page(self) -> str:
+        return page(self.explain(), mesh_figures(self._mapping, self._timings), {})
+
+    def _facts(self) -> dict[str, Any]:
+        return facts(self._mapping)
+
+    def _sources(self) -> dict[str, str]:
+        raise InputError("a mapping onto the mesh is simulated, and has no source; explain shows it")
+
+
+def plan_product(lowered: Lowered, machine: Tensix, overrides: Mapping[str, Any]) -> MeshPlan:
+    """One matmul as a model, whose weights are B and whatever its epilogue adds. They are random, if it is run."""
+    problem = lowered.problem
+    if not isinstance(problem, Matmul) or lowered.repeats or problem.epilogue.scalars or problem.precision:
+        raise InputError("policy and dram apply to a model, or to a matmul with neither alpha nor precision")
+    if problem.dtype not in FLOATS:
+        raise InputError(f"the mesh multiplies floats, as bf16, not {problem.dtype}")
+
+    def weights(name: str, tensor: Tensor) -> View:
+        view = View.allocate(name, tensor, known := Constant())
+        known.load = partial(_random, view)
+        return view
+
+    a, out = View.allocate("a", problem.a), View.allocate("matmul", problem.out)
+    sides = tuple(weights("bias", tensor) for tensor in problem.epilogue.tensors)
+    node = ContractionNode("matmul", out, problem.epilogue.expr, sides, a, weights("weights", problem.b))
+    return MeshPlan(Graph({"a": a}, {"out": out}, [node]), machine, overrides)
+
+
+def _random(view: View) -> NDArray[Any]:
+    return np.random.default_rng(view.buffer.size).standard_normal(view.buffer.size).astype(view.dtype.numpy)

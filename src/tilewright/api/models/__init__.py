@@ -1,1 +1,0 @@
-"""What both front ends share once they have a graph: its plan, and running it."""

@@ -1,3 +1,0 @@
-"""The ATen operators that become our own nodes. Importing the three families fills the table."""
-
-from tilewright.api.pytorch.aten import elementwise, layers, shapes  # noqa: F401

@@ -1,0 +1,59 @@
+"""What may be chosen for each family of the CPU's contraction kernels. Block sizes go by their names in BLIS."""
+
+from typing import ClassVar, TypeAlias
+
+from tilewright.hardware.machine import Count
+from tilewright.planning.schedule import Choices
+
+
+class GemmChoices(Choices, frozen=True):
+    mr: Count
+    nr: Count
+    mc: Count
+    nc: Count
+    kc: Count
+    threads: Count
+
+
+class MatmulChoices(GemmChoices, frozen=True):
+    SELECTED_BY: ClassVar = {"dot": False}
+    swap: bool = False  # compute the transpose, so that b is the operand that is read where it lies
+    pack_a: bool = False  # even if it could be read where it lies
+    pack_b: bool = True
+    split_k: Count = 1
+
+
+class DotChoices(Choices, frozen=True):
+    SELECTED_BY: ClassVar = {"dot": True}
+    mr: Count
+    mc: Count
+    nc: Count
+    threads: Count
+    swap: bool = False
+    split_k: Count = 1
+
+
+class ImplicitGemmChoices(GemmChoices, frozen=True):
+    SELECTED_BY: ClassVar = {"winograd": False}
+
+
+class WinogradChoices(GemmChoices, frozen=True):
+    SELECTED_BY: ClassVar = {"winograd": True}
+
+
+class PlanarChoices(Choices, frozen=True):
+    SELECTED_BY: ClassVar = {"pack_b": False}
+    mr: Count
+    mc: Count
+    nc: Count
+    threads: Count
+
+
+class DepthwiseChoices(Choices, frozen=True):
+    mr: Count
+    nr: Count
+    mc: Count
+    threads: Count
+
+
+CpuChoices: TypeAlias = GemmChoices | DotChoices | PlanarChoices | DepthwiseChoices

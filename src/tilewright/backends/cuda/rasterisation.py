@@ -1,0 +1,47 @@
+"""Rasterisation: the order in which blocks take tiles, as kernels/rasterisation.cuh reads it."""
+
+from math import sqrt
+from typing import NamedTuple
+
+from tilewright.backends.cuda import params
+from tilewright.ops.tensor import ceil_div
+from tilewright.planning.schedule import require
+
+
+class TileGrid(NamedTuple):
+    """Tiles of `rows` × `columns` over a batch of matrices."""
+
+    batch: int
+    down: int
+    across: int
+    rows: int
+    columns: int
+
+    @staticmethod
+    def over(extents: tuple[int, int, int], rows: int, columns: int) -> "TileGrid":
+        batch, m, n = extents
+        return TileGrid(batch, ceil_div(m, rows), ceil_div(n, columns), rows, columns)
+
+    def check(self) -> None:
+        require(self.tiles < 2**27, f"{self.tiles:,} tiles are over the limit of 2²⁷")
+        require(
+            self.down * self.rows < 2**31, f"{self.down:,} tiles of {self.rows} rows are over the limit of 2³¹ rows"
+        )
+
+    @property
+    def tiles(self) -> int:
+        return self.batch * self.down * self.across
+
+    def fields(self, in_flight: int) -> dict[str, params.Field]:
+        """Bands are as tall as makes the tiles in flight cover a square of the output, which reads the least."""
+        height = ceil_div(self.down, max(1, round(self.down / sqrt(in_flight * self.columns / self.rows))))
+        last_band = ceil_div(self.down, height) - 1
+        return {
+            "tiles": params.int32(self.tiles),
+            "tiles_in_matrix": params.divisor(self.down * self.across),
+            "tiles_in_band": params.divisor(height * self.across),
+            "tiles_across": params.int32(self.across),
+            "band_height": params.divisor(height),
+            "last_band": params.int32(last_band),
+            "last_band_height": params.divisor(self.down - last_band * height),
+        }

@@ -1,0 +1,1 @@
+"""Calls on arrays: checking their arguments, lowering them to ops, and launching."""

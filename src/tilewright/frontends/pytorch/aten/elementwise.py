@@ -1,0 +1,141 @@
+"""ATen's elementwise operators and reductions."""
+
+from collections.abc import Callable
+from functools import partial
+from math import inf
+from typing import Any
+
+from tilewright.dtypes import FLOATS, DType
+from tilewright.frontends.pytorch.aten.table import AtenCall, operator, require
+from tilewright.graph import operators
+from tilewright.graph.builder import Operand
+from tilewright.graph.views import Sizes, View
+from tilewright.scalar import functions
+from tilewright.scalar.expr import Expr, apply
+from tilewright.scalar.functions import FUNCTIONS, equal, select, truth
+
+
+def _binary(*names: str) -> str:
+    return " ".join(f"{name}.{overload}" for name in names for overload in ("Tensor", "Scalar"))
+
+
+_ELEMENTWISE: dict[str, Callable[..., Expr]] = {
+    **{name: FUNCTIONS[name] for name in ("abs", "ceil", "cos", "erf", "exp", "floor", "log", "log1p", "neg", "relu")},
+    **{name: FUNCTIONS[name] for name in ("reciprocal", "round", "rsqrt", "sigmoid", "sign", "silu", "sin", "sqrt")},
+    **{name: FUNCTIONS[name] for name in ("tan", "tanh", "expm1")},
+    **{_binary(name): FUNCTIONS[name] for name in ("mul", "div")},
+    **{_binary(f"bitwise_{name}"): FUNCTIONS[name] for name in ("and", "or", "xor")},
+    **{_binary(name): FUNCTIONS[own] for name, own in (("eq", "equal"), ("ne", "unequal"), ("lt", "less"))},
+    **{_binary(name): FUNCTIONS[own] for name, own in (("le", "at_most"), ("gt", "greater"), ("ge", "at_least"))},
+    _binary("fmod"): partial(apply, "remainder"),
+    _binary("remainder"): functions.modulo,
+    "maximum clamp_min": FUNCTIONS["max"],
+    "minimum clamp_max": FUNCTIONS["min"],
+    "hardsigmoid": FUNCTIONS["hard_sigmoid"],
+    "hardswish": FUNCTIONS["hard_swish"],
+    "isnan": FUNCTIONS["is_nan"],
+    "isinf": lambda x: equal(apply("abs", x), inf),
+    "logical_not": FUNCTIONS["not"],
+    "logical_and": lambda x, y: apply("and", truth(x), truth(y)),
+    "logical_or": lambda x, y: apply("or", truth(x), truth(y)),
+    "where.self": select,
+}
+
+
+def _elementwise(function: Callable[..., Expr], c: AtenCall, *operands: Operand) -> View:
+    return c.map(function, *operands)
+
+
+for _names, _function in _ELEMENTWISE.items():
+    operator(_names)(partial(_elementwise, _function))
+
+
+def _scaled(op: str, c: AtenCall, x: Operand, y: Operand, alpha: float = 1) -> View:
+    return c.map(lambda x, y, factor: apply(op, x, y if alpha == 1 else y * factor), x, y, alpha)
+
+
+operator(_binary("add"))(partial(_scaled, "add"))
+operator(_binary("sub"))(partial(_scaled, "sub"))
+
+
+@operator("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
+def _power(c: AtenCall, x: Operand, exponent: Operand) -> View:
+    require(c.dtype in FLOATS)
+    return c.map(functions.power, x, exponent)
+
+
+@operator("div.Tensor_mode div.Scalar_mode floor_divide")
+def _rounded_division(c: AtenCall, x: View, y: Operand, rounding_mode: str | None = "floor") -> View:
+    require(c.dtype not in FLOATS)
+    return c.map(lambda x, y: apply("quotient", x - functions.modulo(x, y) if rounding_mode == "floor" else x, y), x, y)
+
+
+@operator("bitwise_not")
+def _invert(c: AtenCall, x: View) -> View:
+    return c.map(FUNCTIONS["not"] if c.dtype is DType.bool else lambda x: apply("xor", x, -1), x)
+
+
+@operator("gelu")
+def _gelu(c: AtenCall, x: View, approximate: str = "none") -> View:
+    return c.map(partial(functions.gelu, approximate=approximate), x)
+
+
+@operator("leaky_relu")
+def _leaky_relu(c: AtenCall, x: View, negative_slope: float = 0.01) -> View:
+    return c.map(functions.leaky_relu, x, negative_slope)
+
+
+@operator("clamp clamp.Tensor")
+def _clamp(c: AtenCall, x: View, min: Operand | None = None, max: Operand | None = None) -> View:
+    return operators.clip(c.map, x, min, max)
+
+
+@operator("hardtanh")
+def _hard_tanh(c: AtenCall, x: View, min_val: float = -1, max_val: float = 1) -> View:
+    return _clamp(c, x, min_val, max_val)
+
+
+def _reduction(
+    reduce: Callable[[AtenCall, View, Sizes], View],
+    c: AtenCall,
+    x: View,
+    dim: int | Sizes | None = None,
+    keepdim: bool = False,
+    dtype: Any = None,
+) -> View:
+    axes = [dim] if isinstance(dim, int) else dim or range(x.rank)
+    return c.g.reshape(reduce(c, x if dtype is None else c.g.cast(x, c.dtype), axes), c.shape)
+
+
+_REDUCTIONS: dict[str, Callable[[AtenCall, View, Sizes], View]] = {
+    "sum sum.dim_IntList": lambda c, x, axes: c.g.reduce("row_sum", x, axes, c.dtype),
+    "prod prod.dim_int": lambda c, x, axes: c.g.reduce("row_product", x, axes, c.dtype),
+    "mean mean.dim": lambda c, x, axes: operators.mean(c.g, x, axes),
+    "amax max": lambda c, x, axes: c.g.reduce("row_max", x, axes),
+    "amin min": lambda c, x, axes: c.g.reduce("row_min", x, axes),
+    "any any.dim": lambda c, x, axes: c.g.reduce("row_max", c.g.cast(x, DType.bool), axes),
+    "all all.dim": lambda c, x, axes: c.g.reduce("row_min", c.g.cast(x, DType.bool), axes),
+    "logsumexp": lambda c, x, axes: operators.log_sum_exp(c.g, c.g.cast(x, c.dtype), axes),
+}
+for _names, _reduce in _REDUCTIONS.items():
+    operator(_names)(partial(_reduction, _reduce))
+
+
+def _arg_extreme(op: str, c: AtenCall, x: View, dim: int | None = None, keepdim: bool = False) -> View:
+    x, dim = (c.g.reshape(x, [x.size]), 0) if dim is None or not x.rank else (x, dim)
+    return c.g.reshape(operators.arg_extreme(c.g, op, x, dim), c.shape)
+
+
+operator("argmax")(partial(_arg_extreme, "row_max"))
+operator("argmin")(partial(_arg_extreme, "row_min"))
+
+
+@operator("var_mean.correction")
+def _variance_and_mean(
+    c: AtenCall, x: View, dim: Sizes | None = None, correction: float | None = None, keepdim: bool = False
+) -> list[View]:
+    moments = operators.moments(c.g, x, dim or range(x.rank), 1 if correction is None else correction)
+    return [c.g.reshape(moment, c.shape) for moment in reversed(moments)]
+
+
+operator("var.correction")(lambda *args, **kwargs: _variance_and_mean(*args, **kwargs)[0])

@@ -1,0 +1,175 @@
+"""ATen's products, convolutions, pooling and normalisations, and our own two operators."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.dtypes import FLOATS
+from tilewright.frontends.eager.conv2d import windows_of
+from tilewright.frontends.pytorch.aten.table import AtenCall, operator, require
+from tilewright.graph import operators
+from tilewright.graph.operators import affine, along
+from tilewright.graph.views import Sizes, View
+from tilewright.graph.windows import conv_transpose, pool
+from tilewright.ops.conv import Window
+from tilewright.scalar.activations import ACTIVATIONS, NUMBERED
+
+operator("_softmax")(lambda c, x, dim, _: operators.softmax(c.g, x, [dim], c.dtype))
+operator("_log_softmax")(lambda c, x, dim, _: operators.softmax(c.g, x, [dim], c.dtype, log=True))
+
+
+@operator("native_layer_norm")
+def _layer_norm(
+    c: AtenCall, x: View, shape: Sizes, scale: View | None, shift: View | None, epsilon: float
+) -> list[View]:
+    normal, *statistics = operators.standardise(c.g, x, range(-len(shape), 0), epsilon)
+    return [affine(c.g, normal, scale, shift, c.dtype), *statistics]
+
+
+@operator("native_group_norm")
+def _group_norm(
+    c: AtenCall, x: View, scale: View | None, shift: View | None, *sizes_and_epsilon: Any
+) -> Sequence[View]:
+    *_, groups, epsilon = sizes_and_epsilon
+    return operators.group_norm(c.g, x, groups, scale, shift, epsilon)
+
+
+@operator("_native_batch_norm_legit_no_training")
+def _batch_norm(
+    c: AtenCall,
+    x: View,
+    scale: View | None,
+    shift: View | None,
+    mean: View,
+    variance: View,
+    momentum: float,
+    epsilon: float,
+) -> list[View | None]:
+    return [operators.batch_norm(c.g, x, scale, shift, mean, variance, epsilon), None, None]
+
+
+@operator("_native_batch_norm_legit.no_stats")
+def _training_batch_norm(
+    c: AtenCall, x: View, scale: View | None, shift: View | None, training: bool, momentum: float, epsilon: float
+) -> list[View]:
+    """By the batch's own statistics. PyTorch writes instance norm this way too."""
+    require(training and x.size)
+    axes = [0, *range(2, x.rank)]
+    normal, *statistics = operators.standardise(c.g, x, axes, epsilon)
+    scale, shift = (side and along(side, 1, x.rank) for side in (scale, shift))
+    return [affine(c.g, normal, scale, shift, c.dtype), *(statistic.without(axes) for statistic in statistics)]
+
+
+def _windows(count: int, stride: Sizes, padding: Sizes, dilation: Sizes) -> list[Window]:
+    axes = zip(*(list(sizes) * (count // len(sizes)) for sizes in (stride, padding, dilation)), strict=True)
+    return [Window(step, gap, pad, pad) for step, pad, gap in axes]
+
+
+@operator("max_pool2d_with_indices")
+def _max_pool(
+    c: AtenCall,
+    x: View,
+    kernel: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = (0,),
+    dilation: Sizes = (1,),
+    ceil_mode: bool = False,
+) -> list[View | None]:
+    windows = _windows(2, stride or kernel, padding, dilation)
+    return [pool(c.g, "row_max", x, (kernel[0], kernel[-1]), windows, ceil_mode), None]
+
+
+@operator("avg_pool2d")
+def _average_pool(
+    c: AtenCall,
+    x: View,
+    kernel: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> View:
+    require(divisor_override is None and c.dtype in FLOATS)
+    windows = _windows(2, stride or kernel, padding, [1])
+    return pool(c.g, "row_sum", x, (kernel[0], kernel[-1]), windows, ceil_mode, count_include_pad)
+
+
+@operator("_adaptive_avg_pool2d")
+def _adaptive_pool(c: AtenCall, x: View, size: Sizes) -> View:
+    require(all(size) and not any(old % new for old, new in zip(x.shape[-2:], size, strict=True)))
+    return _average_pool(c, x, [old // new for old, new in zip(x.shape[-2:], size, strict=True)])
+
+
+@operator("mm bmm")
+def _matmul(c: AtenCall, a: View, b: View) -> View:
+    return c.g.matmul(a, b)
+
+
+@operator("addmm")
+def _addmm(c: AtenCall, bias: View, a: View, b: View, beta: float = 1, alpha: float = 1) -> View:
+    shift = None if beta == 0 else bias if beta == 1 else affine(c.g, bias, beta, None)
+    return affine(c.g, c.g.matmul(a, b), None if alpha == 1 else alpha, shift)
+
+
+@operator("convolution")
+def _convolution(
+    c: AtenCall,
+    x: View,
+    w: View,
+    bias: View | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    extra: Sizes,
+    groups: int,
+) -> View:
+    require(x.rank <= 4 and c.dtype in FLOATS and x.size)
+    windows = _windows(x.rank - 2, stride, padding, dilation)
+    if transposed:
+        return conv_transpose(c.g, x, w, bias, windows, list(extra) * (len(windows) // len(extra)), groups)
+    y = c.g.conv(x, w, windows, groups)
+    return affine(c.g, y, None, bias and along(bias, 1, y.rank))
+
+
+def _finish(c: AtenCall, product: View, bias: View | None, residual: View | None, activation: int) -> View:
+    for addend in (bias, residual):
+        product = affine(c.g, product, None, addend)
+    return c.map(ACTIVATIONS[name], product) if (name := NUMBERED[activation]) else product
+
+
+@operator("tilewright::matmul")
+def _own_matmul(
+    c: AtenCall,
+    a: View,
+    b: View,
+    bias: View | None,
+    residual: View | None,
+    activation: int,
+    alpha: float,
+    out_dtype: Any,
+    *pins: str | None,
+) -> View:
+    require(not any(pins) and a.dtype is b.dtype)
+    product = c.g.matmul(a, b, c.dtype)
+    return _finish(c, affine(c.g, product, None if alpha == 1 else alpha, None), bias, residual, activation)
+
+
+@operator("tilewright::conv2d")
+def _own_conv2d(
+    c: AtenCall,
+    x: View,
+    w: View,
+    bias: View | None,
+    residual: View | None,
+    activation: int,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    groups: int,
+    out_dtype: Any,
+    *pins: str | None,
+) -> View:
+    require(not any(pins) and x.dtype is w.dtype is c.dtype and x.rank == 4)
+    product = c.g.conv(x, w, windows_of(w.shape[2:], stride, padding or "same", dilation), groups)
+    return _finish(c, product, along(bias, 1, 4) if bias and bias.rank == 1 else bias, residual, activation)

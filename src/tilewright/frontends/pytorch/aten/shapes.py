@@ -1,0 +1,151 @@
+"""ATen's operators that make constants, or move elements without changing them."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from tilewright.dtypes import FLOATS
+from tilewright.frontends.pytorch.aten.table import AtenCall, operator, require
+from tilewright.graph import operators
+from tilewright.graph.builder import full
+from tilewright.graph.constants import constant
+from tilewright.graph.views import Sizes, View
+from tilewright.ops.tensor import ceil_div
+
+
+@operator("alias clone detach lift_fresh_copy _to_copy prims::convert_element_type")
+def _same(c: AtenCall, x: View, *dtype: Any, **storage: Any) -> View:
+    return x
+
+
+@operator("_assert_tensor_metadata")
+def _nothing(c: AtenCall, *checked: Any, **when_traced: Any) -> None:
+    return None
+
+
+@operator("view _unsafe_view reshape squeeze squeeze.dim squeeze.dims unsqueeze")
+def _reshape(c: AtenCall, x: View, *_: Any) -> View:
+    return c.g.reshape(x, c.shape)
+
+
+@operator("expand")
+def _expand(c: AtenCall, x: View, *_: Any, implicit: bool = False) -> View:
+    return x.broadcast(c.shape)
+
+
+@operator("copy")
+def _copy(c: AtenCall, _: View, source: View, non_blocking: bool = False) -> View:
+    return source.broadcast(c.shape)
+
+
+@operator("permute")
+def _permute(c: AtenCall, x: View, order: Sizes) -> View:
+    return x.permute(order)
+
+
+@operator("t transpose.int")
+def _transpose(c: AtenCall, x: View, first: int = 0, second: int = -1) -> View:
+    return x.swap(first, second)
+
+
+@operator("slice.Tensor")
+def _slice(c: AtenCall, x: View, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> View:
+    return x.slice(dim, start, end, step)
+
+
+@operator("select.int")
+def _select(c: AtenCall, x: View, dim: int, index: int) -> View:
+    return x.select(dim, index)
+
+
+@operator("flip")
+def _flip(c: AtenCall, x: View, dims: Sizes) -> View:
+    for dim in dims if x.rank else ():
+        x = x.slice(dim, None, None, -1)
+    return x
+
+
+@operator("split.Tensor split_with_sizes")
+def _split(c: AtenCall, x: View, sizes: int | Sizes, dim: int = 0) -> list[View]:
+    sizes = [sizes] * max(1, ceil_div(x.shape[dim], max(sizes, 1))) if isinstance(sizes, int) else sizes
+    return [x.slice(dim, start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+
+@operator("cat")
+def _cat(c: AtenCall, parts: Sequence[View], dim: int = 0) -> View:
+    return c.g.concat([part for part in parts if part.size] or parts[:1], dim, c.dtype)
+
+
+@operator("slice_scatter")
+def _slice_scatter(
+    c: AtenCall, x: View, part: View, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> View:
+    require(step == 1 and part.size)
+    replaced = range(x.shape[dim])[start:end]
+    return c.g.concat([x.slice(dim, 0, replaced.start), part, x.slice(dim, replaced.stop, None)], dim, c.dtype)
+
+
+@operator("select_scatter")
+def _select_scatter(c: AtenCall, x: View, part: View, dim: int, index: int) -> View:
+    return _slice_scatter(c, x, part.unsqueeze(dim), dim, index, index + 1 or None)
+
+
+@operator("repeat")
+def _repeat(c: AtenCall, x: View, repeats: Sizes) -> View:
+    return operators.tile(c.g, x.unsqueeze(*range(len(repeats) - x.rank)), repeats)
+
+
+def _pad(mode: str, c: AtenCall, x: View, amounts: Sizes, value: float = 0) -> View:
+    for axis, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
+        require(mode == "constant" or min(before, after) >= 0)
+        x = operators.pad(c.g, x, ~axis, before, after, mode, value)
+    return x
+
+
+operator("constant_pad_nd")(partial(_pad, "constant"))
+operator("reflection_pad1d reflection_pad2d")(partial(_pad, "reflect"))
+operator("replication_pad1d replication_pad2d")(partial(_pad, "edge"))
+operator("tril")(lambda c, x, diagonal=0: operators.triangle(c.g, x, diagonal, upper=False))
+operator("triu")(lambda c, x, diagonal=0: operators.triangle(c.g, x, diagonal, upper=True))
+
+operator("zeros zeros_like new_zeros empty.memory_format empty_like new_empty")(
+    lambda c, *_, **__: full(c.shape, 0, c.dtype)
+)
+operator("ones ones_like new_ones")(lambda c, *_, **__: full(c.shape, 1, c.dtype))
+operator("full full_like new_full scalar_tensor fill.Scalar")(lambda c, *args, **_: full(c.shape, args[-1], c.dtype))
+
+
+@operator("arange arange.start arange.start_step")
+def _arange(c: AtenCall, *bounds: float, **storage: Any) -> View:
+    require(c.dtype in FLOATS or all(isinstance(bound, int) for bound in bounds))
+    start, step = bounds[0] if bounds[1:] else 0, bounds[2] if bounds[2:] else 1
+    return constant((start + step * np.arange(c.shape[0])).astype(c.dtype.numpy))
+
+
+@operator("embedding")
+def _embedding(c: AtenCall, table: View, indices: View, *for_gradients: Any) -> View:
+    return operators.take(c.g, table, 0, [indices])
+
+
+@operator("index_select")
+def _index_select(c: AtenCall, x: View, dim: int, index: View) -> View:
+    require(x.rank)
+    return operators.take(c.g, x, dim, [c.g.reshape(index, [index.size])])
+
+
+@operator("gather")
+def _gather(c: AtenCall, x: View, dim: int, index: View, sparse_grad: bool = False) -> View:
+    require(x.rank and x.rank == index.rank)
+    return operators.take_along(c.g, x, dim, index)
+
+
+@operator("index.Tensor _unsafe_index.Tensor")
+def _index(c: AtenCall, x: View, indices: Sequence[View | None]) -> View:
+    given = {axis: index for axis, index in enumerate(indices) if index}
+    first = min(given)
+    if max(given) - first >= len(given):  # as in NumPy, axes that are indexed apart move to the front
+        x, first = x.permute([*given, *(axis for axis in range(x.rank) if axis not in given)]), 0
+    return operators.take(c.g, x, first, list(given.values()))

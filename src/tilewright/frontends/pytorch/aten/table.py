@@ -1,0 +1,53 @@
+"""The table of translations, and what each is given. One may decline, and PyTorch then runs the operator."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tilewright.dtypes import DType
+from tilewright.graph.builder import Builder, Operand
+from tilewright.graph.views import View
+from tilewright.scalar.expr import Expr
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# By the overload's name, less `aten::`. Each takes a Call and the arguments. None is a result that it does not make.
+OPERATORS: dict[str, Callable[..., View | Sequence[View | None] | None]] = {}
+# PyTorch rewrites these in terms of the others.
+DECOMPOSED = """
+    addcdiv addcmul addmv baddbmm dot elu glu hardshrink lerp linalg_vector_norm masked_fill mish mv nan_to_num
+    pixel_shuffle _prelu_kernel roll rsub _safe_softmax softplus stack threshold unbind
+    cudnn_batch_norm _fused_rms_norm native_batch_norm _native_batch_norm_legit_functional
+    upsample_bilinear2d upsample_nearest1d upsample_nearest2d
+    gelu_backward _log_softmax_backward_data native_batch_norm_backward native_layer_norm_backward select_backward
+    sigmoid_backward silu_backward slice_backward _softmax_backward_data tanh_backward threshold_backward
+"""
+
+
+class Declined(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class AtenCall:
+    """The type and shape are those of the first result, as traced."""
+
+    g: Builder
+    dtype: DType
+    shape: tuple[int, ...]
+
+    def map(self, function: Callable[..., Expr], *operands: Operand) -> View:
+        return self.g.map(function, *operands, dtype=self.dtype)
+
+
+def operator(names: str) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        OPERATORS.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Declined

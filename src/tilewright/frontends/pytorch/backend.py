@@ -1,0 +1,99 @@
+"""`torch.compile(module, backend="tilewright")`, and the graphs that it would run."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+
+from tilewright.errors import unknown
+from tilewright.frontends.pytorch.aten.table import DECOMPOSED
+from tilewright.frontends.pytorch.attention import defer_masks
+from tilewright.frontends.pytorch.compiled import Compiled, graph_device
+from tilewright.frontends.pytorch.frozen import forget_weights
+from tilewright.frontends.pytorch.importer import import_graph
+from tilewright.frontends.pytorch.traced import is_ours, known
+from tilewright.graph.nodes import Graph
+from tilewright.runtime.arrays import Device, library_of
+
+_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+@cache
+def _decompositions() -> Any:
+    return get_decompositions(
+        [getattr(torch.ops.aten, name) for name in DECOMPOSED.split() if hasattr(torch.ops.aten, name)]
+    )
+
+
+def _weights() -> list[int]:
+    """The positions of the parameters and buffers that the graph being compiled leaves unchanged."""
+    facts = torch._guards.TracingContext.get().fw_metadata
+    inputs = facts.input_info
+    return [at for at in facts.static_input_indices if at < len(inputs) and not inputs[at].mutates_data]
+
+
+def _trace(
+    module: Any, example_inputs: Sequence[Any], training: Callable[..., Any], inference: Callable[..., Any]
+) -> Any:
+    """From Dynamo's graph to functional graphs of ATen operators, each of which goes to one of the two compilers."""
+    defer_masks(module)
+    compilers = {
+        "fw_compiler": training,
+        "bw_compiler": lambda *traced: training(*traced),
+        "inference_compiler": inference,
+    }
+    return aot_autograd(**compilers, decompositions=_decompositions())(module, example_inputs)
+
+
+def backend(
+    module: Any, example_inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Any:
+    if mode not in (None, *_MODES):
+        raise unknown("mode", mode, _MODES)
+    for key in (options or {}).keys() - {"freeze"}:
+        raise unknown("option", key, ["freeze"])
+    freezes, may_capture = bool((options or {}).get("freeze")), "no-cudagraphs" not in (mode or "")
+
+    def compile_graph(is_inference: bool, graph: Any, _: Sequence[Any]) -> Compiled:
+        return Compiled(graph, _weights() if freezes and is_inference else (), is_inference, may_capture)
+
+    return _trace(module, example_inputs, partial(compile_graph, False), partial(compile_graph, True))
+
+
+backend.reset = forget_weights  # type: ignore[attr-defined]  # torch.compiler.reset calls it
+
+
+def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+def graphs_of(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], freeze: bool
+) -> Iterator[tuple[Graph, Device]]:
+    """PyTorch runs the function once, without gradients: tracing needs real values wherever the graph breaks."""
+    traced: list[tuple[Any, list[Any], Sequence[int]]] = []
+
+    def record(graph: Any, _: Sequence[Any]) -> Any:
+        frozen = _weights() if freeze else ()
+
+        def run(*arguments: Any) -> Any:
+            traced.append((graph, list(arguments), frozen))
+            return graph(*arguments)
+
+        return torch._functorch.aot_autograd.make_boxed_func(run)
+
+    # Dynamo allows each code object only a few compilations, which planning must not use up.
+    fresh = FunctionType(_call.__code__.replace(), globals())
+    with torch.no_grad():
+        torch.compile(fresh, backend=partial(_trace, training=record, inference=record), dynamic=False)(
+            getattr(function, "_orig_mod", function), args, kwargs
+        )
+    for graph, arguments, frozen in traced:
+        device = graph_device(graph)
+        constants = {at: known(arguments[at]) for at in frozen if is_ours(arguments[at], device)}
+        imported = import_graph(graph, graph.graph.nodes, arguments, constants, device)
+        yield imported.graph, library_of(torch.Tensor).device(device)

@@ -1,0 +1,103 @@
+"""Operators that stay with PyTorch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from tilewright.frontends.pytorch.memory import Boxed
+from tilewright.frontends.pytorch.traced import is_ours, results_of, storage_of
+from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor
+
+# Known never to wait for the GPU, and to take tensors of any pitch. Pointwise operators are too.
+_PLAIN = (
+    "aten::_scaled_dot_product",
+    "tilewright::scaled",
+    "aten::convolution",
+    "aten::cumsum",
+    "aten::index_copy",
+    "aten::scatter",
+    "aten::topk",
+    "aten::upsample",
+    "aten::max",
+    "aten::min",
+    "aten::_adaptive",
+    "aten::rand",
+    "aten::native_dropout",
+)
+
+
+def is_plain(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and (
+        target.name().startswith(_PLAIN) or torch.Tag.pointwise in target.tags
+    )
+
+
+def is_pure(target: Any) -> bool:
+    is_aten = isinstance(target, torch._ops.OpOverload) and target.namespace == "aten" and target._schema.returns
+    return bool(is_aten) and torch.Tag.nondeterministic_seeded not in target.tags
+
+
+def is_attention(target: Any) -> bool:
+    """Its forward kernels' other results are scratch, whose devices and shapes tracing gets wrong."""
+    return "_scaled_dot_product" in str(target) and "backward" not in str(target)
+
+
+def may_alias(node: Any) -> bool:
+    """Such a result is copied, or it could lie in the arena and be overwritten.
+
+    Some operators, like `unsafe_split`, return views that their schemas do not declare.
+    """
+    if not isinstance(node.target, torch._ops.OpOverload) or node.target.is_view:
+        return True
+    read = {storage_of(each) for source in node.all_input_nodes for each in results_of(source) if is_ours(each)}
+    return any(storage_of(each) in read for each in results_of(node) if is_ours(each))
+
+
+def _laid_out(result: Any, layout: Tensor | None, must_copy: bool) -> Any:
+    """What an operator returned, as later kernels were planned to read it."""
+    if layout is None:
+        return Boxed(result.clone() if must_copy and torch.is_tensor(result) else result)
+    is_as_planned = all(
+        own == stride for own, (extent, stride) in zip(result.stride(), layout.axes, strict=True) if extent > 1
+    )
+    if is_as_planned and not must_copy and result.data_ptr() % MAX_ALIGNMENT == 0:
+        return result
+    return result.new_empty_strided(layout.shape, layout.strides).copy_(result)
+
+
+@dataclass(frozen=True)
+class TracedArgument:
+    """A tensor argument's strides and device as traced. Our views forget the stride of an axis of one element."""
+
+    strides: tuple[int, ...] | None
+    device: Any
+
+    def restore(self, array: Any) -> Any:
+        if self.strides is None:
+            return array
+        axes = zip(array.shape, array.stride(), self.strides, strict=True)
+        strides = [own if extent > 1 else traced for extent, own, traced in axes]
+        return array.as_strided(array.shape, strides).to(self.device)
+
+
+def caller(
+    target: Any, arguments: Any, layouts: Sequence[Tensor | None], must_copy: bool = False
+) -> Callable[..., list[Any]]:
+    """`arguments` is a tree of args and kwargs, with an Argument in the place of each value that a run brings."""
+    leaves, structure = pytree.tree_flatten(arguments)
+    name = target.name() if isinstance(target, torch._ops.OpOverload) else ""
+    is_asynchronous = "c10d" in name and "wait" not in name  # it would read the arena too late
+
+    def call(*arrays: Any) -> list[Any]:
+        given = (array.clone() if is_asynchronous else array for array in arrays)
+        args, kwargs = pytree.tree_unflatten(
+            [leaf.restore(next(given)) if isinstance(leaf, TracedArgument) else leaf for leaf in leaves], structure
+        )
+        results = target(*args, **kwargs)
+        results = results if isinstance(results, list | tuple) else [results]
+        return [_laid_out(result, layout, must_copy) for result, layout in zip(results, layouts, strict=False)]
+
+    return call

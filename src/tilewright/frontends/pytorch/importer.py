@@ -1,0 +1,274 @@
+"""From a graph of ATen operators, and the sizes of one call, to a graph of ours."""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import _pytree as pytree
+
+from tilewright.dtypes import DType
+from tilewright.frontends.pytorch.aten.table import OPERATORS, AtenCall, Declined
+from tilewright.frontends.pytorch.attention import ATTENTION, attend, hides_only
+from tilewright.frontends.pytorch.foreign import TracedArgument, caller, is_attention, is_plain, is_pure, may_alias
+from tilewright.frontends.pytorch.memory import host_tensor
+from tilewright.frontends.pytorch.stretches import Stretch
+from tilewright.frontends.pytorch.traced import (
+    Symbols,
+    Untranslatable,
+    constant_view,
+    describe,
+    differs,
+    is_ours,
+    name_of,
+    results_of,
+    storage_of,
+    used_results,
+)
+from tilewright.graph.builder import Builder
+from tilewright.graph.nodes import Foreign, Graph
+from tilewright.graph.views import Constant, View
+from tilewright.ops.tensor import Tensor
+from tilewright.runtime.log import CHOICES, log
+
+_MOST_FOLDED = 1 << 20  # elements of a constant that PyTorch works on while we plan
+_NO_BYTES = Tensor.dense(DType.u8, [0])
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """A value that only PyTorch handles. Its empty view orders the nodes that use it."""
+
+    view: View
+
+
+@dataclass(frozen=True, eq=False)
+class TracedOutput:
+    view: View
+    layout: Tensor
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.layout.span) == self.view.buffer.nbytes
+
+
+class Alias(NamedTuple):
+    """An output that is a view of an argument."""
+
+    argument: int
+    layout: Tensor | None = None  # None for the argument itself
+    offset: int = 0
+
+
+class Imported(NamedTuple):
+    """Inputs are named by their arguments' positions. Each result is an Output, an Alias, Opaque, or plain."""
+
+    graph: Graph
+    results: Sequence[Any]
+    opaque_arguments: set[int]
+
+
+class _Importer:
+    def __init__(self, module: Any, device: Any, precision: str | None) -> None:
+        self.module, self.device, self.g = module, device, Builder(precision)
+        self.values: dict[Any, Any] = {}
+        self.sizes = Symbols()
+        self.size, self.layout = self.sizes.size, self.sizes.layout
+        self.storages: dict[int, tuple[int, int]] = {}  # the argument in each traced storage, and its offset
+        self.opaque_arguments: set[int] = set()
+        self._hides_only = cache(hides_only)  # layers share their mask
+
+    def opaque_argument(self, position: int) -> Opaque:
+        self.opaque_arguments.add(position)
+        return Opaque(self.g.input(str(position), _NO_BYTES))
+
+    def argument(self, node: Any, position: int, given: Any, frozen: Constant | None) -> Any:
+        traced = node.meta.get("val")
+        if not isinstance(given, torch.Tensor | int | float) or differs(traced, given):
+            return self.opaque_argument(position)
+        self.sizes.bind(traced, given)
+        if not isinstance(given, torch.Tensor):
+            return given
+        if not is_ours(given, self.device):
+            return self.opaque_argument(position)
+        self.storages.setdefault(storage_of(traced), (position, self.size(traced.storage_offset())))
+        return self.g.input(str(position), describe(given), frozen)
+
+    def translate(self, node: Any) -> None:
+        self.g.name = name_of(node)
+        self.values[node] = self.attribute(node) if node.op == "get_attr" else self.call(node)
+
+    def attribute(self, node: Any) -> Any:
+        value = operator.attrgetter(node.target)(self.module)
+        return constant_view(node.name, value) if is_ours(value) else value
+
+    def call(self, node: Any) -> Any:
+        traced, target = node.meta.get("val"), node.target
+        if node.meta.get("unbacked_bindings"):
+            raise Untranslatable("a size depends on the data")
+        if isinstance(traced, torch.SymInt | int):
+            return self.size(traced)
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        inputs = [self.values[each] for each in node.all_input_nodes]
+        if target is operator.getitem:
+            return args[0][args[1]]
+        if target is torch.ops.aten.as_strided.default:
+            return self._restrided(node, *args, **kwargs)
+        if target is ATTENTION:
+            return self._attention(node)
+        if isinstance(target, torch._ops.OpOverload):
+            if target._schema.is_mutable or "as_strided" in target.name():
+                raise Untranslatable(f"{target} works on raw storage")
+        elif not isinstance(traced, torch.Tensor | list | tuple) and not any(
+            isinstance(each, View | Opaque) for each in inputs
+        ):
+            return target(*args, **kwargs)  # arithmetic on sizes
+        try:
+            return self._translated(node, args, kwargs, inputs)
+        except Declined:
+            return self._foreign(node, target, node.args)
+
+    def _translated(self, node: Any, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: Sequence[Any]) -> Any:
+        name = node.target.name().removeprefix("aten::") if isinstance(node.target, torch._ops.OpOverload) else ""
+        translate, traced = OPERATORS.get(name), node.meta.get("val")
+        outputs = results_of(node)
+        # Constants belong to no device, so PyTorch's scalars on the host fold too.
+        device = None if all(each.is_constant for each in inputs if isinstance(each, View)) else self.device
+        has_opaque_input = any(isinstance(each, Opaque | torch.Tensor) for each in inputs)
+        if not translate or has_opaque_input or not all(is_ours(each, device) for each in outputs):
+            raise Declined
+        layouts = [self.layout(each) for each in outputs] or [_NO_BYTES]
+        results = translate(AtenCall(self.g, layouts[0].dtype, layouts[0].shape), *args, **kwargs)
+        if results is None:
+            return None
+        views: list[View | None] = [results] if isinstance(results, View) else list(results)
+        if any(not (view := views[index]) or view.shape != layouts[index].shape for index in used_results(node)):
+            raise Declined
+        views = [view and self.g.cast(view, layout.dtype) for view, layout in zip(views, layouts, strict=True)]
+        return views if isinstance(traced, list | tuple) else views[0]
+
+    def _as_traced(self, view: View, layout: Tensor) -> View:
+        """PyTorch chose its kernel, and the layout of the results, for the strides that it traced."""
+        wanted = View.allocate(self.g.name, layout)
+        return view if view.strides == wanted.strides else self.g.copy_into(wanted, view)
+
+    def _restrided(
+        self, node: Any, x: Any, shape: Sequence[int], strides: Sequence[int], offset: int | None = None
+    ) -> View:
+        """as_strided indexes the storage that was traced, which `x` stands for only as far as its own elements go."""
+        traced = node.args[0].meta["val"]
+        if isinstance(x, View):
+            start = self.size(traced.storage_offset())
+            stored = View.allocate("", self.layout(traced), offset=start)
+            wanted = stored.with_axes(list(zip(shape, strides, strict=True)), 0 if offset is None else offset - start)
+            if view := wanted.through(stored, x) or wanted.through(stored, self._as_traced(x, self.layout(traced))):
+                return view
+        raise Untranslatable("as_strided reaches past its tensor")
+
+    def _attention(self, node: Any) -> Any:
+        q, k, v, mask, is_causal, *options = node.args
+        if isinstance(view := self.values[mask], View):
+            lengths = (self.size(each.meta["val"].shape[2]) for each in (q, k))
+            if hidden := self._hides_only(view, *lengths):
+                mask, is_causal = None, hidden == "causal" or is_causal
+        return self._foreign(node, attend, (q, k, v, mask, is_causal, *options))
+
+    def _foreign(self, node: Any, function: Any, args: Sequence[Any]) -> Any:
+        reads: list[View] = []
+        stays_on_device = True
+
+        def argument(source: Any) -> Any:
+            nonlocal stays_on_device
+            value, traced = self.values[source], source.meta.get("val")
+            if isinstance(value, View):
+                layout = self.layout(traced)
+                reads.append(self._as_traced(value, layout))
+                stays_on_device &= traced.device == self.device
+                return TracedArgument(layout.strides, traced.device)
+            if isinstance(value, Opaque):
+                reads.append(value.view)
+                stays_on_device = False
+                return TracedArgument(None, None)
+            return value
+
+        arguments, traced = torch.fx.map_arg((args, node.kwargs), argument), node.meta.get("val")
+        used = used_results(node) & {0} if is_attention(node.target) else used_results(node)
+        layouts = [
+            self.layout(each) if index in used and is_ours(each, self.device) else None
+            for index, each in enumerate(results_of(node))
+        ]
+        if must_copy := may_alias(node):
+            layouts = [layout and Tensor.dense(layout.dtype, layout.shape) for layout in layouts]
+        call = caller(function, arguments, layouts, must_copy)
+        is_known = all(view.is_constant and view.size <= _MOST_FOLDED for view in reads)
+        results: Sequence[View | Opaque | None]
+        if is_known and is_pure(node.target) and all(layouts[index] for index in used):
+            folded = zip(layouts, call(*map(host_tensor, reads)), strict=True)
+            results = [constant_view(self.g.name, value) if layout else None for layout, value in folded]
+        else:
+            name = str(node.target).removeprefix("tilewright.")
+            results = self.add_foreign(name, call, reads, layouts, is_plain(node.target) and stays_on_device)
+        return results if isinstance(traced, list | tuple) else next(iter(results), None)
+
+    def add_foreign(
+        self, name: str, call: Any, reads: Sequence[View], layouts: Sequence[Tensor | None], plain: bool
+    ) -> list[View | Opaque]:
+        writes = tuple(View.allocate(self.g.name, layout or _NO_BYTES) for layout in layouts)
+        self.g.append(Foreign(self.g.name, tuple(reads), writes, name, call, plain))
+        return [view if layout else Opaque(view) for view, layout in zip(writes, layouts, strict=True)]
+
+    def result(self, node: Any) -> Any:
+        if not isinstance(node, torch.fx.Node):
+            return node
+        value, traced, self.g.name = self.values[node], node.meta.get("val"), name_of(node)
+        if node.op == "placeholder":
+            return Alias(list(self.values).index(node))
+        if not isinstance(value, View):
+            return value
+        storage, layout, offset = storage_of(traced), self.layout(traced), self.size(traced.storage_offset())
+        if storage in self.storages:
+            position, start = self.storages[storage]
+            return Alias(position, layout, offset - start)
+        if traced.device != self.device:
+            call = caller(torch.clone, ((TracedArgument(layout.strides, traced.device),), {}), [None])
+            reads = [self._as_traced(value, layout)]
+            return self.add_foreign(f"copy to {traced.device}", call, reads, [None], plain=False)[0]
+        return TracedOutput(self.g.output(value, layout, storage, offset), layout)
+
+    def imported(self, results: Sequence[Any]) -> Imported:
+        outputs = {
+            f"result {i}": each.view for i, each in enumerate(results) if isinstance(each, TracedOutput | Opaque)
+        }
+        return Imported(self.g.graph(outputs), results, self.opaque_arguments)
+
+
+def _whole(module: Any, count: int, reason: str) -> Imported:
+    log(CHOICES, f"a whole graph is left to PyTorch: {reason}")
+    importer = _Importer(module, None, None)
+    reads = [importer.opaque_argument(position).view for position in range(count)]
+    layouts = [None] * len(pytree.arg_tree_leaves(*module.graph.output_node().args))
+    call = caller(module, ([TracedArgument(None, None)] * count, {}), layouts)
+    return importer.imported(importer.add_foreign(f"whole graph, as {reason}", call, reads, layouts, False))
+
+
+def import_graph(
+    module: Any, parts: Iterable[Any], arguments: Sequence[Any], frozen: Mapping[int, Constant], device: Any
+) -> Imported:
+    """`parts` are the module's nodes, or its `stretches`."""
+    if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
+        return _whole(module, len(arguments), f"it runs on {device}")
+    allows_tf32 = device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32
+    importer = _Importer(module, device, "tf32" if allows_tf32 else None)
+    try:
+        for position, part in enumerate(parts):
+            if isinstance(part, Stretch):
+                part.add(importer.g, importer.values, importer.translate)
+            elif part.op == "placeholder":
+                importer.values[part] = importer.argument(part, position, arguments[position], frozen.get(position))
+            elif part.op != "output":
+                importer.translate(part)
+        return importer.imported([importer.result(each) for each in module.graph.output_node().args[0]])
+    except Untranslatable as reason:
+        return _whole(module, len(arguments), str(reason))

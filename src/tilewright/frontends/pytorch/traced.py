@@ -1,0 +1,122 @@
+"""Reading what PyTorch traced: its tensors, its symbolic sizes, and its nodes' results and names."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from tilewright.dtypes import DType
+from tilewright.graph.views import Constant, View
+from tilewright.ops.tensor import Tensor
+from tilewright.runtime.arrays import library_of
+
+_DTYPES = {getattr(torch, dtype.long_name): dtype for dtype in DType}
+
+
+class Untranslatable(Exception):
+    """PyTorch must run the whole graph."""
+
+
+def known(tensor: Any) -> Constant:
+    """A tensor that will never change. Its elements come to the host only if something is derived from them."""
+    tensor = tensor.detach()  # which keeps its memory, whatever becomes of the parameter
+
+    def load() -> Any:
+        elements = tensor.as_strided([len(describe(tensor).span) // tensor.itemsize], [1]).cpu()
+        return elements.view(torch.uint8).numpy().view(_DTYPES[tensor.dtype].numpy)
+
+    return Constant(load=load)
+
+
+def is_ours(value: Any, device: Any = None) -> bool:
+    return (
+        isinstance(value, torch.Tensor)
+        and value.dtype in _DTYPES
+        and value.layout is torch.strided
+        and device in (None, value.device)
+    )
+
+
+def describe(tensor: Any) -> Tensor:
+    library = library_of(torch.Tensor)
+    return library.describe(library.inspect(tensor)[2], "tensor")[0]
+
+
+def constant_view(name: str, tensor: Any) -> View:
+    return View.allocate(name, describe(tensor), known(tensor))
+
+
+def differs(traced: Any, given: Any) -> bool:
+    """What attention saves for its gradient is not always as traced."""
+    if not isinstance(given, torch.Tensor):
+        return False
+    fixed = (own != size for own, size in zip(traced.shape, given.shape, strict=False) if isinstance(own, int))
+    return (traced.device, traced.dim()) != (given.device, given.dim()) or any(fixed)
+
+
+def is_symbolic(traced: Any) -> bool:
+    is_strided = isinstance(traced, torch.Tensor) and traced.layout is torch.strided
+    sizes = (*traced.shape, *traced.stride(), traced.storage_offset()) if is_strided else (traced,)
+    return any(isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) for size in sizes)
+
+
+def results_of(node: Any) -> list[Any]:
+    traced = node.meta.get("val")
+    if traced is None:
+        return []
+    return list(traced) if isinstance(traced, list | tuple) else [traced]
+
+
+def used_results(node: Any) -> set[int]:
+    if isinstance(node.meta.get("val"), list | tuple):
+        return {user.args[1] for user in node.users if user.users}
+    return set(range(len(results_of(node))))
+
+
+@lru_cache(1024)
+def _module_path(path: str) -> list[str]:
+    parts = path.replace("_modules", "").translate(str.maketrans("[]'()", ".....")).split(".")
+    return [part for part in parts if part][2:]
+
+
+def name_of(node: Any) -> str:
+    """The path of the innermost module, if there is one, and the node's own name."""
+    path = next(reversed(node.meta.get("nn_module_stack", {}).values()), [""])[0]
+    return ".".join([*_module_path(path), node.name])
+
+
+class Symbols:
+    """The values of a graph's symbols in one call, and of the expressions in them that were met so far."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[Any, int] = {}
+
+    def bind(self, traced: Any, given: Any) -> None:
+        if isinstance(traced, torch.SymInt):
+            self.sizes[traced.node.expr] = given
+        elif isinstance(given, torch.Tensor) and given.layout is torch.strided:
+            symbols, sizes = ((*each.shape, *each.stride(), each.storage_offset()) for each in (traced, given))
+            for symbol, size in zip(symbols, sizes, strict=True):
+                self.bind(symbol, size)
+
+    def size(self, traced: Any) -> int:
+        if isinstance(traced, int):
+            return traced
+        expr = traced.node.expr
+        if expr not in self.sizes:
+            try:
+                self.sizes[expr] = int(expr.xreplace(self.sizes))
+            except TypeError:
+                raise Untranslatable("a size depends on the data") from None
+        return self.sizes[expr]
+
+    def layout(self, traced: Any) -> Tensor:
+        return Tensor(
+            _DTYPES[traced.dtype], tuple(map(self.size, traced.shape)), tuple(map(self.size, traced.stride()))
+        )
+
+
+def storage_of(traced: Any) -> int:
+    """Equal for tensors that would share memory in eager mode."""
+    return int(StorageWeakRef(traced.untyped_storage()).cdata)

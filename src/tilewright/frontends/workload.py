@@ -1,0 +1,79 @@
+"""Workload strings, such as 4096x4096x4096, as calls on operands that have no data yet."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilewright.dtypes import DType, parse_dtype
+from tilewright.errors import InputError, unknown
+from tilewright.frontends.eager.call import EagerCall
+from tilewright.frontends.eager.conv2d import CONV2D
+from tilewright.frontends.eager.lowering import Lowered
+from tilewright.frontends.eager.matmul import MATMUL
+from tilewright.hardware.machine import Machine
+from tilewright.ops.conv import CHANNELS_LAST
+from tilewright.ops.tensor import Tensor
+
+_SIZE, _BY = r"(\d{1,18})", r"\s*[x×]\s*"
+_PRODUCT = re.compile(rf"(?:mmt_)?{_SIZE}{_BY}{_SIZE}{_BY}{_SIZE}(?:_([a-z0-9]+?)x([a-z0-9]+?)x([a-z0-9]+))?")
+_CONV_EXAMPLE = "conv:n=32,c=64,h=56,w=56,k=64,r=3,s=3,stride=1,padding=1"
+CONV_SIZES, CONV_OPTIONS = ("n", "c", "h", "w", "k", "r", "s"), ("stride", "padding", "dilation", "groups")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`call(*operands, bias=bias, **options)`."""
+
+    name: str
+    call: EagerCall
+    operands: tuple[Tensor, Tensor]
+    options: Mapping[str, Any] = field(default_factory=dict)
+    bias: Tensor | None = None
+
+    def lower(self) -> Lowered:
+        return self.call.lower(*self.operands, bias=self.bias, **self.options)
+
+
+def parse_workload(text: str, machine: Machine, dtype: object = None) -> Workload:
+    """Types in the text win over `dtype`, and the machine's usual type stands in for both."""
+    usual = DType.f32 if machine.kind == "cpu" else DType.bf16
+    element = usual if dtype is None else parse_dtype(dtype)
+    name = text.strip().lower()
+    if name.startswith("conv:"):
+        return _convolution(name, element)
+    match = _PRODUCT.fullmatch(name)
+    if not match:
+        raise InputError(
+            f"workload {text!r} is not understood; write MxNxK, such as 4096x4096x4096 or 64x64x64_f16xf16xf32, "
+            f"or {_CONV_EXAMPLE}"
+        )
+    m, n, k = map(int, match.groups()[:3])
+    a, b, out = map(parse_dtype, match.groups()[3:]) if match[4] else (element, element, None)
+    operands = Tensor.dense(a, (m, k)), Tensor.dense(b, (k, n), order=(1, 0))
+    return Workload(name, MATMUL, operands, {"out_dtype": out} if out else {})
+
+
+def _convolution(name: str, dtype: DType) -> Workload:
+    """Images and filters are channels-last. An option may be a pair, as in stride=2x1."""
+    given: dict[str, Any] = {}
+    for entry in name.removeprefix("conv:").rstrip(", ").split(","):
+        key, _, value = (part.strip() for part in entry.partition("="))
+        if key not in (*CONV_SIZES, *CONV_OPTIONS):
+            raise unknown("convolution key", key, (*CONV_SIZES, *CONV_OPTIONS))
+        if key in given:
+            raise InputError(f"workload {name!r} gives {key} twice; keep one")
+        if re.fullmatch(_SIZE, value):
+            given[key] = int(value)
+        elif key in CONV_OPTIONS[:3] and re.fullmatch(rf"{_SIZE}({_BY}{_SIZE})+", value):
+            given[key] = tuple(map(int, re.split(_BY, value)))
+        elif key == "padding":
+            given[key] = value
+        else:
+            raise InputError(f"{key}={value!r} must be a whole number, as in {_CONV_EXAMPLE}")
+    if missing := [key for key in CONV_SIZES if key not in given]:
+        raise InputError(f"workload {name!r} lacks {', '.join(missing)}; write it like {_CONV_EXAMPLE}")
+    n, c, h, w, k, r, s = map(given.pop, CONV_SIZES)
+    shapes = (n, c, h, w), (k, c // (given.get("groups") or 1), r, s)
+    images, filters = (Tensor.dense(dtype, shape, CHANNELS_LAST) for shape in shapes)
+    return Workload(name, CONV2D, (images, filters), given)

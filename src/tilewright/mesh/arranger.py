@@ -1,0 +1,144 @@
+"""From rectangles that fit to rectangles that are well placed: near their producers, and off each other's links.
+
+A few neighbours at a time are lifted and put down anew, and the result is kept if it is cheaper. The dice are
+seeded, so a model always maps alike.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from math import dist
+from random import Random
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.mesh.buffering import Choice
+from tilewright.mesh.epoch import Epoch, build_epoch
+from tilewright.mesh.legaliser import Models
+from tilewright.mesh.links import Routed, Router, lay, lift
+from tilewright.mesh.op_model import OpModel
+from tilewright.mesh.operators import Operator, Role
+from tilewright.mesh.options import Options
+from tilewright.mesh.placer import Placer, Seat, Seats, taken_by
+
+_MOST_LIFTED = 5
+_TRIES, _TRIES_IF_CROWDED = 30, 300  # for each operator
+_CROWDED = 0.8  # of the pace, on one link
+_SOFTNESS = 8  # the norm that stands for the busiest link, as several that are nearly full also hold up a pipeline
+_HOP_PRICE = 0.1  # of the mean link's load
+
+
+class _Stream(NamedTuple):
+    holder: Seat
+    taker: Seat
+    role: Role
+    nbytes: float
+    operand: int  # keeps apart two reads that are otherwise alike
+
+
+class _Arrangement(NamedTuple):
+    """Only the models of `epoch` are those of `seats`: its places may be older."""
+
+    seats: Seats
+    epoch: Epoch
+    routed: Mapping[_Stream, Sequence[Routed]]
+    busy: list[float]
+    price: float
+
+
+def pattern(ops: Sequence[Operator], options: Options) -> Hashable:
+    """Equal for runs of operators that differ only in their names, and so map alike."""
+    index = {op: number for number, op in enumerate(ops)}
+    return tuple(
+        (
+            op.likeness,
+            tuple((index.get(source, -1) if (source := read.tensor.producer) else None) for read in op.reads),
+            (op.out.is_output, all(user in index for user in op.out.consumers)),
+            op.name if op.name in options.grid or options.pins(op.name) else None,
+        )
+        for op in ops
+    )
+
+
+class Arranger:
+    def __init__(self, placer: Placer, options: Options) -> None:
+        self._placer, self._options, self._router = placer, options, Router(placer.machine)
+        self._known: dict[Hashable, tuple[list[Seat], float]] = {}
+
+    def arrange(self, choice: Choice, rivals: Mapping[Operator, Models] = {}) -> Epoch:
+        """An operator that has `rivals` may also change its model for one of them."""
+        ops = list(choice.seats)
+        key = pattern(ops, self._options), *choice.seats.values(), *(op in choice.cuts for op in ops)
+        if key not in self._known:
+            best = self._search(choice, rivals)
+            self._known[key] = [best.seats[op] for op in ops], max(best.busy)
+        seats, busiest = self._known[key]
+        epoch = self._epoch(choice, dict(zip(ops, seats, strict=True)))
+        return replace(epoch, limits={**epoch.limits, "a link": busiest})
+
+    def _epoch(self, choice: Choice, seats: Seats) -> Epoch:
+        return build_epoch(choice._replace(seats=seats), self._placer.machine, self._options.microbatch)
+
+    def _search(self, choice: Choice, rivals: Mapping[Operator, Models]) -> _Arrangement:
+        dice, tries, epoch = Random(0), 0, self._epoch(choice, choice.seats)
+        best = self._priced(choice.seats, epoch, {}, self._router.idle())
+        while tries < len(epoch.ops) * (_TRIES_IF_CROWDED if max(best.busy) > _CROWDED * best.epoch.pace else _TRIES):
+            tries += 1
+            if not (seats := self._shaken(best, rivals, dice)) or seats == best.seats:
+                continue
+            is_resized = any(seat.model is not best.seats[op].model for op, seat in seats.items())
+            epoch = self._epoch(choice, seats) if is_resized else best.epoch
+            if epoch.cycles < best.price:
+                best = min(best, self._priced(seats, epoch, best.routed, best.busy), key=lambda each: each.price)
+        return best
+
+    def _priced(
+        self, seats: Seats, epoch: Epoch, routed: Mapping[_Stream, Sequence[Routed]], busy: list[float]
+    ) -> _Arrangement:
+        """Streams that have not changed keep their routes."""
+        streams = [
+            _Stream(seats[holder], seats[op.operator], read.role, op.arriving(read), operand)
+            for op in epoch.ops
+            for operand, (holder, read) in enumerate(op.feeds)
+        ]
+        kept, busy = {stream: routed[stream] for stream in streams if stream in routed}, busy.copy()
+        for stream in (stream for stream in routed if stream not in kept):
+            lift(routed[stream], busy)
+        for stream in sorted((stream for stream in streams if stream not in kept), key=lambda stream: -stream.nbytes):
+            transfers = self._router.between(stream.holder, stream.taker, stream.role, stream.nbytes)
+            kept[stream] = [lay(transfer, busy) for transfer in transfers]
+        loads = np.array([epoch.pace, *busy])
+        crowding = float(np.linalg.norm(loads, _SOFTNESS) - epoch.pace + _HOP_PRICE * loads[1:].mean())
+        return _Arrangement(seats, epoch, kept, busy, epoch.cycles + epoch.microbatch * crowding)
+
+    def _lifted(self, now: _Arrangement, dice: Random) -> list[Operator]:
+        """Any operator, or half the time one that loads the busiest link, and some that are near it."""
+        seat = dice.choice(list(now.seats.values()))
+        if dice.random() < 0.5:
+            busiest = now.busy.index(max(now.busy))
+            crowd = (stream for stream, routed in now.routed.items() if any(busiest in each.links for each in routed))
+            seat = dice.choice([end for stream in crowd for end in (stream.holder, stream.taker)] or [seat])
+        near = sorted(now.seats, key=lambda op: dist(now.seats[op].spot.corner, seat.spot.corner) * dice.random())
+        return near[: dice.randint(1, _MOST_LIFTED)]
+
+    def _shaken(self, now: _Arrangement, rivals: Mapping[Operator, Models], dice: Random) -> Seats | None:
+        """Some operators in new places, largest first. Half the time, one tries a rival that keeps the pace first."""
+        lifted = sorted(self._lifted(now, dice), key=lambda op: -now.seats[op].model.cores)
+        seats, pace = dict(now.seats), max(now.epoch.pace, *now.busy)
+        height, width = self._placer.machine.grid
+        spare = height * width - taken_by(seats).bit_count()
+        taken = taken_by(seats) - sum(seats[op].spot.mask for op in lifted)
+        for op in lifted:
+            own = seats[op].model
+            models = [m for m in rivals.get(op, ()) if m.cycles <= pace and m.cores <= own.cores + spare]
+            dice.shuffle(models)
+            models.insert(0 if dice.random() < 0.5 else len(models), own)
+            if not (seat := next(self._free_seats(op, models, taken, dice), None)):
+                return None
+            seats[op], taken, spare = seat, taken | seat.spot.mask, spare + own.cores - seat.model.cores
+        return seats
+
+    def _free_seats(self, op: Operator, models: Sequence[OpModel], taken: int, dice: Random) -> Iterator[Seat]:
+        for model in models:
+            if free := [spot for spot in self._placer.spots(op, model) if not spot.mask & taken]:
+                yield Seat(model, dice.choice(free))

@@ -1,0 +1,151 @@
+"""What the edges within an epoch must hold, and where.
+
+Every operator gets a lag, in inputs, at which it can keep pace with those before it. An edge that holds the
+difference between the lags at its ends lets that schedule run, so no fork and join can stall it.
+"""
+
+from collections.abc import Mapping, Sequence
+from math import ceil, lcm
+from typing import NamedTuple
+
+from tilewright.hardware.tensix import Tensix
+from tilewright.mesh.l1 import usable_l1
+from tilewright.mesh.op_model import OpModel
+from tilewright.mesh.operators import Operator, Read, inner_reads
+from tilewright.mesh.placer import Seats
+
+_EPSILON = 1e-9
+
+
+class Choice(NamedTuple):
+    """What a policy decides for an epoch: its operators, and the `reason` for their grids.
+
+    The operators in `cuts` take all their operands through DRAM, each for its own reason. Buffers may grow until
+    they fill `l1_share` of L1.
+    """
+
+    seats: Seats
+    reason: str = ""
+    cuts: Mapping[Operator, str] = {}
+    l1_share: float = 1
+
+
+class Edge(NamedTuple):
+    """A read of what the same epoch makes. It must hold `capacity` inputs, more if it `is_shortcut` past a longer path.
+
+    They wait in the producer's output buffer, and then in `l1_bytes` on each core of the consumer. If that leaves
+    a `deficit` of bytes, or the edge is cut, it goes through a queue, and `spill` says why.
+    """
+
+    producer: Operator
+    read: Read
+    halo: float
+    capacity: float
+    is_shortcut: bool
+    l1_bytes: int
+    deficit: int
+    spill: str
+
+
+def _halo(read: Read, maker: OpModel, taker: OpModel) -> float:
+    """Slices that are z-major at either end change the order of making or of taking."""
+    if taker.streaming.is_z_major:
+        return 1
+    return min(1, read.z_halo + 1 / maker.t[0]) if maker.streaming.is_z_major else read.halo
+
+
+class _Pace(NamedTuple):
+    """In inputs: how far a consumer must `trail` its producer, and the `least` that the edge then holds.
+
+    A `roomy` edge also allows for their slices not to begin together.
+    """
+
+    source: Operator
+    read: Read
+    halo: float
+    trail: float
+    least: float
+    roomy: float
+
+
+def _pace(source: Operator, read: Read, halo: float, made: int, taken: int) -> _Pace:
+    """The producer has `made` slices in an input, and the consumer `taken`.
+
+    The consumer trails by a slice of each and the halo, less what is saved where their slices end together. The edge
+    also holds the slice that is being made, and the one that is being taken.
+    """
+    in_step = 0 if halo else 1 / lcm(made, taken)
+    trail = min(1, 1 / made + 1 / taken + halo - in_step)
+    roomy = trail + 1 / made + min(1, 1 / taken + halo)
+    return _Pace(source, read, halo, trail, min(2, roomy - in_step), roomy)
+
+
+def _latency(models: Mapping[Operator, OpModel], paces: Mapping[Operator, Sequence[_Pace]]) -> float:
+    """The cycles of the first input, for which no operator can be faster than those that feed it."""
+    starts, ends = dict[Operator, float](), dict[Operator, float]()
+    for op, own in paces.items():
+        cycles = models[op].cycles
+        starts[op] = max([0, *(starts[p.source] + p.trail * (ends[p.source] - starts[p.source]) for p in own)])
+        ends[op] = max([starts[op] + cycles, *(ends[pace.source] + pace.trail * cycles for pace in own)])
+    return max(ends.values())
+
+
+class Buffering:
+    """Gives each operator its `edges` and the mblocks of its output buffer. The pipeline takes `fill` cycles."""
+
+    def __init__(self, choice: Choice, machine: Tensix) -> None:
+        self._models = models = {op: seat.model for op, seat in choice.seats.items()}
+        self._cuts, most = choice.cuts, int(choice.l1_share * usable_l1(machine))
+        self._room = {op: max(0, most - model.l1_bytes) for op, model in models.items()}
+        self._slices = {op: model.row_slices(op) for op, model in models.items()}
+        self._upstream: dict[Operator, float] = {}  # the inputs that can wait before a nop
+        self.output_mblocks = {op: 2 * model.streaming.stacks for op, model in models.items()}
+        self.edges: dict[Operator, list[Edge]] = {}
+        lags, paces = dict[Operator, float](), dict[Operator, list[_Pace]]()
+        for op, inner in inner_reads(models).items():
+            latest_first = sorted(inner, key=lambda each: -lags[each[0]])
+            paces[op] = own = [self._paced(source, op, read) for source, read in latest_first]
+            lags[op] = max((lags[pace.source] + pace.trail for pace in own), default=0)
+            self.edges[op] = [self._edge(op, pace, lags[op] - lags[pace.source] - pace.trail) for pace in own]
+        self.fill = _latency(models, paces) - max(model.cycles for model in models.values())
+
+    def _paced(self, source: Operator, op: Operator, read: Read) -> _Pace:
+        halo = _halo(read, self._models[read.tensor.producer or source], self._models[op])
+        return _pace(source, read, halo, self._slices[source], self._slices[op])
+
+    def _grown_output(self, source: Operator, op: Operator, wanted_mblocks: float) -> int:
+        """The mblocks that are wanted, as far as L1 and a limit of two inputs allow.
+
+        A nop has no such limit, and what feeds a nop takes all that it can.
+        """
+        had, maker = self.output_mblocks[source], self._models[source]
+        mblocks = had + self._room[source] // (maker.mblock_tiles * source.out.tile_bytes)
+        if source.kind != "nop":
+            mblocks = min(mblocks, 2 * self._slices[source] * maker.t[1])
+        if op.kind != "nop":
+            mblocks = min(mblocks, max(had, ceil(wanted_mblocks - _EPSILON)))
+        return mblocks
+
+    def _edge(self, op: Operator, pace: _Pace, lead: float) -> Edge:
+        """`lead` is how much longer the longest path to `op` is.
+
+        The producer's output buffer grows first, and what is `beyond` it waits at the consumer. An edge that is no
+        shortcut makes do with the least, if it must.
+        """
+        source, read, is_shortcut = pace.source, pace.read, lead > _EPSILON
+        maker, cores, upstream = self._models[source], self._models[op].cores, self._upstream.get(source, 0)
+        wanted, per_input = pace.roomy + max(0, lead - upstream), self._slices[source] * maker.t[1]
+        mblocks = self._grown_output(source, op, wanted * per_input)
+        for capacity in (wanted,) if is_shortcut else (wanted, pace.least):
+            beyond = capacity - mblocks / per_input
+            nbytes = read.tensor.in_whole_tiles(ceil(max(0, beyond - _EPSILON) * read.nbytes / cores))
+            if not (deficit := max(0, nbytes - self._room[op]) * cores):
+                break
+        spill = self._cuts.get(op) or ("L1 is too small at both ends" if deficit else "")
+        if not spill:
+            self._room[source] -= (mblocks - self.output_mblocks[source]) * maker.mblock_tiles * source.out.tile_bytes
+            self._room[op] -= nbytes
+            self.output_mblocks[source] = mblocks
+        if op.kind == "nop":
+            self._upstream[op] = upstream + max(0, -beyond)
+        return Edge(source, read, pace.halo, capacity, is_shortcut, nbytes, deficit, spill)

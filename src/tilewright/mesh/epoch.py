@@ -1,0 +1,175 @@
+"""One epoch: its operators with their buffers, and an estimate of its time."""
+
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import ceil
+from typing import NamedTuple
+
+from tilewright.hardware.tensix import Coordinate, Tensix
+from tilewright.mesh.buffering import Buffering, Choice, Edge
+from tilewright.mesh.l1 import L1Buffer, Need, lay_out
+from tilewright.mesh.op_model import OpModel
+from tilewright.mesh.operators import MeshTensor, Operator, Read, Role
+from tilewright.mesh.placer import Seat
+
+
+class Access(NamedTuple):
+    """An operator reads or writes `nbytes` of a tensor's queue for each input, or once if it `is_preload`.
+
+    What `is_shared` is dealt among the cores, and not multicast.
+    """
+
+    tensor: MeshTensor
+    role: Role
+    nbytes: float
+    is_preload: bool = False
+    is_shared: bool = False
+    is_write: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class PlacedOp:
+    """`cores` are (x, y) on NoC 0, and `cycles` what one input takes when nothing is in its way."""
+
+    operator: Operator
+    seat: Seat
+    edges: Sequence[Edge]
+    output_mblocks: int
+    machine: Tensix
+
+    @property
+    def name(self) -> str:
+        return self.operator.name
+
+    @cached_property
+    def cores(self) -> list[Coordinate]:
+        return self.seat.cores(self.machine)
+
+    @property
+    def cycles(self) -> int:
+        return ceil(self.model.cycles)
+
+    @property
+    def model(self) -> OpModel:
+        return self.seat.model
+
+    @property
+    def mblock_bytes(self) -> int:
+        return self.model.mblock_tiles * self.operator.out.tile_bytes
+
+    @property
+    def direct_edges(self) -> list[Edge]:
+        return [edge for edge in self.edges if not edge.spill]
+
+    @property
+    def queued_reads(self) -> list[Read]:
+        direct = [edge.read for edge in self.direct_edges]
+        return [read for read in self.operator.reads if read not in direct]
+
+    @property
+    def feeds(self) -> list[tuple[Operator, Read]]:
+        """What comes from L1, and whose: a producer's, or its own for the weights that its cores share."""
+        shared = [(self.operator, read) for read in self.operator.reads if self.model.storage.shares(read)]
+        return [(edge.producer, edge.read) for edge in self.direct_edges] + shared
+
+    @cached_property
+    def buffers(self) -> list[L1Buffer]:
+        needs = [need for need in self.model.needs if need.purpose != "output"]
+        for edge in (edge for edge in self.direct_edges if edge.l1_bytes):
+            needs.append(Need("fork-join", self.operator.reads.index(edge.read), edge.l1_bytes))
+        needs.append(Need("output", None, self.output_mblocks * self.mblock_bytes))
+        return lay_out(self.operator, needs, self.machine)
+
+    @property
+    def l1_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.buffers)
+
+    def arriving(self, read: Read) -> float:
+        """The bytes of an operand that go to the kernels for one input."""
+        return read.nbytes * self.model.intakes[self.operator.reads.index(read)].passes
+
+    def accesses(self, stores: Container[MeshTensor]) -> Iterator[Access]:
+        """Of queues. It writes one if its epoch `stores` what it makes."""
+        storage = self.model.storage
+        for read in self.queued_reads:
+            if storage.preloads(read):
+                yield Access(read.tensor, read.role, read.nbytes, is_preload=True, is_shared=storage.shares(read))
+            else:
+                yield Access(read.tensor, read.role, self.arriving(read))
+        if (out := self.operator.out) in stores:
+            yield Access(out, "side", out.nbytes, is_write=True)
+
+    def __repr__(self) -> str:
+        rows, columns = self.model.grid
+        return f"<{self.name} on {rows}×{columns} cores, {self.cycles:,} cycles>"
+
+
+@dataclass(frozen=True, eq=False)
+class Epoch:
+    """`limits` are cycles for each input, and `overheads` cycles for the epoch. It `stores` tensors in queues."""
+
+    ops: Sequence[PlacedOp]
+    stores: Sequence[MeshTensor]
+    limits: Mapping[str, float]
+    overheads: Mapping[str, float]
+    microbatch: int
+    reason: str
+
+    @property
+    def pace(self) -> float:
+        return max(self.limits.values())
+
+    @property
+    def cycles(self) -> float:
+        return self.microbatch * self.pace + sum(self.overheads.values())
+
+    @property
+    def cores(self) -> int:
+        return sum(op.model.cores for op in self.ops)
+
+    @property
+    def slowest(self) -> PlacedOp:
+        return max(self.ops, key=lambda op: op.cycles)
+
+    def __repr__(self) -> str:
+        return f"<Epoch of {self.cycles:,.0f} cycles, from {self.ops[0].name}>"
+
+
+def _stores(ops: Sequence[PlacedOp]) -> list[MeshTensor]:
+    """What is wanted outside the epoch, or goes through DRAM within it."""
+    inside, spilled = {op.operator for op in ops}, {edge.read.tensor for op in ops for edge in op.edges if edge.spill}
+    made = (op.operator.out for op in ops)
+    return [out for out in made if out.is_output or out in spilled or not inside.issuperset(out.consumers)]
+
+
+def _queue_limits(ops: Sequence[PlacedOp], stores: Sequence[MeshTensor], machine: Tensix) -> dict[str, float]:
+    """For one input. A core's share of a queue comes no faster than one bank gives it."""
+    in_dram = on_host = of_one_core = 0.0
+    for op in ops:
+        for access in op.accesses(stores):
+            if access.is_preload:
+                continue
+            if access.tensor.is_on_host(machine):
+                on_host += access.nbytes
+            else:
+                in_dram += access.nbytes
+            of_one_core = max(of_one_core, access.nbytes / op.model.cores)
+    return {
+        "DRAM": max(in_dram / len(machine.dram.banks), of_one_core) / machine.bank_bytes_per_cycle,
+        "host": on_host / machine.mesh.host_bytes_per_cycle,
+    }
+
+
+def build_epoch(choice: Choice, machine: Tensix, microbatch: int) -> Epoch:
+    seats, buffering = choice.seats, Buffering(choice, machine)
+    ops = [PlacedOp(op, seat, buffering.edges[op], buffering.output_mblocks[op], machine) for op, seat in seats.items()]
+    stores = _stores(ops)
+    limits = {"operator": max(op.model.cycles for op in ops), **_queue_limits(ops, stores, machine)}
+    preloaded = sum(read.nbytes for op in ops for read in op.operator.reads if op.model.storage.preloads(read))
+    overheads = {
+        "reprogramming": machine.mesh.reprogram_cycles,
+        "weights": preloaded / (machine.bank_bytes_per_cycle * len(machine.dram.banks)),
+        "fill": buffering.fill,
+    }
+    return Epoch(ops, stores, limits, overheads, microbatch, choice.reason)

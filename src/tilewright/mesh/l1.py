@@ -1,0 +1,46 @@
+"""An operator's buffers in L1. They lie at the same addresses on each of its cores."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple, TypeAlias
+
+from tilewright.hardware.tensix import Tensix
+from tilewright.mesh.operators import MeshTensor, Operator, Read
+
+Purpose: TypeAlias = Literal["input", "weights", "intermediate", "output", "fork-join"]
+
+
+class Need(NamedTuple):
+    """`operand` is an index into the operator's reads, or None for what it makes.
+
+    `nbytes` are whole tiles, which keeps every buffer aligned for the NoC.
+    """
+
+    purpose: Purpose
+    operand: int | None
+    nbytes: int
+
+
+class L1Buffer(NamedTuple):
+    purpose: Purpose
+    tensor: MeshTensor
+    read: Read | None
+    address: int
+    nbytes: int
+
+
+def _first_address(machine: Tensix) -> int:
+    return max(machine.mesh.l1_reserved_bytes, machine.l1_first_address)
+
+
+def usable_l1(machine: Tensix) -> int:
+    return machine.l1_bytes - _first_address(machine)
+
+
+def lay_out(op: Operator, needs: Iterable[Need], machine: Tensix) -> list[L1Buffer]:
+    """One after another, as all of them live for the whole epoch."""
+    buffers, address = [], _first_address(machine)
+    for purpose, operand, nbytes in needs:
+        read = None if operand is None else op.reads[operand]
+        buffers.append(L1Buffer(purpose, read.tensor if read else op.out, read, address, nbytes))
+        address += nbytes
+    return buffers

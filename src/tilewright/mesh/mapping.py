@@ -1,0 +1,55 @@
+"""A model on the mesh, and the steps that put it there."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tilewright.graph.nodes import Graph
+from tilewright.hardware.tensix import Tensix
+from tilewright.mesh.allocators import allocate
+from tilewright.mesh.balancer import Balancer
+from tilewright.mesh.buda.listing import every_model
+from tilewright.mesh.epoch import Epoch
+from tilewright.mesh.legaliser import Lister, Models, best_models, unbeaten_models
+from tilewright.mesh.lowering import lower
+from tilewright.mesh.operators import Dataflow, MeshTensor, Operator
+from tilewright.mesh.options import BUDA_POLICIES, Options, parse_options
+from tilewright.mesh.policies.cnn import cnn
+from tilewright.mesh.policies.nlp import nlp
+from tilewright.mesh.policies.optimal import optimal
+from tilewright.mesh.policies.ribbon import ribbon
+from tilewright.mesh.policies.window import window
+from tilewright.mesh.queues import Queue, queues_of
+
+_POLICIES = {"optimal": optimal, "window": window, "nlp": nlp, "cnn": cnn, "ribbon": ribbon}
+
+
+@dataclass(frozen=True, eq=False)
+class MeshMapping:
+    machine: Tensix
+    options: Options
+    flow: Dataflow
+    legal: Mapping[Operator, Models]
+    epochs: Sequence[Epoch]
+    queues: Mapping[MeshTensor, Queue]
+
+    @property
+    def predicted_seconds(self) -> float:
+        return sum(epoch.cycles for epoch in self.epochs) / self.machine.clock_hz
+
+
+def _lister(options: Options) -> Lister:
+    if options.policy in BUDA_POLICIES:
+        return partial(every_model, preloads=options.microbatch > 1)
+    return unbeaten_models if options.policy == "optimal" else best_models
+
+
+def map_graph(graph: Graph, machine: Tensix, overrides: Mapping[str, Any]) -> MeshMapping:
+    flow = lower(graph)
+    options = parse_options(overrides, flow, len(machine.dram.banks))
+    balancer = Balancer(flow.operators, machine, options, _lister(options))
+    epochs = list(_POLICIES[options.policy](balancer))
+    queues = queues_of(epochs, machine, options)
+    allocate(queues, len(epochs), machine, options)
+    return MeshMapping(machine, options, flow, balancer.legal, epochs, {queue.tensor: queue for queue in queues})

@@ -1,0 +1,102 @@
+"""What the user may fix about a mapping."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import Any
+
+from tilewright.errors import InputError, unknown
+from tilewright.mesh.operators import Dataflow
+
+BUDA_POLICIES = ("nlp", "cnn", "ribbon")
+POLICIES = ("optimal", "window", *BUDA_POLICIES)
+ALLOCATORS = ("balanced", "round_robin", "flip_flop", "greatest_capacity", "closest")
+_OF_OPERATORS = ("grid", "position", "transpose", "epoch_break")
+_OF_TENSORS = ("bank", "interleave")
+_KEYS = ("policy", "dram", "microbatch", "target_cycles", *_OF_OPERATORS, *_OF_TENSORS)
+_MOST_MICROBATCH, _MOST_CYCLES = 1024, 10**15
+
+
+@dataclass
+class Options:
+    """The mappings go by the name of an operator or, for `bank` and `interleave`, of a tensor."""
+
+    policy: str = POLICIES[0]
+    dram: str = ALLOCATORS[0]
+    microbatch: int = 1
+    target_cycles: int | None = None
+    grid: dict[str, tuple[int, int]] = field(default_factory=dict)
+    position: dict[str, tuple[int, int]] = field(default_factory=dict)
+    transpose: dict[str, bool] = field(default_factory=dict)
+    epoch_break: dict[str, bool] = field(default_factory=dict)
+    bank: dict[str, int] = field(default_factory=dict)
+    interleave: dict[str, bool] = field(default_factory=dict)
+
+    def pins(self, name: str) -> bool:
+        return name in self.position or name in self.transpose
+
+
+def find_name(kind: str, text: str, names: Collection[str]) -> str:
+    """A whole name, or a part that only one name has."""
+    matches = [text] if text in names else [name for name in names if text in name]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise InputError(f"{text!r} is part of {len(matches)} names, such as {some_of(matches)}; give more of one")
+    raise InputError(f"no {kind} is named {text!r}; there are {some_of(get_close_matches(text, names) or names)}")
+
+
+def some_of(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, list(names)[:5])) or "none"
+
+
+def _flattened(overrides: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in overrides.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _parsed(key: str, value: Any, banks: int) -> Any:
+    text = ",".join(map(str, value)) if isinstance(value, tuple | list) else str(value).strip().lower()
+    if key in ("grid", "position"):
+        if not (match := re.fullmatch(r"(\d{1,6})\s*[x×,]\s*(\d{1,6})", text)):
+            raise InputError(f"{key}={value!r} must be rows and columns, such as {'2x4' if key == 'grid' else '0,4'}")
+        return int(match[1]), int(match[2])
+    bounds = {"microbatch": (1, _MOST_MICROBATCH), "target_cycles": (1, _MOST_CYCLES), "bank": (0, banks - 1)}
+    if key in bounds:
+        least, most = bounds[key]
+        if not re.fullmatch(r"\d{1,18}", text) or not least <= int(text) <= most:
+            raise InputError(f"{key}={value!r} must be a whole number from {least} to {most:,}")
+        return int(text)
+    names = {"policy": POLICIES, "dram": ALLOCATORS}.get(key, ("true", "false"))
+    if text not in names:
+        raise unknown(key, value, names)
+    return {"true": True, "false": False}.get(text, text)
+
+
+def parse_options(overrides: Mapping[str, Any], flow: Dataflow, banks: int) -> Options:
+    """{"NAME.grid": "2x4"} and {"NAME": {"grid": (2, 4)}} are the same. A lone operator needs no name."""
+    options = Options()
+    for path, given in _flattened(overrides):
+        owner, _, key = path.rpartition(".")
+        if key not in _KEYS:
+            raise unknown("mesh override", key, _KEYS)
+        value = _parsed(key, given, banks)
+        if key in (*_OF_OPERATORS, *_OF_TENSORS):
+            kind, named = ("tensor", flow.tensors) if key in _OF_TENSORS else ("operator", flow.operators)
+            if not owner and len(named) != 1:
+                raise InputError(f"{key} belongs to one {kind}; write NAME.{key}, with a name that explain shows")
+            getattr(options, key)[find_name(kind, owner, [each.name for each in named])] = value
+        elif owner:
+            raise InputError(f"{key} holds for the whole model; write it without {owner!r}")
+        else:
+            setattr(options, key, value)
+    if options.target_cycles and options.policy == "cnn":
+        raise InputError("policy 'cnn' has no target; leave target_cycles out, or use another policy")
+    for name in options.bank:
+        if options.interleave.get(name):
+            raise InputError(f"{name} cannot be both in one bank and interleaved over all; leave one of the two out")
+    return options

@@ -1,0 +1,125 @@
+"""The optimal policy: dynamic programming over the ends of epochs.
+
+The cheapest way to run the first j operators is the cheapest for some i, and then i to j as one epoch. Only an
+arranged epoch knows its links, and arranging is slow. So epochs are first priced as packed, those of the cheapest
+plan are arranged, and the search runs again with their true prices.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from math import inf
+from typing import NamedTuple
+
+from tilewright.mesh.arranger import pattern
+from tilewright.mesh.balancer import Balancer
+from tilewright.mesh.buffering import Choice
+from tilewright.mesh.epoch import Epoch
+from tilewright.mesh.legaliser import Models, fineness
+from tilewright.mesh.op_model import OpModel
+from tilewright.mesh.operators import Operator
+from tilewright.mesh.placer import Seat
+
+_SHORT_EPOCH = 32  # operators
+_STRIDE = 4  # longer epochs are tried only from and to every so many operators
+_TARGETS_TRIED = 12
+_ROUNDS = 6
+
+
+class _Packing(NamedTuple):
+    cycles: float
+    seats: Sequence[Seat]
+
+
+def _preferred(op: Operator, models: Models) -> list[OpModel]:
+    """The fewest cores first, and of those, the soonest to pass a slice on."""
+    return sorted(models, key=lambda model: (model.cores, model.cycles / fineness(op, model), model.l1_bytes))
+
+
+class _Candidate:
+    """Any run of operators of one pattern, as an epoch. It takes no less than `floor` cycles."""
+
+    def __init__(
+        self, balancer: Balancer, ops: Sequence[Operator], preferred: Mapping[Operator, list[OpModel]]
+    ) -> None:
+        self._balancer, self._ops, self._preferred = balancer, ops, preferred
+        self._targets, wanted = balancer.targets(ops)[:_TARGETS_TRIED], balancer.options.target_cycles
+        self.floor = self._floor(self._targets[0]) if self._targets else inf
+        if wanted and self._targets:
+            if self._targets[0] <= wanted:
+                self._targets = [wanted]
+            elif len(ops) > 1:  # an operator that cannot meet it has an epoch to itself
+                self.floor = inf
+        self._arranged_cycles = 0.0
+
+    def _floor(self, target: float) -> float:
+        return self._balancer.options.microbatch * target + self._balancer.machine.mesh.reprogram_cycles
+
+    @cached_property
+    def _packed(self) -> _Packing:
+        """Tries targets from the tightest up, for as long as they do not pack, or get cheaper."""
+        best = _Packing(inf, ())
+        for target in self._targets:
+            if self._floor(target) >= best.cycles:
+                break
+            within = {op: [model for model in self._preferred[op] if model.cycles <= target] for op in self._ops}
+            if seats := self._balancer.placer.pack(within):
+                if (cycles := self._balancer.estimate(Choice(seats)).cycles) >= best.cycles:
+                    break
+                best = _Packing(cycles, list(seats.values()))
+        return best
+
+    @property
+    def cycles(self) -> float:
+        return self._arranged_cycles or self._packed.cycles
+
+    def arranged(self, ops: Sequence[Operator]) -> Epoch:
+        """Grids may change too, unless the user has set their target."""
+        balancer, choice = self._balancer, Choice(dict(zip(ops, self._packed.seats, strict=True)))
+        epoch = balancer.arranger.arrange(choice, {} if balancer.options.target_cycles else balancer.legal)
+        self._arranged_cycles = epoch.cycles
+        pace = f"the pace of {epoch.slowest.cycles:,} cycles"
+        return replace(epoch, reason=f"optimal takes the grid that packs, fills and routes best within {pace}")
+
+
+def _lengths(start: int, most: int) -> Iterator[int]:
+    yield from range(1, min(most, _SHORT_EPOCH) + 1)
+    if most > _SHORT_EPOCH and not start % _STRIDE:
+        yield from (*range(_SHORT_EPOCH + _STRIDE, most, _STRIDE), most)
+
+
+def _candidates(balancer: Balancer) -> dict[int, dict[int, _Candidate]]:
+    """By the end of the run and its start."""
+    known: dict[Hashable, _Candidate] = {}
+    preferred = {op: _preferred(op, models) for op, models in balancer.legal.items()}
+    found: dict[int, dict[int, _Candidate]] = {end + 1: {} for end in range(len(balancer.operators))}
+    for start in reversed(range(len(balancer.operators))):
+        run = balancer.run_from(start)
+        for length in _lengths(start, len(run)):
+            if (key := pattern(run[:length], balancer.options)) not in known:
+                known[key] = _Candidate(balancer, run[:length], preferred)
+            found[start + length][start] = known[key]
+    return found
+
+
+def _cheapest(candidates: dict[int, dict[int, _Candidate]]) -> list[tuple[int, int]]:
+    """The start and the end of each epoch."""
+    cost, starts = {0: 0.0}, {}
+    for end, own in candidates.items():
+        cost[end] = inf
+        for floor, start in sorted((cost[start] + candidate.floor, start) for start, candidate in own.items()):
+            if floor < cost[end] and (total := cost[start] + own[start].cycles) < cost[end]:
+                cost[end], starts[end] = total, start
+    spans, end = [], len(candidates)
+    while end:
+        spans.append((starts[end], end))
+        end = starts[end]
+    return spans[::-1]
+
+
+def optimal(balancer: Balancer) -> Iterator[Epoch]:
+    """Until the search repeats itself, as arranging an epoch changes its candidate's price."""
+    candidates, plans = _candidates(balancer), dict[Hashable, list[Epoch]]()
+    while len(plans) < _ROUNDS and (spans := tuple(_cheapest(candidates))) not in plans:
+        plans[spans] = [candidates[end][start].arranged(balancer.operators[start:end]) for start, end in spans]
+    return iter(min(plans.values(), key=lambda epochs: sum(epoch.cycles for epoch in epochs)))

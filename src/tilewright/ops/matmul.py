@@ -1,0 +1,35 @@
+"""Batched matrix multiplication."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from tilewright.ops.contraction import Contraction
+
+
+class Matmul(Contraction, frozen=True, tag="matmul"):
+    """out[i, j, m, n] = Σ a[i, j, m, k] · b[i, j, n, k]. There are always two batch axes."""
+
+    def __post_init__(self) -> None:
+        (outer, inner, m, k), (_, _, n, _) = self.a.shape, self.b.shape
+        self._check_shapes((outer, inner, n, k), (outer, inner, m, n))
+
+    @property
+    def extents(self) -> tuple[int, int, int, int]:
+        outer, inner, m, n = self.out.shape
+        return outer * inner, m, n, self.a.shape[3]
+
+    def transposed(self) -> Matmul:
+        """The same bytes computed as outᵀ = b · aᵀ."""
+        out, *tensors = (tensor.permuted(0, 1, 3, 2) for tensor in self.tensors[2:])
+        return replace(self, a=self.b, b=self.a, out=out, epilogue=replace(self.epilogue, tensors=tuple(tensors)))
+
+    def with_rows(self, m: int) -> Matmul:
+        a, out, *tensors = (
+            replace(tensor, shape=(*tensor.shape[:2], m, tensor.shape[3])) for tensor in (self.a, *self.tensors[2:])
+        )
+        return replace(self, a=a, out=out, epilogue=replace(self.epilogue, tensors=tuple(tensors)))
+
+    def __str__(self) -> str:
+        batch, m, n, k = self.extents
+        return f"matmul {f'{batch} of ' if batch != 1 else ''}{m}x{n}x{k}, {self._types()}"

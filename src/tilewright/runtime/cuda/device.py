@@ -1,0 +1,117 @@
+"""Memory, a stream and graphs of our own, for work that comes with no array library."""
+
+import weakref
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.errors import DeviceError
+from tilewright.runtime.cuda import driver
+from tilewright.runtime.cuda.driver import check
+from tilewright.runtime.timing import Stopwatch
+
+
+def _release_with(owner: object, device: int, destructor: str, handle: Any) -> None:
+    def release() -> None:
+        with driver.current(device) as cuda:
+            getattr(cuda, destructor)(handle)
+
+    weakref.finalize(owner, release).atexit = False
+
+
+class DeviceBuffer:
+    def __init__(self, nbytes: int, device: int) -> None:
+        self.nbytes, self.device = nbytes, device
+        with driver.current(device) as cuda:
+            status, handle = cuda.cuMemAlloc(max(nbytes, 1))
+        if status:
+            raise DeviceError(f"cannot allocate {nbytes:,} bytes on cuda:{device}: {status.name}")
+        self.address = int(handle)
+        _release_with(self, device, "cuMemFree", handle)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return {"version": 2, "shape": (self.nbytes,), "typestr": "|u1", "data": (self.address, False)}
+
+    def write(self, memory: NDArray[Any]) -> None:
+        with driver.current(self.device) as cuda:
+            check(cuda.cuMemcpyHtoD(self.address, memory.ctypes.data, memory.nbytes))
+
+    def fill(self, byte: int) -> None:
+        with driver.current(self.device) as cuda:
+            check(cuda.cuMemsetD8(self.address, byte, self.nbytes))
+
+    def read(self, memory: NDArray[np.uint8] | None = None) -> NDArray[np.uint8]:
+        memory = np.empty(self.nbytes, np.uint8) if memory is None else memory
+        with driver.current(self.device) as cuda:
+            check(cuda.cuMemcpyDtoH(memory.ctypes.data, self.address, self.nbytes))
+        return memory
+
+
+class Stream:
+    """A `blocking` one keeps order with the default stream, and so with a Buffer's copies. It is never freed."""
+
+    def __init__(self, device: int, blocking: bool = True) -> None:
+        self.device = device
+        with driver.current(device) as cuda:
+            self.native = check(cuda.cuStreamCreate(0 if blocking else cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self.handle = int(self.native)
+
+
+own_stream = cache(Stream)
+
+
+class CudaGraph:
+    """The launches that `enqueue` puts on `stream`, recorded so that they replay with no work on the host."""
+
+    def __init__(self, stream: Stream, enqueue: Callable[[], object]) -> None:
+        self.stream, self.enqueue = stream, enqueue  # which holds on to the memory that the launches use
+        with driver.current(stream.device) as cuda:
+            check(cuda.cuStreamBeginCapture(stream.native, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+            try:
+                enqueue()
+            finally:
+                ended = cuda.cuStreamEndCapture(stream.native)
+            self.native = check(cuda.cuGraphInstantiate(check(ended), 0))
+            check(cuda.cuGraphDestroy(ended[1]))
+        _release_with(self, stream.device, "cuGraphExecDestroy", self.native)
+
+    def replay(self, stream: int | None = None) -> None:
+        with driver.current(self.stream.device) as cuda:
+            check(cuda.cuGraphLaunch(self.native, self.stream.native if stream is None else stream))
+
+    def stopwatch(self, calls: int) -> Stopwatch:
+        """Times one of the `calls` in the graph. An untimed replay goes first, to keep the host ahead."""
+
+        def measure() -> float:
+            with driver.current(self.stream.device) as cuda:
+                events = [check(cuda.cuEventCreate(0)) for _ in range(2)]
+                for event in events:
+                    self.replay()
+                    check(cuda.cuEventRecord(event, self.stream.native))
+                check(cuda.cuEventSynchronize(events[1]))
+                milliseconds = check(cuda.cuEventElapsedTime(*events))
+                for event in events:
+                    check(cuda.cuEventDestroy(event))
+            return float(milliseconds) / 1e3 / calls
+
+        return measure
+
+
+def synchronize(device: int) -> None:
+    with driver.current(device) as cuda:
+        check(cuda.cuCtxSynchronize())
+
+
+def is_capturing(stream: int, device: int) -> bool:
+    with driver.current(device) as cuda:
+        return bool(check(cuda.cuStreamIsCapturing(stream)))
+
+
+@cache
+def capture_stream(device: int) -> Stream:
+    """Capturing on it does not stop other threads from using the default stream."""
+    return Stream(device, blocking=False)
