@@ -1,0 +1,85 @@
+"""With no GPU, NVRTC compiles every header, and both sides of each of their `#if`s and `if constexpr`s."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+import tilewright as tw
+from tilewright.backends.cuda import nvrtc
+
+# Each use of a deprecated template draws a warning that shows its arguments.
+REPORTER = "template <int BRANCH, bool TAKEN> [[deprecated]] constexpr bool branch() { return TAKEN; }\n"
+CONDITION = re.compile(r"if constexpr \(((?:[^()]|\((?:[^()]|\([^()]*\))*\))*)\)")
+DIRECTIVE = re.compile(r"^#(?:if|elif|else).*", re.M)
+
+
+def ones(*shape, dtype=torch.bfloat16):
+    tensor = torch.ones(shape, dtype=dtype)
+    return tensor.contiguous(memory_format=torch.channels_last) if len(shape) == 4 else tensor
+
+
+def plans():
+    def planned(function, *args, machine="h100", overrides=None, **options):
+        return tw.plan(function, args, options, machine=machine, overrides=overrides)
+
+    a, ragged, half = ones(512, 512), ones(100, 77), ones(512, 512, dtype=torch.float16)
+    single, double = a.float(), a.double()
+    tile = {"kernel": "wgmma", "block_m": 64, "block_n": 64, "stages": 2, "split_k": 1, "swap": False}
+    wide = tile | {"block_m": 128, "block_n": 256, "slots": 1}
+    yield planned(tw.matmul, a, a.T, overrides=wide | {"group_m": 2, "group_n": 2}, bias=a[0], residual=a[:, :1])
+    yield planned(tw.matmul, a, a.T, overrides=tile | {"pingpong": True, "slots": 1}, residual=a)
+    yield planned(tw.matmul, half, half, overrides=tile | {"slots": 2}, residual=single, out_dtype="f32")
+    yield planned(tw.matmul, half, half, overrides=tile | {"slots": 1}, out=ones(512, 513, dtype=half.dtype)[:, 1:])
+    yield planned(tw.matmul, a, a.T, overrides=tile | {"split_k": 2, "slots": 0}, residual=single)
+    yield planned(tw.matmul, a, a[:, :64], overrides=tile | {"resident": True})
+    yield planned(tw.matmul, a, a.T, overrides=tile | {"shards": 2})
+    yield planned(tw.matmul, a[:4], a.T, overrides={"kernel": "gemv"})
+    yield planned(tw.matmul, ragged, ragged.T, machine="a100", overrides={"kernel": "portable"})
+    yield planned(tw.matmul, a, a, overrides={"kernel": "portable"})
+    yield planned(tw.matmul, single, single, overrides={"kernel": "portable"}, precision="tf32")
+    yield planned(tw.matmul, single, single, overrides={"widen": False})
+    yield planned(tw.matmul, double, double)
+
+    x, w = ones(2, 64, 16, 16), ones(64, 64, 3, 3)
+    yield planned(tw.conv2d, x, w, overrides=tile | {"patches": True, "slots": 1})
+    yield planned(tw.conv2d, x, w, overrides=tile | {"patches": True, "slots": 0})
+    yield planned(tw.conv2d, x, w, overrides=tile | {"patches": False, "group_n": 2})
+    yield planned(tw.conv2d, x.contiguous(), w, overrides=tile | {"patches": False, "slots": 0})
+    yield planned(tw.conv2d, x, w, overrides={"kernel": "portable"})
+    for kernel in "diagonal", "direct":
+        yield planned(tw.conv2d, x, ones(64, 1, 3, 3), groups=64, overrides={"kernel": kernel})
+
+    def sweeps(x, long, ids):
+        return x.softmax(-1), long.sum(0), x[ids], x.T.contiguous(), torch.stack([x, -x], -1), ids > 3
+
+    yield planned(sweeps, single, ones(70_000, 8, dtype=torch.float16), torch.arange(8))
+
+
+def test_every_branch_compiles(monkeypatch):
+    sources = {
+        text: 80 if "on a100" in repr(plan) else 90
+        for plan in plans()
+        for name, text in plan._sources().items()
+        if name.endswith(".cu")
+    }
+    headers = {path.name: path.read_text() for path in nvrtc._KERNELS.glob("*.cuh")}
+    assert {name for text in sources for name in nvrtc.headers(text)} == set(headers)
+
+    branches, expected = [], set()
+
+    def instrumented(name, text):
+        def number(match, *outcomes):
+            branches.append(f"{name}: {match[0]}")
+            expected.update((len(branches) - 1, outcome) for outcome in outcomes)
+            return len(branches) - 1
+
+        text = CONDITION.sub(lambda m: f"if constexpr (branch<{number(m, 'true', 'false')}, bool({m[1]})>())", text)
+        return DIRECTIVE.sub(lambda m: f"{m[0]}\nstatic_assert(branch<{number(m, 'true')}, true>());", text)
+
+    monkeypatch.setattr(nvrtc, "_header", {name: instrumented(name, text) for name, text in headers.items()}.get)
+    with ThreadPoolExecutor() as pool:
+        reports = pool.map(lambda text: nvrtc.compile_cubin(REPORTER + text, sources[text])[1], sources)
+        taken = re.findall(r"BRANCH=(\d+), TAKEN=(true|false)", "".join(reports))
+    missed = expected - {(int(number), outcome) for number, outcome in taken}
+    assert not missed, "\n".join(f"never {outcome}: {branches[number]}" for number, outcome in sorted(missed))
