@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BASE ?= HEAD
 WORKLOAD ?= 4864x4096x4096
 # NVRTC must not be newer than the driver, whose CUDA version nvidia-smi prints.
 DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
 GPU_EXTRA := $(if $(DRIVER),$(if $(filter 12,$(DRIVER)),[cuda12],[cuda]))
 
-.PHONY: run test lint
+.PHONY: run test lint compare
 
 run: .venv/run-installed
 	$(BIN)/tilewright run $(WORKLOAD)
@@ -18,6 +19,9 @@ lint: .venv/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+compare: .venv/dev-installed
+	$(BIN)/python benchmarks/compare_commits.py $(BASE)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
