@@ -43,9 +43,23 @@ def data_cache(level: int) -> Cache | None:
     return None
 
 
+def _c_address(name: str) -> int:
+    return ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value or 0
+
+
 def yield_address() -> int:
     """The address of a C function that gives up the processor."""
-    return ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
+    return _c_address("sched_yield")
+
+
+def semaphore_addresses() -> tuple[int, int]:
+    """Of the C functions that wait for a semaphore, and that post one."""
+    return _c_address("sem_wait"), _c_address("sem_post")
+
+
+def init_semaphore(address: int) -> None:
+    """It takes up to 64 bytes there."""
+    ctypes.CDLL(None).sem_init(ctypes.c_void_p(address), 0, 0)
 
 
 def around_fork(*, before: Callable[[], object], parent: Callable[[], object], child: Callable[[], object]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -229,18 +229,23 @@ class Function:
                     yield taken
 
     @contextmanager
-    def loop(self, start: Number, stop: Number, step: Number = 1) -> Iterator[Value]:
-        counter = Variable(self.constant(start))
+    def loop_while(self, condition: Callable[[], Value]) -> Iterator[None]:
         test, body, after = (self.raw.append_basic_block(name) for name in ("test", "loop", "after"))
         self.builder.branch(test)
         self.builder.position_at_end(test)
-        index = counter.get()
-        self.builder.cbranch((index < stop).raw, body, after)
+        self.builder.cbranch(condition().raw, body, after)
         self.builder.position_at_end(body)
-        yield index
-        counter.set(index + step)
+        yield
         self.builder.branch(test)
         self.builder.position_at_end(after)
+
+    @contextmanager
+    def loop(self, start: Number, stop: Number, step: Number = 1) -> Iterator[Value]:
+        counter = Variable(self.constant(start))
+        with self.loop_while(lambda: counter.get() < stop):
+            index = counter.get()
+            yield index
+            counter.set(index + step)
 
 
 def new_module(name: str) -> Any:
