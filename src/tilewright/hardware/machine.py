@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 Count = Annotated[int, Meta(gt=0)]
 Rate = Annotated[float, Meta(ge=1e-12, le=1e18)]  # TOML has inf, and prices must stay finite
+OLDEST_CAPABILITY = 80  # of the GPUs that our kernels run on
 
 
 class Record(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, cache_hash=True):

@@ -3,18 +3,49 @@
 import ctypes
 import os
 import resource
-from collections.abc import Callable
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
+from weakref import WeakSet
 
 from tilewright.hardware.machine import Cache
 
 _CPU = Path("/sys/devices/system/cpu/cpu0")
+_CPU_INFO, _OWN_CGROUPS, _CGROUPS = Path("/proc/cpuinfo"), Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _CACHE_FILES = ("type", "level", "coherency_line_size", "number_of_sets", "ways_of_associativity")
 
 
+def _read(path: Path) -> str:
+    """Nothing, on a system that has no such file."""
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _quotas() -> Iterator[float]:
+    """The processors' worth of time that this process's control groups, of either version, and their parents allow."""
+    for line in _read(_OWN_CGROUPS).splitlines():
+        _, controllers, name = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(name.lstrip("/"))
+        for folder in (_CGROUPS / controllers / each for each in (group, *group.parents)):
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            words = [word for file in files for word in _read(folder / file).split()]
+            if len(words) == 2 and words[0].isdecimal():
+                yield int(words[0]) / int(words[1])
+
+
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0))
+    """Under a container's quota, more threads than that would all be stopped for the rest of each period."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, int(min([cores, *_quotas()])))
 
 
 def memory_bytes() -> int:
@@ -26,9 +57,12 @@ def memory_bytes() -> int:
 
 def cpu_facts() -> dict[str, str]:
     """The first processor's entries in /proc/cpuinfo."""
-    with Path("/proc/cpuinfo").open() as lines:
-        entries = (line.partition(":") for line in takewhile(str.strip, lines))
-        return {key.strip(): value.strip() for key, _, value in entries}
+    try:
+        with _CPU_INFO.open() as lines:
+            entries = (line.partition(":") for line in takewhile(str.strip, lines))
+            return {key.strip(): value.strip() for key, _, value in entries}
+    except FileNotFoundError:
+        return {}
 
 
 def data_cache(level: int) -> Cache | None:
@@ -64,3 +98,37 @@ def init_semaphore(address: int) -> None:
 
 def around_fork(*, before: Callable[[], object], parent: Callable[[], object], child: Callable[[], object]) -> None:
     os.register_at_fork(before=before, after_in_parent=parent, after_in_child=child)
+
+
+class ForkSafeLock:
+    """A re-entrant lock that a forked child finds free. What it guards must be whole at every moment."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        _locks.add(self)
+
+    def __enter__(self) -> None:
+        self.lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(RuntimeError):  # the thread that held it has forked
+            self.lock.release()
+
+
+_locks: WeakSet[ForkSafeLock] = WeakSet()
+# A fork waits for whoever holds these. A child would inherit a module's lock or LLVM's, held for good.
+importing, compiling = ForkSafeLock(), ForkSafeLock()
+
+
+def _free_locks() -> None:
+    held: list[Any] = list(_locks)
+    if sys.version_info < (3, 12):  # where each cached_property has a lock
+        modules = [module for name, module in sys.modules.items() if name.startswith("tilewright.")]
+        classes = {value for module in modules for value in vars(module).values() if isinstance(value, type)}
+        held += [member for each in classes for member in vars(each).values() if isinstance(member, cached_property)]
+    for each in held:
+        each.lock = threading.RLock()
+
+
+around_fork(before=compiling.__enter__, parent=compiling.__exit__, child=_free_locks)
+around_fork(before=importing.__enter__, parent=importing.__exit__, child=lambda: None)

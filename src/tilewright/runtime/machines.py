@@ -1,13 +1,15 @@
 """From a `machine` argument and the operands' device to a machine and its back end."""
 
 import os
+import warnings
 from importlib import import_module
 from typing import TypeAlias, cast
 
 from tilewright.errors import InputError
+from tilewright.hardware import system
 from tilewright.hardware.catalog import load_machine
 from tilewright.hardware.host import host_cpu
-from tilewright.hardware.machine import AmdGpu, Gpu, Machine
+from tilewright.hardware.machine import OLDEST_CAPABILITY, AmdGpu, Gpu, Machine
 from tilewright.planning.backend import Backend
 from tilewright.runtime.arrays import HOST, Device
 
@@ -18,13 +20,24 @@ def backend_of(machine: Machine) -> Backend:
     """Back ends are imported on first use: their compilers are slow to load."""
     if isinstance(machine, AmdGpu):
         raise InputError(f"machine {machine.name!r} has padding advice only; use `tilewright pad` or advise_padding")
-    return cast(Backend, import_module(f"tilewright.backends.{machine.kind}.backend"))
+    with system.importing:
+        return cast(Backend, import_module(f"tilewright.backends.{machine.kind}.backend"))
 
 
 def best_device() -> Device:
-    from tilewright.runtime.cuda import driver
+    with system.importing:
+        from tilewright.runtime.cuda import driver
 
-    return Device("cuda") if driver.is_available() else HOST
+        if not driver.is_available():
+            return HOST
+    if (gpu := driver.detect(0)).capability < OLDEST_CAPABILITY:
+        warnings.warn(
+            f"using the CPU: the {gpu.name} has compute capability {gpu.capability / 10}, "
+            f"and our kernels need {OLDEST_CAPABILITY / 10}",
+            stacklevel=1,
+        )
+        return HOST
+    return Device("cuda")
 
 
 def device_of(machine: Machine) -> Device:

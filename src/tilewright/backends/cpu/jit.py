@@ -1,18 +1,14 @@
 """From LLVM IR to the address of machine code."""
 
 import ctypes
-import threading
 from functools import cache
 from importlib import import_module
 from itertools import count
 from typing import Any
 
+from tilewright.backends.cpu import half
 from tilewright.hardware import system
 from tilewright.runtime.cache import compiled
-
-# A child forked in the middle of a compilation would inherit LLVM's locks, held.
-_lock = threading.Lock()
-system.around_fork(before=_lock.acquire, parent=_lock.release, child=_lock.release)
 
 
 def _llvm() -> Any:
@@ -50,14 +46,21 @@ _libraries: dict[str, Any] = {}
 _numbers = count()  # a link that was interrupted keeps its name
 
 
+def _linked(symbol: str, source: str) -> int:
+    key = f"{symbol}\0{source}"
+    if key not in _libraries:
+        machine, jit, target = _host()
+        binary = compiled(source, target, lambda: _compile(source, machine))
+        builder = _llvm().JITLibraryBuilder().add_object_img(binary).add_current_process()
+        if "-f16c" in target and symbol not in half.SYMBOLS:
+            for name in half.SYMBOLS:
+                builder.import_symbol(name, _linked(name, half.source()))
+        _libraries[key] = builder.export_symbol(symbol).link(jit, f"library{next(_numbers)}")
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_libraries[key]))
+    return int(_libraries[key][symbol])
+
+
 def address_of(symbol: str, source: str) -> int:
     """Compiles `source`, or finds it in the cache. The code stays loaded for good."""
-    with _lock:
-        key = f"{symbol}\0{source}"
-        if key not in _libraries:
-            machine, jit, target = _host()
-            binary = compiled(source, target, lambda: _compile(source, machine))
-            builder = _llvm().JITLibraryBuilder().add_object_img(binary).add_current_process()
-            _libraries[key] = builder.export_symbol(symbol).link(jit, f"library{next(_numbers)}")
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(_libraries[key]))
-        return int(_libraries[key][symbol])
+    with system.compiling:
+        return _linked(symbol, source)

@@ -28,7 +28,7 @@ from tilewright.backends.cuda.portable.schedule import PortableSchedule
 from tilewright.backends.cuda.schedule import GpuSchedule
 from tilewright.dtypes import FLOATS
 from tilewright.errors import PlanError
-from tilewright.hardware.machine import Gpu
+from tilewright.hardware.machine import OLDEST_CAPABILITY, Gpu
 from tilewright.ops.contraction import Contraction
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.tensor import round_up
@@ -53,7 +53,10 @@ def _check(problem: Contraction, machine: Gpu) -> None:
     largest = max(*problem.extents, *problem.a.shape)
     require(largest <= _MAX_EXTENT, f"an extent of {largest:,} is over the {_MAX_EXTENT:,} that a GPU takes")
     require(problem.precision in (None, "tf32"), f"precision={problem.precision!r} must be 'tf32' or left out")
-    require(machine.capability >= 80, f"compute capability {machine.capability / 10} is under the 8.0 that we need")
+    require(
+        machine.capability >= OLDEST_CAPABILITY,
+        f"compute capability {machine.capability / 10} is under the {OLDEST_CAPABILITY / 10} that we need",
+    )
 
 
 def _representative(problem: Contraction) -> Contraction:

@@ -1,5 +1,6 @@
 """The CUDA driver: loading it, checking its answers, and finding out what it drives."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -12,6 +13,7 @@ from tilewright.errors import DeviceError
 from tilewright.hardware.catalog import load_machine, machine_names
 from tilewright.hardware.machine import Gpu
 
+_REACHABLE = 0.9  # of the memory bus's peak, as on the GPUs of the catalogue
 INSTALL_HINT = "install the extra with `pip install '.[cuda]'`, or '.[cuda12]' for a CUDA 12 driver"
 
 
@@ -74,7 +76,7 @@ def current(device: int) -> Iterator[Any]:
 
 @cache
 def detect(device: int) -> Gpu:
-    """The device's own sizes, with the rates of the catalogue's nearest GPU."""
+    """The device's own sizes. Its rates are the catalogue's or, for another model, those of its clocks and its bus."""
     cuda = api()
     handle = check(cuda.cuDeviceGet(device))
 
@@ -85,17 +87,28 @@ def detect(device: int) -> Gpu:
     name = check(cuda.cuDeviceGetName(128, handle)).split(b"\0")[0].decode()
     capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
     gpus = [machine for machine in map(load_machine, machine_names()) if isinstance(machine, Gpu)]
-    nearest = min(gpus, key=lambda gpu: (abs(gpu.capability - capability), gpu.name not in name.lower()))
+    words = re.findall(r"[a-z\d]+", name.lower())  # whole ones, for an L40S is no L4
+    nearest = min(gpus, key=lambda gpu: (abs(gpu.capability - capability), gpu.name not in words))
     sms = attribute("MULTIPROCESSOR_COUNT")
-    # Only a model that we know is trusted with fast fp64: some cut-down ones share a capability with it.
-    slow_f64 = max(1, nearest.f32_flops_per_cycle // max(2, attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO")))
-    return replace(
+    own = replace(
         nearest,
-        f64_flops_per_cycle=nearest.f64_flops_per_cycle if nearest.name in name.lower() else slow_f64,
         name=name,
         capability=capability,
         sms=sms,
         shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         l2_bytes=attribute("L2_CACHE_SIZE"),
         resident_clusters=tuple(max(1, count * sms // nearest.sms) for count in nearest.resident_clusters),
+    )
+    if nearest.name in words:
+        return own
+    clock_hz = attribute("CLOCK_RATE") * 1e3 or nearest.clock_hz
+    peak_bandwidth = 2 * attribute("MEMORY_CLOCK_RATE") * 1e3 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
+    # Only a model that we know is trusted with fast fp64: some cut-down ones share a capability with it.
+    slow_f64 = max(1, nearest.f32_flops_per_cycle // max(2, attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO")))
+    return replace(
+        own,
+        clock_hz=clock_hz,
+        memory_bandwidth=_REACHABLE * peak_bandwidth or nearest.memory_bandwidth,
+        l2_bandwidth=nearest.l2_bandwidth * sms * clock_hz / (nearest.sms * nearest.clock_hz),
+        f64_flops_per_cycle=slow_f64,
     )
