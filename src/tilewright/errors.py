@@ -12,6 +12,14 @@ class InputError(Error, ValueError):
     """An argument or a file is malformed, or does not fit the others."""
 
 
+class BadIndexError(InputError, IndexError, RuntimeError):
+    """An index in a model is out of range. PyTorch raises one of the last two, depending on the operator."""
+
+
+class DivisionByZeroError(InputError, ZeroDivisionError, RuntimeError):
+    """An integer in a model is divided by zero."""
+
+
 class PlanError(Error):
     """No legal plan exists for the problem, the machine and the overrides."""
 

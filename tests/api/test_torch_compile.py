@@ -273,12 +273,6 @@ def test_calls_with_prepacked_weights_or_out_break_the_graph():
     check(lambda x: tw.matmul(x, x.t() @ x, out=out) + 1, x)
 
 
-def test_an_index_out_of_range_is_clamped(device):
-    table = torch.randn(5, 8, device=device)
-    result = compiled(F.embedding)(torch.tensor([2**40, -(2**40), 1], device=device), table)
-    assert torch.equal(result, table[[4, 0, 1]])
-
-
 def test_unknown_options_are_refused():
     with pytest.raises(Exception, match="did you mean 'freeze'"):
         compiled(torch.sin, options={"freze": True})(torch.ones(2))

@@ -11,6 +11,7 @@ from tilewright.api.model_plan import GraphPlan
 from tilewright.dtypes import FLOATS
 from tilewright.errors import InputError
 from tilewright.frontends.eager.lowering import Lowered
+from tilewright.graph.constants import check_inputs
 from tilewright.graph.nodes import ContractionNode, Graph
 from tilewright.graph.passes import optimise
 from tilewright.graph.views import Constant, View
@@ -59,7 +60,9 @@ class MeshPlan(GraphPlan):
     def _run(self, library: Library, addresses: Sequence[int]) -> dict[str, Any]:
         """Takes the address of each input's first element, and gives arrays of the caller's library."""
         given = zip(self._graph.inputs.items(), addresses, strict=True)
-        values = run_values(self._mapping, {name: array_at(address, view.tensor) for (name, view), address in given})
+        inputs = {name: array_at(address, view.tensor) for (name, view), address in given}
+        check_inputs(self._graph, inputs)
+        values = run_values(self._mapping, inputs)
         outputs = {}
         for name, view in self._graph.outputs.items():
             layout = Tensor.dense(view.dtype, view.shape)

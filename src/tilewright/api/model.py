@@ -108,10 +108,12 @@ class Model:
             key, lambda: ModelPlan(import_graph(self._file, inputs, self._dtype), self._machine, self._overrides)
         )
 
-    def _prepare(self, signatures: Sequence[Any], values: Mapping[str, NDArray[Any]]) -> tuple[GraphPlan, Runner]:
+    def _prepare(
+        self, ports: Sequence[Port], signatures: Sequence[Any], values: Mapping[str, NDArray[Any]]
+    ) -> tuple[GraphPlan, Runner]:
         inputs: dict[str, Tensor | NDArray[Any]] = {}
         kinds = set()
-        for port, signature in zip(self._file.inputs, signatures, strict=True):
+        for port, signature in zip(ports, signatures, strict=True):
             layout, device = signature[0].describe(signature, port.name)
             if layout.dtype is not port.dtype:
                 raise InputError(f"input {port} was given as {layout.dtype}; convert it to {port.dtype.long_name}")
@@ -131,7 +133,8 @@ class Model:
         return plan, runner(plan._program, constants, library, where)
 
     def __call__(self, /, **inputs: Any) -> dict[str, Any]:
-        ports = self._file.inputs
+        optional = self._file.optional_inputs
+        ports = [*self._file.inputs, *(Port.of(optional[name]) for name in inputs if name in optional)]
         for name in inputs.keys() - {port.name for port in ports}:
             raise unknown("input", name, [port.name for port in ports])
         if missing := [str(port) for port in ports if port.name not in inputs]:
@@ -145,8 +148,8 @@ class Model:
                 if port.name in self._valued
             }
             try:
-                key = (signatures, *(value.tobytes() for value in values.values()))
-                self._latest, run = self._runners.get(key, partial(self._prepare, signatures, values))
+                key = (signatures, *(port.name for port in ports), *(value.tobytes() for value in values.values()))
+                self._latest, run = self._runners.get(key, partial(self._prepare, ports, signatures, values))
             except ValuesNeeded as needed:
                 self._valued |= needed.names
             else:

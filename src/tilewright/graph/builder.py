@@ -12,6 +12,7 @@ import numpy as np
 
 from tilewright.dtypes import FLOATS, DType, accumulator
 from tilewright.errors import InputError
+from tilewright.graph.checks import Check
 from tilewright.graph.constants import constant, folded, value_of
 from tilewright.graph.nodes import ContractionNode, Foreign, Graph, Map, Node
 from tilewright.graph.views import Buffer, Constant, View, memory_order
@@ -26,6 +27,13 @@ _EMPTY_ROW = {"row_sum": 0, "row_product": 1, "row_max": -np.inf, "row_min": np.
 # One worker takes a row, or many at once if they lie side by side. So few long rows are reduced in two rounds.
 _LONG_ROW, _FEW_ROWS = 1 << 16, 32
 _LONG_COLUMN, _FEW_COLUMNS = 1 << 12, 1 << 12
+
+
+class Precisions(NamedTuple):
+    """How f32 operands are multiplied."""
+
+    matmul: str | None = None
+    conv: str | None = None
 
 
 class ZeroPadded(NamedTuple):
@@ -62,13 +70,14 @@ def _literal(operand: Operand) -> Expr | None:
 
 
 class Builder:
-    def __init__(self, precision: str | None = None) -> None:
+    def __init__(self, precisions: Precisions = Precisions()) -> None:  # noqa: B008  # a tuple
         self.nodes: list[Node] = []
         self.inputs: dict[str, View] = {}
         self.name = ""  # of the operator being imported; new nodes and buffers take it
-        self.precision = precision
+        self.precisions = precisions
         self.zero_padded: dict[View, ZeroPadded] = {}
         self._owners: dict[Buffer, object] = {}
+        self._checked: set[tuple[View, Check]] = set()
 
     def input(self, name: str, layout: Tensor, known: Constant | None = None) -> View:
         self.inputs[name] = view = View.allocate(name, layout, known)
@@ -125,16 +134,20 @@ class Builder:
         given = [operand for operand in operands if isinstance(operand, View)]
         shape = broadcast_shapes(*(view.shape for view in given))
         views: list[View] = []
-        terms = []
-        for operand in operands:
-            terms.append(_literal(operand) or tensor(len(views)))
+        terms, dtype = [], dtype or given[0].dtype
+        literals = [_literal(operand) for operand in operands]
+        types = [x.dtype for x, literal in zip(operands, literals, strict=True) if isinstance(x, View) and not literal]
+        for operand, literal in zip(operands, literals, strict=True):
+            if isinstance(operand, View) and operand.dtype is DType.f64 and DType.f64 not in (dtype, *types):
+                literal = None  # only a tensor makes a kernel compute in f64
+            terms.append(literal or tensor(len(views)))
             if isinstance(operand, View) and terms[-1].op == "tensor":
                 views.append(operand.broadcast(shape))
         # Along an axis where nothing varies, the result is computed once.
         needed = [e if not e or any(view.strides[axis] for view in views) else 1 for axis, e in enumerate(shape)]
         views = [view.with_axes(list(zip(needed, view.strides, strict=True))) for view in views]
         guides = sorted((view for view in views if not view.repeats), key=lambda view: view.is_constant)
-        out = self.new(dtype or given[0].dtype, needed, memory_order(guides[0].strides) if guides else ())
+        out = self.new(dtype, needed, memory_order(guides[0].strides) if guides else ())
         self._add(self._map(out, function(*terms), views))
         return out.broadcast(shape)
 
@@ -193,6 +206,20 @@ class Builder:
         self._add(self._map(out, gather, [table, *(index.broadcast(out.shape) for index in indices)]))
         return out
 
+    def check(self, x: View, check: Check) -> None:
+        """Integers that are known now are checked now, and the others on every run."""
+        x = x.without(x.repeats)
+        if not x.size or (x, check) in self._checked:
+            return
+        self._checked.add((x, check))
+        if x.is_constant:
+            blamed = value_of(self.map(check.blame, x, dtype=DType.i64))
+            if blamed.any():
+                raise check.error(blamed[blamed != 0][0])
+            return
+        word = View(Buffer(self.name, DType.i64, 1, DType.i64.itemsize, fault=check), (), ())
+        self.nodes.append(self._map(word.broadcast(x.shape), apply("fault", check.blame(tensor(0))), [x]))
+
     def concat(self, parts: Sequence[View], axis: int, dtype: DType | None = None) -> View:
         axis, largest = parts[0].axis(axis), max(parts, key=lambda part: (not part.repeats, part.size))
         if len({(part.rank, part.without([axis]).shape) for part in parts}) > 1:
@@ -228,7 +255,8 @@ class Builder:
             pair = batch if len(batch) == 2 else (prod(runs[:-1]), runs[-1])
             a, b = self.reshape(a, (*pair, m, k)), self.reshape(b, (*pair, n, k))
         out = self.new(dtype, (*a.shape[:3], n))
-        self.nodes.append(ContractionNode(self.name, out, ACC, (), a, b, precision=self._precision(a)))
+        precision = self.precisions.matmul if a.dtype is DType.f32 else None
+        self.nodes.append(ContractionNode(self.name, out, ACC, (), a, b, precision=precision))
         return self.reshape(out, (*batch, m, n))
 
     def conv(self, x: View, w: View, windows: Sequence[Window], groups: int = 1) -> View:
@@ -251,10 +279,6 @@ class Builder:
         if x.shape[1] > FEW_CHANNELS and not x.tensor.is_contiguous_along(1):
             x = self.copy(x, CHANNELS_LAST)
         out = self.new(x.dtype, (x.shape[0], w.shape[0], *positions), CHANNELS_LAST)
-        self.nodes.append(
-            ContractionNode(self.name, out, ACC, (), x, w, (vertical, horizontal), groups, self._precision(x))
-        )
+        precision = self.precisions.conv if x.dtype is DType.f32 else None
+        self.nodes.append(ContractionNode(self.name, out, ACC, (), x, w, (vertical, horizontal), groups, precision))
         return out
-
-    def _precision(self, a: View) -> str | None:
-        return self.precision if a.dtype is DType.f32 else None

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from graphlib import TopologicalSorter
 from hashlib import blake2b
 from typing import Any
 
@@ -12,14 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.dtypes import FLOATS, DType, parse_dtype
-from tilewright.graph.nodes import Map
+from tilewright.graph.nodes import Graph, Map
 from tilewright.graph.views import Buffer, Constant, View
 from tilewright.ops.tensor import Tensor
 from tilewright.scalar.expr import READS, REDUCTIONS, Expr, fold
 from tilewright.scalar.meaning import OPERATIONS
 
 _SMALL_BYTES = 1 << 16  # such values are named by their content, and kept once computed
-Values = dict[Buffer, NDArray[Any]]
 
 
 @dataclass(eq=False)
@@ -58,20 +59,42 @@ def array_of(view: View, elements: NDArray[Any]) -> NDArray[Any]:
     ).view(elements.dtype)
 
 
-def elements_of(buffer: Buffer, values: Values | None = None) -> NDArray[Any]:
-    known, values = buffer.constant, {} if values is None else values
-    assert known is not None
-    if buffer not in values:
+def _recipe(buffer: Buffer) -> Sequence[Map]:
+    known = buffer.constant
+    return known.recipe if isinstance(known, Folded) and not known.load else ()
+
+
+def _ingredients(buffer: Buffer) -> set[Buffer]:
+    return {view.buffer for step in _recipe(buffer) for view in step.operands}
+
+
+def elements_of(wanted: Buffer) -> NDArray[Any]:
+    """A recipe may be of any depth. Each value on the way is dropped after its last use."""
+    needs: dict[Buffer, set[Buffer]] = {}
+    pending = [wanted]
+    while pending:
+        if (buffer := pending.pop()) not in needs:
+            needs[buffer] = _ingredients(buffer)
+            pending += needs[buffer]
+    uses = Counter(each for needed in needs.values() for each in needed)
+    values: dict[Buffer, NDArray[Any]] = {}
+    for buffer in TopologicalSorter(needs).static_order() if needs[wanted] else [wanted]:
+        known = buffer.constant
+        assert known is not None
         values[buffer] = elements = known.load() if known.load else np.zeros(buffer.size, buffer.dtype.numpy)
-        for step in known.recipe if isinstance(known, Folded) and not known.load else ():
-            run_map(step, array_of(step.out, elements), [value_of(view, values) for view in step.operands])
+        for step in _recipe(buffer):
+            run_map(step, array_of(step.out, elements), [array_of(x, values[x.buffer]) for x in step.operands])
         if buffer.nbytes <= _SMALL_BYTES:
             known.load = elements.view
-    return values[buffer]
+        for each in needs[buffer]:
+            uses[each] -= 1
+            if not uses[each]:
+                del values[each]
+    return values[wanted]
 
 
-def value_of(view: View, values: Values | None = None) -> NDArray[Any]:
-    return array_of(view, elements_of(view.buffer, values))
+def value_of(view: View) -> NDArray[Any]:
+    return array_of(view, elements_of(view.buffer))
 
 
 def run_map(step: Map, out: NDArray[Any], operands: Sequence[NDArray[Any]]) -> None:
@@ -88,7 +111,9 @@ def run_map(step: Map, out: NDArray[Any], operands: Sequence[NDArray[Any]]) -> N
             return array.astype(real if step.operands[node.index].dtype in FLOATS else np.int64, copy=False)
         if node.op in REDUCTIONS:
             combine: Any = OPERATIONS[REDUCTIONS[node.op]]
-            return combine.reduce(np.broadcast_to(args[0], out.shape), step.row_axes, keepdims=True)
+            terms = np.broadcast_to(args[0], out.shape)
+            total_type = np.float64 if node.op == "row_sum" and terms.dtype == real else None
+            return combine.reduce(terms, step.row_axes, total_type, keepdims=True).astype(terms.dtype)
         others: dict[str, Any] = {
             "const": partial(real, node.value),
             "int": partial(np.int64, node.index),
@@ -99,3 +124,16 @@ def run_map(step: Map, out: NDArray[Any], operands: Sequence[NDArray[Any]]) -> N
     with np.errstate(all="ignore"):
         result = operands[step.expr.index] if step.expr.op == "tensor" else fold(step.expr, visit)
         np.copyto(out, result, casting="unsafe")
+
+
+def check_inputs(graph: Graph, inputs: Mapping[str, NDArray[Any]]) -> None:
+    """Runs in NumPy those of a graph's checks that read only its inputs."""
+    given = {graph.inputs[name].buffer: (graph.inputs[name], array) for name, array in inputs.items()}
+    for node in graph.nodes:
+        if isinstance(node, Map) and (check := node.out.buffer.fault) and node.operands[0].buffer in given:
+            (operand,), (whole, array) = node.operands, given[node.operands[0].buffer]
+            elements, blamed = np.zeros(whole.buffer.size, array.dtype), np.zeros(operand.shape, np.int64)
+            array_of(whole, elements)[...] = array
+            run_map(node, blamed, [array_of(operand, elements)])
+            if blamed.any():
+                raise check.error(blamed[blamed != 0][0])

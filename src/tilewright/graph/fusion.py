@@ -11,13 +11,16 @@ from typing import TypeVar
 
 from tilewright.dtypes import FLOATS, DType
 from tilewright.graph.nodes import ContractionNode, Graph, Map, Node
+from tilewright.graph.rounding import narrowed
 from tilewright.graph.views import Buffer, View, memory_order
-from tilewright.scalar.expr import REMEMBERED, Expr, fold, nodes, renumber, substitute, tensor
+from tilewright.scalar.expr import NARROWINGS, READS, REMEMBERED, STEPS, Expr, fold, nodes, renumber, substitute, tensor
 
 Producer = TypeVar("Producer", Map, ContractionNode)
 _MOST_OPERANDS, _MOST_TERMS, _MOST_DEPTH = 16, 4096, 96
 _CHEAP_TERMS = 12  # so few may be computed again for each element that they are broadcast to
 _COSTLY = {"exp", "log", "pow", "sin", "cos", "tanh", "erf", "sigmoid", "sqrt", "div", "quotient", "remainder"}
+_EXACT = {*READS, *NARROWINGS}
+_DOWN_CAST = DType.f32, DType.f64  # a node's result, and its reals
 
 
 @lru_cache(REMEMBERED)
@@ -27,19 +30,33 @@ def _is_modest(expr: Expr) -> bool:
     return terms <= _MOST_TERMS and depth <= _MOST_DEPTH
 
 
-def _checked(fused: Producer, between: View) -> Producer | None:
-    """A kernel computes in f64 only if it has a tensor of that type, which the one `between` may have been."""
-    keeps_precision = between.dtype is not DType.f64 or any(
-        view.dtype is DType.f64 for view in (fused.out, *fused.reads)
-    )
-    return fused if keeps_precision and len(fused.operands) <= _MOST_OPERANDS and _is_modest(fused.expr) else None
+def _real(node: Map | ContractionNode) -> DType:
+    """A kernel computes in f64 if it has a tensor of that type."""
+    return DType.f64 if any(view.dtype is DType.f64 for view in (node.out, *node.reads)) else DType.f32
+
+
+def _depends_on_real(node: Map | ContractionNode) -> bool:
+    """Whether its results could change if its kernel's reals did."""
+    terms = nodes(node.expr)
+    has_reals = any(view.dtype in FLOATS for view in (node.out, *node.reads)) or any(t.op == "to_real" for t in terms)
+    return has_reals and any(term.op not in _EXACT for term in terms)
+
+
+def _passed(producer: Map | ContractionNode) -> Expr:
+    """What a consumer would have read."""
+    return narrowed(producer.expr, DType.f32) if (producer.out.dtype, _real(producer)) == _DOWN_CAST else producer.expr
+
+
+def _checked(fused: Producer, *parts: Map | ContractionNode) -> Producer | None:
+    keeps_types = all(_real(part) is _real(fused) or not _depends_on_real(part) for part in parts)
+    return fused if keeps_types and len(fused.operands) <= _MOST_OPERANDS and _is_modest(fused.expr) else None
 
 
 def _slots(producer: Map | ContractionNode, consumer: Map) -> list[int] | None:
     """Which of the consumer's operands the producer writes. None if they must pass through memory."""
     slots = [slot for slot, view in enumerate(consumer.operands) if view.buffer is producer.out.buffer]
     is_gathered = any(consumer.operands[slot].rank > consumer.out.rank for slot in slots)
-    return None if is_gathered or producer.out.dtype in (DType.i8, DType.u8) else slots  # bytes wrap when stored
+    return None if is_gathered or consumer.out.buffer.fault else slots
 
 
 def _all(views: list[View | None]) -> list[View] | None:
@@ -86,10 +103,10 @@ def inline(producer: Map, consumer: Map) -> Map | None:
         matched = _all([_at(read, producer, operand) for operand in producer.operands])
         if matched is None:
             return None
-        replacements[tensor(slot)] = renumber(producer.expr, range(len(operands), len(operands) + len(matched)))
+        replacements[tensor(slot)] = renumber(_passed(producer), range(len(operands), len(operands) + len(matched)))
         operands += matched
     fused = replace(consumer, row_axes=row_axes).computing(substitute(consumer.expr, replacements), operands)
-    return _checked(fused, producer.out)
+    return _checked(fused, producer, consumer)
 
 
 def absorb(producer: Producer, consumer: Map) -> Producer | None:
@@ -103,9 +120,9 @@ def absorb(producer: Producer, consumer: Map) -> Producer | None:
     if matched is None:
         return None
     shifted = renumber(consumer.expr, range(count, count + len(consumer.operands)))
-    expr = substitute(shifted, {tensor(count + slots[0]): producer.expr})
+    expr = substitute(shifted, {tensor(count + slots[0]): _passed(producer)})
     *sides, out = matched
-    return _checked(replace(producer, out=out).computing(expr, [*producer.operands, *sides]), producer.out)
+    return _checked(replace(producer, out=out).computing(expr, [*producer.operands, *sides]), producer, consumer)
 
 
 def _as_epilogue(producer: Node, consumer: Map) -> Node | None:
@@ -115,7 +132,7 @@ def _as_epilogue(producer: Node, consumer: Map) -> Node | None:
     allowed = FLOATS if producer.a.dtype is DType.f64 else [dtype for dtype in FLOATS if dtype is not DType.f64]
     if any(view.dtype not in allowed for view in (fused.out, *fused.operands)):
         return None
-    if any(term.op in ("int", "to_int", "to_real", "gather") for term in nodes(fused.expr)):
+    if any(term.op in ("int", "to_real", "gather", *STEPS) for term in nodes(fused.expr)):
         return None
     axis = fused.column_axis
     whole = [side for side in fused.operands if side.strides[axis] and side.strides[2]]
@@ -146,7 +163,7 @@ def _fuse(graph: Graph, join: Callable[[Node, Map], Node | None]) -> Graph:
     for node in graph.nodes:
         for view in node.writes:
             writers[view.buffer] += 1
-    outputs = {view.buffer for view in graph.outputs.values()}
+    outputs = {view.buffer for view in graph.outputs.values()} | set(graph.faults)
     for position, node in reversed(list(enumerate(graph.nodes))):
         if node.writes and not any(readers[view.buffer] or view.buffer in outputs for view in node.writes):
             continue

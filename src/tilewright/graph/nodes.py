@@ -134,7 +134,11 @@ class Graph:
     def fixed(self) -> set[Buffer]:
         """The buffers whose layout is not ours to change."""
         foreign = (view for node in self.nodes if isinstance(node, Foreign) for view in node.writes)
-        return {view.buffer for view in (*self.inputs.values(), *self.outputs.values(), *foreign)}
+        return {view.buffer for view in (*self.inputs.values(), *self.outputs.values(), *foreign)} | set(self.faults)
+
+    @property
+    def faults(self) -> list[Buffer]:
+        return [view.buffer for node in self.nodes for view in node.writes if view.buffer.fault]
 
     def users(self) -> dict[Buffer, list[int]]:
         """The positions of the nodes that write or read each buffer, in order."""

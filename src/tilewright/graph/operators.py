@@ -6,18 +6,48 @@ from math import inf, prod
 
 import numpy as np
 
-from tilewright.dtypes import FLOATS, DType, accumulator
+from tilewright.dtypes import FLOATS, DType, accumulator, promote
 from tilewright.errors import InputError
 from tilewright.graph.builder import Builder, Operand, ZeroPadded, broadcast_shapes, full
+from tilewright.graph.checks import Bounds
 from tilewright.graph.constants import constant, value_of
+from tilewright.graph.rounding import narrowed
 from tilewright.graph.views import View, memory_order
+from tilewright.ops.tensor import ceil_div
 from tilewright.scalar.expr import Expr, apply
 from tilewright.scalar.functions import FUNCTIONS, equal, less, log1p, logical_not, rsqrt, select
+
+_SCAN_BLOCK = 16
 
 
 def wide(x: View) -> DType:
     """The type of the intermediate values of an operator on `x`."""
     return accumulator(x.dtype) if x.dtype in FLOATS else DType.f64
+
+
+def _converted(term: Expr, source: DType, target: DType) -> Expr:
+    """Within an expression, so that it costs no launch even where the operand has other readers."""
+    if source in FLOATS:
+        return term if promote(source, target) is target else narrowed(term, target)
+    if target in FLOATS:
+        return narrowed(apply("to_real", term), target) if target.itemsize == 2 else apply("to_real", term)
+    return narrowed(term, target) if source.itemsize >= target.itemsize and source is not target else term
+
+
+def map_as(
+    g: Builder, function: Callable[..., Expr], operands: Sequence[Operand], types: Sequence[DType], dtype: DType
+) -> View:
+    """`function` of the operands, once each is converted to the type beside it in `types`."""
+    views = []
+    for x, target in zip(operands, types, strict=True):
+        x = x if isinstance(x, View) else full((), x, target)
+        is_literal = x.is_constant and not any(x.strides)
+        views.append(g.cast(x, target) if is_literal or x.dtype is DType.f64 else x)
+
+    def converted(*terms: Expr) -> Expr:
+        return function(*map(_converted, terms, [view.dtype for view in views], types))
+
+    return g.map(converted, *views, dtype=dtype)
 
 
 def along(vector: View, axis: int, rank: int) -> View:
@@ -48,6 +78,17 @@ def affine(g: Builder, x: View, scale: Operand | None, shift: Operand | None, dt
     if scale is not None:
         x = g.map(Expr.__mul__, x, scale, dtype=x.dtype if shift is not None else dtype)
     return g.cast(x, dtype or x.dtype) if shift is None else g.map(Expr.__add__, x, shift, dtype=dtype)
+
+
+def scaled_product(g: Builder, a: View, b: View, alpha: float, addend: View | None, beta: float) -> View:
+    """alpha · a @ b + beta · addend. As in BLAS, a term whose factor is 0 is left out, with any NaN in it."""
+    product = g.matmul(a, b)
+    if alpha == 0:
+        product = full(product.shape, 0, product.dtype)
+    product = affine(g, product, None if alpha == 1 else alpha, None)
+    if addend is None or beta == 0:
+        return product
+    return g.map(lambda x, addend, factor: x + (addend if beta == 1 else addend * factor), product, addend, beta)
 
 
 def standardise(g: Builder, x: View, axes: Sequence[int], epsilon: float) -> tuple[View, View, View]:
@@ -104,18 +145,19 @@ def arg_extreme(g: Builder, op: str, x: View, axis: int, last: bool = False) -> 
     return g.reduce("row_max" if last else "row_min", candidates, [axis])
 
 
-def _from_end(g: Builder, index: View, extent: int) -> View:
-    """Negative indices count from the end. Those that are known now are checked now."""
-    if index.is_constant and index.size:
-        values = value_of(index)
-        if values.min() < -extent or values.max() >= extent:
-            worst = values.max() if values.max() >= extent else values.min()
-            raise InputError(f"index {worst} is out of range for an axis of {extent} elements")
+def from_front(g: Builder, index: View, extent: int) -> View:
+    """Negative indices count from the end."""
     return g.map(lambda i, extent: select(less(i, 0), i + extent, i), index, extent, dtype=DType.i64)
 
 
+def checked(g: Builder, index: View, extent: int, from_end: bool = True) -> View:
+    """Indices that a model was given, ready for `take`. They may be negative only if they count `from_end`."""
+    g.check(index, Bounds(extent, from_end))
+    return from_front(g, index, extent) if from_end else index
+
+
 def take(g: Builder, x: View, axis: int, indices: Sequence[View]) -> View:
-    """NumPy's x[:, :, indices[0], indices[1]], where the first of them indexes `axis`."""
+    """NumPy's x[:, :, indices[0], indices[1]], where the first of them indexes `axis`. See `checked`."""
     axis, shape = x.axis(axis), broadcast_shapes(*(index.shape for index in indices))
     before, indexed, after = x.axes[:axis], x.axes[axis : axis + len(indices)], x.axes[axis + len(indices) :]
     if len(indexed) < len(indices):
@@ -123,7 +165,6 @@ def take(g: Builder, x: View, axis: int, indices: Sequence[View]) -> View:
     table = x.with_axes([*before, *((extent, 0) for extent in shape), *after, *indexed])
     slowest = max(abs(stride) for _, stride in indexed)
     order = memory_order([*x.strides[:axis], *[slowest] * len(shape), *(stride for _, stride in after)])
-    indices = [_from_end(g, index, extent) for index, (extent, _) in zip(indices, indexed, strict=True)]
     return g.lookup(table, [index.unsqueeze(*range(-len(after), 0)) for index in indices], order)
 
 
@@ -132,7 +173,7 @@ def take_along(g: Builder, x: View, axis: int, index: View) -> View:
     if index.rank != x.rank or any(index.shape[a] > x.shape[a] for a in range(x.rank) if a != axis):
         raise InputError(f"indices of shape {index.shape} do not fit shape {x.shape}")
     axes = [(extent, x.strides[other] * (other != axis)) for other, extent in enumerate(index.shape)]
-    return g.lookup(x.with_axes([*axes, x.axes[axis]]), [_from_end(g, index, x.shape[axis])])
+    return g.lookup(x.with_axes([*axes, x.axes[axis]]), [index])
 
 
 def pad(g: Builder, x: View, axis: int, before: int, after: int, mode: str = "constant", value: Operand = 0) -> View:
@@ -154,6 +195,31 @@ def pad(g: Builder, x: View, axis: int, before: int, after: int, mode: str = "co
     if x.size and fill.is_constant and value_of(fill) == 0:
         g.zero_padded[padded] = ZeroPadded(x, axis, before, after)
     return padded
+
+
+def cumulative_sum(g: Builder, x: View, axis: int) -> View:
+    """Each short block is summed on its own. The same sum over the blocks' totals gives where each one starts."""
+    rows = x.swap(x.axis(axis), -1)
+    length, total_type = rows.shape[-1], wide(x) if x.dtype in FLOATS else DType.i64
+    if length <= 1:
+        return x
+    count = ceil_div(length, _SCAN_BLOCK)
+    within = constant(np.arange(_SCAN_BLOCK))
+    # A last block that is not whole repeats the last element, which reaches none of the sums that are kept.
+    blocks = take(g, rows, -1, [g.reshape(constant(np.arange(count * _SCAN_BLOCK)), (count, _SCAN_BLOCK))])
+    terms = g.map(
+        lambda x, own, other: select(less(own, other), 0, x),
+        blocks.unsqueeze(-2),
+        within.unsqueeze(1),
+        within,
+        dtype=total_type,
+    )
+    sums = g.reduce("row_sum", terms, [-1], total_type).select(-1, 0)
+    if count > 1:
+        starts = pad(g, cumulative_sum(g, sums.select(-1, -1), -1), -1, 1, -1)
+        sums = g.map(Expr.__add__, sums, starts.unsqueeze(-1))
+    flat = g.reshape(g.cast(sums, x.dtype), (*rows.shape[:-1], count * _SCAN_BLOCK))
+    return flat.slice(-1, 0, length).swap(x.axis(axis), -1)
 
 
 def tile(g: Builder, x: View, repeats: Sequence[int]) -> View:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tilewright.dtypes import DType
 from tilewright.errors import InputError
+from tilewright.graph.checks import Check
 from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor, merge_axes
 
 Sizes: TypeAlias = Sequence[int]  # an operator's extents, strides or axes
@@ -27,13 +28,17 @@ class Constant:
 
 @dataclass(eq=False)
 class Buffer:
-    """Memory for `size` elements. It is written in full before it is read, and never again."""
+    """Memory for `size` elements. It is written in full before it is read, and never again.
+
+    One that has a `fault` is written only if a check fails, with the value to blame. The runtime then raises.
+    """
 
     name: str
     dtype: DType
     size: int
     alignment: int = MAX_ALIGNMENT
     constant: Constant | None = None
+    fault: Check | None = None
 
     @property
     def nbytes(self) -> int:

@@ -3,13 +3,18 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from tilewright.dtypes import accumulator
+import numpy as np
+
+from tilewright.dtypes import DType, accumulator
 from tilewright.graph.builder import Builder
+from tilewright.graph.constants import value_of
 from tilewright.graph.nodes import ContractionNode, Graph, Node, relocated
 from tilewright.graph.operators import along
 from tilewright.graph.views import View, memory_order
 from tilewright.ops.tensor import MAX_ALIGNMENT
 from tilewright.scalar.expr import ACC, Expr, apply, const, nodes, substitute, tensor
+
+_LARGEST_SCALE = 2.0**24  # with more, a weight could leave the range of its type
 
 
 def _constant_vectors(node: ContractionNode) -> dict[Expr, View]:
@@ -32,8 +37,8 @@ def _affine_start(node: ContractionNode, vectors: dict[Expr, View]) -> tuple[Exp
 
 
 def _fold_scale(node: Node) -> Node:
-    if not isinstance(node, ContractionNode) or not node.b.is_constant:
-        return node
+    if not isinstance(node, ContractionNode) or not node.b.is_constant or node.b.dtype is DType.f16:
+        return node  # f16 has too little range to take a scale
     vectors = _constant_vectors(node)
     part, scale = _affine_start(node, vectors)
     if not any(term in vectors for term in nodes(scale)):
@@ -50,7 +55,11 @@ def _fold_scale(node: Node) -> Node:
             dtype=accumulator(node.b.dtype),
         )
 
-    weights = g.map(Expr.__mul__, node.b, along(evaluate(scale), node.weight_axis, 4))
+    factors = evaluate(scale)
+    sizes = np.abs(value_of(factors))
+    if not ((sizes == 0) | ((sizes > 1 / _LARGEST_SCALE) & (sizes < _LARGEST_SCALE))).all():
+        return node
+    weights = g.map(Expr.__mul__, node.b, along(factors, node.weight_axis, 4))
     expr = substitute(node.expr, {part: ACC + tensor(len(node.operands))})
     return replace(node, b=weights).computing(expr, [*node.operands, node.spread(evaluate(part))])
 

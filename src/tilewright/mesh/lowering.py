@@ -167,7 +167,7 @@ def lower(graph: Graph) -> Dataflow:
     for node in graph.nodes:
         if not isinstance(node, Map | ContractionNode):
             raise PlanError(f"{node.name} is {node.operator}, which the mesh has no operator for")
-        if not node.out.size:
+        if not node.out.size or node.out.buffer.fault:  # the host checks indices
             continue
         if isinstance(node, Map):
             lowering.map(node)

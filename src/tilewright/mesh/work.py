@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 
-from tilewright.scalar.expr import READS, REDUCTIONS, Expr, const, nodes
+from tilewright.scalar.expr import NARROWINGS, READS, REDUCTIONS, Expr, const, nodes
 
 _KERNELS = {
     **dict.fromkeys(("add", "sub"), ("add",)),
     **dict.fromkeys(("max", "min", "less", "at_most", "equal", "select"), ("maximum",)),
     **dict.fromkeys(("div", "quotient", "remainder"), ("reciprocal", "multiply")),
     **dict.fromkeys(REDUCTIONS, ("reduce",)),
-    **dict.fromkeys(("const", "int", "tensor", "acc"), ()),
+    **dict.fromkeys(("const", "int", "tensor", "acc", *NARROWINGS), ()),
     **dict.fromkeys(("sin", "cos", "log"), ("log",)),
     **{name: (name,) for name in ("exp", "sqrt", "tanh", "sigmoid")},
     "mul": ("multiply",),

@@ -12,6 +12,7 @@ from tilewright.ops.tensor import Axis, Tensor, merge_axes
 from tilewright.scalar.expr import READS, REDUCTIONS, Expr, fold, nodes
 
 _SHORT_AXIS = 8
+LONGEST_F32_SUM = 1024  # a worker that adds more terms than this, one after another, keeps its total in f64
 T = TypeVar("T")
 Place = TypeVar("Place")
 
@@ -21,7 +22,7 @@ class Sweep:
     """out = expr(inputs), at every index of their common shape. A gathered input has further axes of its own.
 
     The last `row_rank` axes form a row, over which the expression's reductions run; a map has none.
-    If `out` has no stride along the row, it takes one value for each row.
+    If `out` has no stride along the row, it takes one value for each row. A check is a map whose `out` is one word.
     """
 
     expr: Expr
@@ -83,6 +84,11 @@ class Sweep:
         return prod(self.shape[self.kept_rank :])
 
     @property
+    def is_check(self) -> bool:
+        """It stores some one of its values that is not zero, and otherwise nothing."""
+        return self.expr.op == "fault"
+
+    @property
     def real(self) -> DType:
         """The type in which reals are computed."""
         return DType.f64 if any(tensor.dtype is DType.f64 for tensor in self.tensors) else DType.f32
@@ -119,6 +125,8 @@ class Sweep:
         return body(self.expr)
 
     def __str__(self) -> str:
+        if self.is_check:
+            return f"check {self.out.size} indices"
         if self.row_rank:
             return f"reduce {self.out.size // self.row_length} rows of {self.row_length}, {self.out.dtype}"
         return f"map {'x'.join(map(str, self.shape))}, {self.out.dtype}"

@@ -44,7 +44,9 @@ class Executable:
         given = [*(view.buffer for view in graph.inputs.values()), *self.results]
         self._places: dict[Buffer, Place] = {buffer: (slot, 0) for slot, buffer in enumerate(given)}
         self._places |= {buffer: (len(given), offset) for buffer, offset in program.arena.offsets.items()}
-        self._first_own_slot = len(given) + 1
+        self.faults = constants.memory.faults
+        self._places |= {buffer: (len(given) + 1, self.faults.offset_of(buffer)) for buffer in graph.faults}
+        self._first_own_slot = len(given) + 2
         self._own: list[Allocation] = []
 
         device = constants.memory.device
@@ -95,7 +97,8 @@ class Executable:
 
     def run(self, addresses: Sequence[int], stream: int, owners: Sequence[Any] = ()) -> list[Any]:
         """`owners` are the arrays at the `addresses`, which only foreign nodes need. Returns them, and our own."""
-        addresses, owners = [*addresses, *self._addresses], [*(owners or addresses), *self._owners]
+        owners = [*(owners or addresses), None, *self._owners]
+        addresses = [*addresses, self.faults.address, *self._addresses]
         for action, places, results, spent in self._calls:
             if isinstance(action, Foreign):
                 located = zip(action.reads, places, strict=True)

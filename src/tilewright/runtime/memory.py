@@ -13,6 +13,7 @@ from tilewright.graph.constants import elements_of
 from tilewright.graph.program import Target
 from tilewright.graph.views import Buffer, View
 from tilewright.runtime.arrays import HOST, Device, aligned_bytes
+from tilewright.runtime.faults import Faults
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Allocation:
 
 class Memory(ABC):
     def __init__(self, device: Device) -> None:
-        self.device = device
+        self.device, self.faults = device, Faults(device)
         self._idle_arenas: list[Allocation] = []
 
     @abstractmethod

@@ -1,6 +1,5 @@
 """Three ways to feed an executable whose nodes are all ours, by where it runs and where its arrays are."""
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,6 +7,7 @@ from typing import Any, TypeAlias
 
 from tilewright.dtypes import DType
 from tilewright.graph.program import GraphProgram
+from tilewright.hardware.system import ForkSafeLock
 from tilewright.ops.tensor import Tensor
 from tilewright.runtime.arrays import HOST, Device, Library, array_at
 from tilewright.runtime.executable import Executable
@@ -42,6 +42,7 @@ class _OnHost(_Runner):
         arena = self.memory.lend_arena(self.arena_bytes)
         self.executable.run([*inputs, *outputs, arena.address], 0)
         self.memory.take_back(arena)
+        self.memory.faults.raise_any()
 
 
 class _OnGpu(_Runner):
@@ -53,6 +54,7 @@ class _OnGpu(_Runner):
         self.new_arena = library.allocator(Tensor.dense(DType.u8, [self.arena_bytes]), where)
 
     def run(self, inputs: list[int], outputs: list[int]) -> None:
+        self.memory.faults.raise_any()
         arena = self.new_arena()
         self.launch((*inputs, *outputs, self.library.address(arena)), self.stream())
 
@@ -78,7 +80,7 @@ class _Staged(_OnGpu):
         super().__init__(program, constants, library, where)
         self.buffers = [*(view.buffer for view in self.inputs), *self.executable.results]
         self.blocks = [self.memory.allocate(n) for n in (*(buffer.nbytes for buffer in self.buffers), self.arena_bytes)]
-        self.lock = threading.Lock()
+        self.lock = ForkSafeLock()
 
     def run(self, inputs: list[int], outputs: list[int]) -> None:
         spans = zip([*inputs, *outputs], self.buffers, self.blocks, strict=False)
@@ -89,6 +91,7 @@ class _Staged(_OnGpu):
             self.launch(tuple(block.address for block in self.blocks), 0)
             for staged, array in pairs[len(inputs) :]:
                 staged.read(array)
+            self.memory.faults.raise_any()
 
 
 def runner(program: GraphProgram, constants: Constants, library: Library, where: Device) -> Runner:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from math import copysign
 from typing import TypeVar
 
 from msgspec import Struct
+
+from tilewright.dtypes import DType
 
 T = TypeVar("T")
 REMEMBERED = 4096  # results of rewriting expressions: a model repeats the same few in every layer
@@ -19,7 +22,8 @@ class Expr(Struct, frozen=True, omit_defaults=True, cache_hash=True, forbid_unkn
     element of the tensor at `index`) and `scalar` (the run-time number at `index`). A `gather` is a `tensor`
     with more axes than the others: its `args` index those, each clamped into range.
 
-    A value is a real or a 64-bit integer, and a comparison gives the integer 0 or 1.
+    A value is a real or a 64-bit integer, and a comparison gives the integer 0 or 1. `as_f16` and the other
+    `NARROWINGS` give what a tensor of that type would hold of it.
     """
 
     op: str
@@ -47,6 +51,9 @@ ACC = Expr("acc")
 READS = ("tensor", "gather")
 # Each combines its argument over a whole row, by the operation that it maps to.
 REDUCTIONS = {"row_sum": "add", "row_product": "mul", "row_max": "max", "row_min": "min"}
+NARROWINGS = {f"as_{dtype}": dtype for dtype in (DType.bf16, DType.f16, DType.f32, DType.i8, DType.u8, DType.i32)}
+# A last bit of an argument can change these results by a whole step.
+STEPS = ("floor", "round", "remainder", "to_int")
 
 
 def tensor(index: int) -> Expr:
@@ -58,7 +65,8 @@ def scalar(index: int) -> Expr:
 
 
 def const(value: float) -> Expr:
-    return Expr("const", value=float(value))
+    """−0 has an `index` of 1: it equals 0, and the two would otherwise share every cache."""
+    return Expr("const", index=int(value == 0 and copysign(1, value) < 0), value=float(value))
 
 
 def integer(value: int) -> Expr:

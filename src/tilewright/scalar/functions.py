@@ -5,9 +5,10 @@ from collections.abc import Callable
 from functools import partial
 
 from tilewright.scalar.activations import ACTIVATIONS
-from tilewright.scalar.expr import Expr, apply, const
+from tilewright.scalar.expr import Expr, apply, const, integer
 
 Term = Expr | float
+_EXPONENT_BITS = 6  # with more, the power of any base but 0 and ±1 overflows
 select = partial(apply, "select")
 less = partial(apply, "less")
 equal = partial(apply, "equal")
@@ -33,9 +34,9 @@ def power(x: Expr, exponent: Expr) -> Expr:
     """Small constant exponents are products and roots, which are quicker and exact on integers."""
     match {"const": exponent.value, "int": exponent.index}.get(exponent.op):
         case 0.5:
-            return apply("sqrt", x)
+            return select(equal(x, -math.inf), math.inf, apply("sqrt", x) + 0)
         case -0.5:
-            return rsqrt(x)
+            return const(1) / power(x, const(0.5))
         case 1:
             return x
         case 2 | 3 | 4 as count:
@@ -47,6 +48,28 @@ def modulo(x: Expr, y: Expr) -> Expr:
     """The remainder that has the divisor's sign."""
     rest = apply("remainder", x, y)
     return select(apply("and", truth(rest), apply("xor", less(rest, 0), less(y, 0))), rest + y, rest)
+
+
+def floor_quotient(x: Expr, y: Expr) -> Expr:
+    """Of integers, rounded down. No step of it can overflow."""
+    rest = apply("remainder", x, y)
+    return apply("quotient", x, y) - apply("and", truth(rest), apply("xor", less(rest, 0), less(y, 0)))
+
+
+def integer_power(x: Expr, exponent: Expr) -> Expr:
+    """By squaring, so it is exact until it wraps. A negative exponent gives the whole part of the reciprocal."""
+    is_known = exponent.op == "int" and exponent.index >= 0
+    result, square = integer(1), x
+    for bit in range(exponent.index.bit_length() if is_known else _EXPONENT_BITS):
+        if not is_known:
+            result = select(apply("and", exponent, integer(1 << bit)), result * square, result)
+        elif exponent.index >> bit & 1:
+            result = result * square
+        square = square * square
+    if is_known:
+        return result
+    vanishes = select(less(exponent, 0), less(1, apply("abs", x)), apply("and", equal(x, 0), truth(exponent)))
+    return select(vanishes, 0, result)
 
 
 def log1p(x: Expr) -> Expr:
@@ -74,6 +97,11 @@ def leaky_relu(x: Expr, slope: Term) -> Expr:
     return select(less(x, 0), x * slope, x)
 
 
+def sign(x: Expr) -> Expr:
+    """That of NaN is 0, as in PyTorch."""
+    return less(0, x) - less(x, 0)
+
+
 def hard_sigmoid(x: Expr, slope: Term = 1 / 6, offset: Term = 0.5) -> Expr:
     return clamp(x * slope + offset, 0, 1)
 
@@ -88,7 +116,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "reciprocal": lambda x: const(1) / x,
     "rsqrt": rsqrt,
     "ceil": lambda x: -apply("floor", -x),
-    "sign": lambda x: less(0, x) - less(x, 0),
+    "sign": sign,
     "tan": lambda x: apply("sin", x) / apply("cos", x),
     "pow": power,
     "log1p": log1p,

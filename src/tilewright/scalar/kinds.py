@@ -8,7 +8,7 @@ from tilewright.scalar.expr import READS, REDUCTIONS, REMEMBERED, Expr, apply, c
 
 _COMPARISONS = {"less", "at_most", "equal"}
 _ON_EITHER = {"add", "sub", "mul", "max", "min", "abs", "remainder", *REDUCTIONS, *_COMPARISONS}
-_ON_INTEGERS = {"quotient", "and", "or", "xor", "gather"}
+_ON_INTEGERS = {"quotient", "and", "or", "xor", "gather", "fault", "as_i8", "as_u8", "as_i32"}
 
 _Typed = tuple[Expr, bool]  # an expression, and whether it is real
 
@@ -52,6 +52,8 @@ def settle(expr: Expr, dtypes: tuple[DType, ...], result: DType) -> Expr:
         if node.op in _ON_EITHER:
             alike, is_real = _alike(args)
             return with_args(node, alike), is_real and node.op not in _COMPARISONS
+        if node.op == "to_real":
+            return _as_real(args[0]), True
         if node.op in ("floor", "round", "to_int") and not args[0][1]:
             return args[0]
         return with_args(node, [*map(_as_real, args)]), node.op not in ("int", "to_int")

@@ -2,16 +2,22 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.scalar.expr import Expr, interpret
+from tilewright.dtypes import DType
+from tilewright.scalar.expr import NARROWINGS, Expr, interpret
 
 
 def _quotient(x: Any, y: Any) -> Any:
     return (x - np.fmod(x, y)) // y
+
+
+def _narrowed(dtype: DType, x: Any) -> Any:
+    return np.asarray(x).astype(dtype.numpy).astype(np.result_type(x))
 
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -39,9 +45,11 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "xor": np.bitwise_xor,
     "select": np.where,
     "to_int": lambda x: np.asarray(x).astype(np.int64),
+    **{name: partial(_narrowed, dtype) for name, dtype in NARROWINGS.items()},
+    "fault": np.asarray,  # at the root of a sweep, which then stores only what is not zero
     "exp": np.exp,
     "tanh": np.tanh,
-    "erf": np.vectorize(math.erf, otypes=[float]),
+    "erf": lambda x: np.vectorize(math.erf, otypes=[np.result_type(x)])(x),
     "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
 }
 

@@ -51,7 +51,7 @@ def plans():
         yield planned(tw.conv2d, x, ones(64, 1, 3, 3), groups=64, overrides={"kernel": kernel})
 
     def sweeps(x, long, ids):
-        return x.softmax(-1), long.sum(0), x[ids], x.T.contiguous(), torch.stack([x, -x], -1), ids > 3
+        return x.softmax(-1), long.sum(0), x[ids], x.T.contiguous(), torch.stack([x, -x], -1), ids > 3, ids.sum()
 
     yield planned(sweeps, single, ones(70_000, 8, dtype=torch.float16), torch.arange(8))
 

@@ -36,6 +36,11 @@ def _narrow(value: Value, to: DType) -> Value:
     return value.convert("fptrunc", F16) if to is DType.f16 else value
 
 
+def as_stored(value: Value, stored: DType, own: DType) -> Value:
+    """What a store as `stored` and a load as its `own` type would make of a value."""
+    return _widen(_narrow(value, stored), stored, own)
+
+
 @dataclass(frozen=True)
 class Pointer:
     """Where a method takes a `count`, only that many lanes are touched, and the others load as zero."""

@@ -10,11 +10,11 @@ from functools import cache, reduce
 from math import inf
 
 from tilewright.backends.cpu.arguments import Form, StridedPointer, new_task, unpack
-from tilewright.backends.cpu.ir import I64, Function, Number, Value, Variable
+from tilewright.backends.cpu.ir import F64, I64, Function, Number, Value, Variable
 from tilewright.backends.cpu.memory import STORAGE
 from tilewright.backends.cpu.vector_math import OPERATIONS
 from tilewright.dtypes import FLOATS, DType
-from tilewright.ops.sweep import Sweep
+from tilewright.ops.sweep import LONGEST_F32_SUM, Sweep
 from tilewright.ops.tensor import Tensor
 from tilewright.scalar.expr import READS, Expr
 
@@ -47,8 +47,9 @@ def _in_segments(combine: Callable[..., Value], x: Value, segment: int) -> Value
 class _Emitter:
     """A value that is the same in all lanes stays a scalar until it meets a vector."""
 
-    def __init__(self, f: Function, sweep: Sweep, lanes: int, segment: int, is_ragged: bool) -> None:
-        self.f, self.sweep, self.lanes, self.segment, self.is_ragged = f, sweep, lanes, segment, is_ragged
+    def __init__(self, f: Function, sweep: Sweep, lanes: int, segment: int, is_ragged: bool, is_long: bool) -> None:
+        self.f, self.sweep, self.lanes, self.segment = f, sweep, lanes, segment
+        self.is_ragged, self.is_long = is_ragged, is_long
         forms = [Form(t.dtype, tuple(s if s in (0, 1) else None for s in t.strides)) for t in sweep.tensors]
         self.views, _, words = unpack(f.arguments[0], forms, 0, len(sizes(sweep, 0, 0, 0)))
         rest = iter(words)
@@ -107,7 +108,8 @@ class _Emitter:
 
     def _reduce(self, start: _Place, op: str, body: Callable[[_Place], Value]) -> Value:
         f, combine, is_along_row = self.f, OPERATIONS[op], self.sweep.vector_axis >= self.sweep.kept_rank
-        elements = STORAGE[self.sweep.real], I64
+        real = STORAGE[self.sweep.real]
+        elements = F64 if self.is_long and op == "add" else real, I64
         identities = [
             f.constant(value, kind, self.lanes) for value, kind in zip(_IDENTITIES[op], elements, strict=True)
         ]
@@ -115,17 +117,31 @@ class _Emitter:
         for place in self._row(start, self.sweep.kept_rank):
             value = body(place).splat(self.lanes)
             total, identity = totals[not value.is_float], identities[not value.is_float]
+            if value.element != identity.element:
+                value = value.convert("fpext", identity.element)
             if is_along_row and place.count is not None:
                 value = (f.lane_numbers(self.lanes) < place.count).select(value, identity)
             total.set(combine(total.get(), value))
-        return _across_lanes(combine, total.get()) if is_along_row else _in_segments(combine, total.get(), self.segment)
+        whole = (
+            _across_lanes(combine, total.get()) if is_along_row else _in_segments(combine, total.get(), self.segment)
+        )
+        return whole.convert("fptrunc", real) if whole.is_float else whole
+
+    def _report(self, place: _Place, out: StridedPointer, value: Value) -> None:
+        value = value.splat(self.lanes)
+        if place.count is not None:
+            value = (self.f.lane_numbers(self.lanes) < place.count).select(value, 0)
+        with self.f.when(value.compare("!=", 0).any()):
+            out.base.store(_across_lanes(lambda x, y: x.compare("!=", 0).select(x, y), value))
 
     def _evaluate(self, start: _Place) -> None:
         sweep = self.sweep
         value_at = sweep.trace(start, self._emit, lambda op, body: self._reduce(start, op, body))
         for place in self._row(start, sweep.kept_rank) if sweep.varies_in_row(sweep.out) else [start]:
             out, stride = self._locate(self.views[-1], place)
-            if stride == 0:
+            if sweep.is_check:
+                self._report(place, out, value_at(place))
+            elif stride == 0:
                 out.base.store(value_at(place))
             else:
                 out.base.store(value_at(place).splat(self.lanes), place.count, stride)
@@ -151,9 +167,9 @@ def sizes(sweep: Sweep, units: int, units_per_task: int, piece: int) -> list[int
 
 
 @cache
-def _pattern_source(pattern: Sweep, lanes: int, segment: int, is_ragged: bool) -> str:
+def _pattern_source(pattern: Sweep, lanes: int, segment: int, is_ragged: bool, is_long: bool) -> str:
     with new_task("sweep") as f:
-        _Emitter(f, pattern, lanes, segment, is_ragged).task(f.arguments[1])
+        _Emitter(f, pattern, lanes, segment, is_ragged, is_long).task(f.arguments[1])
     return f.source
 
 
@@ -165,4 +181,5 @@ def _blurred(tensor: Tensor) -> Tensor:
 def source(sweep: Sweep, lanes: int, segment: int) -> str:
     """Where vectors lie across rows, each `segment` of neighbouring lanes belongs to one row."""
     pattern = replace(sweep, out=_blurred(sweep.out), inputs=tuple(map(_blurred, sweep.inputs)))
-    return _pattern_source(pattern, lanes, segment, sweep.shape[sweep.vector_axis] % lanes > 0)
+    terms = sweep.row_length // (lanes if sweep.vector_axis >= sweep.kept_rank else 1)
+    return _pattern_source(pattern, lanes, segment, sweep.shape[sweep.vector_axis] % lanes > 0, terms > LONGEST_F32_SUM)

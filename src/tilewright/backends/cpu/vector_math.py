@@ -9,6 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.backends.cpu.ir import F32, F64, I32, I64, Type, Value, vector
+from tilewright.backends.cpu.memory import as_stored
+from tilewright.dtypes import DType
+from tilewright.scalar.expr import NARROWINGS
 
 
 class _Format(NamedTuple):
@@ -118,6 +121,10 @@ def _to_int(x: Value) -> Value:
     return x.function.intrinsic("fptosi.sat", [integers, x.raw.type], integers, x)
 
 
+def _narrowed(dtype: DType, x: Value) -> Value:
+    return as_stored(x, dtype, {F32: DType.f32, F64: DType.f64}.get(x.element, DType.i64))
+
+
 def _truth(relation: str) -> Callable[[Value, Value], Value]:
     return lambda x, y: x.compare(relation, y).convert("zext", I64)
 
@@ -147,6 +154,8 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "xor": lambda x, y: x.function.emit("xor", x, y),
     "select": lambda condition, x, y: condition.compare("!=", 0).select(x, y),
     "to_int": _to_int,
+    **{name: partial(_narrowed, dtype) for name, dtype in NARROWINGS.items()},
+    "fault": lambda x: x,
     "exp": exp,
     "tanh": tanh,
     "erf": erf,

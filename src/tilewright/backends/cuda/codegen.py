@@ -7,7 +7,7 @@ from itertools import count
 
 from tilewright.dtypes import DType
 from tilewright.layout import Layout, coalesce
-from tilewright.scalar.expr import Expr, interpret
+from tilewright.scalar.expr import NARROWINGS, Expr, interpret
 from tilewright.tile.parts import Tile
 
 SPELLINGS = {
@@ -31,6 +31,8 @@ SPELLINGS = {
     "select": "{} ? {} : {}",
     "to_int": "i64({})",
     "to_real": "Real({})",
+    **{name: f"as_stored<{dtype}>({{}})" for name, dtype in NARROWINGS.items()},
+    "fault": "{}",
     "exp": "math::exp({})",
     "tanh": "math::tanh({})",
     "erf": "math::erf({})",

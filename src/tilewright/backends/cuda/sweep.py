@@ -12,16 +12,19 @@ from tilewright.backends.cuda.launch import Launch, LaunchSchedule, launch_secon
 from tilewright.backends.cuda.params import Address
 from tilewright.dtypes import FLOATS, DType
 from tilewright.hardware.machine import Gpu
-from tilewright.ops.sweep import Sweep
+from tilewright.ops.sweep import LONGEST_F32_SUM, Sweep
 from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor, ceil_div
 from tilewright.planning.backend import Planner
 from tilewright.planning.schedule import Price, require
-from tilewright.scalar.expr import READS, Expr
+from tilewright.scalar.expr import READS, STEPS, Expr, nodes
 
 _HELD_ELEMENTS = 32  # of a row, by one thread; more would cost resident warps
 _SERIAL_ROW = 16  # so few vectors are not worth sharing: this is a pooling window
 _BUSY_THREADS = 512  # on each SM
 _IDENTITIES = {"add": (0, "0"), "mul": (1, "1"), "max": (-inf, "1ull << 63"), "min": (inf, "~0ull >> 1")}
+_SPELLINGS = codegen.SPELLINGS | {
+    op: f"math::{name}({{}}, {{}})" for op, name in (("add", "add"), ("sub", "subtract"), ("mul", "multiply"))
+}
 
 
 def _power_of_two(at_least: int) -> int:
@@ -80,10 +83,16 @@ def _fixed_extents(sweep: Sweep, s: _Sharing) -> str:
 
 def _lambda(op: str, arity: int) -> str:
     names = "xyz"[:arity]
-    return f"[]({', '.join(f'auto {name}' for name in names)}) {{ return {codegen.SPELLINGS[op].format(*names)}; }}"
+    return f"[]({', '.join(f'auto {name}' for name in names)}) {{ return {_SPELLINGS[op].format(*names)}; }}"
 
 
-def _evaluate(sweep: Sweep) -> str:
+def _accuracy(sweep: Sweep) -> DType:
+    """The type to whose last bit the mathematics must be right."""
+    has_steps = any(node.op in (*STEPS, "less", "at_most", "equal") for node in nodes(sweep.expr))
+    return sweep.real if has_steps or sweep.real is DType.f64 else sweep.out.dtype
+
+
+def _evaluate(sweep: Sweep, is_long: bool) -> str:
     lines, numbers = ["template <class Row> DEVICE void evaluate(const Row& row) {"], count()
 
     def emit(place: str, node: Expr, args: list[str]) -> str:
@@ -107,7 +116,8 @@ def _evaluate(sweep: Sweep) -> str:
 
     def reduce(op: str, body: Callable[[str], str]) -> str:
         name, (real, integer) = f"v{next(numbers)}", _IDENTITIES[op]
-        over_row(f"const auto {name} = row.reduce({codegen.literal(real, 'Real')}, {integer}, {_lambda(op, 2)}, ", body)
+        identity = codegen.literal(real, "f64" if is_long and op == "add" else "Real")
+        over_row(f"const auto {name} = row.reduce({identity}, {integer}, {_lambda(op, 2)}, ", body)
         return name
 
     over_row("row.write(", sweep.trace("row.start", emit, reduce))
@@ -128,11 +138,12 @@ def launch_of(
         ),
         codegen.constants(WIDTH=s.width, THREADS=s.threads, TEAM=s.team, SPREAD=s.spread, UNROLL=s.unroll),
         codegen.constants(LONG_ROWS=s.row_length > s.team * s.unroll, WRITES_ROWS=sweep.varies_in_row(sweep.out)),
-        codegen.math_namespace(sweep.out.dtype if sweep.real is DType.f32 else sweep.real),
+        codegen.constants(CHECKS=sweep.is_check),
+        codegen.math_namespace(_accuracy(sweep)),
         _fixed_extents(sweep, s),
         '#include "lanes.cuh"',
         "\n".join(_operand(slot, tensor, sweep, s.width) for slot, tensor in enumerate(tensors)),
-        _evaluate(sweep),
+        _evaluate(sweep, s.row_length // s.team * (s.width if s.spread == 1 else 1) > LONGEST_F32_SUM),
     ]
     fields = {
         "data": params.array([params.pointer(each) for each in addresses or map(Address, range(len(tensors)))]),

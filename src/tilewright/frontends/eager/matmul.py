@@ -19,7 +19,7 @@ _B = 1  # its slot among a matmul's tensors
 
 def scalars_of(alpha: object) -> tuple[float, ...]:
     """What a kernel takes at run time: nothing, if it need not scale."""
-    if not isinstance(alpha, float | Real):
+    if not isinstance(alpha, (float, Real)):  # PyTorch 2.8 cannot trace a union of types
         raise InputError(f"alpha={alpha!r} must be a real number, such as 1.0")
     try:
         return () if alpha == 1 else (float(alpha),)

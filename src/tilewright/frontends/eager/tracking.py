@@ -8,6 +8,11 @@ from tilewright.errors import InputError
 _modules = sys.modules
 
 
+def _is_in_make_fx() -> bool:
+    proxies = _modules.get("torch.fx.experimental.proxy_tensor")
+    return proxies is not None and proxies.get_proxy_mode() is not None
+
+
 def is_tracked(*arrays: Any) -> bool:
     """For gradients, for tracing, or for a tensor subclass such as DTensor."""
     if (torch := _modules.get("torch")) is None:
@@ -15,6 +20,8 @@ def is_tracked(*arrays: Any) -> bool:
     plain = torch.Tensor
     if torch.compiler.is_dynamo_compiling():
         return True
+    if (torch._C._len_torch_function_stack() and _is_in_make_fx()) or torch._C._is_tracing():
+        return any(isinstance(x, plain) for x in arrays)
     forward = torch.autograd.forward_ad
     if forward._current_level >= 0 and any(
         isinstance(x, plain) and forward.unpack_dual(x).tangent is not None for x in arrays

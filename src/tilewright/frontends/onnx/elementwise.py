@@ -5,22 +5,20 @@ from functools import partial, reduce
 from math import inf
 from typing import Any
 
-import numpy as np
-
 from tilewright.dtypes import FLOATS, DType
 from tilewright.frontends.onnx.context import OPERATORS, Context, Integers, operator
 from tilewright.frontends.onnx.loading import Unsupported, dtype_of
 from tilewright.graph import operators
 from tilewright.graph.builder import Builder, Operand, full
-from tilewright.graph.constants import constant
+from tilewright.graph.checks import NonZero
 from tilewright.graph.views import View
 from tilewright.scalar import functions
 from tilewright.scalar.expr import Expr, apply
 from tilewright.scalar.functions import FUNCTIONS, equal, select
 
 _SAME_TYPE = {
-    **{name: name.lower() for name in "Abs Add Ceil Cos Erf Exp Floor Log Mul Neg Pow Reciprocal Relu Round".split()},  # noqa: SIM905
-    **{name: name.lower() for name in "Sigmoid Sign Sin Softplus Sqrt Sub Tan Tanh And Or Xor Not".split()},  # noqa: SIM905
+    **{name: name.lower() for name in "Abs Add Ceil Cos Erf Exp Floor Log Mul Neg Reciprocal Relu Round".split()},  # noqa: SIM905
+    **{name: name.lower() for name in "Sigmoid Sin Softplus Sqrt Sub Tan Tanh And Or Xor Not".split()},  # noqa: SIM905
     **{f"Bitwise{name}": name.lower() for name in ("And", "Or", "Xor")},
     "Log1p": "log1p",
     "Expm1": "expm1",
@@ -67,13 +65,39 @@ def _mean(c: Context, *inputs: View) -> View:
     return c.g.map(Expr.__truediv__, _variadic("add", c, *inputs), len(inputs))
 
 
+@operator("Sign")
+def _sign(c: Context, x: View) -> View:
+    return c.g.map(lambda x: select(equal(x, x), functions.sign(x), x), x)
+
+
+@operator("Celu")
+def _celu(c: Context, x: View, alpha: float = 1.0) -> View:
+    """The standard's own function for it is right only for a positive alpha."""
+    return c.g.map(lambda x: apply("max", x, 0) + apply("min", functions.expm1(x / alpha) * alpha, 0), x)
+
+
+@operator("Pow")
+def _power(c: Context, x: View, y: View, **legacy: Any) -> View:
+    if x.dtype not in FLOATS and y.dtype not in FLOATS:
+        return _elementwise(functions.integer_power, None, c, x, y, **legacy)
+    base = x if x.dtype in FLOATS else c.g.cast(x, DType.f64)
+    return _elementwise(functions.power, x.dtype, c, base, y, **legacy)
+
+
+def _check_divisor(c: Context, x: View, y: View) -> None:
+    if y.dtype not in FLOATS and x.size:
+        c.g.check(y, NonZero())
+
+
 @operator("Div")
 def _divide(c: Context, x: View, y: View, **legacy: Any) -> View:
+    _check_divisor(c, x, y)
     return _elementwise(partial(apply, "div" if x.dtype in FLOATS else "quotient"), None, c, x, y, **legacy)
 
 
 @operator("Mod")
 def _modulo(c: Context, x: View, y: View, fmod: int = 0) -> View:
+    _check_divisor(c, x, y)
     return c.g.map(partial(apply, "remainder") if fmod else functions.modulo, x, y)
 
 
@@ -176,13 +200,7 @@ OPERATORS |= {"ArgMax": partial(_arg_extreme, "row_max"), "ArgMin": partial(_arg
 
 @operator("CumSum")
 def _cumulative_sum(c: Context, x: View, axis: View, exclusive: int = 0, reverse: int = 0) -> View:
-    """Each element is a sum of its own, which suits the short rows of position ids."""
-    along = x.axis(*c.integers(axis))
-    positions = constant(np.arange(x.shape[along]) * (-1 if reverse else 1))
-    terms = c.g.map(
-        lambda x, own, other: select(functions.less(other + exclusive - 1, own), x, 0),
-        x.unsqueeze(-1).swap(along, -1),
-        operators.along(positions, along, x.rank + 1),
-        positions,
-    )
-    return c.g.reduce("row_sum", terms, [-1]).select(-1, 0)
+    along, step = x.axis(*c.integers(axis)), -1 if reverse else 1
+    sums = operators.cumulative_sum(c.g, x.slice(along, None, None, step), along)
+    sums = operators.pad(c.g, sums, along, 1, -1) if exclusive and x.size else sums
+    return sums.slice(along, None, None, step)

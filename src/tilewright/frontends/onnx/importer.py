@@ -5,24 +5,22 @@ from collections import ChainMap, Counter
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 from onnx.reference import ReferenceEvaluator
 
-from tilewright.dtypes import FLOATS, DType
+from tilewright.dtypes import DType
 from tilewright.errors import InputError
 from tilewright.frontends.onnx import elementwise, layers, resize, shapes  # noqa: F401  (they fill OPERATORS)
 from tilewright.frontends.onnx.context import OPERATORS, Context
 from tilewright.frontends.onnx.loading import ModelFile, Unsupported, dtype_of, in_running_order
+from tilewright.frontends.onnx.narrowing import Narrowing
 from tilewright.graph.builder import Builder
 from tilewright.graph.constants import constant, value_of
 from tilewright.graph.nodes import Graph
 from tilewright.graph.views import View
 from tilewright.ops.tensor import Tensor
-from tilewright.scalar.expr import Expr, apply
-from tilewright.scalar.functions import clamp, equal, select
 
 # None stands for what an unsupported node would have made.
 Scope: TypeAlias = MutableMapping[str, View | Unsupported | None]
@@ -37,26 +35,11 @@ def _opset(imports: Sequence[Any], default: int = 1) -> int:
 
 class _Importer:
     def __init__(self, file: ModelFile, dtype: DType | None) -> None:
-        self.file, self.dtype, self.g = file, dtype, Builder()
-        self.functions = {(function.domain, function.name): function for function in file.proto.functions}
+        self.file, self.g = file, Builder()
+        self.narrowing = Narrowing(self.g, dtype)
+        self.functions = {(each.domain, each.name, each.overload): each for each in file.proto.functions}
         self.unsupported: Counter[str] = Counter()
         self.depth = 0
-
-    def narrowed(self, x: View) -> View:
-        """Under a `dtype`, activations and weights take it. Constant vectors and scalars only come into its range.
-
-        A finite constant must stay finite: a mask of −3.4e38 would round to −∞, and then make NaNs.
-        """
-        if self.dtype in (None, x.dtype) or x.dtype not in FLOATS:
-            return x
-        if not x.is_constant:
-            return self.g.cast(x, self.dtype)
-        largest = float(ml_dtypes.finfo(self.dtype.numpy).max)  # type: ignore[no-untyped-call]
-
-        def saturate(x: Expr) -> Expr:
-            return select(equal(apply("abs", x), np.inf), x, clamp(x, -largest, largest))
-
-        return self.g.map(saturate, x, dtype=self.dtype if x.rank > 1 else x.dtype)
 
     def run(self, nodes: Sequence[Any], scope: Scope, opset: int) -> None:
         self.depth += 1
@@ -74,7 +57,8 @@ class _Importer:
                 self.unsupported[f"{name} with {reason}" if str(reason) else name] += 1
                 results = []
             except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-                raise InputError(f"{node.op_type} node {self.g.name!r}: {error}") from None
+                kind = type(error) if isinstance(error, InputError) else InputError
+                raise kind(f"{node.op_type} node {self.g.name!r}: {error}") from None
             scope.update({name: results[i] if i < len(results) else None for i, name in enumerate(node.output)})
         self.depth -= 1
 
@@ -90,13 +74,12 @@ class _Importer:
         is_constant = all(view.is_constant for view in inputs if view)
         context = Context(self.g, opset, max((i + 1 for i, name in enumerate(node.output) if name), default=0))
         if translate:
-            if not is_constant:
-                inputs = [view and self.narrowed(view) for view in inputs]
-            results = translate(context, *inputs, **{name: self._attribute(a) for name, a in attributes.items()})
+            operands = inputs if is_constant else self.narrowing.inputs(inputs)
+            results = translate(context, *operands, **{name: self._attribute(a) for name, a in attributes.items()})
             results = [results] if isinstance(results, View) else results
             if len(results) < context.outputs:
                 raise Unsupported(f"{context.outputs} outputs")
-            return [view if view.is_constant else self.narrowed(view) for view in results]
+            return self.narrowing.results(node.op_type, inputs, results)
         if is_standard and node.op_type == "If" and inputs[0]:
             branch = attributes["then_branch" if context.value(inputs[0]).item() else "else_branch"].g
             inner: Scope = ChainMap(dict(self.file.constants(branch.initializer)), scope)
@@ -123,7 +106,7 @@ class _Importer:
         self, node: Any, inputs: Sequence[View | None] | None, opset: int
     ) -> tuple[Any, dict[str, Any]] | None:
         """The nodes that define an operator, in the model or in the standard, and its attributes' defaults."""
-        if function := self.functions.get((node.domain, node.op_type)):
+        if function := self.functions.get((node.domain, node.op_type, node.overload)):
             return copy.deepcopy(function), {attribute.name: attribute for attribute in function.attribute_proto}
         if node.domain not in _STANDARD or not onnx.defs.has(node.op_type, opset):
             return None
@@ -190,7 +173,10 @@ def import_graph(file: ModelFile, inputs: Mapping[str, Tensor | NDArray[Any]], d
     g, scope = importer.g, dict[str, View | Unsupported | None](file.initializers)
     for name, given in inputs.items():
         g.name = name
-        scope[name] = importer.narrowed(g.input(name, given)) if isinstance(given, Tensor) else constant(given, name)
+        if isinstance(given, Tensor):
+            scope[name] = importer.narrowing.narrowed(g.input(name, given))
+        else:
+            scope[name] = constant(given, name)
     importer.run(file.nodes, scope, _opset(file.proto.opset_import))
     if importer.unsupported:
         listed = ", ".join(

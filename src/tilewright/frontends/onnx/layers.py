@@ -18,9 +18,13 @@ from tilewright.scalar.expr import Expr, apply
 from tilewright.scalar.functions import equal, power, rsqrt, select
 
 
-def _product(g: Builder, a: View, b: View) -> View:
+def _alike(g: Builder, a: View, b: View) -> tuple[View, View]:
     dtype = b.dtype if a.is_constant else a.dtype
-    return g.matmul(g.cast(a, dtype), g.cast(b, dtype))
+    return g.cast(a, dtype), g.cast(b, dtype)
+
+
+def _product(g: Builder, a: View, b: View) -> View:
+    return g.matmul(*_alike(g, a, b))
 
 
 @operator("MatMul")
@@ -40,10 +44,8 @@ def _gemm(
     transB: int = 0,
     broadcast: int = 0,
 ) -> View:
-    product = _product(c.g, a.swap() if transA else a, b.swap() if transB else b)
-    return affine(
-        c.g, product, None if alpha == 1 else alpha, bias if beta == 1 else bias and affine(c.g, bias, beta, None)
-    )
+    a, b = _alike(c.g, a.swap() if transA else a, b.swap() if transB else b)
+    return operators.scaled_product(c.g, a, b, alpha, bias, beta)
 
 
 @operator("Einsum")

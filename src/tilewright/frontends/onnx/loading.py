@@ -85,6 +85,7 @@ class ModelFile:
             raise InputError(f"{path} is truncated, or is not an ONNX model: it lacks outputs or an opset")
         self.nodes = in_running_order(graph.node)
         self.inputs = [Port.of(value) for value in graph.input if value.name not in self.initializers]
+        self.optional_inputs = {value.name: value for value in graph.input if value.name in self.initializers}
 
     def constants(self, tensors: Iterable[Any]) -> dict[str, View | Unsupported]:
         views: dict[str, View | Unsupported] = {}

@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.dtypes import FLOATS, DType
 from tilewright.frontends.onnx.context import Context, Integers, operator
 from tilewright.frontends.onnx.loading import Unsupported
 from tilewright.graph.views import View
 from tilewright.graph.windows import resample
+from tilewright.scalar.expr import apply
+from tilewright.scalar.functions import clamp
 
 _ROUNDINGS: dict[str, Any] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
@@ -18,19 +21,20 @@ _ROUNDINGS: dict[str, Any] = {
 }
 
 
-def _coordinates(mode: str, old: int, new: int, scale: float) -> Any:
-    index = np.arange(new)
+def _coordinates(mode: str, old: int, new: int, scale: np.float32) -> Any:
+    """In f32, as ONNX Runtime and PyTorch compute them. The nearest pixel can hang on the last bit."""
+    index = np.arange(new, dtype=np.float32)
     centres = (index + 0.5) / scale - 0.5
     coordinates = {
         "half_pixel": centres,
         "pytorch_half_pixel": centres * (new > 1),
-        "half_pixel_symmetric": centres + (old - new / scale) / 2,
+        "half_pixel_symmetric": centres + np.float32(old / 2) * (1 - np.float32(new) / (scale * np.float32(old))),
         "align_corners": index * (old - 1) / (new - 1 or 1),
         "asymmetric": index / scale,
     }
     if mode not in coordinates:
         raise Unsupported(mode)
-    return coordinates[mode]
+    return coordinates[mode].astype(np.float64)
 
 
 def _interpolation(sources: Any, mode: str, a: float, sharpness: float) -> tuple[Any, Any]:
@@ -65,17 +69,25 @@ def _resize(
         more, coordinate_transformation_mode, nearest_mode = (None, *more), "asymmetric", "floor"
     _, given, sizes, *_ = *more, None, None, None
     chosen, extents = [x.axis(axis) for axis in c.integers(axes)] or range(x.rank), c.integers(sizes)
+    olds = np.array([x.shape[axis] for axis in chosen], np.float32)
     if extents:
-        scales = [new / x.shape[axis] for axis, new in zip(chosen, extents, strict=True)]
+        scales = np.array(extents, np.float32) / olds
     else:
-        scales = c.value(given).tolist() if given else scales
-        extents = [int(x.shape[axis] * scale) for axis, scale in zip(chosen, scales, strict=True)]
+        scales = np.array(c.value(given) if given else scales, np.float32)
+        extents = (olds * scales).astype(int).tolist()
+    dtype, is_blended = x.dtype, mode != "nearest" and x.dtype not in FLOATS
+    x = c.g.cast(x, DType.f64 if dtype.itemsize > 1 else DType.f32) if is_blended else x
     for axis, new, scale in zip(chosen, extents, scales, strict=True):
+        if scale == 1:
+            continue
         sources = _coordinates(coordinate_transformation_mode, x.shape[axis], new, scale)
         if mode == "nearest":
             taps, weights = _ROUNDINGS[nearest_mode](sources)[:, None], np.ones((new, 1))
         else:
-            taps, weights = _interpolation(sources, mode, cubic_coeff_a, min(scale, 1) if antialias else 1)
+            taps, weights = _interpolation(sources, mode, cubic_coeff_a, min(float(scale), 1) if antialias else 1)
             weights *= (taps >= 0) & (taps < x.shape[axis]) if exclude_outside else 1
         x = resample(c.g, x, axis, taps, weights / weights.sum(1, keepdims=True))
+    if is_blended:
+        limits = np.iinfo(dtype.numpy)
+        return c.g.map(lambda x: clamp(apply("round", x), limits.min, limits.max), x, dtype=dtype)
     return x

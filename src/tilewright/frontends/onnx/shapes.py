@@ -12,6 +12,7 @@ from tilewright.frontends.onnx.context import Context, Integers, operator
 from tilewright.frontends.onnx.loading import Unsupported
 from tilewright.graph import operators
 from tilewright.graph.builder import Operand, broadcast_shapes, full
+from tilewright.graph.checks import Bounds
 from tilewright.graph.constants import constant
 from tilewright.graph.views import View
 from tilewright.ops.tensor import ceil_div
@@ -139,20 +140,22 @@ def _pad(
 @operator("Gather")
 def _gather(c: Context, x: View, indices: View, axis: int = 0) -> View:
     if indices.is_constant and indices.size == 1:
+        c.g.check(indices, Bounds(x.shape[x.axis(axis)], from_end=True))
         picked = x.select(axis, int(c.value(indices).item()))
         return picked.unsqueeze(*range(x.axis(axis), x.axis(axis) + indices.rank))
-    return operators.take(c.g, x, axis, [indices])
+    return operators.take(c.g, x, axis, [operators.checked(c.g, indices, x.shape[x.axis(axis)])])
 
 
 @operator("GatherElements")
 def _gather_elements(c: Context, x: View, indices: View, axis: int = 0) -> View:
-    return operators.take_along(c.g, x, axis, indices)
+    return operators.take_along(c.g, x, axis, operators.checked(c.g, indices, x.shape[x.axis(axis)]))
 
 
 @operator("GatherND")
 def _gather_nd(c: Context, x: View, indices: View, batch_dims: int = 0) -> View:
     batch = [operators.along(constant(np.arange(x.shape[axis])), axis, indices.rank - 1) for axis in range(batch_dims)]
-    return operators.take(c.g, x, 0, [*batch, *(indices.select(-1, i) for i in range(indices.shape[-1]))])
+    given = [operators.checked(c.g, indices.select(-1, i), x.shape[batch_dims + i]) for i in range(indices.shape[-1])]
+    return operators.take(c.g, x, 0, [*batch, *given])
 
 
 @operator("ScatterND")

@@ -34,7 +34,8 @@ ATTENTION = torch.ops.tilewright.scaled_dot_product_attention.default
 
 def _deferred(q: Any, k: Any, v: Any, mask: Any, *options: Any, dtype: Any, order: list[int]) -> Any:
     """The result has the type and the order of axes that Dynamo saw, on which later views may rely."""
-    mask = mask if mask.dtype is torch.bool else mask.to(dtype)
+    if mask.dtype is not torch.bool and torch.is_autocast_enabled(q.device.type):
+        mask = mask.to(dtype)
     mask = mask if mask.stride(-1) == 1 else mask.contiguous()  # or no fused kernel would take it
     result = ATTENTION(q.to(dtype), k.to(dtype), v.to(dtype), mask, *options)
     return result.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])

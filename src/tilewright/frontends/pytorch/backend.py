@@ -14,7 +14,7 @@ from tilewright.frontends.pytorch.aten.table import DECOMPOSED
 from tilewright.frontends.pytorch.attention import defer_masks
 from tilewright.frontends.pytorch.compiled import Compiled, graph_device
 from tilewright.frontends.pytorch.frozen import forget_weights
-from tilewright.frontends.pytorch.importer import import_graph
+from tilewright.frontends.pytorch.importer import UPDATED_ALIASES, import_graph
 from tilewright.frontends.pytorch.traced import is_ours, known
 from tilewright.graph.nodes import Graph
 from tilewright.runtime.arrays import Device, library_of
@@ -22,11 +22,18 @@ from tilewright.runtime.arrays import Device, library_of
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
+def _mixed_group_norm(x: Any, scale: Any, shift: Any, *sizes_and_epsilon: Any) -> Any:
+    """On the CPU, f32 parameters beside 16-bit images give f32 statistics. Tracing takes them for 16-bit ones."""
+    if all(side is None or side.dtype is x.dtype for side in (scale, shift)):
+        return NotImplemented
+    result, *statistics = torch.ops.aten.native_group_norm(x.float(), scale, shift, *sizes_and_epsilon)
+    return result.to(x.dtype), *statistics
+
+
 @cache
 def _decompositions() -> Any:
-    return get_decompositions(
-        [getattr(torch.ops.aten, name) for name in DECOMPOSED.split() if hasattr(torch.ops.aten, name)]
-    )
+    theirs = [getattr(torch.ops.aten, name) for name in DECOMPOSED.split() if hasattr(torch.ops.aten, name)]
+    return {**get_decompositions(theirs), torch.ops.aten.native_group_norm.default: _mixed_group_norm}
 
 
 def _weights() -> list[int]:
@@ -36,15 +43,31 @@ def _weights() -> list[int]:
     return [at for at in facts.static_input_indices if at < len(inputs) and not inputs[at].mutates_data]
 
 
+def _updated_aliases() -> dict[int, tuple[int, int]]:
+    """For each result that is a view of a mutated argument: that argument, and the result that is its new value."""
+    facts = torch._guards.TracingContext.get().fw_metadata
+    first, mutated = len(facts.tokens), list(facts.mutated_inp_runtime_indices)
+    return {
+        first + len(mutated) + at: (first + output.base_idx, first + mutated.index(output.base_idx))
+        for at, output in enumerate(facts.output_info)
+        if output.output_type.name == "alias_of_input" and output.base_idx in mutated
+    }
+
+
 def _trace(
     module: Any, example_inputs: Sequence[Any], training: Callable[..., Any], inference: Callable[..., Any]
 ) -> Any:
     """From Dynamo's graph to functional graphs of ATen operators, each of which goes to one of the two compilers."""
+
+    def forward(compiler: Callable[..., Any], graph: Any, inputs: Sequence[Any]) -> Any:
+        graph.meta[UPDATED_ALIASES] = _updated_aliases()
+        return compiler(graph, inputs)
+
     defer_masks(module)
     compilers = {
-        "fw_compiler": training,
+        "fw_compiler": partial(forward, training),
         "bw_compiler": lambda *traced: training(*traced),
-        "inference_compiler": inference,
+        "inference_compiler": partial(forward, inference),
     }
     return aot_autograd(**compilers, decompositions=_decompositions())(module, example_inputs)
 

@@ -1,55 +1,32 @@
 """One traced graph as something to call. It is planned again for each set of sizes, from the same kernels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial, reduce
 from operator import or_
 from typing import Any
 
 import torch
 
-from tilewright.frontends.pytorch.frozen import constants_on, freezer
+from tilewright.frontends.pytorch.capture import capture
+from tilewright.frontends.pytorch.frozen import FrozenWeights, Weights, constants_on
 from tilewright.frontends.pytorch.importer import Alias, Imported, Opaque, TracedOutput, import_graph
 from tilewright.frontends.pytorch.memory import Boxed, TorchMemory
 from tilewright.frontends.pytorch.stretches import stretches
 from tilewright.frontends.pytorch.traced import is_ours, is_symbolic
 from tilewright.graph.nodes import Foreign
 from tilewright.graph.program import Target, schedule_graph
-from tilewright.graph.views import Constant
 from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor
-from tilewright.runtime.arrays import HOST, Device, library_of
+from tilewright.runtime.arrays import HOST, library_of
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.log import CHOICES, log
 from tilewright.runtime.machines import backend_of, find_machine
-from tilewright.runtime.recent import Recent
-from tilewright.runtime.replay import Replay, Replays
-
-_REMEMBERED_SIZES, _REMEMBERED_WEIGHTS = 1024, 8
+from tilewright.runtime.replay import Replays
 
 
 def graph_device(module: Any) -> Any:
     """The accelerator that the graph uses, if any."""
     devices = (node.meta["val"].device for node in module.graph.nodes if torch.is_tensor(node.meta.get("val")))
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
-
-
-# For each stream that graphs are replayed on: the stream to capture on, and a graph whose memory later ones share.
-_captures: dict[tuple[Device, int], tuple[Any, Any]] = {}
-
-
-def _capture(executable: Executable, memory: TorchMemory, addresses: list[int], owners: list[Any]) -> Replay:
-    """Not through torch.cuda.graph, which empties the allocator's cache and so changes the next addresses."""
-    graph = torch.cuda.CUDAGraph()
-    key, alone = (memory.device, memory.stream()), (torch.cuda.Stream(memory.native), None)
-    side, first = _captures.get(key, alone)
-    with torch.cuda.stream(side):
-        graph.capture_begin(pool=first and first.pool(), capture_error_mode="thread_local")
-        try:
-            executable.run(addresses, memory.stream(), owners)
-        finally:
-            graph.capture_end()
-    _captures.setdefault(key, (side, graph))
-    replay: Replay = graph.replay
-    return replay
 
 
 class _Specialised:
@@ -72,6 +49,7 @@ class _Specialised:
 
     def __call__(self, arguments: Sequence[Any], addresses: list[int]) -> list[Any]:
         """`addresses` are those of the arguments that are ours."""
+        self.executable.faults.raise_any()  # of an earlier call on a GPU
         arena = self.memory.lend_arena(self.arena_bytes)
         fresh = [*(allocate() for allocate in self.allocators), arena.owner]
         owners = [*map(arguments.__getitem__, self.positions), *fresh]
@@ -84,13 +62,15 @@ class _Specialised:
         stream = self.memory.stream()
         if self.replays and not torch.cuda.is_current_stream_capturing():
             directly = partial(self.executable.run, addresses, stream, owners)
-            self.replays.run(
-                (stream, *addresses), directly, partial(_capture, self.executable, self.memory, addresses, owners)
-            )
+            record = partial(capture, self.memory, lambda: self.executable.run(addresses, self.memory.stream(), owners))
+            self.replays.run((stream, *addresses), directly, record)
         else:
             owners = self.executable.run(addresses, stream, owners)
         self.memory.take_back(arena)
-        return [self._result(result, arguments, owners) for result in self.results]
+        if self.memory.device == HOST:
+            self.executable.faults.raise_any()
+        made = {id(result): self._result(result, arguments, owners) for result in self.results}
+        return [made[id(result)] for result in self.results]
 
     def _result(self, result: Any, arguments: Sequence[Any], owners: Sequence[Any]) -> Any:
         if isinstance(result, TracedOutput):
@@ -103,16 +83,16 @@ class _Specialised:
 
 
 class Compiled:
-    """`frozen` are the positions of the arguments whose values never change."""
+    """`frozen` are the positions of the arguments that are parameters and buffers to fold."""
 
     def __init__(self, module: Any, frozen: Sequence[int], is_inference: bool, may_capture: bool) -> None:
         self.module, self.may_capture = module, may_capture and is_inference
         self._boxed_call = True  # AOTAutograd then passes one list
         self.memory = TorchMemory(graph_device(module))
-        self.parts, self.freeze = list(stretches(module)), freezer()
+        self.parts = list(stretches(module))
         traced = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
         self.tensors = [position for position, value in enumerate(traced) if is_ours(value, self.memory.native)]
-        self.frozen = [slot for slot, position in enumerate(self.tensors) if position in frozen]
+        self.frozen = FrozenWeights([position for position in self.tensors if position in frozen])
         self.numbers = [
             position
             for position, value in enumerate(traced)
@@ -120,23 +100,19 @@ class Compiled:
         ]
         # Dynamo's guards hold what was traced as a fixed size. Gradients come with no guards.
         self.varying = [position for position in self.tensors if not is_inference or is_symbolic(traced[position])]
-        self.specialised = Recent[_Specialised](_REMEMBERED_SIZES)
-        self.weights = Recent[Mapping[int, Constant]](_REMEMBERED_WEIGHTS)
 
-    def _specialise(self, arguments: Sequence[Any], weights_key: tuple[int, ...]) -> _Specialised:
-        positions = [self.tensors[slot] for slot in self.frozen]
-        frozen = self.weights.get(weights_key, lambda: {at: self.freeze(arguments[at]) for at in positions})
+    def _specialise(self, arguments: Sequence[Any], weights: Weights) -> _Specialised:
+        frozen = weights.constants
         imported = import_graph(self.module, self.parts, arguments, frozen, self.memory.native)
         return _Specialised(imported, self.memory, self.may_capture)
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         addresses = [arguments[position].data_ptr() for position in self.tensors]
-        # Dynamo reuses a graph for other modules of one class, so frozen weights are told apart by their addresses.
-        weights_key = tuple(map(addresses.__getitem__, self.frozen))
+        weights = self.frozen.of(arguments)
         key = (
-            weights_key,
             reduce(or_, addresses, 0) % MAX_ALIGNMENT and tuple(address % MAX_ALIGNMENT for address in addresses),
             *(arguments[position] for position in self.numbers),
             *((arguments[position].shape, arguments[position].stride()) for position in self.varying),
         )
-        return self.specialised.get(key, partial(self._specialise, arguments, weights_key))(arguments, addresses)
+        plan: _Specialised = weights.plans.get(key, partial(self._specialise, arguments, weights))
+        return plan(arguments, addresses)

@@ -63,9 +63,11 @@ def _laid_out(result: Any, layout: Tensor | None, must_copy: bool) -> Any:
     is_as_planned = all(
         own == stride for own, (extent, stride) in zip(result.stride(), layout.axes, strict=True) if extent > 1
     )
+    dtype = getattr(torch, layout.dtype.long_name)  # tracing gets a few types wrong
+    is_as_planned &= result.dtype is dtype and not result.is_neg()
     if is_as_planned and not must_copy and result.data_ptr() % MAX_ALIGNMENT == 0:
         return result
-    return result.new_empty_strided(layout.shape, layout.strides).copy_(result)
+    return result.new_empty_strided(layout.shape, layout.strides, dtype=dtype).copy_(result)
 
 
 @dataclass(frozen=True)

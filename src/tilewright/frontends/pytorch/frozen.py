@@ -3,8 +3,11 @@
 Those share each weight, and so its prepacked copy.
 """
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
+from operator import ne
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -14,7 +17,10 @@ from tilewright.frontends.pytorch.memory import TorchMemory
 from tilewright.frontends.pytorch.traced import describe, known
 from tilewright.graph.views import Constant
 from tilewright.runtime.memory import Constants
+from tilewright.runtime.recent import Recent
 
+_REMEMBERED_MODULES, _REMEMBERED_PLANS = 64, 1024
+_MOST_CHANGES = 2
 _frozen: WeakValueDictionary[object, Constant] = WeakValueDictionary()
 forget_weights = _frozen.clear
 
@@ -24,13 +30,45 @@ def constants_on(device: Any) -> Constants:
     return Constants(TorchMemory(device))
 
 
-def freezer() -> Callable[[Any], Constant]:
-    """What freezes a tensor for the function that is being compiled."""
-    function = getattr(torch._guards.CompileContext.current_compile_id(), "frame_id", object())
+def _version(tensor: Any) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
 
-    def freeze(tensor: Any) -> Constant:
-        version = None if tensor.is_inference() else tensor._version
-        key = function, tensor.device, tensor.data_ptr(), version, describe(tensor)
+
+@dataclass
+class Weights:
+    """One module's frozen arguments by position, as they were at these `versions`, and the plans that fold them."""
+
+    constants: Mapping[int, Constant]
+    versions: list[int]
+    counted: Sequence[int]  # the positions of those that have a version counter
+    changes: Counter[int]
+    plans: Recent[Any] = field(default_factory=lambda: Recent(_REMEMBERED_PLANS))
+
+
+class FrozenWeights:
+    """A weight that was written to is frozen again. One that keeps changing is state, and is read on every call."""
+
+    def __init__(self, positions: Sequence[int]) -> None:
+        self._positions = positions
+        self._function = getattr(torch._guards.CompileContext.current_compile_id(), "frame_id", object())
+        self._modules = Recent[list[Weights]](_REMEMBERED_MODULES)
+
+    def _freeze(self, tensor: Any) -> Constant:
+        key = self._function, tensor.device, tensor.data_ptr(), _version(tensor), describe(tensor)
         return _frozen.setdefault(key, known(tensor))
 
-    return freeze
+    def _weights(self, arguments: Sequence[Any], changes: Counter[int]) -> Weights:
+        constants = {at: self._freeze(arguments[at]) for at in self._positions if changes[at] <= _MOST_CHANGES}
+        counted = [at for at in constants if not arguments[at].is_inference()]
+        return Weights(constants, [arguments[at]._version for at in counted], counted, changes)
+
+    def of(self, arguments: Sequence[Any]) -> Weights:
+        # Dynamo reuses a graph for other modules of one class, which are told apart by their weights' addresses.
+        key = tuple([arguments[at].data_ptr() for at in self._positions])
+        latest = self._modules.get(key, lambda: [self._weights(arguments, Counter())])
+        weights = latest[0]
+        versions = [arguments[at]._version for at in weights.counted]
+        if versions != weights.versions:
+            changed = (at for at, *pair in zip(weights.counted, versions, weights.versions, strict=True) if ne(*pair))
+            weights = latest[0] = self._weights(arguments, weights.changes + Counter(changed))
+        return weights

@@ -1,12 +1,16 @@
 """The gradients of our two operators."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn import functional
 
 from tilewright.frontends.eager.conv2d import windows_of
+from tilewright.frontends.pytorch.precision import conv_precision
 from tilewright.scalar.activations import NUMBERED
 
 _aten, _ours = torch.ops.aten, torch.ops.tilewright
@@ -19,6 +23,27 @@ _SLOPES: dict[str, Callable[[Any, Any], Any]] = {
     "sigmoid": lambda gradient, x: _aten.sigmoid_backward(gradient, x.sigmoid()),
     "tanh": lambda gradient, x: _aten.tanh_backward(gradient, x.tanh()),
 }
+
+
+def _conv2d_backward(
+    gradient: Any, x: Any, w: Any, stride: Any, dilation: Any, groups: int, needed: Any, precision: str | None
+) -> tuple[Any, Any]:
+    """It is traced as one operator, so that its precision holds when the graph runs. What is not `needed` is empty."""
+    with conv_precision(precision) if x.is_cuda and x.dtype is torch.float32 else nullcontext():
+        results = _aten.convolution_backward(
+            gradient, x, w, None, stride, [0, 0], dilation, False, [0, 0], groups, [*needed, False]
+        )
+    for_x, for_w = (result if wanted else x.new_empty(0) for result, wanted in zip(results, needed, strict=False))
+    return for_x, for_w
+
+
+torch.library.custom_op(
+    "tilewright::conv2d_backward",
+    _conv2d_backward,
+    mutates_args=(),
+    schema="(Tensor gradient, Tensor x, Tensor w, int[] stride, int[] dilation, int groups, bool[] needed, "
+    "str? precision) -> (Tensor, Tensor)",
+).register_fake(_conv2d_backward)
 
 
 def remember(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
@@ -60,16 +85,16 @@ def differentiate_matmul(ctx: Any, gradient: Any) -> tuple[Any, ...]:
 
 def differentiate_conv2d(ctx: Any, gradient: Any) -> tuple[Any, ...]:
     """These two convolutions are PyTorch's."""
-    (x, w, bias, _), (stride, padding, dilation, groups, *_) = ctx.saved_tensors, ctx.options
+    (x, w, bias, _), (stride, padding, dilation, groups, _, precision, *_) = ctx.saved_tensors, ctx.options
     gradient = _before_activation(ctx, _ours.conv2d, gradient)
     windows = vertical, horizontal = windows_of(tuple(map(int, w.shape[2:])), stride, padding or "same", dilation)
     dtype = torch.promote_types(x.dtype, w.dtype)
     pads = [horizontal.before, horizontal.after, vertical.before, vertical.after]
     images, g = (tensor.to(dtype).reshape(-1, *tensor.shape[-3:]) for tensor in (functional.pad(x, pads), gradient))
     strides, dilations = [window.stride for window in windows], [window.dilation for window in windows]
-    sliding = {"stride": strides, "padding": [0, 0], "dilation": dilations, "groups": groups}
-    forwards = {"transposed": False, "output_padding": [0, 0], "output_mask": [*ctx.needs_input_grad[:2], False]}
-    for_x, for_w, _ = _aten.convolution_backward(g, images, w.to(dtype), None, **sliding, **forwards)
+    needed = list(ctx.needs_input_grad[:2])
+    backward = _ours.conv2d_backward if isinstance(g, FakeTensor | FunctionalTensor) else _conv2d_backward
+    for_x, for_w = backward(g, images, w.to(dtype), strides, dilations, groups, needed, precision)
     makers = [
         lambda: functional.pad(for_x, [-pad for pad in pads]),
         lambda: for_w,

@@ -1,6 +1,7 @@
 """From a graph of ATen operators, and the sizes of one call, to a graph of ours."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -14,6 +15,7 @@ from tilewright.frontends.pytorch.aten.table import OPERATORS, AtenCall, Decline
 from tilewright.frontends.pytorch.attention import ATTENTION, attend, hides_only
 from tilewright.frontends.pytorch.foreign import TracedArgument, caller, is_attention, is_plain, is_pure, may_alias
 from tilewright.frontends.pytorch.memory import host_tensor
+from tilewright.frontends.pytorch.precision import precisions
 from tilewright.frontends.pytorch.stretches import Stretch
 from tilewright.frontends.pytorch.traced import (
     Symbols,
@@ -27,13 +29,14 @@ from tilewright.frontends.pytorch.traced import (
     storage_of,
     used_results,
 )
-from tilewright.graph.builder import Builder
+from tilewright.graph.builder import Builder, Precisions
 from tilewright.graph.nodes import Foreign, Graph
 from tilewright.graph.views import Constant, View
 from tilewright.ops.tensor import Tensor
 from tilewright.runtime.log import CHOICES, log
 
 _MOST_FOLDED = 1 << 20  # elements of a constant that PyTorch works on while we plan
+UPDATED_ALIASES = "tilewright_updated_aliases"  # a key of a traced graph's `meta`
 _NO_BYTES = Tensor.dense(DType.u8, [0])
 
 
@@ -71,8 +74,8 @@ class Imported(NamedTuple):
 
 
 class _Importer:
-    def __init__(self, module: Any, device: Any, precision: str | None) -> None:
-        self.module, self.device, self.g = module, device, Builder(precision)
+    def __init__(self, module: Any, device: Any, precisions: Precisions) -> None:
+        self.module, self.device, self.g = module, device, Builder(precisions)
         self.values: dict[Any, Any] = {}
         self.sizes = Symbols()
         self.size, self.layout = self.sizes.size, self.sizes.layout
@@ -140,7 +143,9 @@ class _Importer:
         if not translate or has_opaque_input or not all(is_ours(each, device) for each in outputs):
             raise Declined
         layouts = [self.layout(each) for each in outputs] or [_NO_BYTES]
-        results = translate(AtenCall(self.g, layouts[0].dtype, layouts[0].shape), *args, **kwargs)
+        results = translate(
+            AtenCall(self.g, layouts[0].dtype, layouts[0].shape, self.device.type == "cpu"), *args, **kwargs
+        )
         if results is None:
             return None
         views: list[View | None] = [results] if isinstance(results, View) else list(results)
@@ -160,8 +165,7 @@ class _Importer:
         """as_strided indexes the storage that was traced, which `x` stands for only as far as its own elements go."""
         traced = node.args[0].meta["val"]
         if isinstance(x, View):
-            start = self.size(traced.storage_offset())
-            stored = View.allocate("", self.layout(traced), offset=start)
+            start, stored = self.size(traced.storage_offset()), self._stored(traced)
             wanted = stored.with_axes(list(zip(shape, strides, strict=True)), 0 if offset is None else offset - start)
             if view := wanted.through(stored, x) or wanted.through(stored, self._as_traced(x, self.layout(traced))):
                 return view
@@ -220,8 +224,6 @@ class _Importer:
         return [view if layout else Opaque(view) for view, layout in zip(writes, layouts, strict=True)]
 
     def result(self, node: Any) -> Any:
-        if not isinstance(node, torch.fx.Node):
-            return node
         value, traced, self.g.name = self.values[node], node.meta.get("val"), name_of(node)
         if node.op == "placeholder":
             return Alias(list(self.values).index(node))
@@ -230,12 +232,83 @@ class _Importer:
         storage, layout, offset = storage_of(traced), self.layout(traced), self.size(traced.storage_offset())
         if storage in self.storages:
             position, start = self.storages[storage]
+            if layout.dtype is not self.g.inputs[str(position)].dtype:
+                raise Untranslatable("a result is a view of an argument as another type")
             return Alias(position, layout, offset - start)
         if traced.device != self.device:
             call = caller(torch.clone, ((TracedArgument(layout.strides, traced.device),), {}), [None])
             reads = [self._as_traced(value, layout)]
             return self.add_foreign(f"copy to {traced.device}", call, reads, [None], plain=False)[0]
         return TracedOutput(self.g.output(value, layout, storage, offset), layout)
+
+    def results(self, nodes: Sequence[Any]) -> list[Any]:
+        """Those that would share storage in eager mode are views of one buffer."""
+        updated, sharing = self.module.meta.get(UPDATED_ALIASES, {}), defaultdict(set)
+        for position, node in enumerate(nodes):
+            traced: Any = node.meta.get("val") if isinstance(node, torch.fx.Node) and position not in updated else None
+            if torch.is_tensor(traced) and traced.layout is torch.strided:
+                sharing[storage_of(traced)].add(node)
+        known: dict[Any, Any] = {}
+        for storage, members in sharing.items():
+            if storage not in self.storages and len(members) > 1:
+                known |= self._views_of(storage, members)
+        results = []
+        for position, node in enumerate(nodes):
+            if position in updated:
+                argument, new_value = updated[position]
+                results.append(self._updated_alias(node, argument, nodes[new_value]))
+            elif isinstance(node, torch.fx.Node):
+                results.append(known[node] if node in known else known.setdefault(node, self.result(node)))
+            else:
+                results.append(node)
+        return results
+
+    def _stored(self, traced: Any) -> View:
+        """Where a traced tensor lies in its storage."""
+        return View.allocate("", self.layout(traced), offset=self.size(traced.storage_offset()))
+
+    def _views_of(self, storage: int, members: set[Any]) -> dict[Any, Any]:
+        """The tensor that the storage was made for is written whole, and every member is a view of it."""
+        first = next(
+            node
+            for node in self.values
+            if torch.is_tensor(traced := node.meta.get("val"))
+            and traced.layout is torch.strided
+            and storage_of(traced) == storage
+        )
+        dtype = first.meta["val"].dtype
+        if not all(is_ours(node.meta["val"], self.device) and node.meta["val"].dtype is dtype for node in members):
+            raise Untranslatable("results of a type that we lack, or of several, share storage")
+        if not isinstance(self.values[first], View):
+            raise Untranslatable("results share storage that is not ours")
+        base, views = self.result(first).view, {}
+        for node in members:
+            stored = self._stored(node.meta["val"])
+            if stored.size and stored.buffer.size > base.buffer.size:
+                raise Untranslatable("a result reaches past the tensor that it is a view of")
+            views[node] = TracedOutput(stored._replace(buffer=base.buffer), self.layout(node.meta["val"]))
+        return views
+
+    def _updated_alias(self, node: Any, argument: int, new_value: Any) -> Any:
+        """PyTorch reads only its place, for a view of the argument. That as traced is in the new value's storage."""
+        traced, given = node.meta["val"], self.g.inputs[str(argument)]
+        if (
+            argument in self.opaque_arguments
+            or not is_ours(traced)
+            or storage_of(traced) != storage_of(new_value.meta["val"])
+        ):
+            return self.result(node)
+        whole = self._stored(new_value.meta["val"])
+        part = self._stored(traced)._replace(buffer=whole.buffer)
+        if not part.size or part.dtype is not self.layout(traced).dtype:
+            return self.result(node)
+        if (moved := part.through(whole, given)) is None:
+            raise Untranslatable("a view of a mutated argument has no even strides")
+        strides = [
+            own if extent > 1 else kept
+            for (extent, own), kept in zip(moved.axes, self.layout(traced).strides, strict=True)
+        ]
+        return Alias(argument, Tensor(moved.dtype, moved.shape, tuple(strides)), moved.offset - given.offset)
 
     def imported(self, results: Sequence[Any]) -> Imported:
         outputs = {
@@ -246,7 +319,7 @@ class _Importer:
 
 def _whole(module: Any, count: int, reason: str) -> Imported:
     log(CHOICES, f"a whole graph is left to PyTorch: {reason}")
-    importer = _Importer(module, None, None)
+    importer = _Importer(module, None, Precisions())
     reads = [importer.opaque_argument(position).view for position in range(count)]
     layouts = [None] * len(pytree.arg_tree_leaves(*module.graph.output_node().args))
     call = caller(module, ([TracedArgument(None, None)] * count, {}), layouts)
@@ -259,8 +332,7 @@ def import_graph(
     """`parts` are the module's nodes, or its `stretches`."""
     if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
         return _whole(module, len(arguments), f"it runs on {device}")
-    allows_tf32 = device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32
-    importer = _Importer(module, device, "tf32" if allows_tf32 else None)
+    importer = _Importer(module, device, precisions() if device.type == "cuda" else Precisions())
     try:
         for position, part in enumerate(parts):
             if isinstance(part, Stretch):
@@ -269,6 +341,6 @@ def import_graph(
                 importer.values[part] = importer.argument(part, position, arguments[position], frozen.get(position))
             elif part.op != "output":
                 importer.translate(part)
-        return importer.imported([importer.result(each) for each in module.graph.output_node().args[0]])
+        return importer.imported(importer.results(module.graph.output_node().args[0]))
     except Untranslatable as reason:
         return _whole(module, len(arguments), str(reason))

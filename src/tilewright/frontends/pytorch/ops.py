@@ -116,6 +116,9 @@ _matmul.register_autograd(gradients.differentiate_matmul, setup_context=gradient
 _conv2d.register_autograd(gradients.differentiate_conv2d, setup_context=gradients.remember)
 
 
+# Dynamo traces what follows. In PyTorch 2.8 it cannot trace `isinstance(x, A | B)`, so types come in tuples.
+
+
 def _fits_schema(tensors: Sequence[Any], out: Any) -> bool:
     return out is None and all(tensor is None or isinstance(tensor, torch.Tensor) for tensor in tensors)
 
@@ -125,12 +128,12 @@ def _common(
 ) -> tuple[Any, ...]:
     if not _fits_schema(tensors, out):
         raise InputError(
-            "a call that needs gradients, or takes DTensors, takes only PyTorch tensors and no out; "
+            "a call that needs gradients, is traced or takes DTensors takes only PyTorch tensors and no out; "
             "use torch.no_grad(), or pass the weights themselves and leave out out"
         )
     if activation not in NUMBERED:
         raise unknown("activation", activation, ACTIVATIONS)
-    if not isinstance(out_dtype, torch.dtype | None):
+    if not (out_dtype is None or isinstance(out_dtype, torch.dtype)):
         out_dtype = getattr(torch, parse_dtype(out_dtype, "out_dtype").long_name)
     if "torch.distributed.tensor" in sys.modules:
         import tilewright.frontends.pytorch.sharding  # noqa: F401
@@ -159,7 +162,7 @@ def matmul(
 def _as_list(name: str, size: Any) -> list[int]:
     """An empty list of paddings stands for "same"."""
     if not isinstance(size, str):
-        return list(size) if isinstance(size, tuple | list) else [size]
+        return list(size) if isinstance(size, (tuple, list)) else [size]
     if name != "padding" or size not in ("same", "valid"):
         raise InputError(f"{name}={size!r} must be integers; padding may also be 'same' or 'valid'")
     return [] if size == "same" else [0]

@@ -13,6 +13,7 @@ from tilewright.frontends.pytorch.traced import is_symbolic, results_of
 from tilewright.graph.builder import Builder
 from tilewright.graph.fusion import fuse
 from tilewright.graph.nodes import Graph, Node
+from tilewright.graph.rounding import with_narrowings
 from tilewright.graph.views import Buffer, View
 
 Values = dict[Any, Any]  # what each traced node has become
@@ -58,7 +59,7 @@ class Stretch:
         results = {node: values[node] for node in self.outputs}
         views = (getattr(value, "view", value) for value in results.values())  # an opaque value has one too
         kept = {str(index): view for index, view in enumerate(views) if isinstance(view, View)}
-        return list(fuse(Graph({}, kept, nodes)).nodes), results
+        return list(fuse(with_narrowings(Graph({}, kept, nodes))).nodes), results
 
 
 def _form(view: View, buffers: list[Buffer]) -> tuple[object, ...]:

@@ -35,7 +35,23 @@ def is_ours(value: Any, device: Any = None) -> bool:
         and value.dtype in _DTYPES
         and value.layout is torch.strided
         and device in (None, value.device)
+        and not value.is_neg()  # whose memory holds the opposite of its values
     )
+
+
+@lru_cache(256)
+def _result_type(*kinds: tuple[DType, int] | type) -> DType:
+    examples = (
+        kind(1) if isinstance(kind, type) else torch.empty([1] * kind[1], dtype=getattr(torch, kind[0].long_name))
+        for kind in kinds
+    )
+    return _DTYPES[torch.result_type(*examples)]
+
+
+def common_type(*operands: View | float) -> DType:
+    """The type in which PyTorch compares two operands."""
+    kinds: list[Any] = [(x.dtype, min(x.rank, 1)) if isinstance(x, View) else type(x) for x in operands]
+    return _result_type(*kinds)
 
 
 def describe(tensor: Any) -> Tensor:

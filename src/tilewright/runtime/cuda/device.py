@@ -1,5 +1,6 @@
 """Memory, a stream and graphs of our own, for work that comes with no array library."""
 
+import ctypes
 import weakref
 from collections.abc import Callable
 from functools import cache
@@ -49,6 +50,17 @@ class DeviceBuffer:
         with driver.current(self.device) as cuda:
             check(cuda.cuMemcpyDtoH(memory.ctypes.data, self.address, self.nbytes))
         return memory
+
+
+class PinnedBuffer:
+    """Zeroed host memory, which kernels reach at the same address."""
+
+    def __init__(self, nbytes: int, device: int) -> None:
+        with driver.current(device) as cuda:
+            address = int(check(cuda.cuMemHostAlloc(nbytes, cuda.CU_MEMHOSTALLOC_DEVICEMAP)))
+        self.memory = (ctypes.c_char * nbytes).from_address(address)
+        self.memory.raw = bytes(nbytes)
+        _release_with(self, device, "cuMemFreeHost", address)
 
 
 class Stream:
@@ -102,8 +114,9 @@ class CudaGraph:
 
 
 def synchronize(device: int) -> None:
+    """Waits for the default stream alone. A wait for the whole device would break another thread's capture."""
     with driver.current(device) as cuda:
-        check(cuda.cuCtxSynchronize())
+        check(cuda.cuStreamSynchronize(0))
 
 
 def is_capturing(stream: int, device: int) -> bool:

@@ -8,8 +8,16 @@ DEVICE f32 maximum(f32 x, f32 y) {
   return x;
 }
 template <class T> DEVICE T minimum(T x, T y) { return x < y || x != x ? x : y; }
-DEVICE i64 quotient(i64 x, i64 y) { return y ? x / y : 0; }
-DEVICE i64 remainder(i64 x, i64 y) { return y ? x % y : 0; }
+// Integers wrap, which C++ promises only of unsigned ones. Reals are rounded at each step, and never fused.
+DEVICE i64 add(i64 x, i64 y) { return u64(x) + u64(y); }
+DEVICE i64 subtract(i64 x, i64 y) { return u64(x) - u64(y); }
+DEVICE i64 multiply(i64 x, i64 y) { return u64(x) * u64(y); }
+DEVICE f32 multiply(f32 x, f32 y) { return __fmul_rn(x, y); }
+DEVICE f64 multiply(f64 x, f64 y) { return __dmul_rn(x, y); }
+template <class T> DEVICE T add(T x, T y) { return x + y; }
+template <class T> DEVICE T subtract(T x, T y) { return x - y; }
+DEVICE i64 quotient(i64 x, i64 y) { return y == -1 ? subtract(i64(0), x) : y ? x / y : 0; }
+DEVICE i64 remainder(i64 x, i64 y) { return y && y != -1 ? x % y : 0; }
 template <class T> DEVICE T remainder(T x, T y) { return ::fmod(x, y); }
 template <class T> DEVICE T divide(T x, T y) { return x / y; }
 template <class T> DEVICE T exp(T x) { return ::exp(x); }
@@ -20,7 +28,7 @@ template <class T> DEVICE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
 
 // For results that are rounded to 16 bits. Absolute errors stay below 1e-6.
 namespace quick {
-using exact::maximum, exact::minimum;
+using exact::maximum, exact::minimum, exact::add, exact::subtract;
 constexpr f32 LOG2_E = 1.44269504f;
 
 DEVICE f32 power_of_two(f32 x) {
@@ -31,6 +39,8 @@ DEVICE f32 reciprocal(f32 x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+DEVICE i64 multiply(i64 x, i64 y) { return exact::multiply(x, y); }
+DEVICE f32 multiply(f32 x, f32 y) { return x * y; }
 DEVICE f32 divide(f32 x, f32 y) { return __fdividef(x, y); }
 DEVICE f32 exp(f32 x) { return power_of_two(x * LOG2_E); }
 DEVICE f32 sigmoid(f32 x) { return reciprocal(1 + power_of_two(x * -LOG2_E)); }

@@ -69,7 +69,11 @@ template <class Values> DEVICE void store(const Place& at, const Values& values)
   typename Tensor::Packet packet;
 #pragma unroll
   for (int lane = 0; lane < WIDTH; ++lane) packet.at[lane] = convert<typename Tensor::Element>(values[lane]);
-  if constexpr (Tensor::dense) {
+  if constexpr (CHECKS) {
+#pragma unroll
+    for (int lane = 0; lane < WIDTH; ++lane)
+      if (values[lane]) *at.element<OUT>() = packet.at[lane];
+  } else if constexpr (Tensor::dense) {
     *reinterpret_cast<typename Tensor::Packet*>(at.element<OUT>()) = packet;
   } else {
 #pragma unroll
@@ -117,22 +121,28 @@ struct Row {
     } while (LONG_ROWS && (first += UNROLL * TEAM) < length);
   }
 
-  template <class Combine, class Body>
-  DEVICE auto reduce(Real real_identity, i64 integer_identity, Combine combine, Body body) const {
+  // Reals are combined in the type of their identity, which for a long sum is f64.
+  template <class RealTotal, class Combine, class Body>
+  DEVICE auto reduce(RealTotal real_identity, i64 integer_identity, Combine combine, Body body) const {
     using T = decltype(body(start)[0]);
-    Lanes<T, ALONG_ROW ? 1 : WIDTH> total;
+    const auto identity = [&] {
+      if constexpr (is_same<T, Real>) return real_identity;
+      else return integer_identity;
+    };
+    using Total = decltype(identity());
+    Lanes<Total, ALONG_ROW ? 1 : WIDTH> total;
 #pragma unroll
-    for (int lane = 0; lane < total.COUNT; ++lane)
-      total.at[lane] = is_same<T, Real> ? T(real_identity) : T(integer_identity);
+    for (int lane = 0; lane < total.COUNT; ++lane) total.at[lane] = identity();
     walk(body, [&](const Place&, const auto& values, bool inside) {
       auto sum = total;
 #pragma unroll
-      for (int lane = 0; lane < WIDTH; ++lane) sum.at[ALONG_ROW ? 0 : lane] = combine(sum[lane], values[lane]);
+      for (int lane = 0; lane < WIDTH; ++lane) sum.at[ALONG_ROW ? 0 : lane] = combine(sum[lane], Total(values[lane]));
       if (inside) total = sum;
     });
+    Lanes<T, ALONG_ROW ? 1 : WIDTH> result;
 #pragma unroll
-    for (int lane = 0; lane < total.COUNT; ++lane) total.at[lane] = across_team(total.at[lane], combine);
-    return total;
+    for (int lane = 0; lane < total.COUNT; ++lane) result.at[lane] = T(across_team(total.at[lane], combine));
+    return result;
   }
 
   template <class Body> DEVICE void write(Body body) const {

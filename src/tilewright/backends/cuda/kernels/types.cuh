@@ -58,6 +58,9 @@ template <class To, class From> DEVICE To convert(From from) {
   }
 }
 
+// What an element of type Stored would hold of a value.
+template <class Stored, class T> DEVICE T as_stored(T value) { return convert<T>(convert<Stored>(value)); }
+
 // Two 16-bit elements in one register.
 template <class T> DEVICE u32 pack(f32 low, f32 high) {
   u32 pair;

@@ -7,8 +7,10 @@ from typing import Any
 
 from tilewright.dtypes import FLOATS, DType
 from tilewright.frontends.pytorch.aten.table import AtenCall, operator, require
+from tilewright.frontends.pytorch.traced import common_type
 from tilewright.graph import operators
-from tilewright.graph.builder import Operand
+from tilewright.graph.builder import Operand, full
+from tilewright.graph.checks import NonZero
 from tilewright.graph.views import Sizes, View
 from tilewright.scalar import functions
 from tilewright.scalar.expr import Expr, apply
@@ -23,22 +25,20 @@ _ELEMENTWISE: dict[str, Callable[..., Expr]] = {
     **{name: FUNCTIONS[name] for name in ("abs", "ceil", "cos", "erf", "exp", "floor", "log", "log1p", "neg", "relu")},
     **{name: FUNCTIONS[name] for name in ("reciprocal", "round", "rsqrt", "sigmoid", "sign", "silu", "sin", "sqrt")},
     **{name: FUNCTIONS[name] for name in ("tan", "tanh", "expm1")},
-    **{_binary(name): FUNCTIONS[name] for name in ("mul", "div")},
     **{_binary(f"bitwise_{name}"): FUNCTIONS[name] for name in ("and", "or", "xor")},
-    **{_binary(name): FUNCTIONS[own] for name, own in (("eq", "equal"), ("ne", "unequal"), ("lt", "less"))},
-    **{_binary(name): FUNCTIONS[own] for name, own in (("le", "at_most"), ("gt", "greater"), ("ge", "at_least"))},
-    _binary("fmod"): partial(apply, "remainder"),
-    _binary("remainder"): functions.modulo,
     "maximum clamp_min": FUNCTIONS["max"],
     "minimum clamp_max": FUNCTIONS["min"],
     "hardsigmoid": FUNCTIONS["hard_sigmoid"],
     "hardswish": FUNCTIONS["hard_swish"],
+}
+_COMPARISONS = {"eq": "equal", "ne": "unequal", "lt": "less", "le": "at_most", "gt": "greater", "ge": "at_least"}
+# Each operand keeps its own type.
+_TESTS: dict[str, Callable[..., Expr]] = {
     "isnan": FUNCTIONS["is_nan"],
     "isinf": lambda x: equal(apply("abs", x), inf),
     "logical_not": FUNCTIONS["not"],
     "logical_and": lambda x, y: apply("and", truth(x), truth(y)),
     "logical_or": lambda x, y: apply("or", truth(x), truth(y)),
-    "where.self": select,
 }
 
 
@@ -46,28 +46,62 @@ def _elementwise(function: Callable[..., Expr], c: AtenCall, *operands: Operand)
     return c.map(function, *operands)
 
 
+def _test(function: Callable[..., Expr], c: AtenCall, *operands: View) -> View:
+    return c.g.map(function, *operands, dtype=c.dtype)
+
+
+def _comparison(function: Callable[..., Expr], c: AtenCall, x: View, y: Operand) -> View:
+    return c.map(function, x, y, common=common_type(x, y))
+
+
 for _names, _function in _ELEMENTWISE.items():
     operator(_names)(partial(_elementwise, _function))
+for _names, _function in _TESTS.items():
+    operator(_names)(partial(_test, _function))
+for _names, _own in _COMPARISONS.items():
+    operator(_binary(_names))(partial(_comparison, FUNCTIONS[_own]))
+
+
+@operator("where.self")
+def _where(c: AtenCall, condition: View, x: View, y: View) -> View:
+    return operators.map_as(c.g, select, (condition, x, y), (condition.dtype, c.dtype, c.dtype), c.dtype)
 
 
 def _scaled(op: str, c: AtenCall, x: Operand, y: Operand, alpha: float = 1) -> View:
-    return c.map(lambda x, y, factor: apply(op, x, y if alpha == 1 else y * factor), x, y, alpha)
+    mapped = c.map if c.on_host else c.arithmetic  # PyTorch's own kernels differ in this
+    if alpha == 1:
+        return mapped(partial(apply, op), x, y)
+    return mapped(lambda x, y, factor: apply(op, x, y * factor), x, y, alpha)
 
 
 operator(_binary("add"))(partial(_scaled, "add"))
 operator(_binary("sub"))(partial(_scaled, "sub"))
+operator(_binary("mul"))(lambda c, x, y: c.arithmetic(FUNCTIONS["mul"], x, y))
+operator(_binary("div"))(lambda c, x, y: c.arithmetic(FUNCTIONS["div"], x, y))
 
 
 @operator("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
 def _power(c: AtenCall, x: Operand, exponent: Operand) -> View:
     require(c.dtype in FLOATS)
+    if isinstance(exponent, float) and abs(exponent) == 0.5:  # PyTorch takes a root, which differs at −∞
+        return c.map(FUNCTIONS["sqrt" if exponent > 0 else "rsqrt"], x)
     return c.map(functions.power, x, exponent)
+
+
+def _division(function: Callable[..., Expr], c: AtenCall, x: Operand, y: Operand) -> View:
+    if c.dtype not in FLOATS and c.on_host and all(c.shape):  # on a GPU, PyTorch does not look
+        c.g.check(c.g.cast(y, c.dtype) if isinstance(y, View) else full((), y, c.dtype), NonZero())
+    return c.map(function, x, y)
+
+
+operator(_binary("fmod"))(partial(_division, partial(apply, "remainder")))
+operator(_binary("remainder"))(partial(_division, functions.modulo))
 
 
 @operator("div.Tensor_mode div.Scalar_mode floor_divide")
 def _rounded_division(c: AtenCall, x: View, y: Operand, rounding_mode: str | None = "floor") -> View:
     require(c.dtype not in FLOATS)
-    return c.map(lambda x, y: apply("quotient", x - functions.modulo(x, y) if rounding_mode == "floor" else x, y), x, y)
+    return _division(functions.floor_quotient if rounding_mode == "floor" else partial(apply, "quotient"), c, x, y)
 
 
 @operator("bitwise_not")
@@ -82,7 +116,7 @@ def _gelu(c: AtenCall, x: View, approximate: str = "none") -> View:
 
 @operator("leaky_relu")
 def _leaky_relu(c: AtenCall, x: View, negative_slope: float = 0.01) -> View:
-    return c.map(functions.leaky_relu, x, negative_slope)
+    return c.arithmetic(functions.leaky_relu, x, negative_slope)
 
 
 @operator("clamp clamp.Tensor")

@@ -105,10 +105,9 @@ def _matmul(c: AtenCall, a: View, b: View) -> View:
     return c.g.matmul(a, b)
 
 
-@operator("addmm")
+@operator("addmm addmv baddbmm")
 def _addmm(c: AtenCall, bias: View, a: View, b: View, beta: float = 1, alpha: float = 1) -> View:
-    shift = None if beta == 0 else bias if beta == 1 else affine(c.g, bias, beta, None)
-    return affine(c.g, c.g.matmul(a, b), None if alpha == 1 else alpha, shift)
+    return operators.scaled_product(c.g, a, b, alpha, bias, beta)
 
 
 @operator("convolution")

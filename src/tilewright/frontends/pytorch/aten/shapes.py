@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.dtypes import FLOATS
+from tilewright.dtypes import FLOATS, DType
 from tilewright.frontends.pytorch.aten.table import AtenCall, operator, require
 from tilewright.graph import operators
 from tilewright.graph.builder import full
@@ -125,27 +125,36 @@ def _arange(c: AtenCall, *bounds: float, **storage: Any) -> View:
     return constant((start + step * np.arange(c.shape[0])).astype(c.dtype.numpy))
 
 
+def _checked(c: AtenCall, index: View, x: View, axis: int) -> View:
+    return operators.checked(c.g, index, x.shape[axis], from_end=False)
+
+
 @operator("embedding")
 def _embedding(c: AtenCall, table: View, indices: View, *for_gradients: Any) -> View:
-    return operators.take(c.g, table, 0, [indices])
+    return operators.take(c.g, table, 0, [_checked(c, indices, table, 0)])
 
 
 @operator("index_select")
 def _index_select(c: AtenCall, x: View, dim: int, index: View) -> View:
     require(x.rank)
-    return operators.take(c.g, x, dim, [c.g.reshape(index, [index.size])])
+    return operators.take(c.g, x, dim, [c.g.reshape(_checked(c, index, x, dim), [index.size])])
 
 
 @operator("gather")
 def _gather(c: AtenCall, x: View, dim: int, index: View, sparse_grad: bool = False) -> View:
     require(x.rank and x.rank == index.rank)
-    return operators.take_along(c.g, x, dim, index)
+    return operators.take_along(c.g, x, dim, _checked(c, index, x, dim))
 
 
-@operator("index.Tensor _unsafe_index.Tensor")
-def _index(c: AtenCall, x: View, indices: Sequence[View | None]) -> View:
+def _index(is_trusted: bool, c: AtenCall, x: View, indices: Sequence[View | None]) -> View:
     given = {axis: index for axis, index in enumerate(indices) if index}
-    first = min(given)
+    require(all(index.dtype in (DType.i32, DType.i64) for index in given.values()))
+    prepare = operators.from_front if is_trusted else operators.checked
+    prepared, first = [prepare(c.g, index, x.shape[axis]) for axis, index in given.items()], min(given)
     if max(given) - first >= len(given):  # as in NumPy, axes that are indexed apart move to the front
         x, first = x.permute([*given, *(axis for axis in range(x.rank) if axis not in given)]), 0
-    return operators.take(c.g, x, first, list(given.values()))
+    return operators.take(c.g, x, first, prepared)
+
+
+operator("index.Tensor")(partial(_index, False))
+operator("_unsafe_index.Tensor")(partial(_index, True))

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tilewright.dtypes import DType
+from tilewright.dtypes import FLOATS, DType, accumulator
 from tilewright.graph.builder import Builder, Operand
+from tilewright.graph.operators import map_as
 from tilewright.graph.views import View
 from tilewright.scalar.expr import Expr
 
@@ -15,7 +16,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 OPERATORS: dict[str, Callable[..., View | Sequence[View | None] | None]] = {}
 # PyTorch rewrites these in terms of the others.
 DECOMPOSED = """
-    addcdiv addcmul addmv baddbmm dot elu glu hardshrink lerp linalg_vector_norm masked_fill mish mv nan_to_num
+    addcdiv addcmul dot elu glu hardshrink lerp linalg_vector_norm masked_fill mish mv nan_to_num
     pixel_shuffle _prelu_kernel roll rsub _safe_softmax softplus stack threshold unbind
     cudnn_batch_norm _fused_rms_norm native_batch_norm _native_batch_norm_legit_functional
     upsample_bilinear2d upsample_nearest1d upsample_nearest2d
@@ -35,9 +36,17 @@ class AtenCall:
     g: Builder
     dtype: DType
     shape: tuple[int, ...]
+    on_host: bool
 
-    def map(self, function: Callable[..., Expr], *operands: Operand) -> View:
-        return self.g.map(function, *operands, dtype=self.dtype)
+    def map(self, function: Callable[..., Expr], *operands: Operand, common: DType | None = None) -> View:
+        """The operands are first converted to a `common` type, which by default is the result's."""
+        return map_as(self.g, function, operands, [common or self.dtype] * len(operands), self.dtype)
+
+    def arithmetic(self, function: Callable[..., Expr], *operands: Operand) -> View:
+        """Beside 16-bit tensors, a scalar keeps the precision of f32."""
+        scalar = accumulator(self.dtype) if self.dtype in FLOATS else self.dtype
+        types = [self.dtype if isinstance(x, View) and x.rank else scalar for x in operands]
+        return map_as(self.g, function, operands, types, self.dtype)
 
 
 def operator(names: str) -> Callable[[F], F]:

@@ -1,0 +1,233 @@
+"""Programs whose types, storage, state and errors must be those of eager mode."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional as F
+
+import tilewright as tw
+from tilewright.frontends.pytorch.backend import backend
+from tilewright.frontends.pytorch.precision import precisions
+
+NAN, INF, BF16 = float("nan"), float("inf"), torch.bfloat16
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+def compiled(function, **options):
+    return torch.compile(function, backend=backend, **options)
+
+
+def frozen(function):
+    return torch.no_grad()(compiled(function, options={"freeze": True}))
+
+
+@pytest.mark.parametrize(
+    ("function", "given", "dtype", "right"),
+    [
+        (lambda x: x == -1e4, [-1e4], BF16, [True]),
+        (lambda x: (x > 0.1).double(), [0.1], torch.float32, [0]),
+        (lambda x: x * 1e9, [10**10], torch.int64, [torch.tensor(1e19).item()]),
+        (lambda x: x.half().float(), [2049, 70000], torch.float32, [2048, INF]),
+        (lambda x: x.float().double(), [1 + 2**-40], torch.float64, [1]),
+        (lambda x: (x * 1103515245 + 12345) % 1000, [77], torch.int32, [290]),
+        (lambda x: (x + 100) // 2, [200], torch.uint8, [22]),
+        (lambda x: x // 3, [-(2**63)], torch.int64, [-(2**63) // 3]),
+        (lambda x: 1 / (x * 0.0) - 1 / (x * -0.0), [1], torch.float32, [INF]),
+        (lambda x: (x / 3).floor().to(BF16), [3, 6, 21], torch.float32, [1, 2, 7]),
+    ],
+)
+def test_an_operator_computes_in_its_own_types(device, function, given, dtype, right):
+    assert compiled(function)(torch.tensor(given, dtype=dtype, device=device)).tolist() == right
+
+
+def test_a_stored_maximum_equals_one_of_the_products(device):
+    def function(x, y):
+        top = (x * y).amax(1, keepdim=True)
+        return top, (x * y == top).sum(1)
+
+    x, y = torch.randn(2, 8, 50, device=device).to(BF16)
+    torch.testing.assert_close(compiled(function)(x, y), function(x, y), rtol=0, atol=0)
+
+
+def test_a_scale_is_not_folded_into_weights_that_cannot_hold_it(device):
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w, self.s = nn.Parameter(torch.ones(8, 8).half()), nn.Buffer(torch.full([8], 1e5))
+            self.conv, self.norm = nn.Conv2d(8, 8, 1, bias=False).half(), nn.BatchNorm2d(8, eps=1e-14)
+            self.norm.running_var.fill_(1e-12)
+
+        def forward(self, x):
+            return (x @ self.w).float() * self.s, self.norm(self.conv(x[..., None, None]))
+
+    model, x = Scaled().eval().to(device), torch.full((2, 8), 2**-8, device=device).half()
+    torch.testing.assert_close(frozen(model)(x), model(x), rtol=5e-3, atol=5)
+
+
+def test_an_f32_bias_of_attention_keeps_its_digits():
+    q, bias = torch.randn(1, 2, 6, 8).to(BF16), 500 + torch.randn(1, 1, 6, 6)
+    bias[..., 2, :] = torch.finfo(torch.float32).min
+    arguments = q, q.flip(2), q + 1, bias
+    ours = frozen(lambda *given: F.scaled_dot_product_attention(*given))
+    torch.testing.assert_close(ours(*arguments), F.scaled_dot_product_attention(*arguments), rtol=0.02, atol=0.02)
+
+
+def test_results_that_share_storage_go_on_sharing_it(device):
+    def function():
+        out = torch.zeros(4, device=device)
+        head = out[:2]
+        torch._dynamo.graph_break()
+        head += 5
+        return out
+
+    assert compiled(function)().tolist() == [5, 5, 0, 0]
+    x = torch.arange(9.0, device=device)
+    tail = compiled(lambda x: x.chunk(2)[-1].mul_(2), dynamic=True)(x[3:])
+    assert tail.tolist() == [12, 14, 16] and tail.data_ptr() == x[6:].data_ptr()
+
+
+def test_lazy_negation_is_not_lost(device):
+    z = torch.tensor([1 + 2j, 3 - 4j], device=device)
+    assert compiled(lambda z: z.conj().imag * 2)(z).tolist() == [-4, 8]
+    assert compiled(lambda x: x * 2)(z.conj().imag).tolist() == [-4, 8]
+
+
+def test_freeze_notices_what_the_version_counter_notices(device):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.state = nn.Buffer(torch.zeros(2, 2))
+
+        def forward(self, x):
+            self.state += 1
+            torch._dynamo.graph_break()
+            return x @ self.state
+
+    ours, x = frozen(Counting().to(device)), torch.ones(1, 2, device=device)
+    assert [ours(x)[0, 0].item() for _ in range(7)] == [2, 4, 6, 8, 10, 12, 14]
+    layer = nn.Linear(2, 2).to(device)
+    (ours := frozen(layer))(x)
+    layer.load_state_dict(nn.Linear(2, 2).state_dict())
+    torch.testing.assert_close(ours(x), layer(x))
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((20_000_003, 2), 0), ((300_000_007,), 0)])
+def test_a_long_sum_is_accurate(device, shape, axis):
+    x = torch.full(shape[1:], 1.1, device=device).expand(shape)
+    x = x.contiguous() if x.dim() > 1 else x
+    torch.testing.assert_close(compiled(lambda x: x.mean(axis))(x), x[0], rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("function", "bad"),
+    [
+        (lambda table, i: F.embedding(i, table), 50),
+        (lambda table, i: F.embedding(i, table)[:1] + 1, -1),
+        (lambda table, i: table[i + 1], -12),
+        (lambda table, i: table.index_select(0, i), 10),
+        (lambda table, i: table.gather(0, i[:, None]), 2**40),
+    ],
+)
+def test_a_bad_index_is_an_error(device, function, bad):
+    ours, table = compiled(function), torch.randn(10, 2, device=device)
+    good = torch.tensor([1, 2, 3], device=device)
+    for _ in range(4):
+        ours(table, good)
+    with pytest.raises(IndexError, match=r"index -?\d+ is out of range for an axis of 10 elements"):
+        ours(table, torch.tensor([1, 2, bad], device=device)).cpu()
+        assert device == "cuda"
+        ours(table, good)
+    torch.testing.assert_close(ours(table, good), function(table, good))
+
+
+def test_an_integer_division_by_zero_is_an_error_on_the_cpu():
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        compiled(lambda x, y: x // y)(torch.tensor([1, 2]), torch.tensor([1, 0]))
+
+
+def test_a_term_whose_factor_is_zero_is_left_out(device):
+    bad, good = torch.full((3, 3), NAN, device=device), torch.ones(3, 3, device=device)
+    results = compiled(lambda: (good.addmm(bad, bad, alpha=0), bad.addmm(good, good, beta=0)))()
+    torch.testing.assert_close(results, (good, 3 * good))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("trace", [lambda f, *args: make_fx(f)(*args), lambda f, *args: torch.jit.trace(f, args)])
+def test_other_tracers_see_our_calls(trace):
+    def function(x, w):
+        return tw.matmul(tw.conv2d(x, w, padding=1), x[0, 0], activation="relu")
+
+    first, second = ([torch.randn(1, 2, 4, 4), torch.randn(3, 2, 3, 3)] for _ in range(2))
+    torch.testing.assert_close(trace(function, *first)(*second), function(*second))
+
+
+def test_group_norm_trains_under_autocast():
+    theirs, x = nn.Sequential(nn.Conv2d(4, 4, 3), nn.GroupNorm(2, 4)), torch.randn(2, 4, 6, 6)
+    ours = copy.deepcopy(theirs)
+    for model in (compiled(ours), theirs):
+        with torch.autocast("cpu"):
+            y = model(x)
+        (y * x[..., :4, :4]).sum().backward()
+    for own, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+        torch.testing.assert_close(own.grad, other.grad, rtol=0.05, atol=0.1)
+
+
+@pytest.fixture
+def flags():
+    owners = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+    before = [owner.fp32_precision for owner in owners]
+    yield owners
+    for owner, value in zip(owners, before, strict=True):
+        owner.fp32_precision = value
+
+
+def test_matmul_and_convolution_follow_their_own_tf32_flags(flags):
+    for chosen in (("tf32", "ieee"), ("ieee", "tf32")):
+        flags[0].fp32_precision, flags[1].fp32_precision = chosen
+        assert [precision or "ieee" for precision in precisions()] == list(chosen)
+
+
+@pytest.mark.gpu
+def test_tf32_is_used_only_where_it_is_allowed(flags):
+    def error(result, exact):
+        return ((result - exact).norm() / exact.norm()).item()
+
+    def function(x, w):
+        return x @ x, F.conv2d(x, w)
+
+    x, w = torch.randn(4, 64, 64, 64, device="cuda"), torch.randn(64, 64, 3, 3, device="cuda")
+    flags[0].fp32_precision, flags[1].fp32_precision = "tf32", "ieee"
+    product, convolved = map(error, compiled(function)(x, w), function(x.double(), w.double()))
+    assert convolved < 1e-5 < product
+
+    flags[1].fp32_precision, w = "tf32", w.requires_grad_()
+    (exact,) = torch.autograd.grad(F.conv2d(x.double(), w.double()).square().sum(), w)
+    for convolve in (tw.conv2d, compiled(lambda x, w: tw.conv2d(x, w))):
+        assert error(torch.autograd.grad(convolve(x, w).square().sum(), w)[0], exact) < 2e-5
+
+
+@pytest.mark.gpu
+def test_a_capture_that_fails_falls_back_to_launching(monkeypatch):
+    from tilewright.runtime.cuda import driver
+    from tilewright.runtime.executable import Executable
+
+    def interrupted(*arguments):
+        if torch.cuda.is_current_stream_capturing():
+            driver.api().cuCtxSynchronize()
+        return run(*arguments)
+
+    run, x = Executable.run, torch.randn(64, 64, device="cuda")
+    monkeypatch.setattr(Executable, "run", interrupted)
+    ours, expected = frozen(lambda x: (x @ x).softmax(0) @ x), (x @ x).softmax(0) @ x
+    for _ in range(12):
+        torch.testing.assert_close(ours(x), expected, rtol=1e-3, atol=1e-3)
+    torch.rand(1, device="cuda")
+    torch.cuda.empty_cache()
