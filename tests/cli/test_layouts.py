@@ -56,3 +56,23 @@ def test_bad_input_exits_with_2_and_a_caret():
     result = run_python("-m", "tilewright", "layout", "(2,4):(1;2)")
     assert result.returncode == 2
     assert result.stderr.endswith("  (2,4):(1;2)\n          ^\n")
+
+
+@pytest.mark.parametrize("offsets", ["[0, 1, 8, 9]", "0 1 8 9\n", "0,1,8,9"])
+def test_layout_takes_a_list_of_offsets(offsets):
+    assert json.loads(printed("layout", offsets, "--json"))["layout"] == "(2,2):(1,8)"
+
+
+def test_copy_reports_on_a_tile_that_the_text_names():
+    text = """auto copy = make_tiled_copy_A(Copy_Atom<SM75_U32x4_LDSM_N, half_t>{},
+                                            make_tiled_mma(SM80_16x8x16_F32F16F16F32_TN{}));
+              using Smem = Layout<Shape<_16,_64>, Stride<_64,_1>>;"""
+    report = json.loads(printed("copy", text, "--tile", "Smem", "--json"))
+    assert (report["vector_bytes"], report["conflict_ways"], report["swizzle"]) == (16, 8, "Sw<3,3,3>")
+    assert "Destination" in printed("copy", report["cpp"])
+
+
+def test_copy_shows_what_a_permutation_gains():
+    call = json.loads(printed("mma", "SM80_16x8x16_F32F16F16F32_TN", "--contiguous", "N=32", "--json"))["cpp"]
+    report = json.loads(printed("copy", call, "--operand", "C", "--memory", "global", "--json"))
+    assert (report["unpermuted"]["vector_bytes"], report["vector_bytes"]) == (4, 16)

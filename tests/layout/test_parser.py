@@ -129,6 +129,10 @@ def test_any_name_takes_any_arguments_or_refuses():
         "SM70_8x8x4_F32F16F16F32_NT",
         "smem_ptr[16b](unset)",
         "((2,2),3)",
+        "half_t",
+        "SM75_U32x4_LDSM_N",
+        "Copy_Atom<DefaultCopy, float>",
+        "make_tiled_copy(Copy_Atom<DefaultCopy, float>, (2,2))",
         "make_tiled_mma(SM75_16x8x8_F32F16F16F32_TN)",
     ]
     accepted = 0
@@ -139,3 +143,83 @@ def test_any_name_takes_any_arguments_or_refuses():
         except tw.Error:
             continue
     assert accepted > 100
+
+
+TRAITS = """#include <cute/tensor.hpp>
+#define WARPS 4
+using namespace cute;
+namespace demo {
+template <typename T> struct Arch {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  using Atom = std::conditional_t<std::is_same_v<T, half_t>, SM80_16x8x16_F32F16F16F32_TN,
+                                  SM80_16x8x16_F32BF16BF16F32_TN>;
+#else
+  using Atom = SM75_16x8x8_F32F16F16F32_TN;
+#endif
+};
+template <int kHeadDim, typename T = cutlass::half_t, typename Base = Arch<T>>
+struct Traits : public Base {
+  static_assert(kHeadDim % 32 == 0, "whole pages");
+  static constexpr int kPage = kHeadDim % 64 == 0 ? 64 : (kHeadDim > 0 ? 32 : 0);
+  static constexpr int kVector = sizeof(uint128_t) / sizeof(T);
+  using Mma = TiledMMA<typename Base::Atom, Layout<Shape<Int<WARPS>, _1, _1>>>;
+  using Load = decltype(make_tiled_copy(Copy_Atom<SM80_CP_ASYNC_CACHEGLOBAL<uint128_t>, T>{},
+      make_layout(Shape<Int<size(Mma{}) * kVector / kPage>, Int<kPage / kVector>>{}, GenRowMajor{}),
+      Layout<Shape<_1, Int<kVector>>>{}));
+};
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (TRAITS + "demo::Traits<96>::kPage", "32"),
+        (TRAITS + "Traits<128>::Load::Tiler_MN", "(16, 64)"),
+        (TRAITS + "Traits<64, bfloat16_t>::Atom", "SM80_16x8x16_F32BF16BF16F32_TN"),
+        ("#define __CUDA_ARCH__ 750\n" + TRAITS + "Traits<64>::Atom", "SM75_16x8x8_F32F16F16F32_TN"),
+        ('auto a = Layout<_4>{}; print(a); print("\\n"); printf("%d", n);', "4:1"),
+        ("a = (2,4):(4,1); b = (4,2):(2,1); CUTE_STATIC_ASSERT_V(a == right_inverse(b));", "(4,2):(2,1)"),
+        ("auto M = int(m); auto dA = make_stride(ldA, _1{}); size<1,0>(Layout<Shape<_2,Shape<_3,_5>>>{})", "3"),
+        ("n = 3; (1 << n) + -7 % 4 + (n < 4) + !n", "6"),
+        ("tile_to_shape((2,2), (4,4), Step<_2,_1>{})", "((2,2),(2,2)):((1,8),(2,4))"),
+        ("size(make_tiled_mma(UniversalFMA<float>{}, Layout<Shape<_16,_8,_1>>{}))", "128"),
+        ("from_offsets([0, 1, 8, 9])", "(2,2):(1,8)"),
+    ],
+    ids=lambda text: text[-30:],
+)
+def test_cpp_as_people_write_it(text, expected):
+    assert str(evaluate(text)) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "a = (2,4):(4,1); CUTE_STATIC_ASSERT_V(a == right_inverse(a));",
+            r"== \(4,2\):\(2,1\) is false",
+        ),
+        (TRAITS + "Traits<40>::kPage", "whole pages"),
+        (TRAITS, "name what you want"),
+        (TRAITS + "Traits<>::kPage", "needs an argument for kHeadDim"),
+        ("auto M = int(m); auto a = make_layout(M); a", "unknown name 'm'"),
+        ("struct A { using B = A::B; }; A::B", "nested more than"),
+        ("#if 0\n4", "#endif"),
+    ],
+    ids=lambda text: text[-30:],
+)
+def test_cpp_that_is_refused(text, message):
+    with pytest.raises(tw.InputError, match=message):
+        evaluate(text)
+
+
+def test_a_closing_print_names_the_value():
+    assert TiledMMA.parse(CALL + "\nprint_latex(mma);") == TiledMMA.parse(CALL)
+
+
+def test_the_four_arguments_of_older_releases():
+    old = """TiledMMA<MMA_Atom<SM80_8x8x4_F64F64F64F64_TN>, Layout<Shape<_2,_2,_1>>, Layout<Shape<_2,_4,_1>>,
+                      Tile<Layout<Shape<_2,_16>, Stride<_16,_1>>, X, X>>"""
+    mma = TiledMMA.parse(old)
+    assert mma.tile_size == (32, 64, 4)
+    assert str(mma.permutation[0]) == "(16,2):(2,1)"

@@ -7,7 +7,8 @@ import pytest
 
 import tilewright as tw
 from tilewright import layout as algebra
-from tilewright.layout import Layout, TiledMMA, size
+from tilewright.layout import Layout, TiledCopy, TiledMMA, coalesce, cpp, size
+from tilewright.layout.parser import evaluate
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilewright.layout.core.LayoutWarning")
 
@@ -50,3 +51,23 @@ def test_tiled_mma(case):
         if mma.threads >= 32:
             layout = mma.thread_value_layout(operand, shape)
             assert [layout(thread, v) for v in range(size(layout[1]))] == [row + shape[0] * col for row, col in held]
+
+
+def matches(part, expected):
+    return part == (Layout.parse(expected[0]), expected[1])
+
+
+@pytest.mark.parametrize("case", recorded("cute-tiled-copy.jsonl"), ids=lambda case: case["cpp"].partition("(")[0])
+def test_tiled_copy(case):
+    copy = TiledCopy.parse(case["cpp"])
+    assert (copy.threads, copy.tiler) == (case["threads"], evaluate(case["tiler"]))
+    assert list(map(coalesce, copy.layout_TV.modes)) == list(map(coalesce, Layout.parse(case["layout_TV"]).modes))
+    assert (copy.layout_S, copy.layout_D) == (Layout.parse(case["layout_S"]), Layout.parse(case["layout_D"]))
+    assert matches(copy.partition_S(case["tensor"], case["thread"]), case["partition_S"])
+    assert matches(copy.partition_D(case["tensor"], case["thread"]), case["partition_D"])
+    assert TiledCopy.parse(cpp.tiled_copy_call(copy)) == copy
+
+
+@pytest.mark.parametrize("case", recorded("cute-local.jsonl"), ids=lambda case: case["cpp"].partition("(")[0])
+def test_local_tile_and_partition(case):
+    assert matches(evaluate(case["cpp"]), case["result"])

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tilewright.cli import bench, layouts, machines, padding, plans, run
+from tilewright.cli import bench, copies, layouts, machines, padding, plans, run
 from tilewright.cli.options import with_groups_spread
 from tilewright.errors import Error, InputError, PlanError
 
@@ -24,6 +24,7 @@ for command in (
     padding.pad,
     layouts.layout,
     layouts.mma,
+    copies.copy,
     machines.machines,
 ):
     app.command()(with_groups_spread(command))

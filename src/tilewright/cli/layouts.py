@@ -3,7 +3,7 @@
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from math import prod
 from pathlib import Path
@@ -17,6 +17,7 @@ from tilewright.dtypes import parse_dtype
 from tilewright.errors import InputError
 from tilewright.layout import (
     Layout,
+    TiledCopy,
     TiledMMA,
     bank_conflicts,
     contiguous_permutation,
@@ -29,12 +30,15 @@ from tilewright.layout import (
     size,
 )
 from tilewright.layout.atoms import atom_names
-from tilewright.layout.core import LayoutWarning, as_layout, integer
+from tilewright.layout.banks import Access
+from tilewright.layout.core import LayoutWarning, integer
 from tilewright.layout.mma import AXES
 from tilewright.layout.parser import MAX_CHARACTERS, evaluate
+from tilewright.layout.slices import as_slice
 from tilewright.layout.swizzle import SwizzledLayout
 
 _MARGIN = 15
+_OFFSETS = re.compile(r"\[?\s*0(?:(?:\s*,\s*-?|\s+)[0-9]{1,19})+[\s,]*\]?")  # no useful shape starts with 0
 _MAX_LISTED = 512  # accumulators a thread; no GPU has registers for more
 
 Svg = Annotated[Path | None, Option("--svg", metavar="FILE", help="Draw to an SVG file.")]
@@ -42,18 +46,18 @@ Latex = Annotated[Path | None, Option("--latex", metavar="FILE", help="Draw to a
 Picture = Annotated[bool, Option(help="Draw in the terminal.")]
 
 
-def _text(argument: str) -> str:
+def pasted_text(argument: str) -> str:
     return sys.stdin.buffer.read(4 * MAX_CHARACTERS + 4).decode(errors="replace") if argument == "-" else argument
 
 
 @contextmanager
-def _collected_warnings() -> Iterator[list[warnings.WarningMessage]]:
+def collected_warnings() -> Iterator[list[warnings.WarningMessage]]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", LayoutWarning)
         yield caught
 
 
-def _present(
+def present(
     report: dict[str, Any],
     doubts: list[str],
     draw: Callable[[], list[grids.Diagram]],
@@ -69,6 +73,8 @@ def _present(
         o.print_json(report | {"warnings": doubts})
         return
     for key, value in report.items():
+        if isinstance(value, dict):
+            value = "\n".join(f"{name.replace('_', ' ').ljust(_MARGIN)}{each}" for name, each in value.items())
         label, entries = key.replace("_", " ").replace("cpp", "C++"), value if isinstance(value, list) else [value]
         text = ", ".join("_" if each is None else str(each) for each in entries)
         print(label.ljust(_MARGIN) + text.replace("\n", "\n" + " " * _MARGIN))
@@ -84,7 +90,7 @@ def _present(
         print("\n" + grids.to_text(figures, coloured, console.width if console.is_terminal else sys.maxsize))
 
 
-def _bank_report(tile: Layout | SwizzledLayout, element_bytes: int, accesses: list[str]) -> dict[str, Any]:
+def bank_report(tile: Layout | SwizzledLayout, element_bytes: int, accesses: Sequence[Access]) -> dict[str, Any]:
     report: dict[str, Any] = {"conflict_ways": bank_conflicts(tile, element_bytes, *accesses)}
     if report["conflict_ways"] > 1:
         plain = tile.layout if isinstance(tile, SwizzledLayout) else tile
@@ -97,11 +103,11 @@ def _bank_report(tile: Layout | SwizzledLayout, element_bytes: int, accesses: li
 
 def layout(
     expression: Annotated[
-        str, Argument(metavar="EXPR", help="A layout, pasted C++ or an expression in the algebra; - reads stdin.")
+        str, Argument(metavar="EXPR", help="A layout, its offsets, pasted C++ or the algebra; - reads stdin.")
     ],
     accesses: Annotated[
         list[str] | None,
-        Option("--access", help="Count bank conflicts under ldmatrix, copy, column or a (thread, value) layout."),
+        Option("--access", help="Count bank conflicts under ldmatrix, copy, column, a TiledCopy or a layout."),
     ] = None,
     dtype: Annotated[str, Option("--dtype", help="The elements that --access moves.")] = "bf16",
     svg: Svg = None,
@@ -110,19 +116,25 @@ def layout(
     as_json: o.Json = False,
 ) -> None:
     """Evaluate a layout expression, and draw it."""
-    with _collected_warnings() as caught:
-        value = evaluate(_text(expression))
+    with collected_warnings() as caught:
+        text = pasted_text(expression)
+        is_offsets = _OFFSETS.fullmatch(text.strip())
+        value = Layout.from_offsets(map(int, re.findall(r"-?\d+", text))) if is_offsets else evaluate(text)
+    if isinstance(value, TiledCopy):
+        raise InputError("that is a TiledCopy; give it to `tilewright copy`")
     if isinstance(value, TiledMMA):
         raise InputError("that is a TiledMMA; give it to `tilewright mma`")
     if isinstance(value, int):
         o.print_json({"value": value} if as_json else value)
         return
-    found = value if isinstance(value, SwizzledLayout) else as_layout(value)
+    found, offset = as_slice(value)
     report = {"layout": str(found), "size": size(found), "cosize": cosize(found), "cpp": cpp.layout_type(found)}
+    if offset:
+        report["offset"] = offset
     if accesses:
-        report |= _bank_report(found, parse_dtype(dtype).itemsize, accesses)
+        report |= bank_report(found, parse_dtype(dtype).itemsize, accesses)
     doubts = [str(each.message) for each in caught]
-    _present(report, doubts, lambda: pictures.layout_figures(found), (svg, latex), picture, as_json)
+    present(report, doubts, lambda: pictures.layout_figures(found), (svg, latex), picture, as_json)
 
 
 def _on_axis(setting: str) -> tuple[int, str] | None:
@@ -202,11 +214,11 @@ def mma(
         return
     if atom is None:
         raise InputError("give an ATOM such as SM80_16x8x16_F32F16F16F32_TN; --list shows them all")
-    with _collected_warnings():  # only the doubts about the final permutation matter
-        tiled = TiledMMA.parse(_text(atom))
+    with collected_warnings():  # only the doubts about the final permutation matter
+        tiled = TiledMMA.parse(pasted_text(atom))
         tiled = TiledMMA(tiled.atom, atom_layout or tiled.atom_layout, tiled.permutation)
         if val_layout:
             tiled = TiledMMA.from_val_layout(tiled.atom, tiled.atom_layout, val_layout)
         tiled = _with_permutations(tiled, permutation or [], gather or [], contiguous or [])
         report = _mma_report(tiled, thread)
-        _present(report, tiled.doubts, lambda: pictures.mma_figures(tiled), (svg, latex), picture, as_json)
+        present(report, tiled.doubts, lambda: pictures.mma_figures(tiled), (svg, latex), picture, as_json)

@@ -27,8 +27,16 @@ class Atom:
     b: Layout
     c: Layout
 
+    def reads_shared_memory(self, operand: str) -> bool:
+        lanes = getattr(self, operand.lower())[0]
+        return bool(lanes.stride == 0 and lanes.shape != 1)
+
     def __str__(self) -> str:
         return self.name
+
+
+_ONE = Layout((1, 1))
+UNIVERSAL_FMA = Atom("UniversalFMA", (1, 1, 1), Layout(1), _ONE, _ONE, _ONE)
 
 
 def _lane_value(lanes: list[Leaf], values: list[Leaf]) -> Layout:
@@ -104,7 +112,7 @@ def _catalog() -> dict[str, int]:
 
 
 def atom_names() -> list[str]:
-    return list(_catalog())
+    return [*_catalog(), UNIVERSAL_FMA.name]
 
 
 def _canonical(name: str) -> str:
@@ -114,13 +122,15 @@ def _canonical(name: str) -> str:
 
 def is_atom_name(name: str) -> bool:
     """Whether `name` is meant as an atom, known or not."""
-    return bool(re.match(r"(?i)SM\d+_|(V_)?MFMA", name))
+    return bool(re.match(r"(?i)SM\d+_|(V_)?MFMA|UniversalFMA$", name))
 
 
 @cache
 def find_atom(name: str) -> Atom:
     """The atom with this CuTe name, or AMD's name for an MFMA instruction."""
     key = _canonical(name)
+    if key == UNIVERSAL_FMA.name.upper():
+        return UNIVERSAL_FMA
     if key not in _catalog():
         close = get_close_matches(key[:64], _catalog(), n=1) or ["SM80_16x8x16_F32F16F16F32_TN"]
         raise InputError(f"unknown atom {name!r}; try {close[0]}, or list them with `tilewright mma --list`")

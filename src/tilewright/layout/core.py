@@ -34,6 +34,18 @@ def read(value: Any) -> Any:
 
 
 @singledispatch
+def read_all(value: Any) -> list[Any]:
+    """The value of each statement in a text."""
+    return [value]
+
+
+def read_last(text: Any, *kinds: type) -> Any:
+    """The last value in `text` that is of one of these kinds, or else its last value."""
+    values = read_all(text)
+    return next((value for value in reversed(values) if isinstance(value, kinds)), values[-1])
+
+
+@singledispatch
 def notebook_svg(value: Any) -> str | None:
     """None makes a notebook show the value's text."""
     return None

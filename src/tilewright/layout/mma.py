@@ -27,6 +27,7 @@ from tilewright.layout.core import (
     offset_of,
     padded,
     read,
+    read_last,
     round_up,
     show,
 )
@@ -103,8 +104,8 @@ class TiledMMA:
 
     @staticmethod
     def parse(text: str) -> TiledMMA:
-        """Reads a `make_tiled_mma(...)` call, a `TiledMMA<...>` type, or an atom's name."""
-        value = read(text)
+        """Reads the last `make_tiled_mma(...)` call or `TiledMMA<...>` type in `text`, or an atom's name."""
+        value = read_last(text, TiledMMA)
         return value if isinstance(value, TiledMMA) else TiledMMA(value)
 
     @staticmethod

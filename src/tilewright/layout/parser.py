@@ -1,216 +1,212 @@
 """Reads what people paste: CuTe's notation, its printed output, and its C++. Nothing is ever run as code.
 
-program    = statement {";" statement}
-statement  = [{word} word "="] expression
-expression = layout ["o" expression]
-layout     = sum [":" sum]
-sum        = integer arithmetic on terms
-term       = integer | "(" list ")" | "[" list "]" | "<" list ">" | word ["<" list ">"] ["(" list ")" | "{" list "}"]
+statement = [{word} word "="] expression ";" | expression word ";" | assertion | print | struct | namespace | directive
 """
 
 from __future__ import annotations
 
-import operator
-import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections import ChainMap
+from collections.abc import MutableMapping
+from functools import partial
+from typing import Any
+from warnings import warn
 
 from tilewright.errors import InputError
-from tilewright.layout import vocabulary
-from tilewright.layout.core import MAX_DEPTH, Layout, integer, quotient, read
-from tilewright.layout.swizzle import SwizzledLayout
+from tilewright.layout.core import LayoutWarning, read, read_all
+from tilewright.layout.expressions import ExpressionParser, Template
+from tilewright.layout.tokens import Token, pointing
+from tilewright.layout.vocabulary import Struct, Tag, UnknownName, number, ungrouped
 
-MAX_CHARACTERS = 20_000
-MAX_LEAVES = 100
-MAX_INTEGER = 2**64
-
-_TOKEN = re.compile(
-    r"""(?P<skip>  [\s\ufeff\u200b`]+ | //[^\n]* | /\*.*?\*/ | \\\r?\n | (?:::\s*)(?=[A-Za-z]) )
-      | (?P<integer> (?:_-?|_m)?[0-9]+ )
-      | (?P<mark>    o(?![A-Za-z]|_[A-Za-z]) | /(?!\*) | [-+*()\[\]<>{}:,;=∘] )
-      | (?P<pointer> smem_ptr\s*\[\s*[0-9]{1,3}b\s*\]\s*\(\w*\) )
-      | (?P<scope>   [A-Za-z]\w*\s*::\s*(?=[A-Za-z_]) )
-      | (?P<word>    [A-Za-z_]\w* )""",
-    re.VERBOSE | re.DOTALL,
-)
-_CLOSERS = {"(": ")", "[": "]", "<": ">", "{": "}"}
-_OPERATORS: tuple[dict[str, Callable[[int, int], int]], ...] = (
-    {"+": operator.add, "-": operator.sub},
-    {"*": operator.mul, "/": quotient},
-)
+MAX_CHARACTERS = 50_000
+_MACROS = {"__CUDA_ARCH__": 800}  # the first with cp.async; #define it to take other branches
+_ASSERTIONS = ("static_assert", "assert", "CUTE_STATIC_ASSERT", "CUTE_STATIC_ASSERT_V")
+_PRINTS = ("print", "print_latex", "print_layout", "print_svg", "print_tensor")
+_CONDITIONALS = ("#if", "#ifdef", "#ifndef")
 
 
-class Token(NamedTuple):
-    kind: str
-    text: str
-    at: int
-
-
-def _pointing(text: str, at: int, problem: str) -> InputError:
-    """The problem, the line it is on, and a caret under the character."""
-    start = text.rfind("\n", 0, at) + 1
-    line, column = text[start:].partition("\n")[0], at - start
-    left = max(0, column - 60)
-    excerpt = "".join(c if c.isprintable() else " " for c in line[left : column + 40])
-    where = f"line {text.count(chr(10), 0, at) + 1}, column" if "\n" in text.rstrip() else "character"
-    return InputError(f"{problem}, at {where} {column + 1}:\n  {excerpt}\n  {' ' * (column - left)}^")
-
-
-def _tokens(text: str) -> list[Token]:
-    tokens, at = [], 0
-    while at < len(text):
-        if not (match := _TOKEN.match(text, at)):
-            problem = "this comment is never closed" if text.startswith("/*", at) else f"unexpected {text[at]!r}"
-            raise _pointing(text, at, problem)
-        if match.lastgroup not in ("skip", "scope"):
-            tokens.append(Token(str(match.lastgroup), match[0], at))
-        at = match.end()
-    return [*tokens, Token("end", "", len(text.rstrip()))]
-
-
-def _count_leaves(value: Any, depth: int = 0) -> int:
-    """Also holds a value to the limits, which names for other values could otherwise get around."""
-    if depth > MAX_DEPTH:
-        raise InputError(f"nested more than {MAX_DEPTH} deep")
-    if isinstance(value, SwizzledLayout):
-        value = value.layout
-    if isinstance(value, Layout):
-        return max(_count_leaves(value.shape, depth), _count_leaves(value.stride, depth))
-    if isinstance(value, int) and abs(value) > MAX_INTEGER:
-        raise InputError("integers may not exceed 2^64")
-    count = max(1, sum(_count_leaves(entry, depth + 1) for entry in value)) if isinstance(value, tuple) else 1
-    if count > MAX_LEAVES:
-        raise InputError(f"more than {MAX_LEAVES} entries")
-    return count
-
-
-class _Parser:
+class _Parser(ExpressionParser):
     def __init__(self, text: str) -> None:
-        self.text, self.tokens = text, _tokens(text)
-        self.position = self.depth = 0
-        self.names: dict[str, Any] = {}
+        super().__init__(text)
+        self.names.update(_MACROS)
+        self.values: list[Any] = []  # of each statement that has one, or the reason why it is not known
 
-    @property
-    def token(self) -> Token:
-        return self.tokens[self.position]
+    def program(self) -> list[Any]:
+        while self.token.kind != "end":
+            self.statement()
+        if not self.values:
+            raise self.expected("a number, a tuple or a name")
+        if isinstance(last := self.values[-1], UnknownName):
+            raise last
+        return self.values
 
-    def take(self, *texts: str) -> Token | None:
-        if (token := self.token).text not in texts:
-            return None
-        self.position += 1
-        return token
-
-    def expected(self, what: str) -> InputError:
-        found = "the end" if self.token.kind == "end" else repr(self.token.text[:40])
-        return _pointing(self.text, self.token.at, f"expected {what} but found {found}")
-
-    def build(self, token: Token, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Calls `function`, and blames `token` if it refuses."""
-        try:
-            _count_leaves(value := function(*arguments))
-        except InputError as reason:
-            raise _pointing(self.text, token.at, str(reason)) from None
-        return value
-
-    def program(self) -> Any:
-        while True:
-            value = self.statement()
-            ended = self.take(";")
-            if self.token.kind == "end":
-                return value
-            if not ended:
+    def statement(self) -> None:
+        if self.take(";", "}"):  # a brace here ends a namespace
+            return
+        if self.token.kind == "directive":
+            self.directive()
+        elif self.take("namespace"):
+            self.skip_to("{", ";")
+            self.take("{")
+        elif self.token.text in ("template", "struct"):
+            self.struct()
+        else:
+            self.simple_statement()
+            if not self.take(";") and self.token.kind != "end":
                 raise self.expected("the end")
 
-    def statement(self) -> Any:
-        end = self.position
-        while self.tokens[end].kind == "word":
-            end += 1
-        if end == self.position or self.tokens[end].text != "=":
-            self.take("return")
-            return self.expression()
-        self.position = end + 1
-        value = self.names[self.tokens[end - 1].text] = self.expression()
-        return value
+    def ahead(self, *texts: str) -> int:
+        """The position of the next of `texts`, or of the end."""
+        last = len(self.tokens) - 1
+        return next((at for at in range(self.position, last) if self.tokens[at].text in texts), last)
 
-    def expression(self) -> Any:
-        value, pending = self.layout(), []
-        while mark := self.take("o", "∘"):
-            pending.append((mark, value))
-            value = self.layout()
-        for mark, outer in reversed(pending):
-            value = self.build(mark, vocabulary.compose, outer, value)
-        if isinstance(value, vocabulary.Shifted):
-            raise _pointing(self.text, pending[0][0].at, "an offset must follow a swizzle, as in Sw<3,3,3> o 0 o 8:1")
-        return value
+    def skip_to(self, *texts: str) -> None:
+        self.position = self.ahead(*texts)
 
-    def layout(self) -> Any:
-        shape = self.arithmetic()
-        if not self.take(":"):
-            return shape
-        return self.build(self.token, vocabulary.make_layout, shape, self.arithmetic())
-
-    def arithmetic(self, level: int = 0) -> Any:
-        if level == len(_OPERATORS):
-            minus = self.take("-")
-            return self.build(minus, _calculate, operator.sub, 0, self.term()) if minus else self.term()
-        value = self.arithmetic(level + 1)
-        while mark := self.take(*_OPERATORS[level]):
-            value = self.build(mark, _calculate, _OPERATORS[level][mark.text], value, self.arithmetic(level + 1))
-        return value
-
-    def bracketed(self, *openers: str) -> tuple[Any, ...] | None:
-        if not (opener := self.take(*openers)):
-            return None
-        self.depth += 1
-        if self.depth > MAX_DEPTH:
-            raise _pointing(self.text, opener.at, f"nested more than {MAX_DEPTH} deep")
-        entries, closer = [], _CLOSERS[opener.text]
-        while not self.take(closer):
-            entries.append(self.expression())
-            if not self.take(",") and self.token.text != closer:
-                raise self.expected(f"',' or {closer!r}")
-        self.depth -= 1
-        return tuple(entries)
-
-    def term(self) -> Any:
-        token = self.token
-        if (entries := self.bracketed("(", "[", "<")) is not None:
-            if not entries:
-                raise _pointing(self.text, token.at, "these brackets are empty")
-            return self.build(token, tuple, entries)
-        if token.kind in ("mark", "end"):
-            raise self.expected("a number, a tuple or a name")
-        self.position += 1
-        if token.kind == "pointer":
-            return vocabulary.SmemPointer(int(re.findall("[0-9]+", token.text)[0]))
-        if token.kind == "integer":
-            self.bracketed("{")
-            # More digits than these are over the limit anyway, and slow to convert.
-            return self.build(token, int, token.text.lstrip("_").replace("m", "-")[:100])
-        template, call = self.bracketed("<"), self.bracketed("(", "{")
-        if token.text in self.names:
-            value = self.names[token.text]
-        elif template is None:
-            return self.build(token, vocabulary.apply, token.text, call or ())
+    def simple_statement(self) -> None:
+        equals = self.ahead("=", ";")
+        if token := self.take(*_ASSERTIONS):
+            self.assertion(token)
+        elif self.take(*_PRINTS):
+            self.values += [value for value in (self.bracketed("(") or ())[:1] if not isinstance(value, Tag)]
+        elif self.tokens[equals].text == "=" and equals > self.position and self.tokens[equals - 1].kind == "word":
+            is_number = self.token.text in ("int", "bool", "unsigned", "size_t", "int64_t", "uint32_t")
+            self.position = equals + 1
+            self.define(self.tokens[equals - 1], is_number)
+        elif self.take("using", "printf"):
+            self.skip_to(";")
         else:
-            value = self.build(token, vocabulary.apply, token.text, template)
-        if call:
-            return self.build(token, vocabulary.index, value, call)
-        return value
+            self.take("return", "typedef")
+            self.values.append(self.expression())
+            if self.token.kind == "word" and self.tokens[self.position + 1].text in (";", "{"):
+                self.names[self.word().text] = self.values[-1]
+                self.bracketed("{")
+
+    def define(self, name: Token, is_number: bool) -> None:
+        """Kernels mix run-time sizes with their layouts, so an unknown name is an error only where it is needed."""
+        try:
+            value = ungrouped(self.expression()) if is_number else self.expression()
+        except UnknownName as reason:
+            value = reason
+            self.skip_to(";")
+        self.names[name.text] = value
+        self.values.append(value)
+
+    def assertion(self, token: Token) -> None:
+        self.last_comparison = ""
+        try:
+            condition, *message = self.bracketed("(") or [None]
+        except UnknownName as reason:
+            warn(f"an assertion was not checked: {reason}", LayoutWarning, stacklevel=2)
+            self.skip_to(";")
+            return
+        if not self.build(token, number, condition):
+            facts = [f"{self.last_comparison} is false"] if self.last_comparison else []
+            raise self.error(token, ": ".join(["this assertion fails", *facts, *map(str, message)]))
+
+    def directive(self) -> None:
+        token = self.token
+        self.position += 1
+        if token.text == "#define":
+            name = self.word()
+            self.names[name.text] = 1
+            if self.token.text not in (";", ""):
+                self.define(name, is_number=True)
+        elif token.text in _CONDITIONALS:
+            while not self.holds(token):
+                token = self.skip_branch("#elif", "#else", "#endif")
+        elif token.text in ("#elif", "#else"):  # an earlier branch was taken
+            self.skip_branch("#endif")
+        elif token.text != "#endif":
+            raise self.error(token, f"{token.text} is not understood; remove this line")
+
+    def holds(self, directive: Token) -> bool:
+        if directive.text in ("#else", "#endif"):
+            return True
+        if directive.text in ("#ifdef", "#ifndef"):
+            return (self.word().text in self.names) == (directive.text == "#ifdef")
+        self.in_condition = True
+        condition, self.in_condition = self.expression(), False
+        return bool(self.build(directive, number, condition))
+
+    def skip_branch(self, *ends: str) -> Token:
+        depth = 0
+        while (token := self.token).kind != "end":
+            self.position += 1
+            if depth == 0 and token.text in ends:
+                return token
+            depth += (token.text in _CONDITIONALS) - (token.text == "#endif")
+        raise self.expected("#endif")
+
+    def struct(self) -> None:
+        """Notes where the struct is. It is read each time that it is given arguments."""
+        start, scope = self.position, self.names
+        self.skip_to("struct", "{")
+        self.require("struct")
+        name = self.word()
+        self.skip_to("{")
+        self.require("{")
+        depth = 1
+        while depth:
+            if self.token.kind == "end":
+                raise self.expected("'}'")
+            depth += (self.token.text == "{") - (self.token.text == "}")
+            self.position += 1
+        self.names[name.text] = Template(partial(self.instantiate, start, scope))
+        hint = f"name what you want of this struct on a last line, as in `{name.text}<...>::member`"
+        self.values.append(UnknownName(pointing(self.text, name.at, hint)))
+
+    def instantiate(self, start: int, scope: MutableMapping[str, Any], arguments: tuple[Any, ...]) -> Struct:
+        caller, use = (self.position, self.names, self.values), self.tokens[self.position - 1]
+        members: dict[str, Any] = {}
+        self.position, self.names, self.values = start, ChainMap(members, scope), []
+        try:
+            if (count := self.parameters(use, arguments) if self.take("template") else 0) < len(arguments):
+                raise self.error(use, f"this struct takes {count} arguments, not {len(arguments)}")
+            self.require("struct")
+            name = self.word()
+            if colon := self.take(":"):
+                self.take("public")
+                with self.inside(colon, "{"):
+                    if isinstance(base := self.term(), Struct):
+                        members.update(base.members | members)
+            self.require("{")
+            while not self.take("}"):
+                if self.token.kind == "end":
+                    raise self.expected("'}'")
+                self.statement()
+            return Struct(name.text, members)
+        finally:
+            self.position, self.names, self.values = caller
+
+    def parameters(self, use: Token, arguments: tuple[Any, ...]) -> int:
+        """Gives each of a template's parameters its argument or its default, and counts them."""
+        opener, count = self.token, 0
+        self.require("<")
+        with self.inside(opener, ">"):
+            while not self.take(">"):
+                name = self.word()
+                while self.token.kind == "word":
+                    name = self.word()
+                has_default = self.take("=")
+                default = self.expression() if has_default else None
+                if count >= len(arguments) and not has_default:
+                    raise self.error(use, f"this struct needs an argument for {name.text}")
+                self.names[name.text] = arguments[count] if count < len(arguments) else default
+                self.take(",")
+                count += 1
+        return count
 
 
-def _calculate(operation: Callable[[int, int], int], *operands: Any) -> int:
-    left, right = (integer(x[0] if isinstance(x, tuple) and len(x) == 1 else x, "an operand") for x in operands)
-    if not right and operation is quotient:
-        raise InputError("division by zero")
-    return operation(left, right)
-
-
-@read.register(str)
-def evaluate(text: str) -> Any:
-    """The value of the last statement: an integer, tuple, layout, swizzle, atom or TiledMMA, or None for `_`."""
+@read_all.register(str)
+def _values(text: str) -> list[Any]:
     if not isinstance(text, str):
         raise InputError(f"expected text such as '(4,2):(1,4)', not {type(text).__name__}")
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"the expression has {len(text)} characters; the limit is {MAX_CHARACTERS}")
     return _Parser(text).program()
+
+
+@read.register(str)
+def evaluate(text: str) -> Any:
+    """The value of the last statement: a number, a tuple, one of this package's values, or None for `_`."""
+    return _values(text)[-1]

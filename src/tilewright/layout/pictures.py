@@ -1,15 +1,17 @@
-"""Layouts and TiledMMAs as grids of cells."""
+"""Layouts, TiledMMAs and TiledCopies as grids of cells."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 
 from tilewright.errors import InputError
 from tilewright.layout.algebra import size
 from tilewright.layout.core import Layout, notebook_svg
 from tilewright.layout.grids import GREY, PALETTE, Cell, Diagram, Grid, to_svg
-from tilewright.layout.mma import AXES, OPERAND_AXES, TiledMMA
+from tilewright.layout.mma import AXES, MAX_VALUES, OPERAND_AXES, TiledMMA
 from tilewright.layout.swizzle import SwizzledLayout
+from tilewright.layout.tiled_copy import TiledCopy
 
 MAX_SIDE, MAX_CELLS = 256, 16384
 
@@ -39,7 +41,7 @@ def _operand_grid(mma: TiledMMA, operand: str, extents: Sequence[int]) -> Grid:
     rows, columns = shape = mma.whole_tiles(operand, (extents[first], extents[second]))
     _check_readable(operand, rows, columns)
     owners: dict[tuple[int, int], Cell] = {}
-    in_shared_memory = getattr(mma.atom, operand.lower())[0].stride == 0
+    in_shared_memory = mma.atom.reads_shared_memory(operand)
     starts, seen = mma.unpermuted(operand, rows, columns)[0], set()
     for thread, slot in () if in_shared_memory else mma.thread_slots.items():
         if (start := starts(slot)) not in seen:
@@ -67,9 +69,33 @@ def mma_figures(mma: TiledMMA) -> list[Diagram]:
     return [Diagram("Before the permutation", before), Diagram("After the permutation", after)]
 
 
+def _copy_grid(title: str, held: Layout, rows: int, columns: int) -> Grid:
+    owners: dict[int, Cell] = {}
+    for thread, offsets in enumerate(held.offsets().reshape(-1, size(held[0])).T.tolist()):
+        for value, offset in enumerate(offsets):
+            owners.setdefault(offset, Cell((f"T{thread}", f"V{value}"), PALETTE[thread % 8]))
+    cells = [owners.get(offset, Cell(("-",), GREY)) for offset in range(rows * columns)]
+    return Grid(title, [cells[row::rows] for row in range(rows)])
+
+
+def copy_figures(copy: TiledCopy) -> list[Diagram]:
+    """Who reads each element and, if that differs, who receives it."""
+    rows, columns = copy.tiler[0], prod(copy.tiler[1:])
+    _check_readable("the copy's tile", rows, columns)
+    if size(copy.layout_TV) > MAX_VALUES:
+        raise InputError(f"{copy.layout_TV} has too many values to draw; the limit is {MAX_VALUES}")
+    if copy.layout_S == copy.layout_D:
+        return [Diagram(str(copy.atom), [(0, 0, _copy_grid("Source and destination", copy.layout_S, rows, columns))])]
+    source = _copy_grid("Source", copy.layout_S, rows, columns)
+    destination = _copy_grid("Destination", copy.layout_D, rows, columns)
+    return [Diagram(str(copy.atom), [(0, 0, source), (0, columns + 2, destination)])]
+
+
 @notebook_svg.register
-def _notebook_svg(value: Layout | SwizzledLayout | TiledMMA) -> str | None:
+def _notebook_svg(value: Layout | SwizzledLayout | TiledMMA | TiledCopy) -> str | None:
     try:
+        if isinstance(value, TiledCopy):
+            return to_svg(copy_figures(value))
         return to_svg(mma_figures(value) if isinstance(value, TiledMMA) else layout_figures(value))
     except InputError:  # it is too large to draw
         return None

@@ -128,7 +128,19 @@ def _mode_sizes(shape: IntTuple) -> list[int]:
     return [prod(flatten(mode)) for mode in branches(shape)]
 
 
-def _tile_to_shape(block: Layout, shape: Any) -> Layout:
+def ordered_layout(shape: IntTuple, order: IntTuple) -> Layout:
+    """The compact layout whose modes run fastest first in `order`."""
+    modes, ranks = as_layout(shape).modes, flatten(int_tuple(order, "the order"))
+    if len(ranks) != len(modes):
+        raise InputError(f"order {show(order)} must have one entry for each mode of {show(shape)}")
+    placed, step = {}, 1
+    for i in sorted(range(len(modes)), key=ranks.__getitem__):
+        placed[i] = composition(Layout(1, step), Layout(modes[i].shape))
+        step *= size(modes[i])
+    return concatenate(*(placed[i] for i in range(len(modes))))
+
+
+def _tile_to_shape(block: Layout, shape: Any, order: IntTuple | None) -> Layout:
     shape = as_layout(shape).shape if isinstance(shape, str) else int_tuple(shape, "the shape")
     extents = _mode_sizes(shape)
     if rank(block) > len(extents):
@@ -139,9 +151,10 @@ def _tile_to_shape(block: Layout, shape: Any) -> Layout:
         if not part or extent % part:
             raise InputError(f"{block} cannot fill {show(shape)}: {extent} must be a multiple of {part}")
         counts.append(extent // part)
-    return _interleave(block, Layout(counts), raked=False)
+    copies = Layout(counts) if order is None else ordered_layout(tuple(counts), order)
+    return _interleave(block, copies, raked=False)
 
 
-def tile_to_shape(block: AnyLayout, shape: IntTuple | str) -> AnyLayout:
-    """Copies of `block`, in column-major order, that fill `shape`."""
-    return under_swizzle(_tile_to_shape, block, shape)
+def tile_to_shape(block: AnyLayout, shape: IntTuple | str, order: IntTuple | None = None) -> AnyLayout:
+    """Copies of `block` that fill `shape`: column-major, or with the modes running fastest first in `order`."""
+    return under_swizzle(_tile_to_shape, block, shape, order)
