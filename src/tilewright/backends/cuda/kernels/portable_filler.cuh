@@ -9,8 +9,8 @@ constexpr int PIECE = 16 / sizeof(Input);
 DEVICE u32 displaced(u32 own, u32 constant) { return (own ^ constant % 128) + constant / 128 * 128; }
 
 template <class Tile> struct Lines {
-  static constexpr int COUNT = Tile::K_MAJOR ? Tile::ROWS : BLOCK_K, PIECES = Tile::ROWS * BLOCK_K / COUNT / PIECE;
-  static constexpr int AT_ONCE = THREADS / PIECES, COPIES = (COUNT + AT_ONCE - 1) / AT_ONCE;
+  static constexpr int COUNT = Tile::K_MAJOR ? Tile::ROWS : BLOCK_K, AT_ONCE = Tile::LINES_AT_ONCE;
+  static constexpr int PIECES = THREADS / AT_ONCE, COPIES = (COUNT + AT_ONCE - 1) / AT_ONCE;
   const int line = threadIdx.x / PIECES, along = threadIdx.x % PIECES * PIECE;
   const Input* next;
   int lines_left, wanted;

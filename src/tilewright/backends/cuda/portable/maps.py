@@ -9,7 +9,9 @@ from tilewright.backends.cuda.index_maps import coordinate_maps
 from tilewright.backends.cuda.instructions import MmaInstruction
 from tilewright.dtypes import DType
 from tilewright.layout import Layout, TiledMMA, composition, contiguous_permutation, find_swizzle, logical_product, size
+from tilewright.layout.copy_atoms import CopyAtom, Element, matrix_copy, unsigned, vector_copy
 from tilewright.layout.core import concatenate, from_leaves
+from tilewright.layout.tiled_copy import TiledCopy, row_copy
 from tilewright.tile.parts import Tile
 
 
@@ -26,6 +28,10 @@ class FragmentLoad:
     k_major: bool
 
     @property
+    def element(self) -> Element:
+        return unsigned(8 * self.dtype.itemsize)
+
+    @property
     def uses_ldmatrix(self) -> bool:
         return self.instruction.suits_ldmatrix(self.k_major)
 
@@ -34,17 +40,27 @@ class FragmentLoad:
         return self.instruction.fetch_registers(self.k_major)
 
     @cached_property
+    def fetch(self) -> TiledCopy:
+        """From a slice of the tile, one instruction deep, into the registers that the TiledMMA reads."""
+        if self.uses_ldmatrix:
+            operation = matrix_copy(self.fetch_registers, transposed=not self.k_major, stores=False)
+        else:
+            elements = self.fetch_registers * self.instruction.register_elements
+            operation = vector_copy("UniversalCopy", unsigned(elements * self.element.bits))
+        extents = self.rows, self.mma.atom.shape[2]
+        return TiledCopy(CopyAtom(operation, self.element), self.mma.thread_value_layout(self.name, extents), extents)
+
+    @cached_property
     def fetches(self) -> Layout:
         """(thread, fetch) to where, in a slice of the tile, that thread starts to read."""
-        threads, held = self.mma.threads, self.mma.thread_value_layout(self.name, (self.rows, self.mma.atom.shape[2]))
-        register = threads * self.instruction.register_elements
-        readers = Layout(threads, 1)
-        if self.uses_ldmatrix:
-            # Lane l names line l % 8 of register l / 8. Lane 4r holds row r's start, and lane c / 2 column c's.
-            lines = [(8, 4)] if self.k_major else [(2, threads), (4, 1)]
-            readers = from_leaves([*lines, (4, register), (threads // 32, 32)])
-        fetch = register * self.fetch_registers
-        return composition(held, concatenate(readers, Layout(size(held) // fetch, fetch)))
+        threads, values = self.fetch.layout_S.modes
+        return concatenate(threads, values[1])
+
+    @cached_property
+    def fill(self) -> TiledCopy:
+        """From global memory into the tile, 16 bytes at a time."""
+        atom = CopyAtom(vector_copy("SM80_CP_ASYNC_CACHEGLOBAL_ZFILL", unsigned(128)), self.element)
+        return row_copy(atom, (self.rows, self.depth), int(self.k_major), self.mma.threads)
 
     @cached_property
     def tile(self) -> Tile:
@@ -67,6 +83,7 @@ class FragmentLoad:
             ROWS=self.rows,
             BYTES=tile.nbytes,
             WHOLE_PIECES=whole_pieces,
+            LINES_AT_ONCE=self.fill.tiler[0 if self.k_major else 1],
             LDMATRIX=self.uses_ldmatrix,
             FETCHES=size(self.fetches[1]),
             FETCH_REGISTERS=self.fetch_registers,
