@@ -114,3 +114,46 @@ def test_padding_that_no_memory_holds_is_refused(array):
         tw.pad_rows(array, 2**50)
     with pytest.raises(tw.DeviceError, match="out of memory on cpu"):
         tw.pad_rows(array, 2**30)
+
+
+def test_a_large_matrix_vector_product_is_advised_by_the_cache_and_says_so():
+    advice = tw.advise_padding("1x4096x4096", machine="mi300x")
+    assert advice.pad_bytes == {"a": 0, "b": 128}
+    assert "inferred from the cache" in advice.explain()
+
+
+@pytest.mark.parametrize(
+    ("types", "dtype", "pads"),
+    [("_i8xi8xi32", None, [0, 0]), ("_f16xf8e4m3fnuzxf32", None, [128, 0]), ("", torch.float8_e4m3fn, [0, 0])],
+)
+def test_operands_of_one_byte(types, dtype, pads):
+    assert list(tw.advise_padding(f"512x512x768{types}", machine="mi300x", dtype=dtype).pad_bytes.values()) == pads
+    assert tw.advise_padding(f"512x512x1024{types}", machine="mi300x", dtype=dtype).pad_bytes == {"a": 128, "b": 128}
+
+
+def test_half_a_line_of_padding_straddles_lines():
+    record = json.loads(CliRunner().invoke(app, ["pad", "4864x4096x4096", "--machine", "mi300x", "--json"]).stdout)["b"]
+    assert record["rule"] == "crowded"
+    assert [list(trial.values()) for trial in record["trials"]] == [
+        [64, [24, 24, 24, 24], True],
+        [128, [16, 16, 16, 16], False],
+        [256, [32, 0, 32, 0], False],
+    ]
+
+
+def test_a_modules_weights_move_in_place_and_stay_tied():
+    module = torch.nn.Sequential(torch.nn.Embedding(128, 128), *(torch.nn.Linear(128, 128) for _ in range(5)))
+    table, same, transposed, alone, whole, part = module
+    same.weight, transposed.weight = table.weight, torch.nn.Parameter(table.weight.data.T)
+    part.register_buffer("top", whole.weight.data[:4])
+    ids, weight = torch.arange(8), alone.weight
+    expected = module(ids)
+    assert tw.pad_rows(module, machine="mi300x") is module
+    assert [layer.weight.stride() for layer in module[:5]] == [(160, 1), (160, 1), (1, 160), (160, 1), (128, 1)]
+    assert same.weight is table.weight and alone.weight is weight
+    assert transposed.weight.data_ptr() == table.weight.data_ptr() and part.top.data_ptr() == whole.weight.data_ptr()
+    torch.testing.assert_close(module(ids), expected)
+    module(ids).sum().backward()
+    torch.optim.SGD(module.parameters(), 0.1).step()
+    address = weight.data_ptr()
+    assert tw.pad_rows(module, machine="mi300x")[3].weight.data_ptr() == address

@@ -18,6 +18,11 @@ def is_model_path(workload: object) -> bool:
     return isinstance(workload, os.PathLike) or (isinstance(workload, str) and workload.lower().endswith(".onnx"))
 
 
+def require_onnx() -> None:
+    if not find_spec("onnx"):
+        raise InputError("ONNX models need the onnx package; install the extra with `pip install '.[onnx]'`")
+
+
 def compile(
     model: str | os.PathLike[str],
     *,
@@ -43,8 +48,7 @@ def compile(
     element = None if dtype is None else parse_dtype(dtype)
     if element not in (None, *FLOATS):
         raise InputError(f"dtype={dtype!r} must be one of {', '.join(FLOATS)}")
-    if not find_spec("onnx"):
-        raise InputError("ONNX models need the onnx package; install the extra with `pip install '.[onnx]'`")
+    require_onnx()
     from tilewright.api.model import Model
 
     return Model(Path(model), find_machine(machine), element, shapes or {}, overrides or {})

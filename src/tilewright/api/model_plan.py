@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 from tilewright.api.plan import Plan
 from tilewright.errors import InputError
 from tilewright.graph.nodes import Graph
-from tilewright.graph.padding import Padding, pad_rows
+from tilewright.graph.padding import Padding, pad_rows, weight_paddings
 from tilewright.graph.passes import optimise
 from tilewright.graph.program import GraphProgram, Target, schedule_graph
 from tilewright.hardware.machine import AmdGpu, Cpu, Gpu, Machine
-from tilewright.report.model import describe, explain_advice, explain_program, launches, padding_lines
+from tilewright.report.model import describe, explain_advice, explain_program, launches, padding_facts, padding_lines
 from tilewright.report.model_figures import program_figures
 from tilewright.report.page import page
 from tilewright.runtime.machines import backend_of
@@ -40,7 +40,7 @@ class ModelPlan(GraphPlan):
             raise InputError(f"models are planned for CPUs, GPUs and, from ONNX, Tenstorrent; not for {machine.name!r}")
         self._machine, self._scheduled = machine, None
         if isinstance(machine, AmdGpu):
-            self._paddings: Sequence[Padding] = pad_rows(optimise(graph), machine)[1]
+            self._paddings: Sequence[Padding] = pad_rows(optimise(graph), machine)[1] + weight_paddings(graph, machine)
         else:
             self._scheduled = schedule_graph(graph, Target(machine, backend_of(machine)), overrides or {})
             self._paddings = self._scheduled.paddings
@@ -67,6 +67,7 @@ class ModelPlan(GraphPlan):
 
     def _facts(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"machine": self._machine.name, "padding": padding_lines(self._paddings)}
+        facts["padded_tensors"] = list(map(padding_facts, self._paddings))
         if program := self._scheduled:
             facts |= {
                 "predicted_seconds": self.predicted_seconds,

@@ -1,16 +1,22 @@
 """What the commands do when the workload is a model file."""
 
+import re
+from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from rich.console import Console
 
-from tilewright.api.compile import compile
+from tilewright.api.compile import compile, require_onnx
 from tilewright.api.plan import Plan
 from tilewright.cli import mesh
 from tilewright.cli import options as o
 from tilewright.errors import InputError
+from tilewright.hardware.machine import AmdGpu
+from tilewright.report.text import section
 from tilewright.report.units import duration
+from tilewright.runtime.machines import find_machine
 
 
 def _refuse(reason: str, flags: dict[str, object]) -> None:
@@ -76,3 +82,41 @@ def run(
     for name, seconds in {"predicted": outcome.predicted_seconds, **outcome.seconds}.items():
         print(f"{name:<14}{duration(seconds):>10}")
     print(f"{'speed-up':<14}{outcome.ratio:.2f}×" if outcome.ratio else outcome.note)
+
+
+def _sizes(name: str, text: str) -> list[int]:
+    if not re.fullmatch(r"[1-9]\d{0,17}(\s*[x×,]\s*[1-9]\d{0,17})*", text):
+        raise InputError(f"--shape {name}={text} must give positive extents, such as {name}=8x128")
+    return list(map(int, re.findall(r"\d+", text)))
+
+
+def pad(path: str, machine: str | None, shapes: list[str] | None, output: Path | None, as_json: bool) -> None:
+    if not isinstance(target := find_machine(machine), AmdGpu):
+        raise InputError(f"padding a model's K is priced for AMD GPUs, not {target.name!r}; use --machine mi300x")
+    require_onnx()
+    from tilewright.frontends.onnx.editing import EditableModel
+    from tilewright.frontends.onnx.padding import pad_products
+
+    model = EditableModel(Path(path), {name: _sizes(name, text) for name, text in _extents(shapes).items()})
+    if output and output.exists() and (output.samefile(path) or not output.is_file()):
+        raise InputError(f"-o {output} must be a file other than the model itself, such as padded.onnx")
+    verdicts = pad_products(model, target)
+    if output:
+        model.save(output)
+    if as_json:
+        products = [verdict._asdict() for verdict in verdicts]
+        o.print_json({"machine": target.name, "output": output and str(output), "products": products})
+        return
+    padded = [
+        f"{each.node}: K {each.k} → {each.padded_k}, predicted time {each.predicted_change:+.1%} "
+        f"(producers widened: {len(each.producers)}, copies: {each.copies})"
+        for each in verdicts
+        if each.padded_k != each.k
+    ]
+    left = Counter(f"K = {each.k}: {each.reason}" for each in verdicts if each.padded_k == each.k)
+    lines = [
+        f"{len(padded)} of {len(verdicts)} products with constant weights gain from padding K on {target.name}",
+        *section("Padded", padded),
+        *section("Left as they are", (f"{count} × {reason}" for reason, count in left.items())),
+    ]
+    print(*lines, "", f"wrote {output}" if output else "nothing was written; add -o FILE", sep="\n")

@@ -1,5 +1,6 @@
 """The command that advises on row padding."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from rich.console import Console
@@ -7,11 +8,15 @@ from rich.progress import track
 from rich.table import Table
 from typer import Argument, Option
 
+from tilewright.api.compile import is_model_path
 from tilewright.api.padding import PaddingAdvice, advise_padding
 from tilewright.bench.padding import measure_padding
 from tilewright.bench.tables import is_workload, workloads_of
+from tilewright.cli import models
 from tilewright.cli import options as o
+from tilewright.errors import InputError
 from tilewright.hardware.machine import Cpu, Gpu
+from tilewright.ops.matmul import Matmul
 from tilewright.report.units import duration
 from tilewright.runtime.machines import find_machine
 
@@ -20,6 +25,8 @@ _TRIAL_BYTES = 128  # whole lines on every machine
 
 def _measured(advice: PaddingAdvice) -> dict[str, Any]:
     """Where padding is declined, a trial amount shows what declining gives up."""
+    if not isinstance(advice._problem, Matmul):
+        raise InputError("--measure has no kernel for fp8 or int8; leave it out, or time f16 with half the K")
     pad_bytes = advice.pad_bytes if any(advice.pad_bytes.values()) else dict.fromkeys("ab", _TRIAL_BYTES)
     machine = advice._machine if isinstance(advice._machine, Cpu | Gpu) else find_machine(None)
     return {"on": machine.name, "pad_bytes": pad_bytes, "seconds": measure_padding(advice._problem, machine, pad_bytes)}
@@ -35,6 +42,11 @@ def _record(workload: str, advice: PaddingAdvice, measure: bool) -> dict[str, An
             "lines_in_sets_before": operand.before and operand.before.lines,
             "lines_in_sets_after": operand.after and operand.after.lines,
             "cache_swizzle_stride": operand.swizzle_stride,
+            "trials": [
+                {"pad_bytes": trial.pad_bytes, "lines_in_sets": trial.use.lines, "straddles_lines": trial.straddles}
+                for trial in operand.trials
+            ],
+            "rule": operand.pitch.rule,
             "reason": operand.pitch.reason,
         }
         for name, operand in advice._operands.items()
@@ -58,13 +70,22 @@ def _print_table(records: list[dict[str, Any]], measure: bool) -> None:
 
 
 def pad(
-    source: Annotated[str, Argument(metavar="WORKLOAD or FILE", help="MxNxK, a suite, or a table of shapes.")],
+    source: Annotated[str, Argument(metavar="WORKLOAD or FILE", help="MxNxK, a suite, a table, or a .onnx file.")],
     machine: o.MachineName = None,
     dtype: o.Dtype = None,
     measure: Annotated[bool, Option("--measure", help="Time padded against dense rows on the device here.")] = False,
     as_json: o.Json = False,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="Write the model, with K padded, to this file.")
+    ] = None,
+    shapes: o.Shapes = None,
 ) -> None:
-    """Say whether to pad the rows of a matmul's operands, by how much, and why."""
+    """Say whether to pad the rows of a matmul's operands, by how much, and why; or pad a model."""
+    if is_model_path(source):
+        models.refuse(dtype=dtype, measure=measure)
+        models.pad(source, machine, shapes, output, as_json)
+        return
+    models.require_none(output=output, shape=shapes)
     advised = [(workload, advise_padding(workload, machine=machine, dtype=dtype)) for workload in workloads_of(source)]
     progress = track(advised, "Timing", console=Console(stderr=True), transient=True, disable=not measure)
     records = [_record(workload, advice, measure) for workload, advice in progress]

@@ -35,6 +35,13 @@ class Workload:
         return self.call.lower(*self.operands, bias=self.bias, **self.options)
 
 
+def product_parts(text: str) -> tuple[tuple[int, ...], tuple[str, ...]] | None:
+    """The M, N and K of a product, and the names of its three types if it gives them."""
+    if not (match := _PRODUCT.fullmatch(text.strip().lower())):
+        return None
+    return tuple(map(int, match.groups()[:3])), match.groups()[3:] if match[4] else ()
+
+
 def parse_workload(text: str, machine: Machine, dtype: object = None) -> Workload:
     """Types in the text win over `dtype`, and the machine's usual type stands in for both."""
     usual = DType.f32 if machine.kind == "cpu" else DType.bf16
@@ -42,14 +49,13 @@ def parse_workload(text: str, machine: Machine, dtype: object = None) -> Workloa
     name = text.strip().lower()
     if name.startswith("conv:"):
         return _convolution(name, element)
-    match = _PRODUCT.fullmatch(name)
-    if not match:
+    if not (parts := product_parts(name)):
         raise InputError(
             f"workload {text!r} is not understood; write MxNxK, such as 4096x4096x4096 or 64x64x64_f16xf16xf32, "
             f"or {_CONV_EXAMPLE}"
         )
-    m, n, k = map(int, match.groups()[:3])
-    a, b, out = map(parse_dtype, match.groups()[3:]) if match[4] else (element, element, None)
+    (m, n, k), types = parts
+    a, b, out = map(parse_dtype, types) if types else (element, element, None)
     operands = Tensor.dense(a, (m, k)), Tensor.dense(b, (k, n), order=(1, 0))
     return Workload(name, MATMUL, operands, {"out_dtype": out} if out else {})
 

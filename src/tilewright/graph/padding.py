@@ -20,6 +20,7 @@ class Padding:
     row: int
     pitch: Pitch
     obstacle: str | None = None
+    is_weight: bool = False
 
 
 def _rows(node: ContractionNode) -> Iterator[tuple[View, int]]:
@@ -35,6 +36,19 @@ def _rows(node: ContractionNode) -> Iterator[tuple[View, int]]:
             yield operand, slow
 
 
+def weight_paddings(graph: Graph, machine: Machine) -> list[Padding]:
+    """Advice for a runtime that reads weights where they lie. Our own kernels repack them."""
+    paddings: dict[Buffer, Padding] = {}
+    for node in (node for node in graph.nodes if isinstance(node, ContractionNode)):
+        _, m, n, k = node.problem.extents
+        for operand, row in [(node.b, k)] if node.windows else _rows(node):
+            if (buffer := operand.buffer).constant and row:
+                pitch = preferred_pitch(machine, buffer.dtype, row, m, n, buffer.size // row)
+                if pitch.pad_bytes:
+                    paddings.setdefault(buffer, Padding(buffer.name, node.name, row, pitch, is_weight=True))
+    return list(paddings.values())
+
+
 def pad_rows(graph: Graph, machine: Machine) -> tuple[Graph, list[Padding]]:
     users, fixed, nodes = graph.users(), graph.fixed, list(graph.nodes)
     paddings: dict[Buffer, Padding] = {}
@@ -43,7 +57,7 @@ def pad_rows(graph: Graph, machine: Machine) -> tuple[Graph, list[Padding]]:
             continue
         for operand, row in _rows(consumer):
             buffer, (_, m, n, _) = operand.buffer, consumer.problem.extents
-            pitch = preferred_pitch(machine, buffer.dtype, row, m, n)
+            pitch = preferred_pitch(machine, buffer.dtype, row, m, n, buffer.size // row)
             if not pitch.pad_bytes or buffer.constant or buffer in paddings:
                 continue
             rows, obstacle = ceil_div(buffer.size, row), None

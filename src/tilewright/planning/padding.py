@@ -4,18 +4,25 @@ A cache picks a line's set from the low bits of its address. Rows whose pitch is
 therefore all start in one set, and a kernel that walks down them has only that set's ways to keep them in.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Literal, NamedTuple, TypeAlias
 
 from tilewright.dtypes import DType
 from tilewright.hardware.machine import AmdGpu, Cache, Cpu, Gpu, Machine
 from tilewright.layout import Layout, size
-from tilewright.ops.matmul import Matmul
 from tilewright.ops.tensor import MAX_ALIGNMENT, ceil_div, round_up
 
 CPU_TILE_ROWS = 8  # about as many as a microkernel reads side by side
 GPU_TILE_ROWS = 64
 _LARGEST_SWIZZLE_STRIDE = 8192
+
+# From IREE's study: the change in the time of a 4864×4096×4096 f16 product, by the bytes added to each row's pitch.
+MEASURED_CHANGE = {64: 0.242, 128: -0.063, 256: -0.056}
+_LARGEST_SKINNY_MEASURED = 8 << 20  # no operand of its skinny products is larger
+
+Rule: TypeAlias = Literal["crowded", "straddling", "unaligned", "spread", "short", "skinny", "aligned", "no_pitch"]
+Finding: TypeAlias = tuple[int, Rule, str]  # a pitch in bytes, and why
 
 
 @dataclass(frozen=True)
@@ -64,66 +71,98 @@ class Pitch:
 
     elements: int
     pad_bytes: int
+    rule: Rule
     reason: str
 
 
-def preferred_pitch(machine: Machine, dtype: DType, row: int, m: int | None = None, n: int | None = None) -> Pitch:
+def preferred_pitch(
+    machine: Machine, dtype: DType, row: int, m: int | None = None, n: int | None = None, rows: int = 0
+) -> Pitch:
     """The pitch that a contraction on `machine` wants for an operand whose dense rows have `row` elements.
 
-    `m` and `n` are the product's other extents, where they are known.
+    `m` and `n` are the product's other extents, and `rows` counts the operand's, where they are known.
     """
     row_bytes = row * dtype.itemsize
     if isinstance(machine, Cpu):
-        pitch, reason = _for_cpu(machine, row_bytes, 1 in (m, n))
+        pitch, rule, reason = _for_cpu(machine, row_bytes, 1 in (m, n))
     elif isinstance(machine, AmdGpu):
-        pitch, reason = _for_amd(machine, row_bytes, [extent for extent in (m, n) if extent is not None])
+        pitch, rule, reason = _for_amd(machine, row_bytes, rows, [extent for extent in (m, n) if extent is not None])
     elif isinstance(machine, Gpu):
-        pitch, reason = _for_nvidia(row_bytes)
+        pitch, rule, reason = _for_nvidia(row_bytes)
     else:
-        pitch, reason = row_bytes, f"{machine.name} copies tiles into a scratchpad, which has no sets to crowd"
-    return Pitch(pitch // dtype.itemsize, pitch - row_bytes, reason)
+        pitch, rule = row_bytes, "no_pitch"
+        reason = f"{machine.name} copies tiles into a scratchpad, which has no sets to crowd"
+    return Pitch(pitch // dtype.itemsize, pitch - row_bytes, rule, reason)
 
 
-def _for_cpu(machine: Cpu, row_bytes: int, has_vector: bool) -> tuple[int, str]:
+def _for_cpu(machine: Cpu, row_bytes: int, has_vector: bool) -> Finding:
     if has_vector:
-        return row_bytes, "a matrix-vector product reads each line once, and was measured to gain nothing on a CPU"
+        reason = "a matrix-vector product reads each line once, and was measured to gain nothing on a CPU"
+        return row_bytes, "skinny", reason
     use = row_starts(CPU_TILE_ROWS, row_bytes, machine.l1)
     state = f"{CPU_TILE_ROWS} rows {row_bytes:,} bytes apart take {max(use.lines)} of the {use.ways} ways of one L1 set"
     if use.crowding <= 0.5 or row_bytes < machine.l1.span_bytes // 2:
-        return row_bytes, f"only {state}"
-    return spread_pitch(row_bytes, machine.l1), f"{state}; an odd number of lines gives each row its own"
+        return row_bytes, "spread", f"only {state}"
+    return spread_pitch(row_bytes, machine.l1), "crowded", f"{state}; an odd number of lines gives each row its own"
 
 
-def _for_amd(machine: AmdGpu, row_bytes: int, extents: list[int]) -> tuple[int, str]:
-    """The stride rule is IREE's. The cut-off for skinny products is our fit to its measurements."""
-    cache = machine.l1
-    if min(extents, default=machine.skinny_extent + 1) <= machine.skinny_extent:
-        return row_bytes, f"the product is skinny, with a side of {min(extents)}, where padding was measured not to pay"
+def _for_amd(machine: AmdGpu, row_bytes: int, rows: int, extents: list[int]) -> Finding:
+    """The cut-off for skinny products is our fit to IREE's measurements, and holds only for sizes like those."""
+    if (side := min(extents, default=machine.skinny_extent + 1)) > machine.skinny_extent:
+        return _stride_rule(machine.l1, row_bytes)
+    limit = f"{_LARGEST_SKINNY_MEASURED >> 20} MiB"
+    if rows * row_bytes <= _LARGEST_SKINNY_MEASURED:
+        measured = f"operands of up to {limit} gained nothing in such products on an MI210"
+        return row_bytes, "skinny", f"the product is skinny, with a side of {side}, and {measured}"
+    pitch, rule, reason = _stride_rule(machine.l1, row_bytes)
+    caveat = f"inferred from the cache: no skinny product with an operand over {limit} was measured"
+    return pitch, rule, reason if pitch == row_bytes else f"{reason} ({caveat})"
+
+
+def _stride_rule(cache: Cache, row_bytes: int) -> Finding:
+    """IREE's."""
     if row_bytes < cache.span_bytes:
-        return (
-            row_bytes,
-            f"rows of {row_bytes:,} bytes are shorter than the {cache.span_bytes} bytes that the sets span",
-        )
+        reason = f"rows of {row_bytes:,} bytes are shorter than the {cache.span_bytes} bytes that the sets span"
+        return row_bytes, "short", reason
     pitch = round_up(row_bytes, cache.line_bytes)
     if pitch % cache.span_bytes == 0:
-        return pitch + cache.line_bytes, f"rows {pitch:,} bytes apart all start in one of the {cache.sets} L1 sets"
+        reason = f"rows {pitch:,} bytes apart all start in one of the {cache.sets} L1 sets"
+        return pitch + cache.line_bytes, "crowded", reason
     if pitch != row_bytes:
-        return pitch, f"rows {row_bytes:,} bytes apart straddle the {cache.line_bytes}-byte lines"
+        return pitch, "straddling", f"rows {row_bytes:,} bytes apart straddle the {cache.line_bytes}-byte lines"
     used = row_starts(GPU_TILE_ROWS, pitch, cache).sets_used
-    return pitch, f"rows {pitch:,} bytes apart already start in {used} of the {cache.sets} L1 sets"
+    return pitch, "spread", f"rows {pitch:,} bytes apart already start in {used} of the {cache.sets} L1 sets"
 
 
-def _for_nvidia(row_bytes: int) -> tuple[int, str]:
-    pitch = round_up(row_bytes, MAX_ALIGNMENT)
+def _for_nvidia(row_bytes: int) -> Finding:
+    pitch, aligned = round_up(row_bytes, MAX_ALIGNMENT), f"{MAX_ALIGNMENT}-byte aligned"
     if pitch == row_bytes:
-        return pitch, f"rows {pitch:,} bytes apart are already {MAX_ALIGNMENT}-byte aligned, which is all that TMA asks"
-    return pitch, f"TMA and vector loads need rows {MAX_ALIGNMENT}-byte aligned, and {row_bytes:,} bytes is not"
+        return pitch, "aligned", f"rows {pitch:,} bytes apart are already {aligned}, which is all that TMA asks"
+    return pitch, "unaligned", f"TMA and vector loads need rows {aligned}, and {row_bytes:,} bytes is not"
 
 
 def cache_swizzle_stride(machine: Machine, pitch_bytes: int) -> int | None:
     """The stride to put in a buffer descriptor in place of padding, where the hardware has one that works."""
     works = isinstance(machine, AmdGpu) and machine.cache_swizzle and 0 < pitch_bytes <= _LARGEST_SWIZZLE_STRIDE
     return pitch_bytes if works else None
+
+
+class ProductSizes(NamedTuple):
+    """All that advice needs of a matmul, which may have types that no kernel here multiplies."""
+
+    title: str
+    m: int
+    n: int
+    k: int
+    itemsizes: tuple[int, int]
+
+
+class Trial(NamedTuple):
+    """The lines that a tile touches, reading one line's length from each row, if rows are padded by `pad_bytes`."""
+
+    pad_bytes: int
+    use: SetUse
+    straddles: bool
 
 
 @dataclass(frozen=True)
@@ -136,6 +175,7 @@ class OperandPadding:
     before: SetUse | None
     after: SetUse | None
     swizzle_stride: int | None
+    trials: tuple[Trial, ...]
 
     @property
     def padded_bytes(self) -> int:
@@ -147,21 +187,27 @@ class OperandPadding:
         return self.pitch.pad_bytes / max(self.row_bytes, 1)
 
 
-def pad_operands(problem: Matmul, machine: Machine) -> dict[str, OperandPadding]:
+def _trial(rows: int, row_bytes: int, pad_bytes: int, cache: Cache) -> Trial:
+    pitch = row_bytes + pad_bytes
+    ends = Layout((rows, 2), (pitch, max(0, min(row_bytes, cache.line_bytes) - 1)))
+    return Trial(pad_bytes, SetUse.of(ends, 1, cache), pitch % cache.line_bytes != 0)
+
+
+def pad_operands(product: ProductSizes, machine: Machine) -> dict[str, OperandPadding]:
     """For operands whose rows run along k."""
-    _, m, n, k = problem.extents
+    _, m, n, k, itemsizes = product
 
-    def sets(rows: int, pitch_bytes: int) -> SetUse | None:
-        if not isinstance(machine, Cpu | AmdGpu):
-            return None
-        tile_rows = CPU_TILE_ROWS if isinstance(machine, Cpu) else GPU_TILE_ROWS
-        return row_starts(max(1, min(rows, tile_rows)), pitch_bytes, machine.l1)
-
-    def advise(dtype: DType, rows: int) -> OperandPadding:
-        pitch, row = preferred_pitch(machine, dtype, k, m, n), k * dtype.itemsize
+    def advise(itemsize: int, rows: int) -> OperandPadding:
+        row = k * itemsize
+        pitch = preferred_pitch(machine, DType.u8, row, m, n, rows)
+        pitch = replace(pitch, elements=pitch.elements // itemsize)
         if rows <= 1:
-            pitch = Pitch(k, 0, "a single row has no pitch")
-        uses = sets(rows, row), sets(rows, row + pitch.pad_bytes)
-        return OperandPadding(row, rows, pitch, *uses, cache_swizzle_stride(machine, row))
+            pitch = Pitch(k, 0, "no_pitch", "a single row has no pitch")
+        if not isinstance(machine, Cpu | AmdGpu):
+            return OperandPadding(row, rows, pitch, None, None, None, ())
+        in_tile = max(1, min(rows, CPU_TILE_ROWS if isinstance(machine, Cpu) else GPU_TILE_ROWS))
+        before, after = (row_starts(in_tile, row + extra, machine.l1) for extra in (0, pitch.pad_bytes))
+        trials = tuple(_trial(in_tile, row, extra, machine.l1) for extra in MEASURED_CHANGE if rows > 1)
+        return OperandPadding(row, rows, pitch, before, after, cache_swizzle_stride(machine, row), trials)
 
-    return {"a": advise(problem.a.dtype, m), "b": advise(problem.b.dtype, n)}
+    return {"a": advise(itemsizes[0], m), "b": advise(itemsizes[1], n)}

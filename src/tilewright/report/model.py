@@ -49,6 +49,20 @@ def padding_lines(paddings: Sequence[Padding]) -> list[str]:
     return [line(padding) for padding in paddings]
 
 
+def padding_facts(padding: Padding) -> dict[str, object]:
+    pitch = padding.pitch
+    return {
+        "tensor": padding.tensor,
+        "kind": "weight" if padding.is_weight else "activation",
+        "consumer": padding.consumer,
+        "row": padding.row,
+        "pitch": pitch.elements,
+        "pad_bytes": pitch.pad_bytes,
+        "rule": pitch.rule,
+        "obstacle": padding.obstacle,
+    }
+
+
 def _ports(views: Mapping[str, View]) -> list[str]:
     lines = [f"{name}: {view.dtype} {view.shape}" for name, view in views.items() if view.size and not view.is_constant]
     hidden = len(lines) - _SHOWN_PORTS
@@ -72,5 +86,13 @@ def explain_program(program: GraphProgram) -> str:
 
 
 def explain_advice(machine: str, paddings: Sequence[Padding]) -> str:
-    advice = padding_lines(paddings) or ["none: no intermediate operand of a product would gain"]
-    return "\n".join([f"model on {machine}, which has padding advice only", *section("Padding advice", advice)])
+    activations = padding_lines([padding for padding in paddings if not padding.is_weight])
+    weights = padding_lines([padding for padding in paddings if padding.is_weight])
+    remedies = ["`tilewright pad FILE -o OUT` pads K in the file; tilewright.pad_rows(module) moves PyTorch's weights"]
+    lines = [
+        f"model on {machine}, which has padding advice only",
+        *section("Padding advice for activations", activations or ["none would gain"]),
+        *section("Padding advice for weights", weights or ["none would gain"]),
+        *section("To follow it", remedies if paddings else []),
+    ]
+    return "\n".join(lines)

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 
 from tilewright.hardware.machine import AmdGpu, Machine
-from tilewright.ops.matmul import Matmul
 from tilewright.ops.tensor import ceil_div
-from tilewright.planning.padding import OperandPadding, SetUse
+from tilewright.planning.padding import MEASURED_CHANGE, OperandPadding, ProductSizes, SetUse
 
 _BARS = "·▁▂▃▄▅▆▇█"
 
@@ -31,6 +30,9 @@ def _operand(name: str, operand: OperandPadding, machine: Machine, k: int) -> li
         facts["pad the tensor"] = (
             f"K {k} → {pitch.elements}: {memory}, to be zeroed, and {operand.overhead:.1%} more arithmetic"
         )
+        for trial in operand.trials:
+            flaw = "; rows straddle lines" if trial.straddles else ""
+            facts[f"+{trial.pad_bytes} bytes"] = f"{_picture(trial.use)}{flaw}"
     if operand.swizzle_stride:
         facts["cache swizzle"] = f"stride {operand.swizzle_stride}, in the buffer descriptor, needs no padding"
     elif isinstance(machine, AmdGpu) and machine.cache_swizzle:
@@ -38,7 +40,16 @@ def _operand(name: str, operand: OperandPadding, machine: Machine, k: int) -> li
     return ["", f"{name}: {verdict}", *(f"  {label:<16}{text}" for label, text in facts.items())]
 
 
-def explain_padding(problem: Matmul, machine: Machine, operands: Mapping[str, OperandPadding]) -> str:
-    k = problem.extents[3]
-    lines = [line for name, operand in operands.items() for line in _operand(name, operand, machine, k)]
-    return "\n".join([f"{problem} on {machine.name}", *lines])
+def _evidence() -> list[str]:
+    changes = ", ".join(f"{change:+.1%} at {nbytes} bytes" for nbytes, change in MEASURED_CHANGE.items())
+    return [
+        "",
+        f"measured  by IREE's study, on a 4864×4096×4096 product in f16: time {changes}",
+        "inferred  all of the above, from the cache's geometry; nothing here has run on an AMD GPU",
+    ]
+
+
+def explain_padding(product: ProductSizes, machine: Machine, operands: Mapping[str, OperandPadding]) -> str:
+    lines = [line for name, operand in operands.items() for line in _operand(name, operand, machine, product.k)]
+    evidence = _evidence() if isinstance(machine, AmdGpu) else []
+    return "\n".join([f"{product.title} on {machine.name}", *lines, *evidence])
