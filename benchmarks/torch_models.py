@@ -68,6 +68,7 @@ def first_call(compiled, x):
 
 @torch.no_grad()
 def compare(name, all_compiled, turn):
+    torch.backends.cudnn.benchmark = True
     try:
         model, x, expected = build(name)
         torch.compile(torch.sin, backend="aot_eager")(expected)  # neither contender pays for importing Dynamo
