@@ -20,8 +20,8 @@ def test_a_real_machine_has_no_timeline():
 
 def test_a_tensix_plan_draws_its_own_blocks_under_the_machines_roof():
     plan = tw.plan("1024x1024x1024", machine="n150", overrides={"block_m": 2, "block_n": 4, "grid": "2x2"})
-    tiling, *_ = decision_figures(plan._decision)
-    assert "16 × 8 tiles of 64 × 128" in tiling.caption
+    _, tiling, *_ = decision_figures(plan._decision)
+    assert "tiles of 64 × 128" in tiling.caption and len(tiling.boxes) == 16 * 8
     assert plan._schedule.peak_flops > 16 * 2 * 1024**3 / plan.predicted_seconds  # it uses 4 cores of 64
 
 

@@ -74,7 +74,7 @@ class MeshPlan(GraphPlan):
         return text.why(self._mapping, name)
 
     def _page(self) -> str:
-        return page(self.explain(), mesh_figures(self._mapping, self._timings), {})
+        return page(self.explain().partition("\n\n")[0], mesh_figures(self._mapping, self._timings), {})
 
     def _facts(self) -> dict[str, Any]:
         return facts(self._mapping)

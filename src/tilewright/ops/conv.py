@@ -54,5 +54,15 @@ class Conv(Contraction, frozen=True, tag="conv"):
     def __str__(self) -> str:
         images, filters = ("x".join(map(str, tensor.shape)) for tensor in (self.a, self.b))
         stride = f"{self.vertical.stride}x{self.horizontal.stride}"
-        groups = f", {self.groups} groups" if self.groups != 1 else ""
-        return f"conv {images} with {filters}, stride {stride}{groups}, {self._types()}"
+        v, h = self.vertical, self.horizontal
+        pads = (v.before, v.after, h.before, h.after)
+        is_symmetric = pads[0::2] == pads[1::2]
+        padding = f"{v.before}x{h.before}" if is_symmetric else "{}+{}x{}+{}".format(*pads)
+        details = [f"stride {stride}"]
+        if any(pads):
+            details.append(f"padding {padding}")
+        if (v.dilation, h.dilation) != (1, 1):
+            details.append(f"dilation {v.dilation}x{h.dilation}")
+        if self.groups != 1:
+            details.append(f"{self.groups} groups")
+        return f"conv {images} with {filters}, {', '.join(details)}, {self._types()}"

@@ -12,6 +12,7 @@ from msgspec.structs import asdict
 from tilewright.errors import PlanError
 from tilewright.hardware.machine import Machine, Record
 from tilewright.ops.op import Op
+from tilewright.planning.assignment import Assignment
 from tilewright.tile.parts import Group, Ring, Tile
 
 
@@ -80,6 +81,11 @@ class Schedule(ABC, Generic[P, M, C]):
     @property
     def output_tile(self) -> tuple[int, int] | None:
         """The rows and columns of a contraction's output that one worker takes at a time."""
+        return None
+
+    @property
+    def assignment(self) -> Assignment | None:
+        """Who takes each of those tiles, where the kernel fixes that."""
         return None
 
     @property

@@ -4,17 +4,34 @@ from collections.abc import Sequence
 from math import floor, log10
 from typing import NamedTuple
 
+from tilewright.backends.tensix.schedule import TensixSchedule
 from tilewright.ops.contraction import Contraction
-from tilewright.ops.tensor import ceil_div
+from tilewright.ops.conv import Conv
+from tilewright.planning.assignment import Assignment
 from tilewright.planning.schedule import AnySchedule
 from tilewright.planning.search import Decision
-from tilewright.report.drawing import WIDTH, Box, Figure, Label, Line, Span, lanes
+from tilewright.report.drawing import (
+    BLUE,
+    CHARACTER_WIDTH,
+    ORANGE,
+    WIDTH,
+    Box,
+    Figure,
+    Label,
+    Line,
+    Span,
+    lanes,
+    legend_of,
+)
 from tilewright.report.maps import buffer_rows, timeline_rows
+from tilewright.report.tensix import group_chip
 from tilewright.report.text import differences
-from tilewright.report.units import duration, flop_rate
+from tilewright.report.tiling import halo, tiling, unassigned_tiling
+from tilewright.report.units import duration, flop_rate, time_tick
 
-_MOST_TILES_DOWN, _MOST_TILES_ACROSS = 40, 60
 MOST_CANDIDATES = 12
+_NEGLIGIBLE = 0.001  # of the predicted time
+_LABEL_HEIGHT, _LONGEST_LABEL = 13, 36
 
 
 class Work(NamedTuple):
@@ -27,37 +44,18 @@ class Work(NamedTuple):
     bound: str
 
 
-def tiling_of(m: int, n: int, tile: tuple[int, int]) -> Figure:
-    rows, columns = tile
-    down, across = ceil_div(m, rows), ceil_div(n, columns)
-    shown_m, shown_n = min(m, rows * _MOST_TILES_DOWN) or 1, min(n, columns * _MOST_TILES_ACROSS) or 1
-    # To scale, unless that would make one side too thin to see.
-    scale = min(WIDTH / shown_n, 300 / shown_m)
-    x_scale, y_scale = max(scale, 60 / shown_n), max(scale, 24 / shown_m)
-    caption = f"The {m:,} × {n:,} output in {down:,} × {across:,} tiles of {rows} × {columns}."
-    if (shown_m, shown_n) != (m, n):
-        caption += " Only the top left corner is drawn."
-    if shown_m % rows or shown_n % columns:
-        caption += " Grey ones are part full."
-    figure = Figure("Tiling", shown_m * y_scale, caption)
-    for top in range(0, shown_m, rows):
-        for left in range(0, shown_n, columns):
-            height, width = min(rows, m - top), min(columns, n - left)
-            colour = (top // rows + left // columns) % 2 if (height, width) == (rows, columns) else None
-            detail = f"rows {top} to {top + height - 1}, columns {left} to {left + width - 1}"
-            figure.boxes.append(
-                Box(left * x_scale, top * y_scale, width * x_scale, height * y_scale, colour, "", detail)
-            )
-    return figure
-
-
 def buffers(schedule: AnySchedule) -> Figure:
-    return lanes("Buffers", buffer_rows(schedule), caption="What one worker keeps in each memory, stage by stage.")
+    rows = buffer_rows(schedule)
+    figure = lanes("Buffers", rows, caption="What one worker keeps in each memory, stage by stage.")
+    figure.legend = legend_of(rows)
+    return figure
 
 
 def timeline(schedule: AnySchedule) -> Figure:
     rows, end, caption = timeline_rows(schedule)
-    return lanes("Timeline", rows, end, f"{caption}. Gaps are waits.")
+    figure = lanes("Timeline", rows, end, f"{caption}. Gaps are waits.", time_tick)
+    figure.legend = legend_of(rows)
+    return figure
 
 
 def limits(schedule: AnySchedule) -> Figure:
@@ -65,14 +63,33 @@ def limits(schedule: AnySchedule) -> Figure:
     rows = [
         (name, [Span(0, seconds, "", colour=1 if name == price.bound else 0)], duration(seconds))
         for name, seconds in price.limits.items()
+        if seconds > _NEGLIGIBLE * price.seconds
     ]
     rows.append(("predicted", [Span(0, price.seconds, "")], duration(price.seconds)))
-    return lanes("Limits", rows, max(price.seconds, *price.limits.values()), "The time that each would take alone.")
+    end = max(price.seconds, *price.limits.values())
+    return lanes("Limits", rows, end, "The time that each would take alone.", time_tick)
+
+
+def _name_points(figure: Figure, names: Sequence[str]) -> None:
+    """Each beside its box, a few lines away if that is taken, and not at all where points crowd."""
+    taken: list[tuple[float, float, float]] = []
+    for name, box in dict(zip(names, figure.boxes, strict=True)).items():
+        text, (x, y) = name if len(name) <= _LONGEST_LABEL else f"{name[: _LONGEST_LABEL - 1]}…", box.centre
+        width = len(text) * CHARACTER_WIDTH
+        left = x + 10 if x + 10 + width < WIDTH else x - 10 - width
+        for top in (y + line * _LABEL_HEIGHT for line in (1, 2, 3, 4)):
+            if not any(
+                abs(top - t) < _LABEL_HEIGHT and left < stop and start < left + width for start, stop, t in taken
+            ):
+                taken.append((left, left + width, top))
+                figure.labels.append(Label(left, top + 4, text))
+                figure.lines.append(Line([(x, y), (left if left > x else left + width, top)], colour=ORANGE))
+                break
 
 
 def roofline_of(works: Sequence[Work], peak: float, bandwidth: float, caption: str) -> Figure:
     working = [each for each in works if each.flops and each.nbytes]
-    figure = Figure("Roofline", 270, caption)
+    figure = Figure("Roofline", 285, caption)
     if not (working and peak):
         return figure
     points = [(each.flops / each.nbytes, each.flops / each.seconds) for each in working]
@@ -100,7 +117,10 @@ def roofline_of(works: Sequence[Work], peak: float, bandwidth: float, caption: s
     for each, point in zip(working, points, strict=True):
         x, y = place(*point)
         detail = f"{each.name}: {flop_rate(each.flops, each.seconds)}, bound by {each.bound}"
-        figure.boxes.append(Box(x - 5, y - 5, 10, 10, 1, "", detail))
+        figure.boxes.append(Box(x - 5, y - 5, 10, 10, ORANGE, "", detail))
+    _name_points(figure, [each.name.partition(",")[0] for each in working])
+    figure.labels.append(Label(WIDTH / 2 + 45, 278, "FLOP per byte", "middle"))
+    figure.legend = {f"the roof: {bandwidth / 1e9:,.0f} GB/s, and {flop_rate(int(peak), 1)}": BLUE}
     return figure
 
 
@@ -125,14 +145,26 @@ def rivals(decision: Decision) -> Figure:
         return name, [span], duration(each.price.seconds)
 
     rows = [row("chosen", chosen), *(row(f"bound by {each.price.bound}", each) for each in shown)]
-    return lanes("Candidates", rows, max(each.price.seconds for each in (chosen, *shown)), "The cheapest legal plans.")
+    caption = f"The cheapest of {1 + len(decision.runners_up):,} legal plans, each with what it does differently."
+    return lanes("Candidates", rows, max(each.price.seconds for each in (chosen, *shown)), caption, time_tick)
+
+
+def _cutting(schedule: AnySchedule) -> list[Figure]:
+    op, assignment, tile = schedule.problem, schedule.assignment, schedule.output_tile
+    if not (tile and isinstance(op, Contraction)):
+        return []
+    m, n = op.extents[1:3]
+    figures = [tiling(assignment) if assignment else unassigned_tiling(m, n, tile)]
+    if isinstance(op, Conv):
+        figures.append(halo(op, assignment or Assignment.even("", (m, n), tile, lambda *_: (0, 0), "")))
+    return figures
 
 
 def decision_figures(decision: Decision) -> list[Figure]:
-    schedule, op = decision.schedule, decision.schedule.problem
-    tile = schedule.output_tile
+    schedule = decision.schedule
     return [
-        *([tiling_of(*op.extents[1:3], tile)] if tile and isinstance(op, Contraction) else []),
+        *([group_chip(schedule.program.storage)] if isinstance(schedule, TensixSchedule) else []),
+        *_cutting(schedule),
         buffers(schedule),
         timeline(schedule),
         roofline([schedule]),

@@ -10,7 +10,7 @@ from tilewright.planning.search import search
 from tilewright.report.drawing import WIDTH, Box, Figure, Span, lanes
 from tilewright.report.figures import decision_figures, roofline
 from tilewright.report.model import describe
-from tilewright.report.units import duration
+from tilewright.report.units import duration, time_tick
 
 _ARENA_HEIGHT = 220
 
@@ -23,7 +23,7 @@ def _timeline(program: GraphProgram) -> Figure:
         detail = "\n".join([f"{step.node.name}: {duration(seconds)}", *describe(step)])
         list(spans.values())[lane].append(Span(end - seconds, seconds, step.node.name, detail, lane))
     rows = [(name, lane, duration(sum(span.length for span in lane))) for name, lane in spans.items()]
-    return lanes("Steps in time", rows, sum(times), "Predicted.")
+    return lanes("Steps in time", rows, sum(times), "Predicted.", time_tick)
 
 
 def _arena(program: GraphProgram) -> Figure:

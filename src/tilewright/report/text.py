@@ -37,7 +37,12 @@ def _maps(schedule: AnySchedule) -> list[str]:
     return buffers + section(f"Timeline. {caption}", timeline_lines(rows, end))
 
 
-def explain(decision: Decision, runs: int = 1, with_maps: bool = True) -> str:
+def choices_title(decision: Decision) -> str:
+    return f"Choices, the fastest of {decision.timed} timed" if decision.timed else "Choices"
+
+
+def explain(decision: Decision, runs: int = 1, is_drawn: bool = False) -> str:
+    """Beside pictures, it leaves out what they show."""
     schedule, others = decision.schedule, decision.runners_up
     problem, price = schedule.problem, schedule.price
     rate = flop_rate(problem.flops, price.seconds)
@@ -51,18 +56,14 @@ def explain(decision: Decision, runs: int = 1, with_maps: bool = True) -> str:
     lines = [
         f"{problem} on {schedule.machine.name}",
         f"predicted {duration(price.seconds * runs)} ({rate}), bound by {price.bound}",
-        *section(
-            f"Choices, the fastest of {decision.timed} timed" if decision.timed else "Choices", [schedule.choices]
-        ),
         *section("Overrides with no effect", (f"{setting}: {why}" for setting, why in decision.unused.items())),
         *section("Steps", [*schedule.steps, *repeated]),
         *section("Tiles, rings and groups", schedule.parts),
-        *(_maps(schedule) if with_maps and isinstance(schedule, SimulatedSchedule) else ()),
-        *section(
-            "Limits, each alone",
-            (f"{duration(seconds):>10}  {name}" for name, seconds in price.limits.items()),
-        ),
-        *section(f"Runners-up, of {len(others)} other legal plans{rounded}", losers),
-        *section(f"Rejected, {len(decision.rejected)} in all", _rejections(decision)),
     ]
-    return "\n".join(lines)
+    if not is_drawn:
+        lines[2:2] = section(choices_title(decision), [schedule.choices])
+        lines += _maps(schedule) if isinstance(schedule, SimulatedSchedule) else []
+        limits = (f"{duration(seconds):>10}  {name}" for name, seconds in price.limits.items() if seconds)
+        lines += section("Limits, each alone", limits)
+        lines += section(f"Runners-up, of {len(others)} other legal plans{rounded}", losers)
+    return "\n".join([*lines, *section(f"Rejected, {len(decision.rejected)} in all", _rejections(decision))])

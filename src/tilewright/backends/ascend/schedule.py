@@ -25,6 +25,7 @@ from tilewright.hardware.ascend import Ascend
 from tilewright.layout.formats import FRACTAL_ROWS, c0_of
 from tilewright.ops.contraction import Contraction
 from tilewright.ops.conv import Conv
+from tilewright.planning.assignment import Assignment, in_turns
 from tilewright.planning.schedule import Price, require
 from tilewright.runtime.simulated import SimulatedSchedule, Timing, activation_of
 from tilewright.tile.parts import Group, Ring, Tile
@@ -126,6 +127,20 @@ class AscendSchedule(SimulatedSchedule[Contraction, Ascend, AscendChoices]):
     @property
     def output_tile(self) -> tuple[int, int]:
         return self.choices.block_m, self.choices.block_n
+
+    @property
+    def assignment(self) -> Assignment:
+        blocking, feed, (rows, columns) = self.blocking, self.blocking.feed, self.output_tile
+        tops: Sequence[int] = range(0, feed.line, rows)
+        if feed.lines > 1:
+            tops = [line * feed.line + top for line in range(feed.lines) for top in tops]
+
+        def taker(down: int, across: int) -> tuple[int, int]:
+            return in_turns(down * blocking.tiles_across + across, blocking.cores)
+
+        return Assignment(
+            "core", (feed.lines * feed.line, feed.n), tops, range(0, feed.n, columns), taker, "through L2"
+        )
 
     @property
     def peak_flops(self) -> float:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tilewright.backends.cuda import params
 from tilewright.ops.tensor import ceil_div
+from tilewright.planning.assignment import Assignment, in_turns
 from tilewright.planning.schedule import require
 
 
@@ -32,9 +33,23 @@ class TileGrid(NamedTuple):
     def tiles(self) -> int:
         return self.batch * self.down * self.across
 
-    def fields(self, in_flight: int) -> dict[str, params.Field]:
+    def band_height(self, in_flight: int) -> int:
         """Bands are as tall as makes the tiles in flight cover a square of the output, which reads the least."""
-        height = ceil_div(self.down, max(1, round(self.down / sqrt(in_flight * self.columns / self.rows))))
+        return ceil_div(self.down, max(1, round(self.down / sqrt(in_flight * self.columns / self.rows))))
+
+    def assignment(self, worker: str, extents: tuple[int, int], in_flight: int, workers: int) -> Assignment:
+        def taker(down: int, across: int) -> tuple[int, int]:
+            """The inverse of `origin_of`."""
+            band, row = divmod(down, height := self.band_height(in_flight))
+            forward = self.across - 1 - across if band % 2 else across
+            return in_turns(
+                band * height * self.across + forward * min(height, self.down - band * height) + row, workers
+            )
+
+        return Assignment.even(worker, extents, (self.rows, self.columns), taker, "through L2")
+
+    def fields(self, in_flight: int) -> dict[str, params.Field]:
+        height = self.band_height(in_flight)
         last_band = ceil_div(self.down, height) - 1
         return {
             "tiles": params.int32(self.tiles),

@@ -19,12 +19,13 @@ from tilewright.backends.tensix.group.blocking import Addend, GroupBlocking
 from tilewright.backends.tensix.group.operands import Operand
 from tilewright.backends.tensix.group.program import GroupProgram
 from tilewright.backends.tensix.group.simulation import check_size
-from tilewright.backends.tensix.group.team import INPUTS, SIDES, Mode, Side, Team
+from tilewright.backends.tensix.group.team import INPUTS, SIDES, Mode, Side, Team, share
 from tilewright.dtypes import EPSILON, DType
 from tilewright.hardware.machine import Count
 from tilewright.hardware.tensix import Tensix
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.tensor import Tensor, ceil_div
+from tilewright.planning.assignment import Assignment
 from tilewright.planning.schedule import Choices, Price, require
 from tilewright.runtime.simulated import SimulatedSchedule, Timing, activation_of
 from tilewright.tile.parts import Group, Ring, Tile
@@ -197,6 +198,27 @@ class TensixSchedule(SimulatedSchedule[Matmul, Tensix, TensixChoices]):
     @property
     def output_tile(self) -> tuple[int, int]:
         return TILE * self.blocking.block_m, TILE * self.blocking.block_n
+
+    @property
+    def assignment(self) -> Assignment:
+        blocking, team = self.blocking, self.blocking.team
+        axes = (blocking.mt, team.group.m, blocking.block_m), (blocking.nt, team.group.n, blocking.block_n)
+        rows, columns = (
+            [
+                (seat, turn, TILE * first)
+                for seat in range(seats)
+                for turn, first in enumerate(share(tiles, seats, seat)[::block])
+            ]
+            for tiles, seats, block in axes
+        )
+
+        def taker(down: int, across: int) -> tuple[int, int]:
+            (row, m, _), (column, n, _) = rows[down], columns[across]
+            return team.seats.index((row, column)), m * blocking.counts[1] + n
+
+        tops, lefts = ([first for _, _, first in cuts] for cuts in (rows, columns))
+        shared = "by multicast" if team.cooperates else "only in DRAM: each core reads its own copy"
+        return Assignment("core", self.problem.extents[1:3], tops, lefts, taker, shared)
 
     @property
     def peak_flops(self) -> float:

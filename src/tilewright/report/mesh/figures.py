@@ -1,4 +1,4 @@
-"""A mapping in pictures: all the epochs, the longest one from close by, and then each one's chip."""
+"""A mapping in pictures: the longest epoch's chip, all the epochs, the longest from close by, and the other chips."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,11 +12,14 @@ from tilewright.mesh.l1 import Purpose, usable_l1
 from tilewright.mesh.mapping import MeshMapping
 from tilewright.mesh.op_model import PHASES, OpModel
 from tilewright.mesh.simulator.timing import EpochTiming
-from tilewright.report.drawing import Figure, Span, lanes
-from tilewright.report.figures import MOST_CANDIDATES, Work, roofline_of, tiling_of
+from tilewright.planning.assignment import Assignment
+from tilewright.report.drawing import Figure, Span, lanes, legend_of
+from tilewright.report.figures import MOST_CANDIDATES, Work, roofline_of
 from tilewright.report.mesh.chip import chip
 from tilewright.report.mesh.text import blocking, by, count, extent, size
+from tilewright.report.tiling import tiling
 
+_LONGEST_NAME = 44
 _TILE_FLOPS = 2 * TILE**3
 
 
@@ -26,7 +29,9 @@ def _timeline(timings: Sequence[EpochTiming]) -> Figure:
         Span(end - timing.cycles, timing.cycles, str(number), f"epoch {number}: bound by {timing.bottleneck}", number)
         for number, (end, timing) in enumerate(zip(ends, timings, strict=True))
     ]
-    return lanes("Epochs, as simulated", [("one microbatch", spans, f"{ends[-1]:,.0f} cycles")])
+    return lanes(
+        "Epochs, as simulated", [("one microbatch", spans, f"{ends[-1]:,.0f} cycles")], ends[-1], axis="{:,.0f}".format
+    )
 
 
 def _roofline(mapping: MeshMapping, timings: Sequence[EpochTiming]) -> Figure:
@@ -43,21 +48,26 @@ def _roofline(mapping: MeshMapping, timings: Sequence[EpochTiming]) -> Figure:
 
 def _buffers(mapping: MeshMapping, number: int) -> Figure:
     rows, room = [], usable_l1(mapping.machine)
-    for index, op in enumerate(mapping.epochs[number].ops):
+    for op in mapping.epochs[number].ops:
         spans = []
         for buffer in op.buffers:
             start, colour = buffer.address - op.buffers[0].address, get_args(Purpose).index(buffer.purpose)
             detail = f"{buffer.purpose} buffer of {op.name}, at {extent(buffer)}: {buffer.tensor.name}"
             spans.append(Span(start, buffer.nbytes, buffer.purpose, detail, colour))
-        rows.append((f"operator {index}", spans, size(op.l1_bytes)))
-    return lanes(
-        "Buffers", rows, room, f"What each core keeps in its {size(room)} of L1 in epoch {number}, the longest."
-    )
+        rows.append(
+            (op.name if len(op.name) <= _LONGEST_NAME else f"…{op.name[-_LONGEST_NAME:]}", spans, size(op.l1_bytes))
+        )
+    caption = f"What each core keeps in its {size(room)} of L1 in epoch {number}, the longest."
+    return replace(lanes("Buffers", rows, room, caption), legend=legend_of(rows))
 
 
 def _tiling(op: PlacedOp) -> Figure:
-    (_, m, n), (rows, columns) = op.operator.out.shape, op.model.block_tiles
-    figure = tiling_of(m, n, (rows * TILE, columns * TILE))
+    (_, m, n), (rows, columns), (down, across) = op.operator.out.shape, op.model.block_tiles, op.model.grid
+
+    def taker(i: int, j: int) -> tuple[int, int]:
+        return i % down * across + j % across, i // down * op.model.t[1] + j // across
+
+    figure = tiling(Assignment.even("core", (m, n), (rows * TILE, columns * TILE), taker, "by multicast"))
     subject = f"The mblocks of the slowest operator there, {op.name}, whose grid is {by(op.model.grid)}."
     return replace(figure, caption=f"{subject} {figure.caption}")
 
@@ -90,10 +100,11 @@ def mesh_figures(mapping: MeshMapping, timings: Sequence[EpochTiming]) -> list[F
         return []
     longest = timings.index(max(timings, key=lambda timing: timing.cycles))
     return [
+        chip(mapping, longest, timings[longest], has_legend=True),
         _timeline(timings),
         _roofline(mapping, timings),
         _buffers(mapping, longest),
         _tiling(mapping.epochs[longest].slowest),
         _candidates(mapping, mapping.epochs[longest]),
-        *(chip(mapping, number, timing) for number, timing in enumerate(timings)),
+        *(chip(mapping, number, timing, False) for number, timing in enumerate(timings) if number != longest),
     ]

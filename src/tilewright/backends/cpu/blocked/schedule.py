@@ -19,6 +19,7 @@ from tilewright.dtypes import DType
 from tilewright.layout import Layout
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.tensor import ceil_div, round_up
+from tilewright.planning.assignment import Assignment, in_runs
 from tilewright.planning.padding import row_starts, spread_pitch
 from tilewright.planning.schedule import require
 from tilewright.tile.parts import Group, Tile
@@ -112,6 +113,21 @@ class BlockedSchedule(CpuSchedule[P, Blocks]):
     @cached_property
     def blocks(self) -> Group:
         return Group("tasks", ceil_div(self.extents[1], self.choices.mc), ceil_div(self.extents[2], self.choices.nc))
+
+    @property
+    def assignment(self) -> Assignment | None:
+        """As the pool deals the tasks, before any is stolen."""
+        c, (batch, m, n, *_), blocks = self.choices, self.extents, self.blocks
+        extents = self.problem.extents[1:3]
+        is_swapped = getattr(c, "swap", False)
+        if extents != ((n, m) if is_swapped else (m, n)):  # Winograd's tiles are not the output's
+            return None
+
+        def taker(down: int, across: int) -> tuple[int, int]:
+            return in_runs(down * blocks.n + across, batch * blocks.size, c.threads)
+
+        found = Assignment.even("thread", (m, n), (c.mc, c.nc), taker, "through the last level of cache")
+        return found.transposed() if is_swapped else found
 
     @property
     def parts(self) -> list[Tile | Group]:

@@ -15,6 +15,7 @@ from tilewright.backends.cuda.output import Access, Output
 from tilewright.backends.cuda.rasterisation import TileGrid
 from tilewright.backends.cuda.schedule import GpuSchedule
 from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor, ceil_div
+from tilewright.planning.assignment import Assignment
 from tilewright.planning.schedule import require
 from tilewright.tile.parts import Group, Ring, Tile
 
@@ -191,6 +192,17 @@ class HopperTiling(GpuSchedule[WgmmaChoices]):
     def output_tile(self) -> tuple[int, int]:
         c = self.choices
         return (c.block_n, c.block_m) if c.swap else (c.block_m, c.block_n)
+
+    @property
+    def assignment(self) -> Assignment:
+        group, extents = self.block.group, (self.rows, self.product.output.extents[2])
+        workers = min(self.clusters, self.places) // (self.grid.batch if self.patches else 1) or 1
+        found = self.grid.assignment("cluster" if group.size > 1 else "SM", extents, self.places, workers)
+        shared = f"{found.shared}, and within a cluster of {group.m} × {group.n} blocks by multicast"
+        found = found._replace(
+            shared=shared if group.m * group.n > 1 else found.shared, square=SQUARE if self.patches else 0
+        )
+        return found.transposed() if self.choices.swap else found
 
     @property
     def flops_per_cycle(self) -> float:

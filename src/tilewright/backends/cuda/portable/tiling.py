@@ -13,6 +13,7 @@ from tilewright.backends.cuda.rasterisation import TileGrid
 from tilewright.backends.cuda.schedule import GpuSchedule
 from tilewright.dtypes import DType, accumulator
 from tilewright.ops.tensor import ceil_div
+from tilewright.planning.assignment import Assignment
 from tilewright.planning.schedule import require
 from tilewright.tile.parts import Ring, Tile
 
@@ -113,6 +114,12 @@ class PortableTiling(GpuSchedule[PortableChoices]):
     @cached_property
     def grid(self) -> TileGrid:
         return TileGrid.over(self.product.output.extents, self.choices.block_m, self.choices.block_n)
+
+    @property
+    def assignment(self) -> Assignment:
+        """Blocks start in order, as places come free."""
+        sms = self.machine.sms
+        return self.grid.assignment("block", self.product.output.extents[1:], sms, sms * self.blocks_per_sm)
 
     @property
     def parts(self) -> list[Tile | Ring]:
