@@ -1,4 +1,4 @@
-"""An Ascend processor: cube cores, each with its own buffers and pipes."""
+"""An Ascend processor: cube cores with two vector cores each, and their buffers and pipes."""
 
 from typing import Literal
 
@@ -47,6 +47,16 @@ class Cube(Record, frozen=True):
         return products * self.start_cycles + steps * (self.f32_step_cycles if is_f32 else 1)
 
 
+class VectorUnit(Record, frozen=True):
+    """An instruction repeats over `repeat_bytes` at a time. A barrier waits for the last to drain."""
+
+    repeat_bytes: Count = 256
+    start_cycles: Rate = 12
+    drain_cycles: Rate = 16
+    scalar_cycles: Rate = 8  # for one element that the scalar unit moves
+    from_l0c: Route = Route(74.3, 20)  # only A5 has it, and this is the rate from L0C to L1 on A2
+
+
 class Ascend(Machine, frozen=True, kw_only=True, tag="ascend"):
     generation: Literal["a2a3", "a5"]  # whose rules the instructions follow
     cores: Count
@@ -54,3 +64,4 @@ class Ascend(Machine, frozen=True, kw_only=True, tag="ascend"):
     buffers: Buffers
     cube: Cube
     routes: Routes
+    vector: VectorUnit = VectorUnit()

@@ -1,29 +1,24 @@
-"""Printed kernels, compiled against PTO-ISA's headers and run on its CPU simulator.
+"""Printed kernels, compiled against PTO-ISA's headers and run on its CPU simulator."""
 
-PTO_ISA_INCLUDE names the `include` folder of a copy of PTO-ISA, and CXX a compiler: GCC 14 or Clang 19.
-"""
-
-import os
 import runpy
-import subprocess
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from numpy.lib.stride_tricks import as_strided
+from ascend_support import needs_headers, on_their_simulator, relu_between_products
 
 import tilewright as tw
 from tilewright.ascend import ConvTile, ConvTileShape, GlobalTensor, MatrixTile, Program
+from tilewright.backends.ascend.launches import Block, Launch, run_launches
+from tilewright.backends.ascend.operands import known
 from tilewright.backends.ascend.program import assemble
-from tilewright.backends.ascend.rules import CPP_TYPES
-from tilewright.backends.ascend.simulation import global_memory, run_cores
-from tilewright.backends.ascend.source import kernel_source
 from tilewright.layout import to_format
+from tilewright.ops.tensor import Tensor
 
-INCLUDE = os.environ.get("PTO_ISA_INCLUDE")
-needs_headers = pytest.mark.skipif(not INCLUDE, reason="PTO_ISA_INCLUDE does not name a copy of PTO-ISA's headers")
 BF16 = ml_dtypes.bfloat16
 SMALL = {"block_m": 32, "block_n": 16, "block_k": 32, "chunk": 32, "cores": 3}
 
@@ -41,35 +36,6 @@ PLANNED = {
     "wide": ("f2", (1, 5, 4, 75), (7, 5, 2, 5), {"padding": (1, 2)}, {**SMALL, "within_row": True, "stages": 1}),
     "a5": ("f2", (1, 20, 10, 10), (20, 20, 5, 5), {"padding": 2, "machine": "ascend-a5"}, SMALL),
 }
-
-HARNESS = """
-#include <cstring>
-#include <fstream>
-#include <iterator>
-#include <vector>
-
-struct File {
-    std::string path;
-    std::vector<char> bytes;
-    explicit File(std::string name) : path(name) {
-        std::ifstream stream(path, std::ios::binary);
-        bytes.assign(std::istreambuf_iterator<char>(stream), {});
-    }
-    ~File() { std::ofstream(path, std::ios::binary).write(bytes.data(), bytes.size()); }
-    template <typename T> T* as() { return reinterpret_cast<T*>(bytes.data()); }
-};
-
-// Every buffer starts as NaN, so a read of unused space would show in the result.
-void start_core(int core) {
-    pto::cpu_sim::set_execution_context(core, 0, 1);
-    auto& memory = pto::NPUMemoryModel::Instance();
-    std::memset(memory.GetL1Base(), 0xFF, 512 << 10);
-    std::memset(memory.GetL0ABase(), 0xFF, 64 << 10);
-    std::memset(memory.GetL0BBase(), 0xFF, 64 << 10);
-    std::memset(memory.GetL0CBase(), 0xFF, 128 << 10);
-    std::memset(memory.GetUBBase(), 0xFF, 192 << 10);
-}
-"""
 
 
 def integers(shape, dtype):
@@ -97,7 +63,7 @@ def planned(dtype, a_shape, b_shape, options, overrides):
     arrays = [a, b if is_conv else b.swapaxes(-1, -2), expected, *sides]
     arrays = [array.reshape(tensor.shape) for array, tensor in zip(arrays, schedule.problem.tensors, strict=True)]
     rows = expected.reshape(*expected.shape[:2], -1).swapaxes(1, 2) if is_conv else expected
-    return schedule.program, schedule.inputs(arrays), rows
+    return schedule.program, schedule.inputs(arrays) | schedule.blocking.sizes, rows
 
 
 def example():
@@ -140,7 +106,18 @@ def static_convolution():
     return assemble(p), inputs, to_format(expected.astype("f2"), "NC1HWC0")
 
 
+def handed_over(machine, split):
+    a, b = integers((64, 32), "f2"), integers((32, 32), "f2")
+    expected = np.maximum(a @ b, 0) @ b
+    return assemble(relu_between_products(machine, split)), {"a": a, "b": b, "scale": 0.5}, expected * 0.5
+
+
 WRITTEN = {each.__name__: each for each in (example, conversion, static_convolution)}
+WRITTEN |= {
+    f"{machine}_{'split' if split else 'whole'}": partial(handed_over, f"ascend-{machine}", split)
+    for machine in ("a2", "a5")
+    for split in (True, False)
+}
 
 
 @pytest.fixture(scope="module")
@@ -148,51 +125,40 @@ def cases():
     return {name: planned(*case) for name, case in PLANNED.items()} | {name: make() for name, make in WRITTEN.items()}
 
 
-def strided(memory, tensor):
-    raw = memory.view(f"u{memory.itemsize}")
-    return as_strided(raw, tensor.shape, [stride * memory.itemsize for stride in tensor.strides]).view(memory.dtype)
+@pytest.fixture(scope="module")
+def batch(cases):
+    """All the kernels as one program, since the headers take longer to compile than any of them."""
+    block, launches, given, outputs = Block(), [], [], {}
+    for name, (kernel, inputs, _) in cases.items():
+        scalars, addresses = {each.key: inputs[each.key] for each in kernel.scalars}, []
+        for argument in kernel.arguments:
+            strides = tuple(known(stride, scalars) for stride in argument.strides)
+            placed = block.place(Tensor(argument.tensor.dtype, argument.shape(scalars), strides))
+            addresses.append(placed.address)
+            given.append((placed, 99 if argument.is_output else inputs[argument.key]))
+            outputs[name] = placed
+        launches.append(
+            Launch(replace(kernel, routine=replace(kernel.routine, name=f"case_{name}")), addresses, scalars)
+        )
+    memory = np.zeros(block.nbytes, np.uint8)
+    for placed, values in given:
+        placed.array(memory)[...] = values
+    return launches, memory, outputs
 
 
 @pytest.fixture(scope="module")
-def folder(cases, tmp_path_factory):
-    """All the kernels in one executable, since the headers take longer to compile than any of them."""
-    folder, kernels, calls = tmp_path_factory.mktemp("pto"), [], []
-    for name, (program, inputs, _) in cases.items():
-        (folder / f"{name}.cpp").write_text(kernel_source(program), encoding="utf-8")
-        kernels.append(f'namespace case_{name} {{\n#include "{name}.cpp"\n}}')
-        files, pointers = [], []
-        for index, argument in enumerate(program.arguments):
-            memory = np.full(np.prod(argument.tensor.shape), 99, argument.tensor.dtype.numpy)
-            if not argument.is_output:
-                strided(memory, argument.tensor)[...] = inputs[argument.key]
-            (folder / f"{name}.{index}").write_bytes(memory.tobytes())
-            files.append(f'File f{index}("{name}.{index}");')
-            pointers.append(f"f{index}.as<{CPP_TYPES[argument.tensor.dtype]}>()")
-        launch = f"start_core(core); case_{name}::{program.routine.name}({', '.join(pointers)});"
-        calls.append(f"{{ {' '.join(files)} for (int core = 0; core < {program.cores}; ++core) {{ {launch} }} }}")
-    head = ["#include <algorithm>", "#include <cstdint>", "#include <pto/pto-inst.hpp>", HARNESS]
-    main = ["int main() {", "using namespace pto;", "NPU_MEMORY_INIT(NPUArch::A5);", *calls, "}"]
-    (folder / "main.cpp").write_text("\n".join(head + kernels + main), encoding="utf-8")
-    flags = ["-std=c++23", "-D__CPU_SIM", "-pthread", f"-I{Path(INCLUDE).resolve()}"]
-    for command in ([os.environ.get("CXX", "c++"), *flags, "main.cpp", "-o", "main"], [folder / "main"]):
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
-        assert done.returncode == 0, done.stderr[:6000]
-    return folder
+def ours(batch):
+    run_launches(batch[0], memory := batch[1].copy())
+    return memory
+
+
+@pytest.fixture(scope="module")
+def theirs(batch, tmp_path_factory):
+    return on_their_simulator(tmp_path_factory.mktemp("pto"), *batch[:2])
 
 
 @pytest.mark.parametrize("name", [*PLANNED, *WRITTEN])
-def test_our_simulator_is_exact(cases, name):
-    program, inputs, expected = cases[name]
-    memory = global_memory(program.arguments, inputs)
-    run_cores(program, memory, None)
-    result = memory[program.arguments[-1]]
-    np.testing.assert_array_equal(result.ravel(), expected.ravel())
-
-
-@needs_headers
-@pytest.mark.parametrize("name", [*PLANNED, *WRITTEN])
-def test_the_vendors_simulator_is_exact(cases, folder, name):
-    program, _, expected = cases[name]
-    *inputs, output = program.arguments
-    result = np.fromfile(folder / f"{name}.{len(inputs)}", output.tensor.dtype.numpy)
-    np.testing.assert_array_equal(result, expected.ravel())
+@pytest.mark.parametrize("simulator", ["ours", pytest.param("theirs", marks=needs_headers)])
+def test_each_simulator_is_exact(request, cases, batch, simulator, name):
+    result = batch[2][name].array(request.getfixturevalue(simulator))
+    np.testing.assert_array_equal(result.ravel(), cases[name][2].ravel())

@@ -33,14 +33,18 @@ def offsets_of(layout: Layout) -> NDArray[np.int64]:
 
 
 class Pipe(Actor):
-    """`seen` counts, for each pipe, its instructions that are sure to have ended before this one's next."""
+    """`seen` counts, for each pipe, its instructions that are sure to have ended before this one's next.
+
+    A pipe overlaps its own instructions too. Those up to `settled` are sure to have ended.
+    """
 
     def __init__(self, engine: Engine, place: str, unit: str) -> None:
         super().__init__(engine, place, unit)
-        self.seen, self.busy = dict.fromkeys(PIPES, 0), 0.0
+        self.seen, self.settled, self.busy = dict.fromkeys(PIPES, 0), 0, 0.0
 
     def follow(self, seen: Mapping[str, int], time: float, activity: str) -> None:
         self.seen = {name: max(count, seen[name]) for name, count in self.seen.items()}
+        self.settled = max(self.settled, seen[self.unit])
         self.idle_until(time, activity)
 
 
@@ -73,6 +77,7 @@ class Held:
         self.memory, self.dims = core.memories[slot.tile.location], slot.tile.dims
         self.sliding: Sliding | None = None
         self._sites: dict[int, Site] = {}
+        self._offsets: dict[Dims, NDArray[np.int64]] = {}
         self._site: Site | None = None
 
     @property
@@ -96,8 +101,10 @@ class Held:
     @property
     def offsets(self) -> NDArray[np.int64]:
         """Of the elements in use."""
-        layout = layout_of(self.tile, self.core.machine, self.dims)
-        return offsets_of(layout)[tuple(map(slice, self.dims))]
+        if self.dims not in self._offsets:
+            layout = layout_of(self.tile, self.core.machine, self.dims)
+            self._offsets[self.dims] = offsets_of(layout)[tuple(map(slice, self.dims))]
+        return self._offsets[self.dims]
 
     def read(self, offsets: NDArray[np.int64] | None = None) -> NDArray[Any]:
         where = self.offsets if offsets is None else offsets
@@ -107,7 +114,16 @@ class Held:
         """The rest of the tile's capacity counts as unwritten afterwards."""
         _, address, nbytes = self.site.region
         self.memory.forget(address, nbytes)
-        self.memory.scatter(address, self.offsets, values.astype(self.tile.dtype.numpy, copy=False))
+        self.update(values)
+
+    def update(self, values: NDArray[Any], row: int = 0, column: int = 0) -> None:
+        """Writes a box within it, and leaves the rest."""
+        offsets = (
+            self.offsets[row : row + values.shape[0], column : column + values.shape[1]]
+            if values.ndim == 2
+            else self.offsets
+        )
+        self.memory.scatter(self.site.region.address, offsets, values.astype(self.tile.dtype.numpy, copy=False))
 
     def check_intact(self) -> None:
         if other := self.site.spoiled_by:
@@ -119,12 +135,19 @@ class Held:
 
 
 class AiCore:
-    """`arrays` are the kernel's arguments. Without them it checks and keeps time, but moves no data."""
+    """`arrays` and `scalars` are the kernel's arguments. Without arrays it checks and keeps time, but moves no data."""
 
     def __init__(
-        self, machine: Ascend, engine: Engine, number: int, arrays: Mapping[Argument, NDArray[Any]] | None
+        self,
+        machine: Ascend,
+        engine: Engine,
+        name: str,
+        arrays: Mapping[Argument, NDArray[Any]] | None,
+        scalars: Mapping[str, Any],
     ) -> None:
-        self.machine, self.name = machine, f"core {number}"
+        self.machine, self.name, self.scalars = machine, name, scalars
+        self.half = 0  # which of a cube core's vector cores it is
+        self.queues: Mapping[Any, Any] = {}  # the FIFOs that it shares with them
         self.with_data, self.arrays = arrays is not None, arrays or {}
         self.pipes = {name: Pipe(engine, self.name, name) for name in PIPES}
         self.memories = {
@@ -170,6 +193,25 @@ class AiCore:
                 if site.writes:
                     site.spoiled_by = own
             own.writes[pipe.unit], own.is_unread, own.spoiled_by = count, True, None
+
+    def check_settled(self, pipe: Pipe, read: Sequence[Held], written: Sequence[Held]) -> None:
+        """For a next instruction of `pipe` that may start before its earlier ones have ended."""
+        for held in (*read, *written):
+            for site in (held.site, *held.site.overlapping):
+                last = max(site.writes.get(pipe.unit, 0), site.reads.get(pipe.unit, 0) if held in written else 0)
+                if last > pipe.settled:
+                    raise SimulationError(
+                        f"missing barrier: {pipe.unit} may still be using {site.region.name}; "
+                        f"put pipe_barrier({pipe.unit!r}) between"
+                    )
+
+    def drain(self, name: str) -> None:
+        pipe = self.pipes[name]
+        if pipe.settled < pipe.seen[name]:
+            pipe.settled = pipe.seen[name]
+            pipe.spend(
+                self.machine.cube.start_cycles if name == "M" else self.machine.vector.drain_cycles, "wait to drain"
+            )
 
     def set_flag(self, source: str, target: str, event: int) -> None:
         if not 0 <= event < EVENTS:

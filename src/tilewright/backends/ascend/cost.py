@@ -2,6 +2,7 @@
 
 from tilewright.backends.ascend.cube import cube_steps
 from tilewright.backends.ascend.kernel import CubeBlocking
+from tilewright.backends.ascend.rules import is_small_product
 from tilewright.dtypes import DType
 from tilewright.layout.formats import FRACTAL_ROWS
 from tilewright.ops.tensor import ceil_div, round_up
@@ -22,6 +23,8 @@ def price(blocking: CubeBlocking, least_bytes: int) -> Price:
         extract += routes.to_bias.cycles(4 * columns)
     fractals = cube_steps(feed.line, feed.n, k, feed.dtype) / (down * across)
     multiply = machine.cube.cycles(fractals, feed.dtype is DType.f32, steps)
+    if is_small_product(int(rows), int(columns)):
+        multiply += machine.cube.start_cycles * (steps - 1)  # the barriers
     store = routes.from_l0c.cycles(feed.line / down * feed.n / across * blocking.out_dtype.itemsize)
 
     doubled = {key for key, (_, stages) in blocking.rings.items() if stages == 2}

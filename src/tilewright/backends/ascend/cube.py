@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tilewright.backends.ascend.core import AiCore, Held, Sliding, offsets_of
 from tilewright.backends.ascend.operands import Slot, Stage
-from tilewright.backends.ascend.rules import GENERATIONS, MOST_SIDE, MULTIPLIED, check_img2col, one_of
+from tilewright.backends.ascend.rules import GENERATIONS, MOST_SIDE, MULTIPLIED, check_img2col, is_small_product, one_of
 from tilewright.backends.ascend.steps import PipeStep, expect, step
 from tilewright.backends.ascend.tiles import BufferTile, ConvTile, Dims, fractal_layout
 from tilewright.dtypes import DType, accumulator
@@ -146,6 +146,7 @@ def textract(machine: Ascend, target: Stage, source: Stage, *corner: Int) -> Pip
     widened = DType.f32 if (location, dtype) == ("Bias", DType.f16) else dtype
     one_of("dtype", target.tile.dtype, [widened], f"the target of {name} from {dtype}")
     fractal = (FRACTAL_ROWS, c0_of(dtype)) if location == "Left" else (c0_of(dtype), FRACTAL_ROWS)
+    route = machine.routes.to_l0a if location == "Left" else machine.routes.to_l0b
 
     def effect(core: AiCore, target: Held, source: Held, row: int = 0, column: int = 0) -> float:
         (rows, columns), whole = target.dims, _as_matrix(source)
@@ -159,9 +160,9 @@ def textract(machine: Ascend, target: Stage, source: Stage, *corner: Int) -> Pip
             target.write(source.read(offsets[row : row + rows, column : column + columns]))
         if location == "Bias":
             return machine.routes.to_bias.cycles(columns * dtype.itemsize)
-        return (machine.routes.to_l0a if location == "Left" else machine.routes.to_l0b).cycles(_fractal_bytes(target))
+        return route.cycles(_fractal_bytes(target))
 
-    return step(name, "MTE1", effect, target, source, *corner)
+    return step(name, "MTE1", effect, target, source, *corner, cycles=route.cycles(target.tile.nbytes))
 
 
 def cube_steps(m: int, n: int, k: int, dtype: DType) -> int:
@@ -198,4 +199,19 @@ def tmatmul(
         return machine.cube.cycles(cube_steps(m, n, k, dtype), dtype is DType.f32)
 
     spelling = "TMATMUL_ACC({0}, {0}, {1}, {2})" if accumulates else ""
-    return step(name, "M", effect, acc, left, right, *bias, spelling=spelling, updates=accumulates)
+    overtakes = (lambda held: is_small_product(*held.dims)) if accumulates else None
+    (m, k), n = left.tile.dims, acc.tile.dims[1]
+    cycles = machine.cube.cycles(cube_steps(m, n, k, dtype), dtype is DType.f32)
+    return step(
+        name,
+        "M",
+        effect,
+        acc,
+        left,
+        right,
+        *bias,
+        spelling=spelling,
+        updates=accumulates,
+        cycles=cycles,
+        overtakes=overtakes,
+    )

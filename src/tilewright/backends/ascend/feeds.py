@@ -64,7 +64,7 @@ class Feed(ABC):
     @property
     @abstractmethod
     def tensors(self) -> dict[str, GlobalTensor]:
-        """The two operands."""
+        """The two operands. Their DYNAMIC extents are the batches, and then a matmul's rows."""
 
     @property
     @abstractmethod
@@ -110,8 +110,8 @@ class MatmulFeed(Feed):
     @property
     def tensors(self) -> dict[str, GlobalTensor]:
         return {
-            "a": GlobalTensor(self.dtype, (self.batches, self.line, self.depth)),
-            "b": GlobalTensor(self.dtype, (self.batches, self.depth, self.n), layout="DN"),
+            "a": GlobalTensor(self.dtype, (DYNAMIC, DYNAMIC, self.depth)),
+            "b": GlobalTensor(self.dtype, (DYNAMIC, self.depth, self.n), layout="DN"),
         }
 
     @property
@@ -254,7 +254,7 @@ class ConvFeed(Feed):
         blocks, (down, across) = self.depth // self.c0, self.axes
         filters = (self.groups, blocks * self.taps, ceil_div(self.n, FRACTAL_ROWS), FRACTAL_ROWS, self.c0)
         return {
-            "x": GlobalTensor(self.dtype, (self.batches, blocks, down.extent, across.extent, self.c0), None, "NC1HWC0"),
+            "x": GlobalTensor(self.dtype, (DYNAMIC, blocks, down.extent, across.extent, self.c0), None, "NC1HWC0"),
             "w": GlobalTensor(self.dtype, filters, None, "FRACTAL_Z"),
         }
 

@@ -2,23 +2,34 @@
 
 Where one pipe fills a tile and another then drains it, within one block and at one stage, the two hand it back and
 forth with a "ready" and a "free" flag for each stage, and so run side by side. Any other tile gets a fence before
-each use, which is always right and seldom fast.
+each use, which is always right and seldom fast. A step that could overtake one of its own pipe gets a barrier.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import TypeAlias
 
 from tilewright.backends.ascend.operands import Declaration, Stage
 from tilewright.backends.ascend.rules import EVENTS, PIPES
-from tilewright.backends.ascend.steps import Assignment, set_flag, steps_in, touched, wait_flag
+from tilewright.backends.ascend.steps import (
+    Assignment,
+    PipeStep,
+    drain,
+    drain_if_small,
+    set_flag,
+    steps_in,
+    touched,
+    wait_flag,
+)
 from tilewright.tile.cpp import expression
 from tilewright.tile.memory import Region
-from tilewright.tile.routine import Comment, Let, Loop, Statement
+from tilewright.tile.routine import Branch, Comment, Let, Loop, Statement
 from tilewright.tile.tree import Block, blocks_of, surrounded, variables_of, walk
 from tilewright.tile.values import Int
 
+_Pending: TypeAlias = frozenset[tuple[Declaration, bool]]  # tiles, and whether they are written
 _FENCE = EVENTS - 1
 _ANYWHERE = 2**63  # the bytes that a tile may cover when its address is known only at run time
 
@@ -65,9 +76,11 @@ def _home(block: Block, declared: Declaration) -> Block:
 
 
 def _handover(body: Block, declared: Declaration) -> _Handover | None:
-    block, pipes = _home(body, declared), _pipes(body, [declared])
+    if len(pipes := _pipes(body, [declared])) != 2:
+        return None
+    block = _home(body, declared)
     stages = [stage for _, stage in _uses(block, [declared])]
-    if len(pipes) != 2 or len({expression(stage.index) for stage in stages}) != 1:
+    if len({expression(stage.index) for stage in stages}) != 1:
         return None
     nested = (each for statement in block for inner in blocks_of(statement) for each in walk(inner))
     hidden = {each.variable for each in nested if isinstance(each, Let | Loop)}
@@ -93,6 +106,35 @@ def _sharers(body: Block, declarations: Sequence[Declaration]) -> dict[Declarati
     found = {each: [other for other in declarations if meet(each, other)] for each in declarations}
     moving = {each for each in declarations if any(region.nbytes == _ANYWHERE for region in regions[each])}
     return {each: [each, *others] for each, others in found.items() if others or each in moving}
+
+
+def _barriers(
+    block: Block, sharers: Mapping[Declaration, list[Declaration]], found: dict[int, list[Statement]], pending: _Pending
+) -> _Pending:
+    """Adds those that `block` needs to `found`. Returns what the vector unit may still be using after it."""
+    for statement in block:
+        if isinstance(statement, Loop):
+            # What one iteration leaves is among all that it touches.
+            steps = [step for step in steps_in(statement.body) if step.pipe == "V"]
+            pending = pending | {use for step in steps for use in _vector_uses(step, sharers)}
+            _barriers(statement.body, sharers, found, pending)
+        elif isinstance(statement, Branch):
+            pending = frozenset().union(*(_barriers(each, sharers, found, pending) for each in blocks_of(statement)))
+        elif isinstance(statement, PipeStep) and statement.pipe == "V":
+            uses = _vector_uses(statement, sharers)
+            clashes = any((tile, True) in pending or (writes and (tile, False) in pending) for tile, writes in uses)
+            if statement.overtakes and clashes:
+                found[id(statement)].append(drain("V"))
+                pending = frozenset()
+            pending |= uses
+        elif isinstance(statement, PipeStep) and statement.overtakes:
+            found[id(statement)] += drain_if_small(statement.written[0])
+    return pending
+
+
+def _vector_uses(step: PipeStep, sharers: Mapping[Declaration, list[Declaration]]) -> _Pending:
+    uses = ((stage.declaration, stage in step.written) for stage in (*step.written, *step.read))
+    return frozenset((tile, writes) for own, writes in uses for tile in sharers.get(own, [own]))
 
 
 def insert_flags(body: Block, declarations: Sequence[Declaration]) -> list[Statement]:
@@ -124,11 +166,16 @@ def insert_flags(body: Block, declarations: Sequence[Declaration]) -> list[State
             before[id(run[0])].append(wait_flag(*awaited, first + each.stage))
             after[id(run[-1])].append(set_flag(*given, first + each.stage))
 
+    pipes: dict[Declaration, set[str]] = defaultdict(set)
+    for step in steps_in(body):
+        for tile in touched([step]):
+            pipes[tile].add(step.pipe)
     for step in steps_in(body):
         tiles = [other for each in touched([step]) & fenced for other in sharers.get(each, [each])]
-        for pipe in sorted(set(_pipes(body, tiles)) - {step.pipe}, key=PIPES.index):
+        for pipe in sorted({pipe for tile in tiles for pipe in pipes[tile]} - {step.pipe}, key=PIPES.index):
             before[id(step)] += [set_flag(pipe, step.pipe, _FENCE), wait_flag(pipe, step.pipe, _FENCE)]
 
+    _barriers(body, sharers, before, frozenset())
     flagged = surrounded(body, lambda statement: (before[id(statement)], after[id(statement)]))
     if not opening:
         return list(flagged)

@@ -4,12 +4,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
 
-from tilewright.backends.ascend.feeds import Feed, OutputBlock, clipped, fit
+from tilewright.backends.ascend.feeds import Feed, MatmulFeed, OutputBlock, clipped, fit
 from tilewright.backends.ascend.operands import GlobalTensor, Stage, TileRing
 from tilewright.backends.ascend.program import Program
-from tilewright.backends.ascend.tiles import BufferTile, MatrixTile
+from tilewright.backends.ascend.tiles import DYNAMIC, BufferTile, MatrixTile
 from tilewright.dtypes import DType, accumulator
 from tilewright.hardware.ascend import Ascend
 from tilewright.layout.formats import FRACTAL_ROWS
@@ -75,6 +74,12 @@ class CubeBlocking:
         return rings
 
     @property
+    def sizes(self) -> dict[str, int]:
+        """The kernel's scalars, for this problem. It serves any others."""
+        batch = {"batch": self.feed.batches // self.feed.groups}
+        return {**batch, "m": self.feed.line} if isinstance(self.feed, MatmulFeed) else batch
+
+    @property
     def bias_shape(self) -> tuple[int, int]:
         return self.feed.groups, round_up(self.feed.n, FRACTAL_ROWS)
 
@@ -96,29 +101,37 @@ def _stages(p: Program, name: str, turn: Int, *rings: TileRing) -> list[Stage]:
     return [Stage(ring.declaration, named[ring.declaration.stages]) for ring in rings]
 
 
-def _block(p: Program, blocking: CubeBlocking, tile: Int) -> OutputBlock:
-    feed, choices = blocking.feed, blocking.feed.choices
-    counts = blocking.tiles_across, blocking.tiles_in_line, feed.lines, feed.batches
-    across, along, line, batch = (tile // prod(counts[:axis]) % count for axis, count in enumerate(counts))
+def _block(p: Program, blocking: CubeBlocking, tile: Int, line_length: Int, tiles_in_line: Int) -> OutputBlock:
+    feed, choices, places = blocking.feed, blocking.feed.choices, []
+    for count in (blocking.tiles_across, tiles_in_line, feed.lines):
+        places.append(tile % count)
+        tile //= count
+    (across, along, line), batch = places, tile
     column, in_line = p.let("column", across * choices.block_n), along * choices.block_m
-    row = p.let("row", line * feed.line + in_line)
-    rows = p.let("rows", clipped(feed.line, choices.block_m, in_line if feed.lines > 1 else row))
+    row = p.let("row", line * line_length + in_line)
+    rows = p.let("rows", clipped(line_length, choices.block_m, in_line if feed.lines > 1 else row))
     return OutputBlock(
-        p.let("batch", batch), row, rows, column, p.let("columns", clipped(feed.n, choices.block_n, column))
+        p.let("matrix", batch), row, rows, column, p.let("columns", clipped(feed.n, choices.block_n, column))
     )
 
 
 def write_kernel(blocking: CubeBlocking, name: str) -> Program:
     feed, choices, groups = blocking.feed, blocking.feed.choices, blocking.feed.groups
     p = Program(blocking.machine, "auto", flags="auto", cores=blocking.cores, name=name)
-    sources = [p.input(key, tensor) for key, tensor in feed.tensors.items()]
+    sizes = {key: p.scalar(key) for key in blocking.sizes}
+    batches, line = sizes["batch"] * groups, sizes.get("m", feed.line)
+    sources = [
+        p.input(key, tensor, (batches, line)[: tensor.shape.count(DYNAMIC)]) for key, tensor in feed.tensors.items()
+    ]
     bias = p.input("bias", GlobalTensor(accumulator(feed.dtype), blocking.bias_shape)) if blocking.has_bias else None
-    shape = (feed.batches // groups, feed.lines * feed.line, groups * feed.n)
-    out = p.output("out", GlobalTensor(blocking.out_dtype, shape))
+    shape = (DYNAMIC, DYNAMIC if "m" in sizes else feed.lines * feed.line, groups * feed.n)
+    out = p.output("out", GlobalTensor(blocking.out_dtype, shape), list(sizes.values()))
     rings = {key: p.ring(*ring) for key, ring in blocking.rings.items()}
 
-    with p.loop("tile", blocking.tiles, start=p.core, step=blocking.cores) as tile:
-        block = _block(p, blocking, tile)
+    tiles_in_line = p.let("tiles_down", (line + (choices.block_m - 1)) // choices.block_m)
+    tiles = p.let("tiles", batches * tiles_in_line * (feed.lines * blocking.tiles_across))
+    with p.loop("tile", tiles, start=p.core, step=blocking.cores) as tile:
+        block = _block(p, blocking, tile, line, tiles_in_line)
         tile_turn = p.let("tile_turn", tile // blocking.cores)
         (acc,) = _stages(p, "l0c", tile_turn, rings["acc"])
         fit(p, acc, block.rows, block.columns)

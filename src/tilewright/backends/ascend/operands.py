@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Any, NamedTuple
 
+from numpy.typing import NDArray
+
 from tilewright.backends.ascend.rules import element_type, one_of, whole
-from tilewright.backends.ascend.tiles import BufferTile, Dims, check_layout_is_defined
+from tilewright.backends.ascend.tiles import DYNAMIC, BufferTile, Dims, check_layout_is_defined
 from tilewright.errors import InputError
 from tilewright.layout.formats import FRACTAL_ROWS, c0_of
 from tilewright.ops.tensor import Tensor
-from tilewright.tile.values import Int, IntValue, NamedConstant
+from tilewright.tile.values import OPERATORS, Call, Instruction, Int, IntOperation, IntValue, NamedConstant
 
 _RANKS = {
     "ND": (1, 2, 3, 4, 5),
@@ -35,14 +38,37 @@ def integer(name: str, value: Any) -> Int:
 
 def integers(name: str, values: Any, count: int | None = None) -> tuple[Int, ...]:
     if not isinstance(values, Sequence) or count not in (None, len(values)):
-        raise InputError(f"{name}={values!r} must be a tuple of {count or 'some'} integers")
+        raise InputError(f"{name}={values!r} must be a tuple of {'some' if count is None else count} integers")
     return tuple(integer(f"an entry of {name}", value) for value in values)
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar(Call):
+    """A number that the kernel takes. Users know it as `key`, and the C++ as `name`."""
+
+    key: str
+    name: str
+    is_real: bool
+
+    @staticmethod
+    def named(key: str, name: str, is_real: bool) -> Scalar:
+        return Scalar(Instruction(name, lambda core: core.scalars[key]), (), key, name, is_real)
+
+
+def known(value: Int, scalars: Mapping[str, Any]) -> int:
+    """The value of an expression of scalars."""
+    if isinstance(value, IntOperation):
+        return int(OPERATORS[value.symbol].meaning(*(known(operand, scalars) for operand in value.operands)))
+    if isinstance(value, IntValue) and not (isinstance(value, Scalar) and not value.is_real):
+        raise InputError("a DYNAMIC extent is bound to the kernel's integer scalars, or arithmetic on them")
+    return int(scalars[value.key] if isinstance(value, Scalar) else value)
 
 
 class GlobalTensor:
     """A tensor in global memory. `shape` is as stored, and `strides` count elements.
 
-    "ND" is a matrix stored row by row, and "DN" one stored column by column.
+    "ND" is a matrix stored row by row, and "DN" one stored column by column. A DYNAMIC extent is given when the
+    kernel is launched, and the tensor is then dense.
     """
 
     def __init__(
@@ -51,12 +77,17 @@ class GlobalTensor:
         check_layout_is_defined(layout)
         one_of("layout", layout, _RANKS, "a GlobalTensor")
         self.dtype, self.layout = element_type(dtype), layout
-        self.shape = tuple(whole("an extent", extent) for extent in integers("shape", shape))
+        self.shape = tuple(
+            DYNAMIC if extent == DYNAMIC else whole("an extent", extent) for extent in integers("shape", shape)
+        )
         if (rank := len(self.shape)) not in _RANKS[layout]:
             ranks = " or ".join(map(str, _RANKS[layout]))
             raise InputError(f"illegal layout {layout} for shape {self.shape}: it has {ranks} axes")
         order = [*range(rank - 2), rank - 1, rank - 2] if layout == "DN" else list(range(rank))
-        dense = Tensor.dense(self.dtype, self.shape, order).strides
+        self._order = order
+        if DYNAMIC in self.shape and strides is not None:
+            raise InputError(f"a tensor of shape {self.shape}, with a DYNAMIC extent, is dense; leave strides out")
+        dense = Tensor.dense(self.dtype, [abs(extent) for extent in self.shape], order).strides
         self.strides = (
             dense if strides is None else tuple(whole("a stride", s) for s in integers("strides", strides, rank))
         )
@@ -67,7 +98,10 @@ class GlobalTensor:
             stride, extent = self.strides[axis], self.shape[axis]
             if extent > 1 and (stride != dense[axis] if axis in joined else stride <= reach):
                 raise InputError(f"strides {self.strides} do not suit {layout} of shape {self.shape}; {dense} would")
-            reach += (extent - 1) * stride
+            reach += (abs(extent) - 1) * stride
+        for position, axis in enumerate(order):
+            if any(self.shape[inner] == DYNAMIC for inner in order[position + 1 :]):
+                self.strides = (*self.strides[:axis], DYNAMIC, *self.strides[axis + 1 :])
         if len(joined) == 2 and self.shape[-1] not in (c0_of(self.dtype), FRACTAL_ROWS):
             raise InputError(f"illegal layout {layout} for shape {self.shape}: C0 is {c0_of(self.dtype)}")
 
@@ -83,6 +117,22 @@ class Argument:
     name: str
     tensor: GlobalTensor
     is_output: bool
+    extents: tuple[Int, ...]
+
+    @property
+    def strides(self) -> tuple[Int, ...]:
+        order = self.tensor._order
+        dense = {axis: prod(self.extents[each] for each in order[at + 1 :]) for at, axis in enumerate(order)}
+        return tuple(dense[axis] if stride == DYNAMIC else stride for axis, stride in enumerate(self.tensor.strides))
+
+    def shape(self, scalars: Mapping[str, Any]) -> Dims:
+        return tuple(known(extent, scalars) for extent in self.extents)
+
+
+def with_strides(tensor: GlobalTensor, strides: Sequence[int]) -> GlobalTensor:
+    """For a view within a model's buffer, whose batches may repeat or interleave."""
+    tensor.strides = tuple(strides)
+    return tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,9 +153,9 @@ class Part:
 class LocatedPart(NamedTuple):
     """A part, as the running program finds it."""
 
-    argument: Argument
-    cuts: tuple[slice, ...]
+    values: NDArray[Any] | None
     shape: Dims
+    strides: Dims
 
 
 @dataclass(eq=False)

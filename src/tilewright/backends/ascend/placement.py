@@ -45,16 +45,19 @@ def _fit(machine: Ascend, location: str, lives: Mapping[Declaration, range]) -> 
     )
 
 
-def place(machine: Ascend, declarations: Sequence[Declaration], body: Block) -> tuple[list[Statement], list[Statement]]:
+def place(
+    machine: Ascend, declarations: Sequence[Declaration], body: Block, lasting: Sequence[Declaration]
+) -> tuple[list[Statement], list[Statement]]:
     """The assignments, and the body with a barrier wherever a tile takes over another's bytes.
 
     A tile lives from the first outermost statement that touches it to the last, so through all of any loop.
+    Other cores may write those that are `lasting` at any time.
     """
     uses = [touched([statement]) for statement in body]
     lives = {}
     for declared in declarations:
         positions = [position for position, used in enumerate(uses) if declared in used] or [0]
-        lives[declared] = range(positions[0], positions[-1] + 1)
+        lives[declared] = range(len(body) + 1) if declared in lasting else range(positions[0], positions[-1] + 1)
     assignments: list[Statement] = []
     takeovers = set()
     for location in BUFFERS:

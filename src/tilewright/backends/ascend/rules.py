@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 from tilewright.dtypes import DType, parse_dtype
 from tilewright.errors import InputError
 from tilewright.hardware.ascend import Ascend
+from tilewright.layout.formats import FRACTAL_ROWS
 
-PIPES = ("MTE2", "MTE1", "M", "FIX", "V", "MTE3")
+PIPES = ("MTE2", "MTE1", "M", "FIX", "V", "MTE3", "S")
+VECTOR_CORES = 2  # beside each cube core
 EVENTS = 8  # for each ordered pair of pipes
 MOST_SIDE = 4095  # of a product, and of the bursts in a load
 MOST_GAP = 65535  # between the rows of a load
+SMALL_PRODUCT = 10  # with fewer fractals in its result, the next product may read the sums before they are written
 MOST_STORED_ROWS, MOST_LOADED_ROWS = 8192, 16384
 
 CPP_TYPES = {
@@ -22,6 +25,7 @@ CPP_TYPES = {
     DType.i8: "int8_t",
     DType.u8: "uint8_t",
     DType.i32: "int32_t",
+    DType.i64: "int64_t",
 }
 MULTIPLIED = (DType.f16, DType.bf16, DType.f32, DType.i8)
 STORED_AS = {DType.f32: (DType.f32, DType.f16, DType.bf16), DType.i32: (DType.i32,)}
@@ -67,6 +71,8 @@ class Generation:
     acc_stores: tuple[str, ...]
     img2col_types: tuple[DType, ...]
     img2col_needs_pitch: bool
+    orders_vectors: bool  # otherwise a vector instruction needs a barrier after one that it depends on
+    hands_over_on_chip: bool  # between cube and vector cores; otherwise through global memory
 
 
 GENERATIONS = {
@@ -76,6 +82,8 @@ GENERATIONS = {
         acc_stores=("ND", "NZ", "NC1HWC0", "NDC1HWC0"),
         img2col_types=MULTIPLIED,
         img2col_needs_pitch=False,
+        orders_vectors=False,
+        hands_over_on_chip=False,
     ),
     "a5": Generation(
         left_layout="NZ",
@@ -88,8 +96,14 @@ GENERATIONS = {
         acc_stores=("ND", "NZ", "NHWC", "NCHW", "NCDHW"),
         img2col_types=tuple(CPP_TYPES),
         img2col_needs_pitch=True,
+        orders_vectors=True,
+        hands_over_on_chip=True,
     ),
 }
+
+
+def is_small_product(rows: int, columns: int) -> bool:
+    return (rows // FRACTAL_ROWS) * (columns // FRACTAL_ROWS) < SMALL_PRODUCT
 
 
 def one_of(what: str, value: Any, allowed: Collection[Any], of: str) -> None:

@@ -184,8 +184,8 @@ class AscendSchedule(SimulatedSchedule[Contraction, Ascend, AscendChoices]):
         self, arrays: Sequence[NDArray[Any]] | None, scalars: Sequence[float] = (), trace: Trace | None = None
     ) -> Timing:
         machine, arguments = self.machine, self.program.arguments
-        memory = None if arrays is None else global_memory(arguments, self.inputs(arrays))
-        cores = run_cores(self.program, memory, trace)
+        memory = None if arrays is None else global_memory(arguments, self.inputs(arrays), self.blocking.sizes)
+        cores = run_cores(self.program, memory, trace, self.blocking.sizes)
         if arrays is not None and memory is not None:
             arrays[2][...] = self.blocking.feed.result(memory[arguments[-1]], arrays[2].shape)
         return timing_of(machine, cores, trace, self.price.limits["memory"])

@@ -1,12 +1,17 @@
 """A routine as a PTO kernel in C++, and the names in it."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
 from tilewright.backends.ascend.assembly import Assembled
 from tilewright.backends.ascend.operands import Argument, Declaration
-from tilewright.backends.ascend.rules import CPP_TYPES, L0
-from tilewright.backends.ascend.steps import GlobalView
+from tilewright.backends.ascend.rules import CPP_TYPES, GENERATIONS, L0
+from tilewright.backends.ascend.steps import Assignment, GlobalView, expect
 from tilewright.backends.ascend.tiles import DYNAMIC, ConvTile
+from tilewright.backends.ascend.vector import VECTOR_OPS
 from tilewright.tile import cpp
 from tilewright.tile.names import free_name
+from tilewright.tile.tree import walk
 
 _CPP_ORDERS = {"NZ": ("ColMajor", "RowMajor"), "ZN": ("RowMajor", "ColMajor"), "ND": ("RowMajor", "NoneBox")}
 # The words of C++, and those of PTO that a kernel uses.
@@ -19,6 +24,7 @@ _RESERVED = """
     typename union unsigned using virtual void volatile while xor xor_eq assert errno main std pto half int8 uint8 int32
     int64 bfloat16 event_t core lvalue set_window set_flag wait_flag pipe_barrier get_block_idx AICORE Tile ConvTile
     GlobalTensor Shape Stride Layout TASSIGN TLOAD TSTORE TTRANS TIMG2COL TEXTRACT TMOV TMATMUL TMATMUL_ACC TMATMUL_BIAS
+    get_subblockid workspace ffts TPipe TPUSH TPOP TFREE TSUBVIEW
 """
 
 
@@ -26,7 +32,7 @@ class Names:
     """No two things in a kernel share a name. Each name keeps `name_t` free for its type."""
 
     def __init__(self) -> None:
-        self._taken = {*_RESERVED.split(), *CPP_TYPES.values(), "int64_t"}
+        self._taken = {*_RESERVED.split(), *CPP_TYPES.values(), *VECTOR_OPS}
         self._views: dict[tuple[Argument, str], str] = {}
 
     def claim(self, wish: str) -> str:
@@ -72,24 +78,86 @@ def _variable(declared: Declaration) -> str:
     return f"{array} = {{{values}}};" if arguments else f"{array};"
 
 
-def kernel_source(kernel: Assembled) -> str:
-    routine, arguments, declarations = kernel.routine, kernel.arguments, kernel.declarations
-    heading = f"For {kernel.machine.name}. Launch it on {kernel.cores} {'cores' if kernel.cores > 1 else 'core'}."
-    types = {f"{each.name}_t": _type_of(each) for each in declarations}
-    types |= {value.alias: value.cpp for value in routine.values() if isinstance(value, GlobalView)}
-    pointers = ", ".join(f"__gm__ {CPP_TYPES[each.tensor.dtype]}* {each.name}" for each in arguments)
+def parameters(kernel: Assembled) -> list[tuple[str, str]]:
+    """The C++ type and the name of each. Mixed kernels also take their FIFOs' slots, and the address of their flags."""
+    found = [(f"__gm__ {CPP_TYPES[each.tensor.dtype]}*", each.name) for each in kernel.arguments]
+    found += [("float" if each.is_real else "int64_t", each.name) for each in kernel.scalars]
+    return [*found, ("__gm__ uint8_t*", "workspace"), ("uint64_t", "ffts")] if kernel.partner else found
+
+
+def _fifos(kernel: Assembled) -> Iterator[str]:
+    """Both ends are told where the tiles land."""
+    assert kernel.partner is not None
+    assignments = (each for side in (kernel, kernel.partner) for each in walk(side.routine.body))
+    addresses = {each.stage.declaration: each.address for each in assignments if isinstance(each, Assignment)}
+    offset = 0
+    for fifo in kernel.fifos:
+        address = addresses.get(fifo.landing.declaration)
+        expect(isinstance(address, int), f"the tile in which {fifo.name} lands needs a fixed address; call tassign")
+        slots = (
+            "nullptr" if fifo.is_on_chip else f"workspace + core * {kernel.workspace_bytes // kernel.cores} + {offset}"
+        )
+        landings = f"{address:#x}, 0" if fifo.to_vector else f"0, {address:#x}"
+        yield from (f"using {fifo.name}_t = {fifo.cpp_type};", f"{fifo.name}_t {fifo.name}({slots}, {landings});")
+        offset += fifo.workspace_bytes
+
+
+def _function(side: Assembled, signature: str, more: Sequence[str] = ()) -> str:
+    types = {f"{each.name}_t": _type_of(each) for each in side.declarations}
+    types |= {value.alias: value.cpp for value in side.routine.values() if isinstance(value, GlobalView)}
     prologue = [f"using {alias} = {meaning};" for alias, meaning in types.items()]
-    prologue += ["", *map(_variable, declarations)]
-    if routine.parameters:
+    prologue += ["", *map(_variable, side.declarations)]
+    if side.routine.parameters or more:
         prologue.append("const int64_t core = get_block_idx();")
-    comments = [heading] + [
-        f"{each.name}: {each.tensor.dtype} {each.tensor.shape} in {each.tensor.layout}, strides {each.tensor.strides}"
-        for each in arguments
+    # On the chip TPOP gives the tile its address. PTO-ISA's simulator copies there from the slot, so they must differ.
+    popped = {fifo.landing.declaration for fifo in side.fifos if fifo.is_on_chip}
+    body = (
+        each for each in side.routine.body if not (isinstance(each, Assignment) and each.stage.declaration in popped)
+    )
+    return cpp.function(replace(side.routine, body=tuple(body)), signature, [*prologue, *more])
+
+
+def _functions(kernel: Assembled) -> list[str]:
+    name, listed = kernel.routine.name, ", ".join(map(" ".join, parameters(kernel)))
+    entry = f"__global__ AICORE void {name}({listed})"
+    if kernel.partner is None:
+        return [_function(kernel, entry)]
+    fifos, passed = list(_fifos(kernel)), ", ".join(name for _, name in parameters(kernel))
+    is_alone = not kernel.is_split and GENERATIONS[kernel.machine.generation].hands_over_on_chip
+    guards = {"cube": "CUBE", "vector": "VEC"}
+    sides = {
+        "cube": (kernel, fifos),
+        "vector": (kernel.partner, ["if (get_subblockid() != 0) return;"] * is_alone + fifos),
+    }
+    functions = [
+        f"#ifdef __DAV_{guards[unit]}__\n{_function(side, f'AICORE inline void {name}_{unit}({listed})', more)}\n#endif"
+        for unit, (side, more) in sides.items()
     ]
+    calls = [
+        f"#ifdef __DAV_{guard}__\n    set_ffts_base_addr(ffts);\n    {name}_{unit}({passed});\n#endif"
+        for unit, guard in guards.items()
+    ]
+    return [*functions, "\n".join(["#ifndef __CPU_SIM", f"{entry} {{", *calls, "}", "#endif"])]
+
+
+def _heading(kernel: Assembled) -> Iterator[str]:
+    unit = f"{'vector ' if kernel.is_vector else ''}{'cores' if kernel.cores > 1 else 'core'}"
+    partners = (
+        f", each with its vector cores, and {kernel.workspace_bytes:,} bytes of workspace" if kernel.partner else ""
+    )
+    yield f"For {kernel.machine.name}. Launch it on {kernel.cores} {unit}{partners}."
+    for each in kernel.arguments:
+        shape, strides = (", ".join(map(cpp.expression, values)) for values in (each.extents, each.strides))
+        yield f"{each.name}: {each.tensor.dtype} ({shape}) in {each.tensor.layout}, strides ({strides})"
+
+
+def kernel_source(kernel: Assembled) -> str:
+    routines = [kernel.routine, *([kernel.partner.routine] if kernel.partner else [])]
+    definitions = dict.fromkeys(each for routine in routines for each in cpp.definitions(routine))
     sections = [
-        "\n".join(f"// {line}" for comment in comments for line in comment.replace("\\", "/").splitlines()),
+        "\n".join(f"// {line}" for comment in _heading(kernel) for line in comment.replace("\\", "/").splitlines()),
         "#include <algorithm>\n#include <cstdint>\n\n#include <pto/pto-inst.hpp>\n\nusing namespace pto;",
-        *cpp.definitions(routine),
-        cpp.function(routine, f"__global__ AICORE void {routine.name}({pointers})", prologue),
+        *definitions,
+        *_functions(kernel),
     ]
     return "\n\n".join(sections) + "\n"

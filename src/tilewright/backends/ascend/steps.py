@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.backends.ascend.core import AiCore
-from tilewright.backends.ascend.operands import Argument, Declaration, LocatedPart, Part, Slot, Stage
-from tilewright.backends.ascend.rules import BUFFERS, CPP_TYPES, EVENTS, PIPES, one_of
+from tilewright.backends.ascend.core import AiCore, Held
+from tilewright.backends.ascend.operands import Argument, Declaration, GlobalTensor, LocatedPart, Part, Slot, Stage
+from tilewright.backends.ascend.rules import BUFFERS, CPP_TYPES, EVENTS, PIPES, SMALL_PRODUCT, is_small_product, one_of
 from tilewright.backends.ascend.tiles import DYNAMIC, BufferTile, ConvTile, check_count, resized
 from tilewright.errors import Error, InputError, SimulationError
 from tilewright.hardware.ascend import Ascend
@@ -39,6 +39,8 @@ class PipeStep(Call):
     pipe: str
     written: tuple[Stage, ...]
     read: tuple[Stage, ...]
+    cycles: float = 0  # if its tiles are full, for prices
+    overtakes: bool = False  # whether it may start before an earlier step of its pipe, which it needs, has ended
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,10 +73,14 @@ def step(
     spelling: str = "",
     writes: Sequence[int] = (0,),
     updates: bool = False,
+    definition: str = "",
+    cycles: float = 0,
+    overtakes: Callable[[Held], bool] | None = None,
 ) -> PipeStep:
     """The tiles at the positions `writes` are written, and the others read; with `updates`, those are read too.
 
-    `effect` takes the core and the operands' states, and returns the cycles taken.
+    `effect` takes the core and the operands' states, and returns the cycles taken. `overtakes` says, of the first
+    tile, whether this step needs a barrier after the steps of its own pipe that it depends on.
     """
     tiles = [index for index, operand in enumerate(operands) if isinstance(operand, Stage)]
     written = [index for index in tiles if index in writes]
@@ -85,7 +91,10 @@ def step(
         for index in tiles:
             states[index] = core.held(values[index])
         try:
-            core.access(unit, [states[index] for index in read], [states[index] for index in written])
+            reading, writing = [states[index] for index in read], [states[index] for index in written]
+            if overtakes and overtakes(states[0]):
+                core.check_settled(unit, reading, writing)
+            core.access(unit, reading, writing)
             cycles = effect(core, *states)
         except Error as fault:
             raise SimulationError(f"{name}({', '.join(values[index].name for index in tiles)}): {fault}") from None
@@ -94,8 +103,9 @@ def step(
 
     plain = f"{name}({', '.join(['{}'] * len(operands))})"
     arguments = tuple(operand.value if isinstance(operand, Stage) else operand for operand in operands)
-    touched = (tuple(operands[index] for index in indices) for indices in (written, read))
-    return PipeStep(Instruction(spelling or plain, run), arguments, pipe, *touched)
+    targets, sources = (tuple(operands[index] for index in indices) for indices in (written, read))
+    instruction = Instruction(spelling or plain, run, definition)
+    return PipeStep(instruction, arguments, pipe, targets, sources, cycles, overtakes is not None)
 
 
 def view(part: Part, name_type: Callable[[Argument, str], str]) -> GlobalView:
@@ -103,27 +113,43 @@ def view(part: Part, name_type: Callable[[Argument, str], str]) -> GlobalView:
     argument, tensor, rank = part.argument, part.argument.tensor, len(part.shape)
 
     def effect(core: AiCore, *values: int) -> LocatedPart:
-        start, shape = values[:rank], values[rank:]
+        start, shape, whole, strides = (values[first : first + rank] for first in range(0, 4 * rank, rank))
         index = tuple(slice(first, first + extent) for first, extent in zip(start, shape, strict=True))
-        if not all(0 <= cut.start < cut.stop <= end for cut, end in zip(index, tensor.shape, strict=True)):
-            raise SimulationError(f"overrun: a part of {shape} at {start} leaves {argument.key}, of {tensor.shape}")
-        return LocatedPart(argument, index, shape)
+        if not all(0 <= cut.start < cut.stop <= end for cut, end in zip(index, whole, strict=True)):
+            raise SimulationError(f"overrun: a part of {shape} at {start} leaves {argument.key}, of {whole}")
+        return LocatedPart(core.arrays[argument][index] if core.with_data else None, shape, strides)
 
-    extents = [*[1] * (5 - rank), *(DYNAMIC if isinstance(each, IntValue) else each for each in part.shape)][:5]
-    span = max(extent * stride for extent, stride in zip(tensor.shape, tensor.strides, strict=True))
-    strides = [*[span] * (5 - rank), *tensor.strides][:5]
+    # A leading axis that is absent, or of which one index is taken, is never stepped along. Its stride is the span.
+    steps, span = list(argument.strides), _span(argument.tensor)
+    for axis in range(rank):
+        if not (isinstance(part.shape[axis], int) and part.shape[axis] == 1):
+            break
+        steps[axis] = span if isinstance(steps[axis], IntValue) and axis < rank - 2 else steps[axis]
+    shape_values, stride_values = [*[1] * (5 - rank), *part.shape][:5], [*[span] * (5 - rank), *steps][:5]
+    extents, strides = (
+        [DYNAMIC if isinstance(each, IntValue) else each for each in values] for values in (shape_values, stride_values)
+    )
     shape_type, stride_type = (", ".join(map(str, numbers)) for numbers in (extents, strides))
     cpp = (
         f"GlobalTensor<{CPP_TYPES[tensor.dtype]}, Shape<{shape_type}>, Stride<{stride_type}>, Layout::{tensor.layout}>"
     )
     alias = name_type(argument, cpp)
     offset: Int = 0
-    for first, stride in zip(part.start, tensor.strides, strict=True):
+    for first, stride in zip(part.start, argument.strides, strict=True):
         offset += first * stride
     pointer = f"{argument.name} + {expression(offset)}".removesuffix(" + 0")
-    dynamic = ", ".join(expression(each) for each in part.shape[:5] if isinstance(each, IntValue))
-    text = f"lvalue({alias}({pointer}, {{{dynamic}}}))" if dynamic else f"lvalue({alias}({pointer}))"
-    return GlobalView(Instruction(lambda *_: text, effect, _LVALUE), (*part.start, *part.shape), alias, cpp)
+    dynamic = [
+        ", ".join(expression(each) for each in values if isinstance(each, IntValue))
+        for values in (shape_values, stride_values)
+    ]
+    given = dynamic if dynamic[1] else filter(None, dynamic)
+    text = f"lvalue({alias}({', '.join([pointer, *(f'{{{each}}}' for each in given)])}))"
+    arguments = (*part.start, *part.shape, *argument.extents, *argument.strides)
+    return GlobalView(Instruction(lambda *_: text, effect, _LVALUE), arguments, alias, cpp)
+
+
+def _span(tensor: GlobalTensor) -> int:
+    return max(abs(extent * stride) for extent, stride in zip(tensor.shape, tensor.strides, strict=True))
 
 
 def _check_address(machine: Ascend, name: str, tile: BufferTile, address: int) -> None:
@@ -190,3 +216,27 @@ def wait_flag(source: str, target: str, event: Int) -> Call:
 
 
 pipe_barrier = Instruction("pipe_barrier(PIPE_ALL)", AiCore.barrier)
+
+
+@dataclass(frozen=True, eq=False)
+class Drain(Call):
+    pipe: str
+
+
+def drain(pipe: str) -> Drain:
+    """The pipe's later instructions wait for its earlier ones."""
+    one_of("pipe", pipe, PIPES, "pipe_barrier")
+    return Drain(Instruction("pipe_barrier(PIPE_{})", AiCore.drain), (pipe,), pipe)
+
+
+def drain_if_small(acc: Stage) -> list[Call]:
+    """What goes before a product that adds to `acc`, whose size in use may be known only then."""
+    if not acc.declaration.is_resized or is_small_product(*acc.tile.dims):
+        return [drain("M")] if is_small_product(*acc.tile.dims) else []
+
+    def effect(core: AiCore, slot: Slot) -> None:
+        if is_small_product(*core.held(slot).dims):
+            core.drain("M")
+
+    fractals = "({0}.GetValidRow() / 16) * ({0}.GetValidCol() / 16)"
+    return [Instruction(f"if ({fractals} < {SMALL_PRODUCT}) pipe_barrier(PIPE_M)", effect)(acc.value)]

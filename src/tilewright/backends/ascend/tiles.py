@@ -25,7 +25,7 @@ _MATRIX_LAYOUTS = {  # the first is the default
     "Right": ("ZN",),
     "Acc": ("NZ",),
     "Bias": ("ND",),
-    "Vec": ("ND",),
+    "Vec": ("ND", "NZ"),
 }
 
 
@@ -126,7 +126,7 @@ class ConvTile(BufferTile):
 
 
 class MatrixTile(BufferTile):
-    """Rows by columns in "Mat", "Left", "Right", "Acc", "Bias" or "Vec". Only "Mat" has a choice of layouts."""
+    """Rows by columns in "Mat", "Left", "Right", "Acc", "Bias" or "Vec". "Mat" and "Vec" have a choice of layouts."""
 
     def __init__(
         self, location: str, dtype: Any, shape: Sequence[int], layout: str | None = None, *, name: str | None = None

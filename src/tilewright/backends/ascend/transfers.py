@@ -48,7 +48,7 @@ def _check_bursts(held: Held, box: LocatedPart, tensor: GlobalTensor) -> None:
             return
         axis = -3 if tensor.layout.endswith("C0") else -4
         rows, row = box.shape[axis], prod(box.shape[axis + 1 :])
-        gap = (tensor.strides[axis] - row) // c0_of(tensor.dtype) if rows > 1 else 0
+        gap = (box.strides[axis] - row) // c0_of(tensor.dtype) if rows > 1 else 0
         most = MOST_SIDE if gap else MOST_GAP
     elif held.tile.layout == "ND":
         rows, most, gap = held.dims[0], MOST_SIDE, 0
@@ -58,7 +58,7 @@ def _check_bursts(held: Held, box: LocatedPart, tensor: GlobalTensor) -> None:
         )
     else:
         axis = -1 if tensor.layout == "DN" else -2
-        rows, most, gap = held.dims[axis], MOST_LOADED_ROWS, max(tensor.strides[-2:])
+        rows, most, gap = held.dims[axis], MOST_LOADED_ROWS, max(box.strides[-2:])
     expect(rows <= most, f"it moves {rows:,} rows, and one load moves at most {most:,}")
     expect(gap <= MOST_GAP, f"its rows lie {gap:,} apart, and a load steps over at most {MOST_GAP:,}")
 
@@ -73,6 +73,7 @@ def tload(machine: Ascend, stage: Stage, tensor: GlobalTensor, source: GlobalVie
         sources = loads[tile.layout]
     else:
         one_of("location", tile.location, ["Mat", "Vec"], "a tile that TLOAD fills")
+        expect(tile.location == "Mat" or tile.layout == "ND", "illegal layout NZ for a Vec tile that TLOAD fills")
         sources = ("DN",) if tile.layout == "ZN" else ("ND",)
     one_of("layout", tensor.layout, sources, f"the source of TLOAD into {tile.layout} on {machine.name}")
     converts = isinstance(tile, ConvTile) and tensor.layout != tile.layout
@@ -87,8 +88,7 @@ def tload(machine: Ascend, stage: Stage, tensor: GlobalTensor, source: GlobalVie
             shape = (prod(shape[:-1]), shape[-1])
         expect(_same_extents(shape, held.dims), f"the tile is {held.dims} but the source {shape}; bind it to match")
         _check_bursts(held, box, tensor)
-        if core.with_data:
-            values = core.arrays[box.argument][box.cuts]
+        if (values := box.values) is not None:
             held.write((to_format(values.transpose(logical), tile.layout) if converts else values).reshape(held.dims))
         return route.cycles(prod(shape) * tile.dtype.itemsize)
 
@@ -118,9 +118,9 @@ def tstore(machine: Ascend, tensor: GlobalTensor, target: GlobalView, stage: Sta
         expect((rows, columns) == held.dims, f"the tile is {held.dims} but the target {(rows, columns)}")
         most = (MOST_STORED_ROWS, MOST_SIDE) if from_acc else (MOST_SIDE, columns)
         expect(rows <= most[0] and columns <= most[1], f"it stores {held.dims}, and one store takes at most {most}")
-        if core.with_data:
+        if box.values is not None:
             values = np.maximum(held.read(), 0) if relu else held.read()
-            stored = core.arrays[box.argument][box.cuts].transpose(order)
+            stored = box.values.transpose(order)
             stored[...] = values.reshape(stored.shape)
         return route.cycles(rows * columns * tensor.dtype.itemsize)
 
