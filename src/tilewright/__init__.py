@@ -1,6 +1,6 @@
 """Tilewright: a tile compiler for matmul, convolution and the models made of them."""
 
-from tilewright.api.compile import compile
+from tilewright.api.compile import compile, load
 from tilewright.api.conv2d import conv2d
 from tilewright.api.matmul import matmul
 from tilewright.api.padding import advise_padding, pad_rows
@@ -19,6 +19,7 @@ __all__ = [
     "advise_padding",
     "compile",
     "conv2d",
+    "load",
     "matmul",
     "pad_rows",
     "plan",

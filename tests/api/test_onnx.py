@@ -92,7 +92,7 @@ def test_bad_inputs_are_named(encoder, change, message):
 @pytest.mark.parametrize(
     ("nodes", "message"),
     [
-        ("a = Det(x)  b = Relu(a)  c = Acos(b)  d = Acos(c)  y = my.Thing(d)", r"Acos \(2 nodes\), Det, my.Thing$"),
+        ("a = Nonsense(x)  b = Acos(a)  c = my.Thing(b)  y = my.Thing(c)", r"Nonsense, my.Thing \(2 nodes\)$"),
         ("a = Add(x, y)  y = Relu(a)", "has a cycle"),
         ("y = Add(x, ghost)", "reads 'ghost'"),
         ("i = Constant<value_ints=[0, 7]>()  y = Gather(x, i)", "index 7 is out of range"),

@@ -217,15 +217,15 @@ def test_tf32_is_used_only_where_it_is_allowed(flags):
 @pytest.mark.gpu
 def test_a_capture_that_fails_falls_back_to_launching(monkeypatch):
     from tilewright.runtime.cuda import driver
-    from tilewright.runtime.executable import Executable
+    from tilewright.runtime.executable import Run
 
     def interrupted(*arguments):
         if torch.cuda.is_current_stream_capturing():
             driver.api().cuCtxSynchronize()
         return run(*arguments)
 
-    run, x = Executable.run, torch.randn(64, 64, device="cuda")
-    monkeypatch.setattr(Executable, "run", interrupted)
+    run, x = Run.__call__, torch.randn(64, 64, device="cuda")
+    monkeypatch.setattr(Run, "__call__", interrupted)
     ours, expected = frozen(lambda x: (x @ x).softmax(0) @ x), (x @ x).softmax(0) @ x
     for _ in range(12):
         torch.testing.assert_close(ours(x), expected, rtol=1e-3, atol=1e-3)

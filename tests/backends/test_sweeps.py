@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from models import run_graph
 from support import DTYPES, EPSILONS
 
 from tilewright.api.model_plan import ModelPlan
@@ -13,27 +14,27 @@ from tilewright.graph.constants import constant, value_of
 from tilewright.graph.windows import pool
 from tilewright.ops.conv import Window
 from tilewright.ops.tensor import Tensor
-from tilewright.runtime.arrays import HOST, library_of
-from tilewright.runtime.machines import device_of, find_machine
-from tilewright.runtime.memory import Constants, GpuMemory, HostMemory
-from tilewright.runtime.runners import runner
+from tilewright.runtime.arrays import library_of
+from tilewright.runtime.machines import find_machine
 from tilewright.scalar.expr import apply
 from tilewright.scalar.functions import FUNCTIONS, modulo
 
 NUMPY = library_of(np.ndarray)
 
 
-def plan(build, arrays, machine):
+def graph_of(build, arrays):
     g = Builder()
     inputs = [g.input(str(i), NUMPY.describe(NUMPY.inspect(x)[2], "x")[0]) for i, x in enumerate(arrays)]
     result = build(g, *inputs)
-    return ModelPlan(g.graph({"y": g.output(result, Tensor.dense(result.dtype, result.shape))}), find_machine(machine))
+    return g.graph({"y": g.output(result, Tensor.dense(result.dtype, result.shape))})
+
+
+def plan(build, arrays, machine):
+    return ModelPlan.of(graph_of(build, arrays), find_machine(machine))
 
 
 def check(device, build, *arrays, tolerance=1e-5):
-    program = plan(build, arrays, device)._program
-    memory = (HostMemory if device == "cpu" else GpuMemory)(device_of(program.target.machine))
-    actual = runner(program, Constants(memory), NUMPY, HOST)([x.ctypes.data for x in arrays])["y"]
+    actual = run_graph(graph_of(build, arrays), device, arrays)["y"]
     expected = value_of(build(Builder(), *map(constant, arrays)))
     assert actual.dtype == expected.dtype
     np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol=tolerance, atol=tolerance)

@@ -4,17 +4,13 @@ from math import prod
 
 import numpy as np
 import pytest
+from models import run_graph
 
-from tilewright.api.model_plan import ModelPlan
 from tilewright.dtypes import DType
 from tilewright.graph import operators
 from tilewright.graph.builder import Builder
 from tilewright.graph.constants import constant
 from tilewright.ops.tensor import Tensor
-from tilewright.runtime.arrays import HOST, library_of
-from tilewright.runtime.machines import device_of, find_machine
-from tilewright.runtime.memory import Constants, GpuMemory, HostMemory
-from tilewright.runtime.runners import runner
 from tilewright.scalar.functions import FUNCTIONS
 
 
@@ -67,14 +63,12 @@ def extend(g, rng, pairs):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_passes_keep_the_meaning(device, seed):
-    rng, g, machine = np.random.default_rng(seed), Builder(), find_machine(device)
+    rng, g = np.random.default_rng(seed), Builder()
     x = rng.standard_normal((2, 6, 4, 8)).astype(np.float32)
     pairs = [(g.input("x", Tensor.dense(DType.f32, x.shape)), x.astype(np.float64))]
     for _ in range(14):
         pairs.append(extend(g, rng, pairs))
     wanted = pairs[-1], pairs[rng.integers(len(pairs))]
     outputs = {str(i): g.output(view, Tensor.dense(DType.f32, view.shape)) for i, (view, _) in enumerate(wanted)}
-    constants = Constants((HostMemory if device == "cpu" else GpuMemory)(device_of(machine)))
-    run = runner(ModelPlan(g.graph(outputs), machine)._program, constants, library_of(np.ndarray), HOST)
-    for actual, (_, expected) in zip(run([x.ctypes.data]).values(), wanted, strict=True):
+    for actual, (_, expected) in zip(run_graph(g.graph(outputs), device, [x]).values(), wanted, strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)

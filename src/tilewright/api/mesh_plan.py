@@ -57,10 +57,9 @@ class MeshPlan(GraphPlan):
     def _simulated_seconds(self) -> float:
         return sum(timing.cycles for timing in self._timings) / self._mapping.machine.clock_hz
 
-    def _run(self, library: Library, addresses: Sequence[int]) -> dict[str, Any]:
+    def _run(self, library: Library, addresses: Mapping[str, int]) -> dict[str, Any]:
         """Takes the address of each input's first element, and gives arrays of the caller's library."""
-        given = zip(self._graph.inputs.items(), addresses, strict=True)
-        inputs = {name: array_at(address, view.tensor) for (name, view), address in given}
+        inputs = {name: array_at(addresses[name], view.tensor) for name, view in self._graph.inputs.items()}
         check_inputs(self._graph, inputs)
         values = run_values(self._mapping, inputs)
         outputs = {}

@@ -1,167 +1,219 @@
-"""A compiled ONNX model. It is planned again for each set of input shapes, and shares its weights between them."""
+"""A compiled model. It is planned once for each region of sizes, and shares its weights between them."""
 
+import os
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tilewright.api.mesh_plan import MeshPlan
-from tilewright.api.model_plan import GraphPlan, ModelPlan
 from tilewright.dtypes import DType
 from tilewright.errors import InputError, unknown
-from tilewright.frontends.onnx.context import ValuesNeeded
-from tilewright.frontends.onnx.importer import import_graph
-from tilewright.frontends.onnx.loading import ModelFile, Port
-from tilewright.hardware.machine import Machine
+from tilewright.frontends.serving.ports import Declared, Port, open_sizes
+from tilewright.frontends.serving.server import Server, Visit, describe, inspect
+from tilewright.frontends.serving.stages import Known, Stages, Value, split
+from tilewright.hardware.machine import Cpu, Gpu
 from tilewright.hardware.tensix import Tensix
-from tilewright.ops.tensor import Tensor
-from tilewright.runtime.arrays import HOST, Device, library_of
-from tilewright.runtime.machines import check_runs_on, device_of
-from tilewright.runtime.memory import Constants, GpuMemory, HostMemory
+from tilewright.runtime.machines import check_runs_on
+from tilewright.runtime.profile import Timeline
 from tilewright.runtime.recent import Recent
-from tilewright.runtime.runners import Runner, runner
+from tilewright.sizes import Trace
+
+if TYPE_CHECKING:
+    from tilewright.api.model_plan import GraphPlan
+    from tilewright.api.profile import Profile
+    from tilewright.frontends.serving.source import Imported
 
 _REMEMBERED_SHAPES = 64
+_ONNX_NAMES = {DType.f32: "float", DType.f64: "double"}
 
 
-def _extents(name: str, shape: object) -> tuple[int, ...]:
-    parts = shape.lower().replace("×", "x").split("x") if isinstance(shape, str) else shape
-    if not isinstance(parts, Sequence) or not all(str(part).strip().isdecimal() for part in parts):
-        raise InputError(f"the shape of {name} is {shape!r}; give whole numbers, as in (8, 128) or '8x128'")
-    return tuple(map(int, parts))
+class Argument(NamedTuple):
+    """An input or an output, in ONNX Runtime's words: `type` is such as "tensor(float)"."""
+
+    name: str
+    shape: list[int | str | None]
+    type: str
+
+    @staticmethod
+    def _of(port: Port) -> "Argument":
+        element = port.dtype and _ONNX_NAMES.get(port.dtype, port.dtype.long_name)
+        return Argument(port.name, [None if own == "?" else own for own in port.shape or ()], f"tensor({element})")
 
 
-def _bind(port: Port, shape: tuple[int, ...], bound: dict[str, int]) -> None:
-    """Checks a shape, and records the extents that it gives to names."""
-    if port.shape is None:
-        return
-    if len(shape) != len(port.shape) or any(
-        own != e for own, e in zip(port.shape, shape, strict=True) if isinstance(own, int)
-    ):
-        raise InputError(f"input {port} cannot have shape {shape}")
-    bound |= {own: extent for own, extent in zip(port.shape, shape, strict=True) if isinstance(own, str) and own != "?"}
-
-
-def input_layouts(ports: Sequence[Port], shapes: Mapping[str, Any]) -> dict[str, Tensor] | None:
-    """The shape of one input fixes those of others that name the same extents. None if some stay open."""
-    by_name, bound = {port.name: port for port in ports}, dict[str, int]()
-    given = {name: _extents(name, shape) for name, shape in shapes.items()}
-    for name, shape in given.items():
-        if name not in by_name:
-            raise unknown("input", name, by_name)
-        _bind(by_name[name], shape, bound)
-    layouts = {}
-    for port in ports:
-        extents = given.get(port.name, port.shape)
-        known = [bound.get(extent) if isinstance(extent, str) else extent for extent in extents or ()]
-        if extents is None or None in known:
-            return None
-        layouts[port.name] = Tensor.dense(port.dtype, [extent or 0 for extent in known])
-    return layouts
-
-
-def open_sizes(ports: Sequence[Port]) -> InputError:
-    return InputError(
-        f"the model's inputs have open sizes: {', '.join(map(str, ports))}; give shapes=, or --shape NAME=8x128"
-    )
-
-
-class Model:
+class Model(ABC):
     """What `tilewright.compile` returns. Call it with its inputs by name, to get its outputs by name."""
 
-    def __init__(
-        self, path: Path, machine: Machine, dtype: DType | None, shapes: Mapping[str, Any], overrides: Mapping[str, Any]
-    ) -> None:
-        if isinstance(machine, Tensix) and dtype not in (None, DType.bf16):
-            raise InputError(f"models run in bf16 on {machine.name}, not in {dtype}; leave dtype out")
-        self._file, self._machine, self._dtype, self._overrides = ModelFile(path), machine, dtype, overrides
-        self._valued: frozenset[str] = frozenset()  # inputs on whose values shapes depend
-        self._plans = Recent[ModelPlan | MeshPlan](_REMEMBERED_SHAPES)
-        self._runners = Recent[tuple[GraphPlan, Runner]](_REMEMBERED_SHAPES)
-        self._constants: dict[Device, Constants] = {}
-        self._latest: GraphPlan | None = None
-        if (layouts := input_layouts(self._file.inputs, shapes)) is not None:
-            try:
-                self._latest = self._plan(layouts)
-            except ValuesNeeded as needed:
-                self._valued = frozenset(needed.names)
+    def __init__(self, stages: Stages, origin: Any = None) -> None:
+        self._stages, self._source, self._machine, self._dtype = stages, stages.source, stages.machine, stages.dtype
+        self._origin = origin  # what ONNX Runtime could open, as a peer
+        self._declared: Declared | None = None
+
+    @abstractmethod
+    def _run(self, inputs: Mapping[str, Any]) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _declare(self, declared: Declared) -> None: ...
 
     @property
-    def plan(self) -> GraphPlan:
-        """The plan of the latest call or, before any, of the shapes that were given."""
-        if self._latest is None and self._valued:
-            raise InputError(
-                f"the model's shapes depend on the values of {', '.join(sorted(self._valued))}; call it first"
-            )
-        if self._latest is None:
-            raise open_sizes(self._file.inputs)
-        return self._latest
-
-    def _plan(self, inputs: Mapping[str, Tensor | NDArray[Any]]) -> ModelPlan | MeshPlan:
-        key = tuple((name, x if isinstance(x, Tensor) else (x.shape, x.tobytes())) for name, x in inputs.items())
-        if isinstance(mesh := self._machine, Tensix):
-            return self._plans.get(key, lambda: MeshPlan(import_graph(self._file, inputs, None), mesh, self._overrides))
-        return self._plans.get(
-            key, lambda: ModelPlan(import_graph(self._file, inputs, self._dtype), self._machine, self._overrides)
-        )
-
-    def _prepare(
-        self, ports: Sequence[Port], signatures: Sequence[Any], values: Mapping[str, NDArray[Any]]
-    ) -> tuple[GraphPlan, Runner]:
-        inputs: dict[str, Tensor | NDArray[Any]] = {}
-        kinds = set()
-        for port, signature in zip(ports, signatures, strict=True):
-            layout, device = signature[0].describe(signature, port.name)
-            if layout.dtype is not port.dtype:
-                raise InputError(f"input {port} was given as {layout.dtype}; convert it to {port.dtype.long_name}")
-            _bind(port, layout.shape, {})
-            inputs[port.name] = values.get(port.name, layout)
-            kinds.add((signature[0], device))
-        if len(kinds) > 1:
-            mixed = sorted(f"{kind.name} on {where}" for kind, where in kinds)
-            raise InputError(f"the inputs mix {' and '.join(mixed)}; pass one kind")
-        library, where = kinds.pop() if kinds else (library_of(np.ndarray), HOST)
-        device = device_of(self._machine) if where == HOST else where
-        check_runs_on(self._machine, device)
-        plan = self._plan(inputs)
-        if isinstance(plan, MeshPlan):
-            return plan, partial(plan._run, library)
-        constants = self._constants.setdefault(device, Constants((HostMemory if device == HOST else GpuMemory)(device)))
-        return plan, runner(plan._program, constants, library, where)
+    @abstractmethod
+    def plan(self) -> "GraphPlan":
+        """The plan of the latest call or, before any, of the shapes that were given. Of a range, that is the end."""
 
     def __call__(self, /, **inputs: Any) -> dict[str, Any]:
-        optional = self._file.optional_inputs
-        ports = [*self._file.inputs, *(Port.of(optional[name]) for name in inputs if name in optional)]
-        for name in inputs.keys() - {port.name for port in ports}:
-            raise unknown("input", name, [port.name for port in ports])
-        if missing := [str(port) for port in ports if port.name not in inputs]:
-            raise InputError(f"missing input: {', '.join(missing)}")
-        inspected = {port.name: _inspect(port.name, inputs[port.name]) for port in ports}
-        signatures = tuple(signature for _, _, signature in inspected.values())
-        while True:
-            values = {
-                port.name: np.array(inputs[port.name].tolist(), port.dtype.numpy).reshape(inputs[port.name].shape)
-                for port in ports
-                if port.name in self._valued
-            }
-            try:
-                key = (signatures, *(port.name for port in ports), *(value.tobytes() for value in values.values()))
-                self._latest, run = self._runners.get(key, partial(self._prepare, ports, signatures, values))
-            except ValuesNeeded as needed:
-                self._valued |= needed.names
-            else:
-                return run([address for name, (_, address, _) in inspected.items() if name not in values])
+        return self._run(inputs)
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+        """As in ONNX Runtime: the outputs of these names, or with none, all of them."""
+        if not isinstance(input_feed, Mapping) or isinstance(output_names, str | Mapping):
+            raise InputError(
+                "run takes a list of outputs' names or None, and then the inputs by name: run(None, feeds)"
+            )
+        known = [port.name for port in self._source.outputs]
+        for name in (name for name in output_names or () if name not in known):
+            raise unknown("output", name, known)
+        outputs = self._run(input_feed)
+        return [outputs[name] for name in output_names or known]
+
+    def get_inputs(self) -> list[Argument]:
+        return [Argument._of(port) for port in self._source.inputs]
+
+    def get_outputs(self) -> list[Argument]:
+        return [Argument._of(port) for port in self._source.outputs]
+
+    def profile(self, /, **inputs: Any) -> "Profile":
+        """Runs a call a few times, and gives each layer's measured time beside its predicted one."""
+        raise InputError(f"a profile needs a machine that runs for real, not {self._machine.name!r}; use cpu or cuda")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file for `tilewright.load`: the graph, the weights, and the plans and kernels made so far."""
+        from tilewright.frontends.serving.saving import save
+
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"path={path!r} must be the name of a file, such as 'model.tw'")
+        save(Path(path), self._stages, self._declared)
+
+    def _no_plan(self) -> InputError:
+        if self._declared:
+            return InputError("the model's shapes depend on the values of its inputs; call it first")
+        return open_sizes(self._source.inputs)
 
     def __repr__(self) -> str:
-        return f"<Model {self._file.path.name} on {self._machine.name}: {', '.join(map(str, self._file.inputs))}>"
+        return f"<Model {self._source.title} on {self._machine.name}: {', '.join(map(str, self._source.inputs))}>"
 
 
-def _inspect(name: str, array: Any) -> tuple[Any, int, Any]:
-    array = np.asarray(array) if isinstance(array, np.generic) else array
-    try:
-        return library_of(type(array)).inspect(array)
-    except InputError as error:
-        raise InputError(f"input {name}: {error}") from None
+class _Served(Model):
+    """On a CPU or a GPU."""
+
+    def __init__(self, stages: Stages, origin: Any = None) -> None:
+        super().__init__(stages, origin)
+        self._server = Server(stages)
+        self._plan: tuple[object, GraphPlan] | None = None
+
+    def _run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        return self._server.run(inputs)
+
+    def _first_visit(self, declared: Declared) -> Visit:
+        layouts = declared.largest()
+        values = {name: layouts[name] for name in self._source.alive_at(0) if name in layouts}
+        return Visit(*self._stages.find(0, values, alone=not declared.has_ranges))
+
+    def _declare(self, declared: Declared) -> None:
+        if declared.has_ranges:
+            from tilewright.frontends.serving.ahead import build_ahead
+
+            build_ahead(self._server, declared)
+        else:
+            stage, numbers = self._first_visit(declared)
+            stage.kernels.at(numbers)
+
+    @property
+    def plan(self) -> "GraphPlan":
+        from tilewright.api.model_plan import plan_of_visits
+
+        if not (visits := self._server.latest):
+            if not self._declared or (first := self._first_visit(self._declared)).stage.needed:
+                raise self._no_plan()
+            is_last = first.stage.stop == self._source.length
+            visits = [first] if is_last else [first, self._source.host_step(first.stage.stop)]
+        if not self._plan or self._plan[0] != visits:
+            self._plan = visits, plan_of_visits(visits, is_whole=bool(self._server.latest))
+        return self._plan[1]
+
+    def profile(self, /, **inputs: Any) -> "Profile":
+        from tilewright.api.model_plan import layers_of
+        from tilewright.api.profile import ROUNDS, Profile
+
+        self._run(inputs)
+        timelines = [Timeline() for _ in range(ROUNDS)]
+        for timeline in timelines:
+            self._server.run(inputs, timeline)
+        return Profile(self._machine.name, layers_of(timelines[0].visits), timelines)
+
+
+class _Described(Model):
+    """On a mesh, which is simulated, or on a machine that has only padding advice. Each shape has its own plan."""
+
+    def __init__(self, stages: Stages, origin: Any = None) -> None:
+        if isinstance(stages.machine, Tensix) and stages.dtype not in (None, DType.bf16):
+            raise InputError(f"models run in bf16 on {stages.machine.name}, not in {stages.dtype}; leave dtype out")
+        super().__init__(stages, origin)
+        self._plans = Recent[Any](_REMEMBERED_SHAPES)
+        self._latest: GraphPlan | None = None
+
+    def _planned(self, imported: "Imported") -> "GraphPlan | str":
+        from tilewright.api.mesh_plan import MeshPlan
+        from tilewright.api.model_plan import ModelPlan
+
+        if imported.stop == 0 and imported.needed:
+            return imported.needed
+        if imported.stop < self._source.length:
+            step = self._source.host_step(imported.stop)
+            need = "a size that depends on the data" if imported.needed else step.description
+            raise InputError(f"node {step.name!r} needs {need}, which is not supported on {self._machine.name}")
+        if isinstance(self._machine, Tensix):
+            return MeshPlan(imported.graph, self._machine, self._stages.overrides)
+        return ModelPlan.of(imported.graph, self._machine, self._stages.overrides)
+
+    def _plan_for(self, values: Mapping[str, Value]) -> Any:
+        """Or the name of an input whose values it must be told."""
+        form, numbers = split(values)
+        dtype = None if isinstance(self._machine, Tensix) else self._dtype
+        stages = Stages(self._source, self._machine, dtype, {})
+        trace = Trace(numbers, range(len(numbers)))
+        return self._plans.get((form, numbers), lambda: self._planned(stages.imported(0, form, trace)))
+
+    def _declare(self, declared: Declared) -> None:
+        if declared.has_ranges:
+            raise InputError(f"{self._machine.name} plans one shape at a time; give a number in place of each range")
+        plan = self._plan_for(declared.largest())
+        self._latest = None if isinstance(plan, str) else plan
+
+    @property
+    def plan(self) -> "GraphPlan":
+        if self._latest is None:
+            raise self._no_plan()
+        return self._latest
+
+    def _run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        inspected = {name: inspect(name, array) for name, array in inputs.items()}
+        values, library, where = describe(self._source, {name: each[2] for name, each in inspected.items()})
+        check_runs_on(self._machine, where)
+        while isinstance(plan := self._plan_for(values), str):
+            values[plan] = Known(np.array(library.to_host(inspected[plan][0])))
+        self._latest = plan
+        outputs: dict[str, Any] = plan._run(library, {name: each[1] for name, each in inspected.items()})
+        return outputs
+
+
+def model_of(stages: Stages, shapes: Mapping[str, Any], origin: Any = None, is_built: bool = False) -> Model:
+    """A loaded one `is_built` for its shapes already."""
+    model = (_Served if isinstance(stages.machine, Cpu | Gpu) else _Described)(stages, origin)
+    if declared := Declared.of(stages.source.inputs, shapes):
+        model._declared = declared
+        if not is_built:
+            model._declare(declared)
+    elif any(isinstance(part, range) or ".." in str(part) for shape in shapes.values() for part in (shape, *shape)):
+        raise open_sizes(stages.source.inputs)
+    return model

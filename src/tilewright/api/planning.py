@@ -74,7 +74,7 @@ def _plan_module(
 
     choices = {key: value for key, value in overrides.items() if key != "freeze"}
     graphs = graphs_of(function, args, kwargs, freeze=bool(overrides.get("freeze")))
-    plans = [ModelPlan(graph, find_machine(machine, device), choices) for graph, device in graphs]
+    plans = [ModelPlan.of(graph, find_machine(machine, device), choices) for graph, device in graphs]
     if not plans:
         raise InputError(f"{function!r} does nothing with PyTorch tensors that could be planned")
     return plans[0] if len(plans) == 1 else SplitPlan(plans)

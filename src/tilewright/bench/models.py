@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.api.model import Model, input_layouts, open_sizes
+from tilewright.api.model import Model
 from tilewright.bench.contest import OURS, PAUSE_SECONDS
 from tilewright.dtypes import EPSILON, FLOATS, DType, parse_dtype
 from tilewright.errors import DeviceError
+from tilewright.frontends.serving.ports import Declared, open_sizes
 from tilewright.hardware.machine import Cpu
 from tilewright.runtime.timing import host_stopwatch, interleaved_medians
 
@@ -34,9 +35,9 @@ class ModelOutcome:
 
 def random_inputs(model: Model, shapes: Mapping[str, Any]) -> dict[str, Any]:
     """Integers are 0 or 1, which is a valid index, mask and token type in almost any model."""
-    layouts, rng = input_layouts(model._file.inputs, shapes), np.random.default_rng(0)
-    if layouts is None:
-        raise open_sizes(model._file.inputs)
+    if not (declared := Declared.of(model._source.inputs, shapes) or model._declared):
+        raise open_sizes(model._source.inputs)
+    layouts, rng = declared.largest(), np.random.default_rng(0)
     draws = {
         name: rng.standard_normal(t.shape) if t.dtype in FLOATS else rng.integers(0, 2, t.shape)
         for name, t in layouts.items()
@@ -46,13 +47,15 @@ def random_inputs(model: Model, shapes: Mapping[str, Any]) -> dict[str, Any]:
 
 def peer_call(model: Model, inputs: Mapping[str, Any]) -> Callable[[], Any] | str:
     """Its call, or why there is none. It runs on the CPU, with as many threads as ours."""
+    if not model._origin:
+        return "Not checked: only an .onnx file has ONNX Runtime for a reference and a peer."
     if not find_spec("onnxruntime"):
         return "Not checked: install onnxruntime for a reference and a peer."
     runtime = import_module("onnxruntime")
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = getattr(model._machine, "cores", 0), 4
     try:
-        session = runtime.InferenceSession(str(model._file.path), options, providers=["CPUExecutionProvider"])
+        session = runtime.InferenceSession(str(model._origin), options, providers=["CPUExecutionProvider"])
         call = partial(session.run, None, {name: np.array(array, order="C") for name, array in inputs.items()})
         call()
     except Exception as error:  # its errors share no other base

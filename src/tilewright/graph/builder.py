@@ -3,8 +3,8 @@
 Layouts are chosen on the way: a convolution writes channels-last, and a map writes in the order of its input.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from itertools import zip_longest
 from math import isqrt, prod
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,11 +15,14 @@ from tilewright.errors import InputError
 from tilewright.graph.checks import Check
 from tilewright.graph.constants import constant, folded, value_of
 from tilewright.graph.nodes import ContractionNode, Foreign, Graph, Map, Node
+from tilewright.graph.rounding import narrowed
+from tilewright.graph.size_values import computed_sizes, of_sizes, sizes_in
 from tilewright.graph.views import Buffer, Constant, View, memory_order
 from tilewright.ops.conv import CHANNELS_LAST, Window
 from tilewright.ops.tensor import Tensor, merge_axes
-from tilewright.scalar.expr import ACC, Expr, apply, const, integer, tensor
+from tilewright.scalar.expr import ACC, Expr, apply, const, integer, nodes, size, tensor
 from tilewright.scalar.kinds import settle
+from tilewright.sizes import example, is_open
 
 Operand: TypeAlias = View | float
 FEW_CHANNELS = 4  # back ends have their own way with a photograph's channels, whatever its layout
@@ -27,6 +30,7 @@ _EMPTY_ROW = {"row_sum": 0, "row_product": 1, "row_max": -np.inf, "row_min": np.
 # One worker takes a row, or many at once if they lie side by side. So few long rows are reduced in two rounds.
 _LONG_ROW, _FEW_ROWS = 1 << 16, 32
 _LONG_COLUMN, _FEW_COLUMNS = 1 << 12, 1 << 12
+_OPEN_PARTS = 256
 
 
 class Precisions(NamedTuple):
@@ -44,25 +48,42 @@ class ZeroPadded(NamedTuple):
 
 
 def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
-    if len(set(map(tuple, shapes))) == 1:
-        return tuple(shapes[0])
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise InputError(f"shapes {', '.join(map(str, shapes))} do not broadcast together") from None
+    result = []
+    for extents in zip_longest(*map(reversed, shapes), fillvalue=1):
+        first, *others = [extent for extent in extents if extent != 1] or [1]
+        if first < 0 or any(other != first for other in others):
+            raise InputError(f"shapes {', '.join(map(str, shapes))} do not broadcast together")
+        result.append(first)
+    return tuple(reversed(result))
 
 
 def full(shape: Sequence[int], value: Any, dtype: DType) -> View:
+    if is_open(value):
+        return of_sizes([value], (), dtype).broadcast(tuple(shape))
     if dtype not in FLOATS and abs(value) == np.inf:
         value = value > 0 if dtype is DType.bool else getattr(np.iinfo(dtype.numpy), "max" if value > 0 else "min")
     with np.errstate(all="ignore"):
         return constant(np.asarray(value).astype(dtype.numpy)).broadcast(tuple(shape))
 
 
+def _held(value: int, dtype: DType) -> Expr:
+    """What a tensor of that type holds of a size."""
+    if dtype is DType.bool:
+        return integer(int(value != 0))
+    return narrowed(apply("to_real", size(value)) if dtype in FLOATS else size(value), dtype)
+
+
+def _is_known(writer: Map) -> bool:
+    is_fixed = not writer.out.is_open and not is_open(writer.out.buffer.size, *(n.index for n in nodes(writer.expr)))
+    return is_fixed and all(view.is_constant for view in writer.operands)
+
+
 def _literal(operand: Operand) -> Expr | None:
     """A number, or a constant of one value, as part of an expression."""
     if not isinstance(operand, View):
-        return const(operand) if isinstance(operand, float) else integer(int(operand))
+        return const(operand) if isinstance(operand, float) else size(operand if is_open(operand) else int(operand))
+    if operand.buffer.sizes and not any(operand.strides) and operand.size:
+        return _held(operand.buffer.sizes[operand.offset], operand.dtype)
     if not operand.is_constant or any(operand.strides) or not operand.size:
         return None
     value = value_of(operand.with_axes([]))
@@ -89,14 +110,6 @@ class Builder:
         for view in node.writes if isinstance(node, Foreign) else ():
             self._reserve(view)
 
-    @contextmanager
-    def apart(self) -> Iterator[list[Node]]:
-        """Collects the nodes that are built meanwhile. They and the others never look into each other."""
-        others = self.nodes, self.zero_padded
-        self.nodes, self.zero_padded = [], {}
-        yield self.nodes
-        self.nodes, self.zero_padded = others
-
     def _reserve(self, view: View) -> None:
         """Keeps the outputs out of a buffer that is not ours to give away."""
         self._owners[view.buffer] = self
@@ -105,23 +118,32 @@ class Builder:
         """`x` as the caller wants it laid out. It is a whole buffer, unless it names a `storage` to be a part of."""
         wanted, owner = View.allocate(self.name, layout, offset=offset), storage or object()
         fits = x.dtype is wanted.dtype and x[1:] == wanted[1:] and (storage or x.buffer.size == wanted.buffer.size)
-        if fits and not x.is_constant and self._owners.setdefault(x.buffer, owner) == owner:
+        if fits and not (x.buffer.constant or x.buffer.sizes) and self._owners.setdefault(x.buffer, owner) == owner:
             return x
         self._owners[wanted.buffer] = owner
         return self.copy_into(wanted, x, fold=False)
 
     def graph(self, outputs: Mapping[str, View]) -> Graph:
-        return Graph(self.inputs, outputs, self.nodes)
+        read = dict.fromkeys(view.buffer for node in self.nodes for view in node.reads if view.buffer.sizes)
+        writers = [
+            self._map(View(buffer, (), (), position), _held(value, buffer.dtype), [])
+            for buffer in read
+            for position, value in enumerate(buffer.sizes or ())
+        ]
+        return Graph(self.inputs, outputs, [*writers, *self.nodes])
 
     def new(self, dtype: DType, shape: Sequence[int], order: Sequence[int] = ()) -> View:
         dense = Tensor.dense(dtype, shape, order)
         return View(Buffer(self.name, dtype, dense.size), (), ()).with_axes(dense.axes)
 
     def _add(self, *writers: Map, fold: bool = True) -> None:
-        """All the writers of one buffer. If they read only constants, so is the buffer."""
+        """All the writers of one buffer. If they read only constants, so is the buffer, and likewise with sizes."""
         out, work = writers[0].out, [writer for writer in writers if writer.out.size]
-        if fold and all(view.is_constant for writer in work for view in writer.operands):
+        if fold and all(map(_is_known, work)):
             out.buffer.constant = folded(work)
+        elif fold and (values := computed_sizes(work)):
+            known = of_sizes(values, [len(values)], out.dtype).buffer
+            out.buffer.constant, out.buffer.sizes = known.constant, known.sizes
         else:
             self.nodes += work
 
@@ -152,6 +174,8 @@ class Builder:
         return out.broadcast(shape)
 
     def cast(self, x: View, dtype: DType) -> View:
+        if dtype in FLOATS and x.dtype not in FLOATS and not x.is_open and x.size == 1 and (sizes := sizes_in(x)):
+            return of_sizes(sizes, x.shape, dtype)
         return x if x.dtype is dtype else self.map(lambda value: value, x, dtype=dtype)
 
     def copy_into(self, out: View, x: View, fold: bool = True) -> View:
@@ -166,7 +190,7 @@ class Builder:
     def reshape(self, x: View, shape: Sequence[int]) -> View:
         """One extent may be −1."""
         known = -prod(shape)
-        shape = [x.size // known if extent == -1 and known > 0 else extent for extent in shape]
+        shape = [x.size // known if extent < 0 and extent == -1 and known > 0 else extent for extent in shape]
         return x.reshaped(shape) or self.reshape(self.copy(x), shape)
 
     def reduce(self, op: str, x: View, axes: Sequence[int], dtype: DType | None = None) -> View:
@@ -180,7 +204,7 @@ class Builder:
             return self.cast(x, dtype)
         lie_side_by_side = any(x.strides[axis] == 1 for axis in range(x.rank) if axis not in row_axes)
         long, few = (_LONG_COLUMN, _FEW_COLUMNS) if lie_side_by_side else (_LONG_ROW, _FEW_ROWS)
-        if prod(shape) < few and x.size >= long * prod(shape) and (parts := self._reduce_parts(op, x, row_axes)):
+        if x.size >= long * prod(shape) and prod(shape) < few and (parts := self._reduce_parts(op, x, row_axes)):
             return self.reshape(self.reduce(op, parts, range(-1, 0), dtype), shape)
         out = self.new(dtype, shape, memory_order(x.strides))
         self._add(self._map(out.broadcast(x.shape), apply(op, tensor(0)), [x], row_axes))
@@ -192,9 +216,15 @@ class Builder:
         order = [axis for axis in memory_order(x.strides) if axis in row_axes]
         rows = x.permute([axis for axis in range(x.rank) if axis not in row_axes] + order)
         kept = rows.shape[: -len(order)]
+        wide = accumulator(x.dtype) if x.dtype in FLOATS else DType.i64
+        if is_open(length) and (flat := rows.reshaped([*kept, length])):  # what is left over joins the parts' results
+            whole = length - length % _OPEN_PARTS
+            head = self.reshape(flat.slice(-1, 0, whole), [*kept, _OPEN_PARTS, length // _OPEN_PARTS])
+            return self.concat([self.reduce(op, head, [-1], wide).select(-1, 0), flat.slice(-1, whole, None)], -1, wide)
+        if is_open(length):
+            return None
         parts = next(count for count in range(min(isqrt(length), 512), 0, -1) if length % count == 0)
         cut = rows.reshaped([*kept, parts, length // parts]) if parts > 1 else None
-        wide = accumulator(x.dtype) if x.dtype in FLOATS else DType.i64
         return cut and self.reduce(op, cut, [-1], wide).select(-1, 0)
 
     def lookup(self, table: View, indices: Sequence[View], order: Sequence[int] = ()) -> View:
@@ -212,17 +242,18 @@ class Builder:
         if not x.size or (x, check) in self._checked:
             return
         self._checked.add((x, check))
-        if x.is_constant:
-            blamed = value_of(self.map(check.blame, x, dtype=DType.i64))
-            if blamed.any():
+        if (x.is_constant or x.buffer.sizes) and (blame := self.map(check.blame, x, dtype=DType.i64)).is_constant:
+            if (blamed := value_of(blame)).any():
                 raise check.error(blamed[blamed != 0][0])
             return
         word = View(Buffer(self.name, DType.i64, 1, DType.i64.itemsize, fault=check), (), ())
         self.nodes.append(self._map(word.broadcast(x.shape), apply("fault", check.blame(tensor(0))), [x]))
 
     def concat(self, parts: Sequence[View], axis: int, dtype: DType | None = None) -> View:
-        axis, largest = parts[0].axis(axis), max(parts, key=lambda part: (not part.repeats, part.size))
-        if len({(part.rank, part.without([axis]).shape) for part in parts}) > 1:
+        axis, largest = parts[0].axis(axis), max(parts, key=lambda part: (not part.repeats, example(part.size)))
+        if any(
+            (part.rank, part.without([axis]).shape) != (largest.rank, largest.without([axis]).shape) for part in parts
+        ):
             raise InputError(f"shapes {[part.shape for part in parts]} do not join along axis {axis}")
         shape = [*largest.shape[:axis], sum(part.shape[axis] for part in parts), *largest.shape[axis + 1 :]]
         if shape[axis] == largest.shape[axis] and largest.size:

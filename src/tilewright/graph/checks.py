@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilewright.errors import BadIndexError, DivisionByZeroError, InputError
-from tilewright.scalar.expr import Expr, apply, integer
+from tilewright.scalar.expr import Expr, apply, size
 from tilewright.scalar.functions import equal, less, select
 
 
@@ -20,7 +20,7 @@ class Bounds:
         return -self.extent if self.from_end else 0
 
     def blame(self, index: Expr) -> Expr:
-        is_inside = apply("and", apply("at_most", integer(self.lowest), index), less(index, integer(self.extent)))
+        is_inside = apply("and", apply("at_most", size(self.lowest), index), less(index, size(self.extent)))
         return select(is_inside, 0, index)
 
     def error(self, blamed: int) -> InputError:

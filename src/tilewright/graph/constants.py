@@ -116,7 +116,7 @@ def run_map(step: Map, out: NDArray[Any], operands: Sequence[NDArray[Any]]) -> N
             return combine.reduce(terms, step.row_axes, total_type, keepdims=True).astype(terms.dtype)
         others: dict[str, Any] = {
             "const": partial(real, node.value),
-            "int": partial(np.int64, node.index),
+            **dict.fromkeys(("int", "size"), lambda: np.int64(int(node.index))),
             "to_real": real,
         }
         return (others.get(node.op) or OPERATIONS[node.op])(*args)

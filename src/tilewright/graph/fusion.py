@@ -132,7 +132,7 @@ def _as_epilogue(producer: Node, consumer: Map) -> Node | None:
     allowed = FLOATS if producer.a.dtype is DType.f64 else [dtype for dtype in FLOATS if dtype is not DType.f64]
     if any(view.dtype not in allowed for view in (fused.out, *fused.operands)):
         return None
-    if any(term.op in ("int", "to_real", "gather", *STEPS) for term in nodes(fused.expr)):
+    if any(term.op in ("int", "size", "to_real", "gather", *STEPS) for term in nodes(fused.expr)):
         return None
     axis = fused.column_axis
     whole = [side for side in fused.operands if side.strides[axis] and side.strides[2]]

@@ -54,6 +54,11 @@ class Map(Computation):
     row_axes: tuple[int, ...] = ()
 
     @property
+    def arguments(self) -> tuple[View, ...]:
+        """In the order of the op's tensors."""
+        return (*self.operands, self.out)
+
+    @property
     def problem(self) -> Sweep:
         return Sweep.simplest(self.expr, self.out.tensor, [view.tensor for view in self.operands], self.row_axes)
 
@@ -95,6 +100,10 @@ class ContractionNode(Computation):
         return vector.unsqueeze(*(axis for axis in range(4) if axis != self.column_axis)).broadcast(self.out.shape)
 
     @property
+    def arguments(self) -> tuple[View, ...]:
+        return (self.a, self.b, self.out, *self.operands)
+
+    @property
     def problem(self) -> Matmul | Conv:
         epilogue = Epilogue(self.expr, tuple(view.tensor for view in self.operands))
         common = (self.a.tensor, self.b.tensor, self.out.tensor, epilogue, self.precision)
@@ -105,7 +114,7 @@ class ContractionNode(Computation):
 class Foreign:
     """An operator that is left to the front end's library, which also allocates what it writes.
 
-    `call` takes that library's arrays for `reads`, and returns those for `writes`.
+    `call` takes the numbers of a call and that library's arrays for `reads`, and returns those for `writes`.
     """
 
     name: str

@@ -1,7 +1,7 @@
 """Operators that both front ends have, written as primitives. Fusion makes each of them one kernel again."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from math import inf, prod
 
 import numpy as np
@@ -12,10 +12,11 @@ from tilewright.graph.builder import Builder, Operand, ZeroPadded, broadcast_sha
 from tilewright.graph.checks import Bounds
 from tilewright.graph.constants import constant, value_of
 from tilewright.graph.rounding import narrowed
-from tilewright.graph.views import View, memory_order
-from tilewright.ops.tensor import ceil_div
+from tilewright.graph.views import Constant, View, memory_order
+from tilewright.ops.tensor import Tensor, ceil_div
 from tilewright.scalar.expr import Expr, apply
 from tilewright.scalar.functions import FUNCTIONS, equal, less, log1p, logical_not, rsqrt, select
+from tilewright.sizes import is_open
 
 _SCAN_BLOCK = 16
 
@@ -23,6 +24,26 @@ _SCAN_BLOCK = 16
 def wide(x: View) -> DType:
     """The type of the intermediate values of an operator on `x`."""
     return accumulator(x.dtype) if x.dtype in FLOATS else DType.f64
+
+
+def counting(count: int) -> View:
+    """0, 1, 2 and so on. An open count takes the start of a longer constant."""
+    if not is_open(count):
+        return constant(np.arange(count))
+    capacity = next(capacity for capacity in (1 << bits for bits in range(16, 64, 4)) if count <= capacity)
+    return _long_count(capacity).slice(0, 0, count)
+
+
+def progression(g: Builder, start: int, step: int, count: int, dtype: DType) -> View:
+    if start == 0 and step == 1:
+        return g.cast(counting(count), dtype)
+    return g.map(lambda index, start, step: index * step + start, counting(count), start, step, dtype=dtype)
+
+
+@cache
+def _long_count(capacity: int) -> View:
+    known = Constant(f"counting to {capacity}".encode(), partial(np.arange, capacity, dtype=np.int64))
+    return View.allocate("counting", Tensor.dense(DType.i64, [capacity]), known)
 
 
 def _converted(term: Expr, source: DType, target: DType) -> Expr:
@@ -41,7 +62,7 @@ def map_as(
     views = []
     for x, target in zip(operands, types, strict=True):
         x = x if isinstance(x, View) else full((), x, target)
-        is_literal = x.is_constant and not any(x.strides)
+        is_literal = (x.is_constant or x.buffer.sizes) and not any(x.strides)
         views.append(g.cast(x, target) if is_literal or x.dtype is DType.f64 else x)
 
     def converted(*terms: Expr) -> Expr:
@@ -63,8 +84,10 @@ def clip(map_: Callable[..., View], x: View, low: Operand | None, high: Operand 
 
 
 def mean(g: Builder, x: View, axes: Sequence[int], dtype: DType | None = None, correction: float = 0) -> View:
-    count = max(prod(x.shape[axis] for axis in {x.axis(axis) for axis in axes if x.rank}) - correction, 0)
-    return g.map(Expr.__truediv__, g.reduce("row_sum", x, axes, wide(x)), float(count), dtype=dtype or x.dtype)
+    whole = int(correction) if correction == int(correction) else correction  # a float would fix an open count
+    count = max(prod(x.shape[axis] for axis in {x.axis(axis) for axis in axes if x.rank}) - whole, 0)
+    divisor = count if is_open(count) else float(count)
+    return g.map(Expr.__truediv__, g.reduce("row_sum", x, axes, wide(x)), divisor, dtype=dtype or x.dtype)
 
 
 def moments(g: Builder, x: View, axes: Sequence[int], correction: float = 0) -> tuple[View, View]:
@@ -136,7 +159,7 @@ def log_sum_exp(g: Builder, x: View, axes: Sequence[int]) -> View:
 def arg_extreme(g: Builder, op: str, x: View, axis: int, last: bool = False) -> View:
     """The first or last index of the row's maximum or minimum. A NaN beats all."""
     axis = x.axis(axis)
-    positions = along(constant(np.arange(x.shape[axis])), axis, x.rank)
+    positions = along(counting(x.shape[axis]), axis, x.rank)
 
     def candidate(x: Expr, best: Expr, position: Expr) -> Expr:
         return select(apply("or", equal(x, best), logical_not(equal(x, x))), position, -1 if last else 2**62)
@@ -176,6 +199,13 @@ def take_along(g: Builder, x: View, axis: int, index: View) -> View:
     return g.lookup(x.with_axes([*axes, x.axes[axis]]), [index])
 
 
+def _margin(x: View, axis: int, count: int, mode: str) -> View:
+    """What padding puts before `x`, which is longer."""
+    if mode == "edge":
+        return x.slice(axis, 0, 1).broadcast((*x.shape[:axis], count, *x.shape[axis + 1 :]))
+    return x.slice(axis, 1, count + 1).flip(axis) if mode == "reflect" else x.slice(axis, x.shape[axis] - count, None)
+
+
 def pad(g: Builder, x: View, axis: int, before: int, after: int, mode: str = "constant", value: Operand = 0) -> View:
     """`mode` is one of NumPy's. A negative amount crops."""
     axis = x.axis(axis)
@@ -186,8 +216,11 @@ def pad(g: Builder, x: View, axis: int, before: int, after: int, mode: str = "co
     before, after = max(before, 0), max(after, 0)
     if not (before or after):
         return x
+    if mode != "constant" and is_open(x.shape[axis], before, after) and max(before, after) < x.shape[axis]:
+        return g.concat([_margin(x, axis, before, mode), x, _margin(x.flip(axis), axis, after, mode).flip(axis)], axis)
     if mode != "constant":
-        sources = np.pad(np.arange(x.shape[axis]), (before, after), mode)  # type: ignore[call-overload]
+        before, after = int(before), int(after)
+        sources = np.pad(np.arange(int(x.shape[axis])), (before, after), mode)  # type: ignore[call-overload]
         return take(g, x, axis, [constant(sources)])
     fill = g.reshape(value, ()) if isinstance(value, View) else full((), value, x.dtype)
     first, last = (fill.broadcast((*x.shape[:axis], count, *x.shape[axis + 1 :])) for count in (before, after))
@@ -206,7 +239,7 @@ def cumulative_sum(g: Builder, x: View, axis: int) -> View:
     count = ceil_div(length, _SCAN_BLOCK)
     within = constant(np.arange(_SCAN_BLOCK))
     # A last block that is not whole repeats the last element, which reaches none of the sums that are kept.
-    blocks = take(g, rows, -1, [g.reshape(constant(np.arange(count * _SCAN_BLOCK)), (count, _SCAN_BLOCK))])
+    blocks = take(g, rows, -1, [g.reshape(counting(count * _SCAN_BLOCK), (count, _SCAN_BLOCK))])
     terms = g.map(
         lambda x, own, other: select(less(own, other), 0, x),
         blocks.unsqueeze(-2),
@@ -229,9 +262,9 @@ def tile(g: Builder, x: View, repeats: Sequence[int]) -> View:
 
 
 def triangle(g: Builder, x: View, diagonal: int, upper: bool) -> View:
-    rows, columns = (constant(np.arange(extent)) for extent in x.shape[-2:])
+    rows, columns = map(counting, x.shape[-2:])
 
-    def keep(x: Expr, row: Expr, column: Expr) -> Expr:
+    def keep(x: Expr, row: Expr, column: Expr, diagonal: Expr) -> Expr:
         return select(less(column, row + diagonal) if upper else less(row + diagonal, column), 0, x)
 
-    return g.map(keep, x, rows.unsqueeze(1), columns)
+    return g.map(keep, x, rows.unsqueeze(1), columns, diagonal)

@@ -8,7 +8,8 @@ from tilewright.graph.nodes import ContractionNode, Graph, relocated
 from tilewright.graph.views import Buffer, View
 from tilewright.hardware.machine import Machine
 from tilewright.ops.tensor import ceil_div
-from tilewright.planning.padding import Pitch, preferred_pitch
+from tilewright.planning.padding import Pitch, open_pitch, preferred_pitch
+from tilewright.sizes import is_open
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,11 @@ def pad_rows(graph: Graph, machine: Machine) -> tuple[Graph, list[Padding]]:
             continue
         for operand, row in _rows(consumer):
             buffer, (_, m, n, _) = operand.buffer, consumer.problem.extents
-            pitch = preferred_pitch(machine, buffer.dtype, row, m, n, buffer.size // row)
-            if not pitch.pad_bytes or buffer.constant or buffer in paddings:
+            if is_open(row):
+                pitch = open_pitch(machine, buffer.dtype, row)
+            else:
+                pitch = preferred_pitch(machine, buffer.dtype, row, m, n, buffer.size // row)
+            if not (is_open(pitch.pad_bytes) or pitch.pad_bytes) or buffer.constant or buffer in paddings:
                 continue
             rows, obstacle = ceil_div(buffer.size, row), None
             dense = View(buffer, (), ()).with_axes([(rows, row), (row, 1)])

@@ -1,24 +1,27 @@
 """A graph scheduled for a machine that runs one kernel at a time, from one memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
 from msgspec.structs import replace
 
-from tilewright.dtypes import DType
 from tilewright.errors import PlanError
-from tilewright.graph.arena import Arena, lifetimes, place
-from tilewright.graph.nodes import ContractionNode, Foreign, Graph, Node
+from tilewright.graph.arena import Arena, lifetimes, peak_bytes, place
+from tilewright.graph.nodes import ContractionNode, Foreign, Graph, Map, Node
 from tilewright.graph.padding import Padding, pad_rows
 from tilewright.graph.passes import optimise
-from tilewright.graph.views import Buffer, View
+from tilewright.graph.resizing import Resizer
+from tilewright.graph.views import View
 from tilewright.hardware.machine import Machine
+from tilewright.ops.contraction import Contraction
 from tilewright.ops.op import Op
 from tilewright.ops.tensor import Tensor
-from tilewright.planning.backend import Backend
+from tilewright.planning.backend import Backend, planner_of
+from tilewright.planning.buckets import typical_of
 from tilewright.planning.schedule import AnySchedule
 from tilewright.planning.search import search
+from tilewright.sizes import Numbers, Trace, example
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,6 @@ class Step:
     node: Node
     schedule: AnySchedule | None = None
     weights: View | None = None
-    workspace: Buffer | None = None
 
     @property
     def seconds(self) -> float:
@@ -43,6 +45,8 @@ class Step:
 
 @dataclass(frozen=True)
 class GraphProgram:
+    """What a layout comes to at the sizes of one call."""
+
     graph: Graph
     target: Target
     steps: Sequence[Step]
@@ -54,44 +58,83 @@ class GraphProgram:
         return sum(step.seconds for step in self.steps)
 
 
-def _weights(node: ContractionNode) -> View | None:
+def weights_of(node: Node) -> View | None:
     """The constant operand as `prepack` takes it: filters, or one (n, k) matrix."""
-    if not node.b.is_constant or not (node.windows or node.b.shape[:2] == (1, 1)):
+    if not isinstance(node, ContractionNode) or not node.b.buffer.constant or node.b.is_open:
         return None
-    return node.b if node.windows else node.b.without((0, 1))
+    return node.b if node.windows else node.b.without((0, 1)) if node.b.shape[:2] == (1, 1) else None
 
 
-@lru_cache(4096)
-def _schedule(target: Target, op: Op, overrides: tuple[tuple[str, object], ...]) -> AnySchedule:
-    """Layers repeat, within a model and between its shapes."""
+def _search(target: Target, op: Op, overrides: tuple[tuple[str, object], ...]) -> AnySchedule:
     return search(target.backend, op, target.machine, dict(overrides)).schedule
 
 
+_searched: Callable[..., AnySchedule] = lru_cache(4096)(_search)  # layers repeat, within a model and between its sizes
+
+
 @lru_cache(1024)
-def _prepacked(target: Target, weights: Tensor, groups: int) -> Tensor:
-    packed = target.backend.prepack(weights, groups, target.machine, 0)[0]
-    return packed.with_axes([(1, 0)] * (4 - len(packed.shape)) + packed.axes)
+def prepacked(target: Target, weights: Tensor, groups: int) -> Tensor:
+    return target.backend.prepack(weights, groups, target.machine, 0)[0]
 
 
-def _step(node: Node, target: Target, overrides: Mapping[str, object]) -> Step:
-    if isinstance(node, Foreign):
-        return Step(node)
-    try:
-        if not isinstance(node, ContractionNode):  # which alone `overrides` are for
-            weights, schedule = None, _schedule(target, node.problem, ())
-        else:
-            problem, weights = node.problem, _weights(node)
-            if weights:
-                problem = replace(problem, b=_prepacked(target, weights.tensor, node.groups))
-            schedule = _schedule(target, problem, tuple(overrides.items()))
-    except PlanError as error:
-        raise PlanError(f"{node.name}: {error}") from None
-    workspace = Buffer(node.name, DType.u8, schedule.workspace_bytes)
-    return Step(node, schedule, weights, workspace if workspace.size else None)
+@dataclass(frozen=True)
+class GraphLayout:
+    """A graph with its nodes fused and its buffers placed. Its sizes may be open."""
 
+    graph: Graph
+    target: Target
+    overrides: Mapping[str, object]
+    paddings: Sequence[Padding]
+    arena: Arena
 
-def schedule_graph(graph: Graph, target: Target, overrides: Mapping[str, object]) -> GraphProgram:
-    graph, paddings = pad_rows(optimise(graph), target.machine)
-    steps = [_step(node, target, overrides) for node in graph.nodes]
-    workspaces = {step.workspace: range(at, at + 1) for at, step in enumerate(steps) if step.workspace}
-    return GraphProgram(graph, target, steps, paddings, place(lifetimes(graph) | workspaces))
+    @staticmethod
+    def of(graph: Graph, target: Target, overrides: Mapping[str, object]) -> "GraphLayout":
+        graph, paddings = pad_rows(optimise(graph), target.machine)
+        return GraphLayout(graph, target, overrides, paddings, place(lifetimes(graph)))
+
+    def _problem(self, node: Map | ContractionNode, trace: Trace) -> Op:
+        weights, problem = weights_of(node), Resizer(trace.adopt)(node).problem
+        if weights and isinstance(node, ContractionNode) and isinstance(problem, Contraction):
+            packed = prepacked(self.target, weights.tensor, node.groups)
+            return replace(problem, b=packed.with_axes([(1, 0)] * (4 - len(packed.shape)) + packed.axes))
+        op: Op = problem
+        return op
+
+    def schedule(self, node: Map | ContractionNode, trace: Trace) -> AnySchedule:
+        """It serves the sizes that the trace then admits, with the choices that are best for their bucket."""
+        op, (machine, backend) = self._problem(node, trace), (self.target.machine, self.target.backend)
+        overrides = tuple(self.overrides.items()) if isinstance(node, ContractionNode) else ()
+        planner, given = planner_of(backend, op, machine), Resizer(example)(op)
+        if given is op:
+            return self._best(node, op, overrides)
+        try:
+            typical = _searched(self.target, typical_of(op, given), overrides)
+            return planner.schedule(op, machine, typical.choices if overrides else planner.stretched(typical, op))
+        except PlanError:
+            return planner.schedule(op, machine, self._best(node, given, overrides).choices)
+
+    def _best(self, node: Node, op: Op, overrides: tuple[tuple[str, object], ...]) -> AnySchedule:
+        try:
+            return _searched(self.target, op, overrides)
+        except PlanError as error:
+            raise PlanError(f"{node.name}: {error}") from None
+
+    def at(self, numbers: Numbers = ()) -> GraphProgram:
+        trace, fixed = Trace(numbers, pricing=True), Resizer(example)
+        adopted, machine = Resizer(trace.adopt), self.target.machine
+
+        def step(node: Node) -> Step:
+            if isinstance(node, Foreign):
+                return Step(fixed(adopted(node)))
+            schedule = self.schedule(node, trace)
+            if (op := fixed(schedule.problem)) is not schedule.problem:
+                schedule = planner_of(self.target.backend, op, machine).schedule(op, machine, fixed(schedule.choices))
+            return Step(fixed(adopted(node)), schedule, weights_of(node))
+
+        steps = [step(node) for node in self.graph.nodes]
+        inputs, outputs, paddings, arena = fixed(
+            adopted((self.graph.inputs, self.graph.outputs, self.paddings, self.arena))
+        )
+        graph = Graph(inputs, outputs, [step.node for step in steps])
+        arena = Arena(arena.offsets, arena.nbytes, peak_bytes(lifetimes(graph)))
+        return GraphProgram(graph, self.target, steps, [each for each in paddings if each.pitch.pad_bytes], arena)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from math import gcd, prod
+from math import prod
 from secrets import token_bytes
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from tilewright.dtypes import DType
 from tilewright.errors import InputError
 from tilewright.graph.checks import Check
-from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor, merge_axes
+from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor, ceil_div, merge_axes
+from tilewright.sizes import gcd, is_open
 
 Sizes: TypeAlias = Sequence[int]  # an operator's extents, strides or axes
 
@@ -31,6 +32,7 @@ class Buffer:
     """Memory for `size` elements. It is written in full before it is read, and never again.
 
     One that has a `fault` is written only if a check fails, with the value to blame. The runtime then raises.
+    One that has `sizes` holds those few integers, such as a shape, some of which are known only when a call is made.
     """
 
     name: str
@@ -39,6 +41,7 @@ class Buffer:
     alignment: int = MAX_ALIGNMENT
     constant: Constant | None = None
     fault: Check | None = None
+    sizes: tuple[int, ...] | None = None
 
     @property
     def nbytes(self) -> int:
@@ -56,10 +59,9 @@ class View(NamedTuple):
     @staticmethod
     def allocate(name: str, tensor: Tensor, constant: Constant | None = None, offset: int = 0) -> View:
         """A new buffer that holds `tensor`, `offset` elements in."""
-        itemsize, span = tensor.dtype.itemsize, tensor.span
-        offset -= span.start // itemsize
-        alignment = gcd(tensor.alignment, span.start)
-        buffer = Buffer(name, tensor.dtype, offset + span.stop // itemsize, alignment, constant)
+        itemsize, (start, stop) = tensor.dtype.itemsize, tensor.ends
+        offset -= start // itemsize
+        buffer = Buffer(name, tensor.dtype, offset + stop // itemsize, gcd(tensor.alignment, start), constant)
         return View(buffer, (), ()).with_axes(tensor.axes, offset)
 
     @property
@@ -80,7 +82,13 @@ class View(NamedTuple):
 
     @property
     def is_constant(self) -> bool:
-        return self.buffer.constant is not None
+        """Whether all is known of its values, save perhaps how often they repeat."""
+        return self.buffer.constant is not None and not is_open(self.offset, [axis for axis in self.axes if axis[1]])
+
+    @property
+    def is_open(self) -> bool:
+        """Whether its place depends on the sizes of a call."""
+        return is_open(self[1:])
 
     @property
     def tensor(self) -> Tensor:
@@ -127,16 +135,26 @@ class View(NamedTuple):
         """By Python's rules, so it never leaves the view."""
         axis, axes = self.axis(axis), self.axes
         extent, stride = axes[axis]
-        indices = range(extent)[start:stop:step]
-        axes[axis] = (len(indices), stride * step)
-        return self.with_axes(axes, indices[0] * stride if indices else 0)
+        if not (step := int(step)):
+            raise InputError("the step of a slice must not be 0")
+        lowest, highest = (0, extent) if step > 0 else (-1, extent - 1)
+        first, last = (
+            default if index is None else max(index + extent, lowest) if index < 0 else min(index, highest)
+            for index, default in zip((start, stop), (lowest, highest)[:: 1 if step > 0 else -1], strict=True)
+        )
+        count = max(ceil_div(last - first, step), 0)
+        axes[axis] = (count, stride * step)
+        return self.with_axes(axes, first * stride if count else 0)
+
+    def flip(self, axis: int) -> View:
+        return self.slice(axis, None, None, -1)
 
     def select(self, axis: int, index: int) -> View:
         axis = self.axis(axis)
         extent, stride = (axes := self.axes).pop(axis)
         if not -extent <= index < extent:
             raise InputError(f"index {index} is out of range for axis {axis} of shape {self.shape}")
-        return self.with_axes(axes, index % extent * stride)
+        return self.with_axes(axes, (index + extent if index < 0 else index) * stride)
 
     def unsqueeze(self, *positions: int) -> View:
         axes = self.axes
@@ -150,7 +168,7 @@ class View(NamedTuple):
 
     def reshaped(self, shape: Sequence[int]) -> View | None:
         """None if only a copy could take that shape."""
-        if prod(shape) != self.size or min(shape, default=0) < 0:
+        if prod(shape) != self.size or any(extent < 0 for extent in shape):
             raise InputError(f"cannot reshape {self.shape} to {tuple(shape)}")
         runs, axes = merge_axes(self.shape, [self.strides]), []
         left, stride = 1, 0

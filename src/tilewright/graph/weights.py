@@ -37,7 +37,7 @@ def _affine_start(node: ContractionNode, vectors: dict[Expr, View]) -> tuple[Exp
 
 
 def _fold_scale(node: Node) -> Node:
-    if not isinstance(node, ContractionNode) or not node.b.is_constant or node.b.dtype is DType.f16:
+    if not isinstance(node, ContractionNode) or not node.b.is_constant or node.b.is_open or node.b.dtype is DType.f16:
         return node  # f16 has too little range to take a scale
     vectors = _constant_vectors(node)
     part, scale = _affine_start(node, vectors)
@@ -88,6 +88,7 @@ def merge_products(graph: Graph) -> Graph:
         if (
             isinstance(node, ContractionNode)
             and node.b.is_constant
+            and not node.b.is_open
             and node.groups == 1
             and len(_constant_vectors(node)) == len(node.operands)
             and node.out.buffer not in fixed

@@ -12,6 +12,7 @@ from tilewright.errors import InputError
 from tilewright.graph.builder import Builder, full
 from tilewright.graph.constants import constant
 from tilewright.graph.operators import affine, along, pad, take, wide
+from tilewright.graph.resizing import Resizer
 from tilewright.graph.views import View
 from tilewright.ops.conv import Window
 from tilewright.ops.tensor import ceil_div
@@ -40,7 +41,8 @@ def pool(
     """The maximum, or for `row_sum` the mean, of each window over the last axes."""
     count, first = len(windows), x.rank - len(windows)
     indices, insides, counts = [], [], []
-    for axis, (window, extent, taps) in enumerate(zip(windows, x.shape[first:], kernel, strict=True)):
+    for axis, (window, extent, taps) in enumerate(zip(windows, map(int, x.shape[first:]), kernel, strict=True)):
+        window = Resizer(int)(window)
         sources = _taps(window, extent, taps, ceil_mode)
         sources = np.expand_dims(sources, [other for other in range(2 * count) if other % count != axis])
         inside = (sources >= 0) & (sources < extent)
@@ -62,10 +64,10 @@ def pool(
 
 def resample(g: Builder, x: View, axis: int, sources: NDArray[Any], weights: NDArray[Any]) -> View:
     """Element i along `axis` becomes Σ weights[i, tap] · x[sources[i, tap]]. Past an edge, the edge is read."""
-    sources = sources.clip(0, x.shape[axis] - 1).astype(np.int64)
+    sources = sources.clip(0, int(x.shape[axis]) - 1).astype(np.int64)
     heaviest = np.take_along_axis(sources, weights.argmax(1)[:, None], 1)[:, 0]
     if ((weights != 0).sum(1) == 1).all():
-        return x if np.array_equal(heaviest, np.arange(x.shape[axis])) else take(g, x, axis, [constant(heaviest)])
+        return x if np.array_equal(heaviest, np.arange(int(x.shape[axis]))) else take(g, x, axis, [constant(heaviest)])
     factors = constant(weights.astype(wide(x).numpy)).unsqueeze(*range(2, x.rank + 1 - axis))
     terms = g.map(Expr.__mul__, take(g, x, axis, [constant(sources)]), factors, dtype=wide(x))
     return g.reduce("row_sum", terms, [axis + 1], x.dtype).select(axis + 1, 0)

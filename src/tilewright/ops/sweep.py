@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from tilewright.dtypes import DType
 from tilewright.ops.tensor import Axis, Tensor, merge_axes
-from tilewright.scalar.expr import READS, REDUCTIONS, Expr, fold, nodes
+from tilewright.scalar.expr import READS, REDUCTIONS, Expr, fold, nodes, substitute
 
 _SHORT_AXIS = 8
 LONGEST_F32_SUM = 1024  # a worker that adds more terms than this, one after another, keeps its total in f64
@@ -30,26 +30,30 @@ class Sweep:
     inputs: tuple[Tensor, ...]
     row_rank: int
     vector_axis: int  # the last of the row, unless that is short or the largest tensor is dense across rows
+    arguments: tuple[int, ...] = ()
 
     @staticmethod
     def simplest(expr: Expr, out: Tensor, inputs: Sequence[Tensor], row_axes: Sequence[int] = ()) -> Sweep:
         """The same work over the fewest axes, in the order of memory."""
         tensors, rank = (out, *inputs), len(out.shape)
-        largest = max(tensors, key=lambda tensor: tensor.distinct_bytes)
+        largest = max(range(len(tensors)), key=lambda slot: tensors[slot].distinct_bytes)
 
         def merged(axes: Sequence[int], guide: Tensor) -> list[Axis]:
             order = sorted(axes, key=lambda axis: -abs(guide.strides[axis]))
             return merge_axes([out.shape[axis] for axis in order], [[t.strides[a] for a in order] for t in tensors])
 
         kept = merged([axis for axis in range(rank) if axis not in row_axes], out) or [(1, (0,) * len(tensors))]
-        row = merged(row_axes, largest)
+        row = merged(row_axes, tensors[largest])
         out, *inputs = (
             tensor.with_axes([(extent, strides[slot]) for extent, strides in kept + row] + tensor.axes[rank:])
             for slot, tensor in enumerate(tensors)
         )
-        dense = [strides[tensors.index(largest)] == 1 for _, strides in (kept[-1], *row[-1:])]
+        dense = [strides[largest] == 1 for _, strides in (kept[-1], *row[-1:])]
         is_across = not row or dense == [True, False] or row[-1][0] < _SHORT_AXIS <= kept[-1][0]
-        return Sweep(expr, out, tuple(inputs), len(row), len(kept) - 1 + (0 if is_across else len(row)))
+        sizes = [node for node in nodes(expr) if node.op == "size"]
+        expr = substitute(expr, {node: Expr("argument", index=at) for at, node in enumerate(sizes)}) if sizes else expr
+        vector_axis = len(kept) - 1 + (0 if is_across else len(row))
+        return Sweep(expr, out, tuple(inputs), len(row), vector_axis, tuple(node.index for node in sizes))
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import gcd, prod
+from math import prod
 from typing import TypeAlias
 
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from tilewright.hardware.machine import Count, Record
 from tilewright.layout import Layout
 from tilewright.layout.core import ceil_div as ceil_div
 from tilewright.layout.core import round_up as round_up
+from tilewright.sizes import gcd
 
 _ADDRESS_BITS = 58
 MAX_ALIGNMENT = 16  # no kernel depends on more, so more would only split the caches
@@ -36,9 +37,9 @@ class Tensor(Record, frozen=True, omit_defaults=True):
     panel: int = 0
 
     def __post_init__(self) -> None:
-        if len(self.shape) != len(self.strides) or min(self.shape, default=0) < 0:
+        if len(self.shape) != len(self.strides) or any(extent < 0 for extent in self.shape):
             raise InputError(f"shape {self.shape} and strides {self.strides} describe no tensor")
-        if sum((extent or 1) * (abs(stride) or 1) for extent, stride in self.axes) >> _ADDRESS_BITS:
+        if sum((extent or 1) * (abs(stride) or 1) for extent, stride in self.axes) >= 1 << _ADDRESS_BITS:
             raise InputError(f"a tensor of shape {self.shape} spans over the limit of 2^{_ADDRESS_BITS} elements")
 
     @staticmethod
@@ -69,12 +70,21 @@ class Tensor(Record, frozen=True, omit_defaults=True):
         return list(zip(self.shape, self.strides, strict=True))
 
     @property
-    def span(self) -> range:
-        """The bytes that the elements lie within, from the first element's address."""
+    def ends(self) -> tuple[int, int]:
+        """The bytes that the elements lie between, from the first element's address."""
         if not self.size:
-            return range(0)
+            return 0, 0
         reaches = [(extent - 1) * stride * self.dtype.itemsize for extent, stride in self.axes]
-        return range(sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches) + self.dtype.itemsize)
+        return sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches) + self.dtype.itemsize
+
+    @property
+    def span(self) -> range:
+        return range(*self.ends)
+
+    @property
+    def span_bytes(self) -> int:
+        start, stop = self.ends
+        return stop - start
 
     def is_contiguous_along(self, axis: int) -> bool:
         return self.strides[axis] == 1 or self.shape[axis] <= 1

@@ -1,6 +1,6 @@
 """What a back end answers: a planner for each op that it runs."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -8,7 +8,7 @@ from tilewright.errors import PlanError
 from tilewright.hardware.machine import Machine
 from tilewright.ops.op import Op
 from tilewright.ops.tensor import Tensor
-from tilewright.planning.schedule import AnySchedule, Choices, Kernel
+from tilewright.planning.schedule import AnySchedule, Choices, Command, Kernel
 
 
 class Spelling:
@@ -39,6 +39,8 @@ class Planner:
     # The op whose best choices serve this one, so that neighbouring sizes share a kernel.
     representative: Callable[[Any], Op] = lambda op: op
     spelling: Spelling = Spelling()  # noqa: RUF009  # it has no state
+    # (schedule, op): the schedule's choices, fitted to an op of neighbouring sizes. They must select the same kernel.
+    stretched: Callable[[Any, Any], Choices] = lambda schedule, op: schedule.choices
 
 
 class Backend(Protocol):
@@ -49,6 +51,16 @@ class Backend(Protocol):
 
     def prepack(self, weights: Tensor, groups: int, machine: Any, device: int, /) -> tuple[Tensor, int, Kernel]:
         """Lays out an (n, k) matrix or (K, C, R, S) filters: the new tensor, its bytes, and the copy."""
+
+
+class Linker(Protocol):
+    """The module `linking` of a back end whose schedules have commands."""
+
+    def link(self, commands: Sequence[Command], device: int) -> Callable[[Sequence[Any]], Kernel]:
+        """What makes a kernel from a value for each command's `numbers`."""
+
+    def compile_all(self, sources: Sequence[str], machine: Any, advance: Callable[[int], object]) -> dict[str, bytes]:
+        """The binaries by their keys in the cache. It needs no device, and counts the sources as they are done."""
 
 
 def planner_of(backend: Backend, op: Op, machine: Machine) -> Planner:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from msgspec.structs import asdict
 
@@ -45,6 +45,17 @@ class Price(NamedTuple):
         return max(self.limits, key=self.limits.__getitem__)
 
 
+class Command(NamedTuple):
+    """One launch as data. The `form` is what its back end needs to link it, and only the `numbers` vary with sizes.
+
+    Both are nested tuples of plain values.
+    """
+
+    source: str
+    form: tuple[Any, ...]
+    numbers: tuple[Any, ...]
+
+
 P = TypeVar("P", bound=Op, covariant=True)
 M = TypeVar("M", bound=Machine, covariant=True)
 C = TypeVar("C", bound=Choices, covariant=True)
@@ -68,6 +79,10 @@ class Schedule(ABC, Generic[P, M, C]):
 
     @abstractmethod
     def build(self, device: int) -> Kernel: ...
+
+    def commands(self) -> Sequence[Command]:
+        """What `build` links, on a machine that runs real code."""
+        raise NotImplementedError
 
     @property
     def parts(self) -> Sequence[Tile | Ring | Group]:

@@ -59,6 +59,13 @@ class Library(ABC):
     def copy(self, array: Any) -> Any:
         return array.copy()
 
+    def to_host(self, array: Any) -> NDArray[Any]:
+        return np.asarray(array)
+
+    def from_host(self, array: NDArray[Any], device: Device) -> Any:
+        """Of a dense array, which it may share."""
+        return array
+
     def claim(self, array: Any) -> None:
         """Prepares for a write to `array`, or refuses it."""
         return
@@ -159,6 +166,14 @@ class _Torch(Library):
     def copy(self, array: Any) -> Any:
         return array.clone()
 
+    def to_host(self, array: Any) -> NDArray[Any]:
+        dtype, bits = parse_dtype(array.dtype), getattr(self.torch, f"int{8 * array.itemsize}")
+        return np.asarray(array.detach().cpu().view(bits).numpy().view(dtype.numpy))  # PyTorch will not export bf16
+
+    def from_host(self, array: NDArray[Any], device: Device) -> Any:
+        bits = self.torch.from_numpy(array.view(f"i{array.itemsize}"))
+        return bits.view(getattr(self.torch, array.dtype.name)).to(str(device))
+
     def claim(self, array: Any) -> None:
         if array.requires_grad and self.torch.is_grad_enabled():
             raise InputError("out requires a gradient, which a write would falsify; pass out.detach(), or leave it out")
@@ -178,6 +193,13 @@ class _CuPy(Library):
 
     def device(self, native: Any) -> Device:
         return Device("cuda", native)
+
+    def to_host(self, array: Any) -> NDArray[Any]:
+        return np.asarray(array.get())
+
+    def from_host(self, array: NDArray[Any], device: Device) -> Any:
+        with self.cupy.cuda.Device(device.number):
+            return self.cupy.asarray(array)
 
     def allocator(self, tensor: Tensor, device: Device) -> Callable[[], Any]:
         cupy, strides = self.cupy, _byte_strides(tensor)

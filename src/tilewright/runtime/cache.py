@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,27 +10,51 @@ from tilewright.runtime.files import write_atomically
 from tilewright.runtime.log import SOURCE, TIMINGS, log
 
 _CHECKSUM_BYTES = 32
+_in_memory: dict[str, bytes] = {}  # what this process was given, or could not store
+
+
+def _digest(content: bytes) -> bytes:
+    from hashlib import sha256  # planning compiles nothing, and this takes longer to load than a plan to make
+
+    return sha256(content).digest()
+
+
+def _path(key: str) -> Path:
+    from platformdirs import user_cache_path
+
+    return Path(os.environ.get("TILEWRIGHT_CACHE_DIR") or user_cache_path("tilewright")) / key
+
+
+def key_of(source: str, target: str) -> str:
+    """`target` names all else that a binary depends on: compiler, flags, processor."""
+    return _digest(f"{target}\0{source}".encode()).hex()
+
+
+def provide(binaries: Mapping[str, bytes]) -> None:
+    """By their keys, for this process alone."""
+    _in_memory.update(binaries)
+
+
+def find(source: str, target: str) -> bytes | None:
+    if binary := _in_memory.get(key := key_of(source, target)):
+        return binary
+    with suppress(OSError):
+        entry = _path(key).read_bytes()
+        if entry[:_CHECKSUM_BYTES] == _digest(bytes.fromhex(key) + entry[_CHECKSUM_BYTES:]):
+            return entry[_CHECKSUM_BYTES:]
+    return None
 
 
 def compiled(source: str, target: str, compile_source: Callable[[], bytes]) -> bytes:
-    """The binary of `source`. `target` names all else that it depends on: compiler, flags, processor."""
-    # Planning imports this module but compiles nothing, and these take longer to load than a plan to make.
-    from hashlib import sha256
-
-    from platformdirs import user_cache_path
-
-    key = sha256(f"{target}\0{source}".encode())
-    folder = Path(os.environ.get("TILEWRIGHT_CACHE_DIR") or user_cache_path("tilewright"))
-    path = folder / key.hexdigest()
     log(SOURCE, source)
-    with suppress(OSError):
-        entry = path.read_bytes()
-        if entry[:_CHECKSUM_BYTES] == sha256(key.digest() + entry[_CHECKSUM_BYTES:]).digest():
-            return entry[_CHECKSUM_BYTES:]
-    start = time.perf_counter()
-    binary = compile_source()
-    log(TIMINGS, f"compiled {path.name[:12]} in {time.perf_counter() - start:.2f} s")
-    with suppress(OSError):  # a read-only or full folder costs time, never a result
-        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-        write_atomically(path, sha256(key.digest() + binary).digest() + binary)
+    if (binary := find(source, target)) is not None:
+        return binary
+    key, start = key_of(source, target), time.perf_counter()
+    binary, path = compile_source(), _path(key)
+    log(TIMINGS, f"compiled {key[:12]} in {time.perf_counter() - start:.2f} s")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        write_atomically(path, _digest(bytes.fromhex(key) + binary) + binary)
+    except OSError:  # a read-only or full folder costs time, never a result
+        _in_memory[key] = binary
     return binary

@@ -1,115 +1,161 @@
-"""A program with its kernels built and its constants in place."""
+"""A launch list with its constants in place. Its kernels are built as sizes come that need them."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
-from tilewright.graph.nodes import ContractionNode, Foreign
-from tilewright.graph.program import GraphProgram, Step
-from tilewright.graph.views import Buffer, View
-from tilewright.planning.schedule import AnySchedule, Kernel
-from tilewright.runtime.arrays import HOST, library_of
+from tilewright.graph.checks import Bounds
+from tilewright.graph.nodes import Foreign
+from tilewright.graph.views import View
+from tilewright.hardware.machine import Cpu, Machine
+from tilewright.planning.schedule import Kernel
+from tilewright.runtime.arrays import library_of
+from tilewright.runtime.launch_list import Fault, LaunchList, Place, Variant
+from tilewright.runtime.machines import linker_of
 from tilewright.runtime.memory import Allocation, Constants
+from tilewright.runtime.regions import Calls, Region, Regions
+from tilewright.sizes import Guard, Numbers, Trace, evaluator
 
-Place = tuple[int, int]  # the slot of a block, and the bytes past its address
-
-
-class _Call(NamedTuple):
-    """A foreign node's results go into the slots `results`. The slots `spent` are needed no more after it."""
-
-    action: Kernel | Foreign
-    places: Sequence[Place]
-    results: Sequence[int]
-    spent: list[int]
+_MOST_VARIANTS = 256  # of one op
 
 
-@lru_cache(1024)
-def _kernel(schedule: AnySchedule, device: int) -> Kernel:
-    return schedule.build(device)
+class Kernels:
+    """The variants of each op of a launch list. `plan` makes another, within the list's own `guards`."""
+
+    def __init__(
+        self,
+        launches: LaunchList,
+        machine: Machine,
+        plan: Callable[[int, Trace], Variant],
+        guards: Iterable[Guard] = (),
+        known: Sequence[Iterable[Region[Variant]]] = (),
+    ) -> None:
+        self.launches, self.machine = launches, machine
+        self.variants = [Regions(_MOST_VARIANTS, each, guards) for each in known or [()] * launches.ops]
+        self._plans = [partial(plan, op) for op in range(launches.ops)]
+
+    def at(self, numbers: Numbers) -> list[Region[Variant]]:
+        return [regions.get(numbers, plan) for regions, plan in zip(self.variants, self._plans, strict=True)]
+
+    def cover(self, calls: Calls) -> Iterator[Region[Variant]]:
+        for regions, plan in zip(self.variants, self._plans, strict=True):
+            yield from (region for region, _ in regions.cover(calls, plan))
 
 
-def _distinct_code(program: GraphProgram) -> list[AnySchedule]:
-    schedules = dict.fromkeys(step.schedule for step in program.steps if step.schedule)
-    return list({tuple(schedule.sources().values()): schedule for schedule in schedules}.values())
+def sources_of(variants: Iterable[Region[Variant]]) -> list[str]:
+    return list(dict.fromkeys(command.source for variant in variants for command in variant.value.commands))
+
+
+class _Linked(NamedTuple):
+    bind: Callable[[Sequence[Any]], Kernel]
+    evaluate: Callable[[Numbers], tuple[Sequence[Any], int]]  # the commands' numbers, and the bytes of workspace
+
+
+class _Foreign(NamedTuple):
+    call: Callable[..., Sequence[Any]]
+    reads: tuple[View, ...]
+    sizes: tuple[int, ...]  # of what it writes
 
 
 class Executable:
-    """A run is given blocks for the graph's inputs, for its `results`, and for the arena, in that order."""
+    def __init__(self, kernels: Kernels, constants: Constants) -> None:
+        self.kernels, self.memory, self._constants = kernels, constants.memory, constants
+        self._linked: WeakKeyDictionary[Region[Variant], _Linked] = WeakKeyDictionary()
+        self.blocks: list[Allocation] | None = None
+        launches = kernels.launches
 
-    def __init__(self, program: GraphProgram, constants: Constants) -> None:
-        self.program, self._constants, graph = program, constants, program.graph
-        self.results = list(dict.fromkeys(view.buffer for view in graph.outputs.values()))
-        given = [*(view.buffer for view in graph.inputs.values()), *self.results]
-        self._places: dict[Buffer, Place] = {buffer: (slot, 0) for slot, buffer in enumerate(given)}
-        self._places |= {buffer: (len(given), offset) for buffer, offset in program.arena.offsets.items()}
-        self.faults = constants.memory.faults
-        self._places |= {buffer: (len(given) + 1, self.faults.offset_of(buffer)) for buffer in graph.faults}
-        self._first_own_slot = len(given) + 2
-        self._own: list[Allocation] = []
+        def action(own: int | Foreign) -> int | _Foreign:
+            return own if isinstance(own, int) else _Foreign(own.call, own.reads, tuple(v.size for v in own.writes))
 
-        device = constants.memory.device
-        with ThreadPoolExecutor() as pool:  # NVRTC compiles on all cores while the weights are laid out
-            early = _distinct_code(program) if device != HOST else []
-            pending = [pool.submit(_kernel, schedule, device.number) for schedule in early]
-            arguments = [self._arguments(step) for step in program.steps]
-            for compilation in pending:
+        calls = [(action(call.action), call.places, call.results, call.spent) for call in launches.calls]
+        extents = [check.extent if isinstance(check, Bounds) else 0 for _, check in launches.faults]
+        self._evaluate = evaluator((calls, extents, launches.arena_bytes))
+        self.fault_offsets = [self.memory.faults.offset_of(fault) for fault in launches.faults]
+
+    def _place_constants(self) -> None:
+        if self.blocks is None:
+            stored, machine = self.kernels.launches.blocks, self.kernels.machine
+            blocks = [self._constants.get(*each, machine) if each else Allocation(None, 0, 0) for each in stored]
+            self.memory.synchronize()
+            self.owners, self.addresses = [block.owner for block in blocks], [block.address for block in blocks]
+            self.blocks = blocks
+
+    def link(self, variants: Sequence[Region[Variant]]) -> None:
+        machine, missing = self.kernels.machine, [each for each in variants if each not in self._linked]
+        linker = linker_of(machine)
+        with ThreadPoolExecutor(1) as thread:  # NVRTC compiles on all cores while the weights are laid out
+            early = [] if isinstance(machine, Cpu) else sources_of(missing)
+            compilation = early and thread.submit(linker.compile_all, early, machine, lambda _: None)
+            self._place_constants()
+            if compilation:
                 compilation.result()
-        constants.memory.synchronize()
-        users, spent = graph.users(), defaultdict[int, list[int]](list)
-        self._calls = []
-        for position, (step, (places, results)) in enumerate(zip(program.steps, arguments, strict=True)):
-            for view, slot in zip(step.node.writes, results, strict=False):
-                if slot >= self._first_own_slot:
-                    spent[users[view.buffer][-1]].append(slot)
-            action = step.node if isinstance(step.node, Foreign) else _kernel(step.schedule, device.number)
-            self._calls.append(_Call(action, places, results, spent[position]))
-        self._owners, self._addresses = [block.owner for block in self._own], [block.address for block in self._own]
+        for variant in missing:
+            commands, workspace_bytes = variant.value
+            evaluate = evaluator(([command.numbers for command in commands], workspace_bytes))
+            self._linked[variant] = _Linked(linker.link(commands, self.memory.device.number), evaluate)
 
-    def _keep(self, block: Allocation) -> Place:
-        self._own.append(block)
-        return self._first_own_slot + len(self._own) - 1, 0
+    def at(self, numbers: Numbers) -> "Run":
+        variants = self.kernels.at(numbers)
+        if self.blocks is None or not all(map(self._linked.__contains__, variants)):
+            self.link(variants)
+        kernels, workspace_bytes = [], 0
+        for bind, evaluate in map(self._linked.__getitem__, variants):
+            own, needed = evaluate(numbers)
+            kernels.append(bind(own))
+            workspace_bytes = max(workspace_bytes, needed)
+        return Run(self, numbers, kernels, workspace_bytes, *self._evaluate(numbers))
 
-    def _start(self, buffer: Buffer) -> Place:
-        if buffer not in self._places:
-            self._places[buffer] = self._keep(
-                self._constants.plain(buffer) if buffer.constant else Allocation(None, 0, 0)
-            )
-        return self._places[buffer]
 
-    def _place(self, view: View) -> Place:
-        slot, offset = self._start(view.buffer)
-        return slot, offset + view.offset * view.dtype.itemsize
+class Run:
+    """An executable at the sizes of one call. It is given blocks for the inputs, the results and the arena."""
 
-    def _arguments(self, step: Step) -> tuple[list[Place], list[int]]:
-        node = step.node
-        if isinstance(node, Foreign):
-            results = [self._start(view.buffer)[0] for view in node.writes]
-            return [self._start(view.buffer) for view in node.reads], results
-        if not isinstance(node, ContractionNode):
-            places = [*map(self._place, (*node.operands, node.out))]
-        else:
-            weights, target = step.weights, self.program.target
-            b = self._keep(self._constants.prepacked(weights, node.groups, target)) if weights else self._place(node.b)
-            places = [self._place(node.a), b, *map(self._place, (node.out, *node.operands))]
-        return [*places, self._start(step.workspace)] if step.workspace else places, []
+    def __init__(
+        self,
+        executable: Executable,
+        numbers: Numbers,
+        kernels: Sequence[Kernel],
+        workspace_bytes: int,
+        calls: Sequence[tuple[int | _Foreign, Sequence[Place], Sequence[int], Sequence[int]]],
+        extents: Sequence[int],
+        activation_bytes: int,
+    ) -> None:
+        self.executable, self.numbers, self._kernels, self._calls = executable, numbers, kernels, calls
+        self._workspace_offset, self.arena_bytes = activation_bytes, activation_bytes + workspace_bytes
+        faults = zip(executable.fault_offsets, executable.kernels.launches.faults, extents, strict=True)
+        self.checks = {
+            offset: Fault(name, Bounds(extent, check.from_end) if isinstance(check, Bounds) else check)
+            for offset, (name, check), extent in faults
+        }
 
-    def run(self, addresses: Sequence[int], stream: int, owners: Sequence[Any] = ()) -> list[Any]:
-        """`owners` are the arrays at the `addresses`, which only foreign nodes need. Returns them, and our own."""
-        owners = [*(owners or addresses), None, *self._owners]
-        addresses = [*addresses, self.faults.address, *self._addresses]
+    def __call__(
+        self,
+        addresses: Sequence[int],
+        stream: int,
+        owners: Sequence[Any] = (),
+        mark: Callable[[], object] | None = None,
+    ) -> list[Any]:
+        """`owners` are the arrays at the `addresses`, which only foreign nodes need. Returns them, and our own.
+
+        `mark` is called after each launch.
+        """
+        executable, kernels = self.executable, self._kernels
+        memory, words = executable.memory, executable.memory.faults.address
+        faults = [words + offset for offset in executable.fault_offsets]
+        owners = [*(owners or addresses), None, *faults, *executable.owners]
+        addresses = [*addresses, addresses[-1] + self._workspace_offset, *faults, *executable.addresses]
         for action, places, results, spent in self._calls:
-            if isinstance(action, Foreign):
-                located = zip(action.reads, places, strict=True)
-                arrays = action.call(
-                    *(self._constants.memory.array(owners[slot], view, at) for view, (slot, at) in located)
-                )
-                for slot, array, view in zip(results, arrays, action.writes, strict=True):
-                    owners[slot] = array
-                    addresses[slot] = library_of(type(array)).address(array) if view.size else 0
+            if isinstance(action, int):
+                kernels[action](tuple([addresses[slot] + offset for slot, offset in places]), (), stream)
             else:
-                action(tuple([addresses[slot] + offset for slot, offset in places]), (), stream)
+                located = zip(action.reads, places, strict=True)
+                arrays = action.call(self.numbers, *[memory.array(owners[s], view, at) for view, (s, at) in located])
+                for slot, array, size in zip(results, arrays, action.sizes, strict=True):
+                    owners[slot] = array
+                    addresses[slot] = library_of(type(array)).address(array) if size else 0
             for slot in spent:
                 owners[slot] = None
+            if mark:
+                mark()
         return owners

@@ -5,12 +5,12 @@ import warnings
 from importlib import import_module
 from typing import TypeAlias, cast
 
-from tilewright.errors import InputError
+from tilewright.errors import Error, InputError
 from tilewright.hardware import system
 from tilewright.hardware.catalog import load_machine
 from tilewright.hardware.host import host_cpu
 from tilewright.hardware.machine import OLDEST_CAPABILITY, AmdGpu, Gpu, Machine
-from tilewright.planning.backend import Backend
+from tilewright.planning.backend import Backend, Linker
 from tilewright.runtime.arrays import HOST, Device
 
 MachineName: TypeAlias = str | os.PathLike[str] | None
@@ -22,6 +22,11 @@ def backend_of(machine: Machine) -> Backend:
         raise InputError(f"machine {machine.name!r} has padding advice only; use `tilewright pad` or advise_padding")
     with system.importing:
         return cast(Backend, import_module(f"tilewright.backends.{machine.kind}.backend"))
+
+
+def linker_of(machine: Machine) -> Linker:
+    with system.importing:
+        return cast(Linker, import_module(f"tilewright.backends.{machine.kind}.linking"))
 
 
 def best_device() -> Device:
@@ -63,6 +68,14 @@ def find_machine(name: MachineName | Machine, device: Device | None = None) -> M
 
         return driver.detect(device.number if device else 0)
     return load_machine(name)
+
+
+def is_present(machine: Machine) -> bool:
+    try:
+        check_runs_on(machine, device_of(machine))
+    except Error:
+        return False
+    return True
 
 
 def check_runs_on(machine: Machine, device: Device) -> None:

@@ -10,10 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.graph.constants import elements_of
-from tilewright.graph.program import Target
 from tilewright.graph.views import Buffer, View
-from tilewright.runtime.arrays import HOST, Device, aligned_bytes
+from tilewright.hardware.machine import Machine
+from tilewright.hardware.system import ForkSafeLock
+from tilewright.ops.tensor import round_up
+from tilewright.runtime.arrays import Device, aligned_bytes
 from tilewright.runtime.faults import Faults
+from tilewright.runtime.machines import backend_of
 
 
 @dataclass(frozen=True)
@@ -25,10 +28,16 @@ class Allocation:
     nbytes: int
 
 
+def roomy(nbytes: int) -> int:
+    """At most an eighth more, so that neighbouring sizes reuse one block."""
+    return round_up(nbytes, 1 << max(nbytes.bit_length() - 4, 0))
+
+
 class Memory(ABC):
     def __init__(self, device: Device) -> None:
         self.device, self.faults = device, Faults(device)
         self._idle_arenas: list[Allocation] = []
+        self.staging = ForkSafeLock()  # held while host arrays are on a GPU
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Allocation: ...
@@ -40,12 +49,11 @@ class Memory(ABC):
         with suppress(IndexError):
             if (arena := self._idle_arenas.pop()).nbytes >= nbytes:
                 return arena
-        return self.allocate(nbytes)
+        return self.allocate(roomy(nbytes))
 
     def take_back(self, arena: Allocation) -> None:
-        """On the host, fresh pages would cost a fault each. A GPU's allocator itself reuses memory, in stream order."""
-        if self.device == HOST:
-            self._idle_arenas.append(arena)
+        """Once nothing uses it. Fresh pages would cost a fault each."""
+        self._idle_arenas.append(arena)
 
     def stream(self) -> int:
         """The one that is in order with uploads."""
@@ -94,18 +102,24 @@ class Constants:
         self.memory = memory
         self._held: WeakValueDictionary[object, Allocation] = WeakValueDictionary()
 
-    def plain(self, buffer: Buffer) -> Allocation:
-        assert buffer.constant is not None
-        key = buffer.constant.key
+    def _plain(self, buffer: Buffer) -> Allocation:
+        key = key_of(View(buffer, (), ()), 0)
         return self._held.get(key) or self._held.setdefault(key, self.memory.upload(elements_of(buffer)))
 
-    def prepacked(self, weights: View, groups: int, target: Target) -> Allocation:
-        assert weights.buffer.constant is not None
-        key = (weights.buffer.constant.key, weights[1:], groups)
-        if (block := self._held.get(key)) is None:
-            _, nbytes, copy = target.backend.prepack(weights.tensor, groups, target.machine, self.memory.device.number)
-            source, block = self.plain(weights.buffer), self.memory.allocate(nbytes)
-            copy((source.address + weights.offset * weights.dtype.itemsize, block.address), (), self.memory.stream())
+    def get(self, view: View, groups: int, machine: Machine) -> Allocation:
+        """The view's whole buffer or, with `groups`, the view prepacked."""
+        if not groups:
+            return self._plain(view.buffer)
+        if (block := self._held.get(key := key_of(view, groups))) is None:
+            _, nbytes, copy = backend_of(machine).prepack(view.tensor, groups, machine, self.memory.device.number)
+            source, block = self._plain(view.buffer), self.memory.allocate(nbytes)
+            copy((source.address + view.offset * view.dtype.itemsize, block.address), (), self.memory.stream())
             self.memory.synchronize()  # before the source is freed
             self._held[key] = block
         return block
+
+
+def key_of(view: View, groups: int) -> bytes:
+    """Equal keys mean equal bytes."""
+    assert view.buffer.constant is not None
+    return view.buffer.constant.key + (repr((view[1:], groups)).encode() if groups else b"")

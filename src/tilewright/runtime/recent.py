@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from tilewright.hardware.system import ForkSafeLock
 
@@ -16,6 +16,10 @@ class Recent(Generic[T]):
     def __init__(self, limit: int) -> None:
         self._limit, self._lock = limit, ForkSafeLock()
         self._values: OrderedDict[Hashable, T] = OrderedDict()
+
+    def items(self) -> list[tuple[Any, T]]:
+        with self._lock:
+            return list(self._values.copy().items())
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         if (value := self._values.get(key)) is not None:

@@ -15,7 +15,7 @@ from tilewright.runtime.recent import Recent
 Replay = Callable[[], object]
 _REMEMBERED_RUNS = 16
 _MOST_CAPTURES = 3  # of one run: what broke a capture, such as another thread's synchronise, may not come again
-_capturing = ForkSafeLock()
+capturing = ForkSafeLock()
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Replays:
         run = self._runs.get(key, _Run)
         if run.replay is None and 0 < run.count <= _MOST_CAPTURES:
             try:
-                with _capturing:
+                with capturing:
                     run.replay = capture()
             except (DeviceError, RuntimeError) as error:  # a capture runs nothing, so nothing is lost
                 log(CHOICES, f"launching directly, as a capture failed: {error}")

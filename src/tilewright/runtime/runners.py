@@ -3,97 +3,114 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 from tilewright.dtypes import DType
-from tilewright.graph.program import GraphProgram
-from tilewright.hardware.system import ForkSafeLock
-from tilewright.ops.tensor import Tensor
+from tilewright.graph.nodes import Graph
+from tilewright.ops.tensor import Tensor, round_up
 from tilewright.runtime.arrays import HOST, Device, Library, array_at
-from tilewright.runtime.executable import Executable
-from tilewright.runtime.memory import Constants
+from tilewright.runtime.executable import Run
+from tilewright.runtime.memory import roomy
+from tilewright.runtime.profile import Timeline
 from tilewright.runtime.replay import Replays
 
-# Takes the address of each input's first element, and returns the outputs by name.
-Runner: TypeAlias = Callable[[Sequence[int]], dict[str, Any]]
+_STAGED_ALIGNMENT = 256
 
 
-class _Runner(ABC):
-    def __init__(self, program: GraphProgram, constants: Constants, library: Library, where: Device) -> None:
-        self.executable, self.memory, self.library = Executable(program, constants), constants.memory, library
-        self.inputs, outputs = list(program.graph.inputs.values()), program.graph.outputs
-        self.starts = [-view.offset * view.dtype.itemsize for view in self.inputs]
-        sizes = {name: Tensor.dense(view.dtype, view.shape) for name, view in outputs.items()}
-        self.allocators = {name: library.allocator(layout, where) for name, layout in sizes.items()}
-        self.arena_bytes = program.arena.nbytes
+class Interface(NamedTuple):
+    """An input is its name, the bytes from its first element back to its block, and that block's. Outputs are dense."""
 
-    def __call__(self, addresses: Sequence[int]) -> dict[str, Any]:
+    inputs: tuple[tuple[str, int, int], ...]
+    outputs: tuple[tuple[str, DType, tuple[int, ...]], ...]
+
+    @staticmethod
+    def of(graph: Graph) -> "Interface":
+        inputs = ((name, -x.offset * x.dtype.itemsize, x.buffer.nbytes) for name, x in graph.inputs.items())
+        return Interface(tuple(inputs), tuple((name, x.dtype, x.shape) for name, x in graph.outputs.items()))
+
+
+class Runner(ABC):
+    """Takes the address of each input's first element, and returns the outputs by name."""
+
+    def __init__(self, run: Run, interface: Interface, library: Library, where: Device) -> None:
+        self.run, self.interface, self.library, self.memory = run, interface, library, run.executable.memory
+        self.layouts = {name: Tensor.dense(dtype, shape) for name, dtype, shape in interface.outputs}
+        self.allocators = {name: library.allocator(layout, where) for name, layout in self.layouts.items()}
+
+    def __call__(self, addresses: Sequence[int], timeline: Timeline | None = None) -> dict[str, Any]:
         outputs = {name: allocate() for name, allocate in self.allocators.items()}
-        starts = [address + start for address, start in zip(addresses, self.starts, strict=True)]
-        self.run(starts, [self.library.address(array) for array in outputs.values()])
+        starts = [address + start for address, (_, start, _) in zip(addresses, self.interface.inputs, strict=True)]
+        self.feed(starts, [self.library.address(array) for array in outputs.values()], timeline)
         return outputs
 
     @abstractmethod
-    def run(self, inputs: list[int], outputs: list[int]) -> None: ...
+    def feed(self, inputs: list[int], outputs: list[int], timeline: Timeline | None) -> None: ...
 
 
-class _OnHost(_Runner):
-    def run(self, inputs: list[int], outputs: list[int]) -> None:
-        arena = self.memory.lend_arena(self.arena_bytes)
-        self.executable.run([*inputs, *outputs, arena.address], 0)
+class _OnHost(Runner):
+    def feed(self, inputs: list[int], outputs: list[int], timeline: Timeline | None) -> None:
+        arena = self.memory.lend_arena(self.run.arena_bytes)
+        addresses = [*inputs, *outputs, arena.address]
+        if timeline:
+            timeline.on_host(self.run, addresses)
+        else:
+            self.run(addresses, 0)
         self.memory.take_back(arena)
-        self.memory.faults.raise_any()
+        self.memory.faults.raise_any(self.run.checks)
 
 
-class _OnGpu(_Runner):
+class _OnGpu(Runner):
     """The arena comes from the caller's library, which keeps it in the order of the caller's stream."""
 
-    def __init__(self, program: GraphProgram, constants: Constants, library: Library, where: Device) -> None:
-        super().__init__(program, constants, library, where)
+    def __init__(self, run: Run, interface: Interface, library: Library, where: Device) -> None:
+        super().__init__(run, interface, library, where)
         self.replays, self.stream = Replays(), library.stream_getter(where)
-        self.new_arena = library.allocator(Tensor.dense(DType.u8, [self.arena_bytes]), where)
+        self.new_arena = library.allocator(Tensor.dense(DType.u8, [roomy(run.arena_bytes)]), where)
 
-    def run(self, inputs: list[int], outputs: list[int]) -> None:
-        self.memory.faults.raise_any()
+    def feed(self, inputs: list[int], outputs: list[int], timeline: Timeline | None) -> None:
+        self.memory.faults.raise_earlier(self.run.checks)
         arena = self.new_arena()
-        self.launch((*inputs, *outputs, self.library.address(arena)), self.stream())
+        self.launch((*inputs, *outputs, self.library.address(arena)), self.stream(), timeline)
 
-    def launch(self, addresses: tuple[int, ...], stream: int) -> None:
+    def launch(self, addresses: tuple[int, ...], stream: int, timeline: Timeline | None) -> None:
         from tilewright.runtime.cuda.device import CudaGraph, capture_stream, is_capturing
 
-        enqueue, number = partial(self.executable.run, addresses), self.memory.device.number
+        enqueue, number = partial(self.run, addresses), self.memory.device.number
 
         def capture() -> Callable[[], None]:
             side = capture_stream(number)
             return partial(CudaGraph(side, partial(enqueue, side.handle)).replay, stream)
 
-        if is_capturing(stream, number):
+        if timeline:
+            timeline.on_gpu(self.run, addresses, stream)
+        elif is_capturing(stream, number):
             enqueue(stream)
         else:
             self.replays.run((addresses, stream), partial(enqueue, stream), capture)
 
 
 class _Staged(_OnGpu):
-    """Host arrays are copied to the GPU and back, so a call waits for its result."""
+    """Host arrays are copied to the GPU and back, so a call waits. One block holds them and the arena."""
 
-    def __init__(self, program: GraphProgram, constants: Constants, library: Library, where: Device) -> None:
-        super().__init__(program, constants, library, where)
-        self.buffers = [*(view.buffer for view in self.inputs), *self.executable.results]
-        self.blocks = [self.memory.allocate(n) for n in (*(buffer.nbytes for buffer in self.buffers), self.arena_bytes)]
-        self.lock = ForkSafeLock()
+    def feed(self, inputs: list[int], outputs: list[int], timeline: Timeline | None) -> None:
+        sizes = [*(nbytes for _, _, nbytes in self.interface.inputs), *(x.span_bytes for x in self.layouts.values())]
+        offsets = list(accumulate((round_up(nbytes, _STAGED_ALIGNMENT) for nbytes in sizes), initial=0))
+        spans = zip([*inputs, *outputs], sizes, offsets, strict=False)
+        copies = [(array_at(at, Tensor.dense(DType.u8, [nbytes])), offset) for at, nbytes, offset in spans if nbytes]
+        given = sum(map(bool, sizes[: len(inputs)]))
+        with self.memory.staging:
+            block = self.memory.lend_arena(offsets[-1] + self.run.arena_bytes)
+            for array, offset in copies[:given]:
+                block.owner.write(array, offset)
+            self.launch(tuple(block.address + offset for offset in offsets), 0, timeline)
+            for array, offset in copies[given:]:
+                block.owner.read(array, offset)
+            self.memory.synchronize()
+            self.memory.take_back(block)
+            self.memory.faults.raise_any(self.run.checks)
 
-    def run(self, inputs: list[int], outputs: list[int]) -> None:
-        spans = zip([*inputs, *outputs], self.buffers, self.blocks, strict=False)
-        pairs = [(block.owner, array_at(at, Tensor.dense(DType.u8, [buffer.nbytes]))) for at, buffer, block in spans]
-        with self.lock:
-            for staged, array in pairs[: len(inputs)]:
-                staged.write(array)
-            self.launch(tuple(block.address for block in self.blocks), 0)
-            for staged, array in pairs[len(inputs) :]:
-                staged.read(array)
-            self.memory.faults.raise_any()
 
-
-def runner(program: GraphProgram, constants: Constants, library: Library, where: Device) -> Runner:
-    kind = _OnHost if constants.memory.device == HOST else _Staged if where == HOST else _OnGpu
-    return kind(program, constants, library, where)
+def runner(run: Run, interface: Interface, library: Library, where: Device) -> Runner:
+    kind = _OnHost if run.executable.memory.device == HOST else _Staged if where == HOST else _OnGpu
+    return kind(run, interface, library, where)

@@ -10,6 +10,7 @@ from typing import TypeVar
 from msgspec import Struct
 
 from tilewright.dtypes import DType
+from tilewright.sizes import Size
 
 T = TypeVar("T")
 REMEMBERED = 4096  # results of rewriting expressions: a model repeats the same few in every layer
@@ -20,7 +21,8 @@ class Expr(Struct, frozen=True, omit_defaults=True, cache_hash=True, forbid_unkn
 
     The leaves are `const` (its `value`), `int` (its `index`), `acc` (a contraction's sum), `tensor` (an
     element of the tensor at `index`) and `scalar` (the run-time number at `index`). A `gather` is a `tensor`
-    with more axes than the others: its `args` index those, each clamped into range.
+    with more axes than the others: its `args` index those, each clamped into range. In a graph, `size` is an
+    integer whose `index` is known only when a call is made. A kernel is given it, as the `argument` at `index`.
 
     A value is a real or a 64-bit integer, and a comparison gives the integer 0 or 1. `as_f16` and the other
     `NARROWINGS` give what a tensor of that type would hold of it.
@@ -73,6 +75,10 @@ def integer(value: int) -> Expr:
     return Expr("int", index=value)
 
 
+def size(value: int) -> Expr:
+    return Expr("size" if isinstance(value, Size) else "int", index=value)
+
+
 def apply(op: str, *args: Expr | float) -> Expr:
     return Expr(op, tuple(arg if isinstance(arg, Expr) else const(arg) for arg in args))
 
@@ -95,6 +101,12 @@ def nodes(expr: Expr) -> tuple[Expr, ...]:
     seen: dict[Expr, None] = {}
     fold(expr, lambda *_: None, seen)
     return tuple(seen)
+
+
+def telling_operations(expr: Expr) -> list[str]:
+    """The few that best tell a kernel from others, for its name."""
+    used = dict.fromkeys(node.op for node in nodes(expr) if node.args and node.op not in NARROWINGS)
+    return sorted(used, key=lambda op: op in ("add", "sub", "mul", "div", "to_real"))[:4]
 
 
 def substitute(expr: Expr, replacements: Mapping[Expr, Expr]) -> Expr:

@@ -56,7 +56,7 @@ def settle(expr: Expr, dtypes: tuple[DType, ...], result: DType) -> Expr:
             return _as_real(args[0]), True
         if node.op in ("floor", "round", "to_int") and not args[0][1]:
             return args[0]
-        return with_args(node, [*map(_as_real, args)]), node.op not in ("int", "to_int")
+        return with_args(node, [*map(_as_real, args)]), node.op not in ("int", "size", "to_int")
 
     typed = fold(expr, visit)
     if result is DType.bool:

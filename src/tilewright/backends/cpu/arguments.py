@@ -1,7 +1,6 @@
 """A task's signature, and the block of 64-bit words through which it receives addresses, scalars and sizes."""
 
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.backends.cpu.ir import F64, I64, POINTER, Function, Number, Type, Value, new_module
@@ -49,17 +48,15 @@ def new_task(name: str) -> Function:
     return Function(new_module(name), TASK_SYMBOL, [POINTER, I64, POINTER])
 
 
-def packer(tensors: Sequence[Tensor], scalars: int, sizes: Sequence[int]) -> Callable[..., bytes]:
-    """Makes the block from the tensors' addresses and the scalars, which change from call to call."""
-    words = [*(stride for tensor in tensors for stride in tensor.strides), *sizes]
-    fixed, varying = struct.pack(f"{len(words)}q", *words), struct.Struct(f"{len(tensors)}Q{scalars}d").pack
-    return lambda *values: varying(*values) + fixed
+def words(tensors: Sequence[Tensor], sizes: Sequence[int]) -> tuple[int, ...]:
+    """What follows the addresses and the scalars in the block."""
+    return (*(stride for tensor in tensors for stride in tensor.strides), *sizes)
 
 
 def unpack(
     block: Value, forms: Sequence[Form], scalars: int, sizes: int
 ) -> tuple[list[StridedPointer], list[Value], list[Value]]:
-    """Reads, inside a kernel, what `packer` wrote."""
+    """Reads, inside a kernel, the addresses, the scalars and the `words`."""
     function, position = block.function, 0
 
     def read(type_: Type) -> Value:

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from tilewright.backends.cpu import candidates as choose
-from tilewright.backends.cpu.blocked.conv_schedule import ConvSchedule, WinogradSchedule, suits_winograd
+from tilewright.backends.cpu.blocked.conv_schedule import ConvSchedule, WinogradSchedule, suits_winograd, winograd_tiles
 from tilewright.backends.cpu.blocked.schedule import MatmulSchedule
 from tilewright.backends.cpu.choices import (
     CpuChoices,
@@ -31,7 +31,7 @@ from tilewright.hardware.machine import Count, Cpu
 from tilewright.ops.contraction import Contraction
 from tilewright.ops.conv import Conv
 from tilewright.ops.matmul import Matmul
-from tilewright.ops.tensor import Tensor, merge_axes
+from tilewright.ops.tensor import Tensor, ceil_div, merge_axes, round_up
 from tilewright.planning.backend import Planner, Spelling
 from tilewright.planning.schedule import require
 
@@ -137,4 +137,19 @@ class _CpuSpelling(Spelling):
         return _NEEDS.get(key) or super().why_unused(op, machine, key)
 
 
-PLANNER = Planner(_candidates, _schedule, spelling=_CpuSpelling())
+def _rows(problem: Matmul | Conv, choices: CpuChoices) -> int:
+    if isinstance(choices, WinogradChoices) and isinstance(problem, Conv):
+        return winograd_tiles(problem)
+    return problem.extents[2 if getattr(choices, "swap", False) else 1]
+
+
+def _stretched(schedule: CpuSchedule[Matmul | Conv, CpuChoices], problem: Matmul | Conv) -> CpuChoices:
+    """As many blocks of rows as before, so that the threads still get equal shares."""
+    c, machine = schedule.choices, schedule.machine
+    if not isinstance(c, GemmChoices | DotChoices):
+        return c
+    before, after = (_rows(_simplified(each, machine), c) for each in (schedule.problem, problem))
+    return replace(c, mc=round_up(ceil_div(after, ceil_div(before, c.mc)), c.mr)) if before else c
+
+
+PLANNER = Planner(_candidates, _schedule, spelling=_CpuSpelling(), stretched=_stretched)

@@ -23,8 +23,8 @@ def _host() -> tuple[Any, Any, str]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    target = llvm.Target.from_default_triple()
-    machine = target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
+    triple = llvm.Target.from_default_triple()
+    machine = triple.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
     jit = llvm.create_lljit_compiler()
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(jit))  # workers may run its code while Python exits
     return machine, jit, f"llvm {llvm.llvm_version_info} {cpu} {features}"
@@ -42,6 +42,16 @@ def _compile(source: str, machine: Any) -> bytes:
     return bytes(machine.emit_object(module))
 
 
+def target() -> str:
+    with system.compiling:
+        return _host()[2]
+
+
+def binary(source: str) -> bytes:
+    with system.compiling:
+        return compiled(source, target(), lambda: _compile(source, _host()[0]))
+
+
 _libraries: dict[str, Any] = {}
 _numbers = count()  # a link that was interrupted keeps its name
 
@@ -49,10 +59,9 @@ _numbers = count()  # a link that was interrupted keeps its name
 def _linked(symbol: str, source: str) -> int:
     key = f"{symbol}\0{source}"
     if key not in _libraries:
-        machine, jit, target = _host()
-        binary = compiled(source, target, lambda: _compile(source, machine))
-        builder = _llvm().JITLibraryBuilder().add_object_img(binary).add_current_process()
-        if "-f16c" in target and symbol not in half.SYMBOLS:
+        _, jit, processor = _host()
+        builder = _llvm().JITLibraryBuilder().add_object_img(binary(source)).add_current_process()
+        if "-f16c" in processor and symbol not in half.SYMBOLS:
             for name in half.SYMBOLS:
                 builder.import_symbol(name, _linked(name, half.source()))
         _libraries[key] = builder.export_symbol(symbol).link(jit, f"library{next(_numbers)}")

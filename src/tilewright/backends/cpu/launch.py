@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from tilewright.backends.cpu import jit, pool
-from tilewright.backends.cpu.arguments import TASK_SYMBOL, packer
-from tilewright.ops.tensor import Tensor, round_up
-from tilewright.planning.schedule import Kernel
+from tilewright.backends.cpu.arguments import words
+from tilewright.backends.cpu.linking import LINE_BYTES as LINE_BYTES
+from tilewright.backends.cpu.linking import link
+from tilewright.ops.tensor import Tensor
+from tilewright.planning.schedule import Command, Kernel
 
 WORKSPACE = -1  # the slot of its address
-LINE_BYTES = 64  # the workspace is used from its first whole cache line on
 _SECONDS_A_CLAIM = 5e-6  # threads that claimed less at a time would mostly fight over the counter
 _SECONDS_BETWEEN_SIGNAL_CHECKS = 0.05
 
@@ -36,27 +36,19 @@ class Job(NamedTuple):
     scalars: int = 0
 
 
-def _kernel(launch: Job) -> Kernel:
+def _command(launch: Job, tensors: int) -> Command:
     task_seconds = sum(launch.limits.values()) * launch.threads / max(launch.tasks, 1) or 1
     grain, quota = (max(1, int(span / task_seconds)) for span in (_SECONDS_A_CLAIM, _SECONDS_BETWEEN_SIGNAL_CHECKS))
-    task = jit.address_of(TASK_SYMBOL, launch.source())
-    run = pool.runner(pool.Terms(task, launch.tasks, launch.threads, grain, quota))
-    block, count = packer([operand.tensor for operand in launch.operands], launch.scalars, launch.sizes), launch.scalars
-    places = [operand[1:] for operand in launch.operands]
-    if places == [(slot, 0) for slot in range(len(places))]:
-        return lambda addresses, scalars, _: run(block(*addresses[: len(places)], *scalars[:count]))
-    return lambda addresses, scalars, _: run(block(*[addresses[slot] + at for slot, at in places], *scalars[:count]))
+    operands, slots, offsets = zip(*launch.operands, strict=True)
+    terms = launch.tasks, launch.threads, grain, quota
+    return Command(launch.source(), (tensors, slots, launch.scalars), (terms, offsets, words(operands, launch.sizes)))
+
+
+def commands(launches: Sequence[Job], tensors: int) -> list[Command]:
+    """They take the addresses of that many `tensors`, and then that of the workspace if any launch uses it."""
+    return [_command(launch, tensors) for launch in launches]
 
 
 def kernel(launches: Sequence[Job], tensors: int) -> Kernel:
-    """It takes the addresses of that many `tensors`, and then that of the workspace if any launch uses it."""
-    kernels = [_kernel(launch) for launch in launches]
-    if len(kernels) == 1:  # the workspace only carries data from one launch to another
-        return kernels[0]
-
-    def run(addresses: tuple[int, ...], scalars: tuple[float, ...], stream: int) -> None:
-        addresses = (*addresses, round_up(addresses[tensors], LINE_BYTES))
-        for each in kernels:
-            each(addresses, scalars, stream)
-
-    return run
+    listed = commands(launches, tensors)
+    return link(listed, 0)([command.numbers for command in listed])

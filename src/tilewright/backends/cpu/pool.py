@@ -152,7 +152,7 @@ def _emit_offer(module: Any, serve: Any) -> None:
 
 
 @cache
-def _source() -> str:
+def source() -> str:
     module = new_module("pool")
     _emit_work(module)
     _emit_offer(module, _emit_serve(module))
@@ -166,7 +166,7 @@ def _source() -> str:
 
 @cache
 def _native(name: str, words: int) -> Any:
-    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * words)(jit.address_of(name, _source()))
+    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * words)(jit.address_of(name, source()))
 
 
 class _Scratch(threading.local):

@@ -7,14 +7,14 @@ from functools import cached_property
 from typing import TypeVar
 
 from tilewright.backends.cpu.choices import CpuChoices
-from tilewright.backends.cpu.launch import LINE_BYTES, WORKSPACE, Job, JobOperand, kernel
+from tilewright.backends.cpu.launch import LINE_BYTES, WORKSPACE, Job, JobOperand, commands, kernel
 from tilewright.dtypes import DType, accumulator
 from tilewright.hardware.host import host_cpu
 from tilewright.hardware.machine import Cpu
 from tilewright.ops.contraction import Contraction
 from tilewright.ops.op import Op
 from tilewright.ops.tensor import ceil_div
-from tilewright.planning.schedule import Choices, Kernel, Price, Schedule, require
+from tilewright.planning.schedule import Choices, Command, Kernel, Price, Schedule, require
 from tilewright.tile.parts import Group, Ring, Tile
 
 P = TypeVar("P", bound=Contraction, covariant=True)
@@ -75,6 +75,9 @@ class JobSchedule(Schedule[AnyOp, Cpu, AnyChoices]):
     def build(self, device: int) -> Kernel:
         return kernel(self.launches, len(self.problem.tensors))
 
+    def commands(self) -> list[Command]:
+        return commands(self.launches, len(self.problem.tensors))
+
     @property
     def steps(self) -> list[str]:
         return [f"{each.step}: {each.tasks} tasks on {each.threads} threads" for each in self.launches]
@@ -83,7 +86,7 @@ class JobSchedule(Schedule[AnyOp, Cpu, AnyChoices]):
     def workspace_bytes(self) -> int:
         operands = (operand for launch in self.launches for operand in launch.operands)
         # Strides do not give the span of panels, but the launch that writes them sees plain memory.
-        ends = (at + tensor.span.stop for tensor, slot, at in operands if slot == WORKSPACE and not tensor.panel)
+        ends = (at + tensor.ends[1] for tensor, slot, at in operands if slot == WORKSPACE and not tensor.panel)
         # A line to spare at each end: one for alignment, one for a last whole vector.
         return max((end + 2 * LINE_BYTES for end in ends), default=0)
 

@@ -1,6 +1,6 @@
 """Maps and reduces on the CPU: which kernel runs one, and how threads share it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import prod
 
@@ -26,8 +26,8 @@ def _segmented(sweep: Sweep, lanes: int) -> tuple[Sweep, int]:
     """
     kept, last = sweep.kept_rank - 1, len(sweep.shape) - 1
     segment = sweep.shape[last]
-    is_continued = all(tensor.strides[kept] == tensor.strides[last] * segment for tensor in sweep.tensors)
-    if not (sweep.row_rank > 1 and segment <= lanes and sweep.out.strides[last] == 1 and is_continued):
+    is_continued = (tensor.strides[kept] == tensor.strides[last] * segment for tensor in sweep.tensors)
+    if not (sweep.row_rank > 1 and segment <= lanes and sweep.out.strides[last] == 1 and all(is_continued)):
         return sweep, 1
 
     def joined(tensor: Tensor) -> Tensor:
@@ -35,7 +35,8 @@ def _segmented(sweep: Sweep, lanes: int) -> tuple[Sweep, int]:
         axes[kept] = (sweep.shape[kept] * segment, axes.pop(last)[1])
         return tensor.with_axes(axes)
 
-    return Sweep(sweep.expr, joined(sweep.out), tuple(map(joined, sweep.inputs)), sweep.row_rank - 1, kept), segment
+    out, inputs = joined(sweep.out), tuple(map(joined, sweep.inputs))
+    return replace(sweep, out=out, inputs=inputs, row_rank=sweep.row_rank - 1, vector_axis=kept), int(segment)
 
 
 def _seconds_alone(sweep: Sweep, machine: Cpu) -> float:
@@ -54,7 +55,7 @@ def _launch(sweep: Sweep, machine: Cpu, threads: int) -> Job:
     lanes -= lanes % segment
     kept, piece = sweep.shape[: sweep.kept_rank], round_up(ceil_div(_PIECE, sweep.row_length), lanes)
     units = prod(ceil_div(extent, piece) if axis == sweep.vector_axis else extent for axis, extent in enumerate(kept))
-    units_per_task = max(1, int(units * _TASK_SECONDS / alone))
+    units_per_task = ceil_div(units * max(1, int(sweep.out.size * _TASK_SECONDS / alone)), sweep.out.size)
     return Job(
         name="sweep",
         step=str(sweep),

@@ -17,6 +17,7 @@ from tilewright.dtypes import FLOATS, DType
 from tilewright.ops.sweep import LONGEST_F32_SUM, Sweep
 from tilewright.ops.tensor import Tensor
 from tilewright.scalar.expr import READS, Expr
+from tilewright.sizes import always_divides
 
 _IDENTITIES = {"add": (0, 0), "mul": (1, 1), "max": (-inf, -(2**63)), "min": (inf, 2**63 - 1)}  # real, integer
 
@@ -54,6 +55,7 @@ class _Emitter:
         self.views, _, words = unpack(f.arguments[0], forms, 0, len(sizes(sweep, 0, 0, 0)))
         rest = iter(words)
         self.units, self.units_per_task, self.piece = next(rest), next(rest), next(rest)
+        self.arguments = [next(rest) for _ in sweep.arguments]
         self.extents = [next(rest) for _ in sweep.shape]
         self.limits = [[next(rest) for _ in tensor.shape[len(sweep.shape) :]] for tensor in sweep.inputs]
 
@@ -81,6 +83,8 @@ class _Emitter:
             return self._read(place, node.index, args)
         if node.op == "int":
             return self.f.constant(node.index)
+        if node.op == "argument":
+            return self.arguments[node.index]
         if node.op == "const":
             return self.f.constant(node.value, STORAGE[self.sweep.real])
         if node.op == "to_real":
@@ -163,7 +167,7 @@ class _Emitter:
 
 def sizes(sweep: Sweep, units: int, units_per_task: int, piece: int) -> list[int]:
     limits = (extent for tensor in sweep.inputs for extent in tensor.shape[len(sweep.shape) :])
-    return [units, units_per_task, piece, *sweep.shape, *limits]
+    return [units, units_per_task, piece, *sweep.arguments, *sweep.shape, *limits]
 
 
 @cache
@@ -174,12 +178,14 @@ def _pattern_source(pattern: Sweep, lanes: int, segment: int, is_ragged: bool, i
 
 
 def _blurred(tensor: Tensor) -> Tensor:
-    strides = tuple(stride if stride in (0, 1) else 2 for stride in tensor.strides)
+    strides = tuple(int(stride) if stride in (0, 1) else 2 for stride in tensor.strides)
     return Tensor(tensor.dtype, (2,) * len(strides), strides)
 
 
 def source(sweep: Sweep, lanes: int, segment: int) -> str:
     """Where vectors lie across rows, each `segment` of neighbouring lanes belongs to one row."""
-    pattern = replace(sweep, out=_blurred(sweep.out), inputs=tuple(map(_blurred, sweep.inputs)))
+    inputs, arguments = tuple(map(_blurred, sweep.inputs)), (0,) * len(sweep.arguments)
+    pattern = replace(sweep, out=_blurred(sweep.out), inputs=inputs, arguments=arguments)
     terms = sweep.row_length // (lanes if sweep.vector_axis >= sweep.kept_rank else 1)
-    return _pattern_source(pattern, lanes, segment, sweep.shape[sweep.vector_axis] % lanes > 0, terms > LONGEST_F32_SUM)
+    extent = sweep.shape[sweep.vector_axis]
+    return _pattern_source(pattern, lanes, segment, not always_divides(lanes, extent), terms > LONGEST_F32_SUM)

@@ -89,7 +89,7 @@ class WindowSchedule(CpuSchedule[Conv, C]):
     def filters(self) -> JobOperand:
         if not self.copies_filters:
             return self.given[1]
-        offset = round_up(self.images.tensor.span.stop + LINE_BYTES, LINE_BYTES) * self.copies_images
+        offset = round_up(self.images.tensor.ends[1] + LINE_BYTES, LINE_BYTES) * self.copies_images
         return JobOperand(packed_filters(self.problem.b, self.problem.groups, self.machine)[0], WORKSPACE, offset)
 
     @property

@@ -8,6 +8,7 @@ from itertools import count
 from tilewright.dtypes import DType
 from tilewright.layout import Layout, coalesce
 from tilewright.scalar.expr import NARROWINGS, Expr, interpret
+from tilewright.sizes import Size
 from tilewright.tile.parts import Tile
 
 SPELLINGS = {
@@ -41,8 +42,9 @@ SPELLINGS = {
 
 
 def constants(prefix: str = "", /, **values: int | bool) -> str:
+    fixed = {name: int(value) if isinstance(value, Size) else value for name, value in values.items()}
     return "\n".join(
-        f"{prefix}constexpr {type(value).__name__} {name} = {str(value).lower()};" for name, value in values.items()
+        f"{prefix}constexpr {type(value).__name__} {name} = {str(value).lower()};" for name, value in fixed.items()
     )
 
 

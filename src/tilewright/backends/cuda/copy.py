@@ -34,7 +34,7 @@ class Copy:
 
     @property
     def nbytes(self) -> int:
-        return len(self.target.span) + MAX_ALIGNMENT
+        return self.target.span_bytes + MAX_ALIGNMENT
 
     def seconds(self, machine: Gpu) -> float:
         traffic = self.source.distinct_bytes + self.nbytes
@@ -44,7 +44,7 @@ class Copy:
         extents, axis = [extent if stride else 1 for extent, stride in self.target.axes], self.vector_axis
         order = sorted(range(len(extents)), key=lambda each: (extents[each] == 1, abs(self.source.strides[each])))
         length, vectors = extents[axis], ceil_div(extents[axis], self.width)
-        bundle = 1 if order[0] == axis else min(_LONGEST_BUNDLE, 1 << vectors.bit_length() - 1)
+        bundle = 1 if order[0] == axis else 1 << min(vectors, _LONGEST_BUNDLE).bit_length() - 1
         extents[axis] = ceil_div(vectors, bundle)
         before = self.before or (0,) * len(order)
         definitions = [

@@ -70,6 +70,10 @@ def compile_cubin(source: str, capability: int) -> tuple[bytes, str]:
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def target(source: str, capability: int) -> str:
+    """All that a cubin depends on beside its source."""
+    return "\0".join([f"nvrtc {_nvrtc()[1]}", *_options(capability), *headers(source).values()])
+
+
 def cubin(source: str, capability: int) -> bytes:
-    target = "\0".join([f"nvrtc {_nvrtc()[1]}", *_options(capability), *headers(source).values()])
-    return compiled(source, target, lambda: compile_cubin(source, capability)[0])
+    return compiled(source, target(source, capability), lambda: compile_cubin(source, capability)[0])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd, prod
+from math import prod
 from typing import Literal, TypeAlias
 
 from tilewright.backends.cuda import codegen, params
@@ -13,6 +13,7 @@ from tilewright.dtypes import accumulator
 from tilewright.ops.contraction import FIRST_SIDE_SLOT, OUT_SLOT, Contraction
 from tilewright.ops.conv import Conv
 from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor, merge_axes
+from tilewright.sizes import gcd
 
 Access: TypeAlias = Literal["gathered", "per_row", "per_column", "staged"]
 _OUT = Address(OUT_SLOT)

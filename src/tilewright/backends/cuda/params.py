@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from tilewright.ops.tensor import Tensor
-
-Encoder: TypeAlias = Callable[[tuple[int, ...], tuple[float, ...]], bytes]
 
 
 class Address(NamedTuple):
@@ -17,69 +14,53 @@ class Address(NamedTuple):
     slot: int
     offset: int = 0
 
-    def resolve(self, addresses: Sequence[int]) -> int:
-        return addresses[self.slot] + self.offset
-
 
 WORKSPACE = -1
 
 
-class Field(NamedTuple):
-    """`content` is the bytes or, if they differ from call to call, their encoder."""
+class Word(NamedTuple):
+    """`kind` is a key of `linking.FORMATS`. `slot` is that of an address, or the position of a scalar."""
 
+    kind: str
+    value: Any = 0
+    slot: int = 0
+
+
+class Field(NamedTuple):
     c_type: str
     alignment: int
-    content: bytes | Encoder
+    words: tuple[Word, ...]
     length: int | None = None  # of an array
 
 
-def _encoder(content: bytes | Encoder) -> Encoder:
-    return content if callable(content) else lambda *_: content
-
-
-def _join(contents: Sequence[bytes | Encoder]) -> bytes | Encoder:
-    merged: list[bytes | Encoder] = [b""]
-    for content in contents:
-        if isinstance(content, bytes) and isinstance(merged[-1], bytes):
-            merged[-1] += content
-        else:
-            merged.append(content)
-    if len(merged) == 1:
-        return merged[0]
-    encoders = [_encoder(content) for content in merged if content]
-    return lambda addresses, scalars: b"".join([encode(addresses, scalars) for encode in encoders])
-
-
 def int32(value: int) -> Field:
-    return Field("int", 4, struct.pack("i", value))
+    return Field("int", 4, (Word("int32", value),))
 
 
 def int64(value: int) -> Field:
-    return Field("i64", 8, struct.pack("q", value))
+    return Field("i64", 8, (Word("int64", value),))
 
 
 def divisor(value: int) -> Field:
-    shift = (value - 1).bit_length()
-    multiplier = (((1 << shift) - value) << 32) // value + 1
-    return Field("Divisor", 4, struct.pack("3I", value, multiplier, shift))
+    return Field("Divisor", 4, (Word("divisor", value),))
 
 
 def pointer(address: Address) -> Field:
-    return Field("void*", 8, lambda addresses, _: struct.pack("Q", address.resolve(addresses)))
+    return Field("void*", 8, (Word("pointer", address.offset, address.slot),))
 
 
 def view(address: Address, tensor: Tensor) -> Field:
     outer, inner, *line, row, column = tensor.strides
-    return Field("View", 8, _join([pointer(address).content, struct.pack("5q", outer, inner, sum(line), row, column)]))
+    strides = (Word("int64", stride) for stride in (outer, inner, sum(line), row, column))
+    return Field("View", 8, (*pointer(address).words, *strides))
 
 
 def scalars(count: int) -> Field:
-    content: Encoder = lambda _, values: struct.pack(f"{count}d", *values)  # noqa: E731
-    return Field("f64", 8, content if count else bytes(8), max(count, 1))
+    return Field("f64", 8, tuple(Word("scalar", 0, each) for each in range(count)) or (Word("int64"),), max(count, 1))
 
 
 def array(fields: Sequence[Field]) -> Field:
-    return fields[0]._replace(content=_join([field.content for field in fields]), length=len(fields))
+    return fields[0]._replace(words=tuple(word for field in fields for word in field.words), length=len(fields))
 
 
 def _in_order(fields: Mapping[str, Field]) -> list[tuple[str, Field]]:
@@ -92,6 +73,5 @@ def declaration(fields: Mapping[str, Field]) -> str:
     return f"struct Params {{\n{''.join(members)}}};"
 
 
-def encoder(fields: Mapping[str, Field]) -> Encoder:
-    tail = bytes(max(field.alignment for field in fields.values()))  # covers the struct's own padding
-    return _encoder(_join([*(field.content for _, field in _in_order(fields)), tail]))
+def words(fields: Mapping[str, Field]) -> list[Word]:
+    return [word for _, field in _in_order(fields) for word in field.words]

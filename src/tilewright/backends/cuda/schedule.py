@@ -14,6 +14,7 @@ from tilewright.backends.cuda.shards import Shards
 from tilewright.dtypes import DType
 from tilewright.ops.contraction import Contraction
 from tilewright.planning.schedule import Price, require
+from tilewright.scalar.expr import telling_operations
 
 C = TypeVar("C", bound=GpuChoices, covariant=True)
 
@@ -46,7 +47,13 @@ class GpuSchedule(LaunchSchedule[Contraction, C]):
             return []
         dependent = self.choices.dependent_launch
         copies = [launch for operand in self.operands for launch in operand.launches(dependent)]
-        return [*copies, self.launch(), *([self.shards.launch(self.machine, dependent)] if self.shards else [])]
+        words = [type(self.problem).__name__.lower(), str(self.choices.SELECTED_BY["kernel"]), self.problem.dtype]
+        name = "_".join([*words, "x".join(map(str, self.output_tile)), *telling_operations(self.problem.epilogue.expr)])
+        return [
+            *copies,
+            self.launch().named(name),
+            *([self.shards.launch(self.machine, dependent)] if self.shards else []),
+        ]
 
     @property
     def steps(self) -> list[str]:

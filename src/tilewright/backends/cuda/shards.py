@@ -54,7 +54,7 @@ class Shards:
     def sums(self) -> Tensor:
         """A shard's index, and then the output's."""
         one = unfinished(self.problem).out
-        return one.with_axes([(self.count, round_up(len(one.span), LINE_BYTES) // one.dtype.itemsize), *one.axes])
+        return one.with_axes([(self.count, round_up(one.span_bytes, LINE_BYTES) // one.dtype.itemsize), *one.axes])
 
     @property
     def nbytes(self) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
-from math import gcd, inf, prod
+from math import inf, prod
 
 from tilewright.backends.cuda import codegen, params
 from tilewright.backends.cuda.choices import LaunchChoices
@@ -16,7 +16,8 @@ from tilewright.ops.sweep import LONGEST_F32_SUM, Sweep
 from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor, ceil_div
 from tilewright.planning.backend import Planner
 from tilewright.planning.schedule import Price, require
-from tilewright.scalar.expr import READS, STEPS, Expr, nodes
+from tilewright.scalar.expr import READS, STEPS, Expr, nodes, telling_operations
+from tilewright.sizes import gcd, is_open
 
 _HELD_ELEMENTS = 32  # of a row, by one thread; more would cost resident warps
 _SERIAL_ROW = 16  # so few vectors are not worth sharing: this is a pooling window
@@ -44,6 +45,11 @@ class _Sharing:
     unroll: int
     threads: int
 
+    @property
+    def is_one_pass(self) -> bool:
+        """A lone thread that takes a row at once is compiled for its length."""
+        return self.row_length <= self.team * self.unroll and not (self.team == 1 and is_open(self.row_length))
+
 
 def _share(sweep: Sweep, machine: Gpu) -> _Sharing:
     axis = sweep.vector_axis
@@ -53,7 +59,7 @@ def _share(sweep: Sweep, machine: Gpu) -> _Sharing:
     rows, length = prod(extents[: sweep.kept_rank]), prod(extents[sweep.kept_rank :])
     require(max(rows, length) < 2**31, f"{sweep} has over 2³¹ rows, or vectors in a row; split it into batches")
     held = min(8, _HELD_ELEMENTS // width)
-    to_fill = min(_power_of_two(ceil_div(machine.sms * _BUSY_THREADS, rows)), _power_of_two(length))
+    to_fill = _power_of_two(min(ceil_div(machine.sms * _BUSY_THREADS, rows), length, 1024))
     if axis >= sweep.kept_rank:
         team, spread = min(1024, max(_power_of_two(ceil_div(length, held)), to_fill)), 1
         threads = max(team, 128)
@@ -61,7 +67,9 @@ def _share(sweep: Sweep, machine: Gpu) -> _Sharing:
         team = 1 if length <= _SERIAL_ROW else min(32, to_fill)
         spread, threads = 256 // team, 256
         held = _SERIAL_ROW if length <= _SERIAL_ROW else held
-    return _Sharing(width, extents, rows, length, team, spread, min(held, ceil_div(length, team)), threads)
+    unroll = min(held, ceil_div(length, team))
+    unroll = min(held, _power_of_two(unroll)) if is_open(length) else unroll  # so that lengths share a kernel
+    return _Sharing(width, extents, rows, length, team, spread, unroll, threads)
 
 
 def _operand(slot: int, tensor: Tensor, sweep: Sweep, width: int) -> str:
@@ -76,7 +84,7 @@ def _operand(slot: int, tensor: Tensor, sweep: Sweep, width: int) -> str:
 
 def _fixed_extents(sweep: Sweep, s: _Sharing) -> str:
     """Those of a row that one thread unrolls whole. Its taps then share their index arithmetic. Others are 0."""
-    axes = range(sweep.kept_rank, len(s.extents)) if s.unroll == s.row_length else ()
+    axes = range(sweep.kept_rank, len(s.extents)) if not is_open(s.row_length) and s.unroll == s.row_length else ()
     cases = "".join(f"axis == {axis} ? {s.extents[axis]} : " for axis in axes)
     return f"DEVICE constexpr u32 fixed_extent(int axis) {{ return {cases}0; }}"
 
@@ -100,6 +108,8 @@ def _evaluate(sweep: Sweep, is_long: bool) -> str:
             value = f"load<{node.index}>({', '.join([place, *args])})"
         elif args:
             value = f"each({_lambda(node.op, len(args))}, {', '.join(args)})"
+        elif node.op == "argument":
+            return f"uniform({place}.p.arguments[{node.index}])"
         elif node.op == "scalar":
             return f"uniform(Real({place}.p.scalars[{node.index}]))"
         else:
@@ -137,7 +147,7 @@ def launch_of(
             RANK=rank, KEPT_RANK=sweep.kept_rank, LOOKUPS=lookups, VECTOR_AXIS=sweep.vector_axis, OUT=len(sweep.inputs)
         ),
         codegen.constants(WIDTH=s.width, THREADS=s.threads, TEAM=s.team, SPREAD=s.spread, UNROLL=s.unroll),
-        codegen.constants(LONG_ROWS=s.row_length > s.team * s.unroll, WRITES_ROWS=sweep.varies_in_row(sweep.out)),
+        codegen.constants(LONG_ROWS=not s.is_one_pass, WRITES_ROWS=sweep.varies_in_row(sweep.out)),
         codegen.constants(CHECKS=sweep.is_check),
         codegen.math_namespace(_accuracy(sweep)),
         _fixed_extents(sweep, s),
@@ -154,8 +164,11 @@ def launch_of(
         "rows": params.int32(s.rows),
         "row_length": params.int32(s.row_length),
     }
+    if sweep.arguments:
+        fields["arguments"] = params.array([params.int64(argument) for argument in sweep.arguments])
     blocks = ceil_div(s.rows, s.threads // s.team)
-    return Launch("sweep", "sweep.cuh", definitions, fields, blocks, s.threads, dependent=dependent)
+    name = "_".join(["reduce" if sweep.row_rank else "map", sweep.out.dtype, *telling_operations(sweep.expr)])
+    return Launch("sweep", "sweep.cuh", definitions, fields, blocks, s.threads, dependent=dependent).named(name)
 
 
 @dataclass(frozen=True)

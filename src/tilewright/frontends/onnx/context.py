@@ -1,38 +1,51 @@
 """What an operator's translation may ask for, and the table of translations."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.frontends.onnx.loading import Unsupported
+from tilewright.frontends.onnx.source import Node
 from tilewright.graph.builder import Builder
 from tilewright.graph.constants import value_of
+from tilewright.graph.size_values import sizes_in
 from tilewright.graph.views import View
+from tilewright.sizes import is_open
 
 # An old opset's attribute that newer ones take as an input.
 Integers: TypeAlias = View | Sequence[int] | None
-_MOST_SHAPE_ELEMENTS = 64
 
 # Each takes a Context, the node's inputs in order, and its attributes by name.
 OPERATORS: dict[str, Callable[..., View | Sequence[View]]] = {}
+_ONLY: dict[str, Mapping[str, Any]] = {}
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def operator(*names: str) -> Callable[[F], F]:
+def operator(*names: str, only: Mapping[str, Any] | None = None) -> Callable[[F], F]:
+    """`only` gives the attributes that it takes with just one value."""
+
     def register(function: F) -> F:
+        _ONLY.update(dict.fromkeys(names, only or {}))
         OPERATORS.update(dict.fromkeys(names, function))
         return function
 
     return register
 
 
-class ValuesNeeded(Exception):
-    """A shape depends on the values of these inputs, so the model must be imported for each of their values."""
+def arguments(node: Node, inputs: Sequence[T]) -> tuple[Sequence[T], dict[str, Any]]:
+    """Without the absent inputs at the end, and without the attributes that have the one value we take."""
+    count, only = max((at + 1 for at, each in enumerate(inputs) if each), default=0), _ONLY.get(node.operator, {})
+    return inputs[:count], {key: value for key, value in node.values.items() if key not in only or value != only[key]}
 
-    def __init__(self, names: set[str]) -> None:
-        self.names = names
+
+class ValueNeeded(Exception):
+    """A shape depends on what this view holds, which is known only once the nodes before it have run."""
+
+    def __init__(self, view: View) -> None:
+        self.view = view
 
 
 @dataclass(frozen=True)
@@ -42,16 +55,20 @@ class Context:
     outputs: int
 
     def value(self, view: View) -> NDArray[Any]:
-        if view.is_constant:
-            return value_of(view)
-        sources = {view.buffer}
-        for node in reversed(self.g.nodes):
-            if any(written.buffer in sources for written in node.writes):
-                sources |= {read.buffer for read in node.reads}
-        inputs = {name: given for name, given in self.g.inputs.items() if given.buffer in sources}
-        if any(given.size > _MOST_SHAPE_ELEMENTS for given in inputs.values()) or not inputs:
-            raise Unsupported("a shape that depends on the data")
-        raise ValuesNeeded(set(inputs))
+        if (sizes := sizes_in(view)) is not None:
+            return np.array([int(size) for size in sizes], view.dtype.numpy).reshape(view.shape)
+        if not view.buffer.constant:
+            raise ValueNeeded(view)
+        return value_of(view)
+
+    def numbers(self, view: View) -> list[Any]:
+        """Its elements in order. Open sizes among them stay open."""
+        sizes = sizes_in(view)
+        return self.value(view).ravel().tolist() if sizes is None else sizes
 
     def integers(self, given: Integers) -> list[int]:
-        return [int(each) for each in (self.value(given).ravel() if isinstance(given, View) else given or ())]
+        numbers = self.numbers(given) if isinstance(given, View) else given or ()
+        return [number if is_open(number) else int(number) for number in numbers]
+
+    def axes(self, given: Integers) -> list[int]:
+        return [int(axis) for axis in self.integers(given)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.dtypes import FLOATS, DType
 from tilewright.frontends.onnx.context import OPERATORS, Context, Integers, operator
-from tilewright.frontends.onnx.loading import Unsupported, dtype_of
+from tilewright.frontends.onnx.source import Unsupported, dtype_of
 from tilewright.graph import operators
 from tilewright.graph.builder import Builder, Operand, full
 from tilewright.graph.checks import NonZero
@@ -182,7 +182,7 @@ _REDUCTIONS: dict[str, Callable[[Builder, View, list[int]], View]] = {
 def _reduce(
     name: str, c: Context, x: View, axes: Integers = None, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> View:
-    chosen = [x.axis(axis) for axis in c.integers(axes)] or ([] if noop_with_empty_axes else list(range(x.rank)))
+    chosen = [x.axis(axis) for axis in c.axes(axes)] or ([] if noop_with_empty_axes else list(range(x.rank)))
     result = _REDUCTIONS[name](c.g, x, chosen)
     return result if keepdims else result.without(chosen)
 
@@ -200,7 +200,7 @@ OPERATORS |= {"ArgMax": partial(_arg_extreme, "row_max"), "ArgMin": partial(_arg
 
 @operator("CumSum")
 def _cumulative_sum(c: Context, x: View, axis: View, exclusive: int = 0, reverse: int = 0) -> View:
-    along, step = x.axis(*c.integers(axis)), -1 if reverse else 1
+    along, step = x.axis(*c.axes(axis)), -1 if reverse else 1
     sums = operators.cumulative_sum(c.g, x.slice(along, None, None, step), along)
     sums = operators.pad(c.g, sums, along, 1, -1) if exclusive and x.size else sums
     return sums.slice(along, None, None, step)

@@ -1,197 +1,187 @@
-"""Walks a model's nodes with its inputs' shapes known, so that shape arithmetic folds away as it is met."""
+"""Walks a model's nodes with its inputs' shapes known, so that shape arithmetic folds away as it is met.
 
-import copy
-from collections import ChainMap, Counter
-from collections.abc import Mapping, MutableMapping, Sequence
-from typing import Any, TypeAlias
+It stops at a node that needs a value which kernels must first compute, or that only the host can run. What it has
+by then is a stage, and the next one starts from there.
+"""
 
-import numpy as np
-import onnx
-from numpy.typing import NDArray
-from onnx.reference import ReferenceEvaluator
+from collections import ChainMap
+from collections.abc import Callable, Collection, MutableMapping, Sequence
+from typing import TypeAlias
 
 from tilewright.dtypes import DType
 from tilewright.errors import InputError
-from tilewright.frontends.onnx import elementwise, layers, resize, shapes  # noqa: F401  (they fill OPERATORS)
-from tilewright.frontends.onnx.context import OPERATORS, Context
-from tilewright.frontends.onnx.loading import ModelFile, Unsupported, dtype_of, in_running_order
+from tilewright.frontends.onnx.context import Context, ValueNeeded, arguments
+from tilewright.frontends.onnx.host import HOST_OPERATORS
 from tilewright.frontends.onnx.narrowing import Narrowing
+from tilewright.frontends.onnx.source import Node, OnnxModel, Unsupported
+from tilewright.frontends.onnx.table import OPERATORS
+from tilewright.frontends.serving.source import Given, Imported
 from tilewright.graph.builder import Builder
 from tilewright.graph.constants import constant, value_of
 from tilewright.graph.nodes import Graph
+from tilewright.graph.size_values import MOST_SIZES, sizes_in
 from tilewright.graph.views import View
 from tilewright.ops.tensor import Tensor
 
-# None stands for what an unsupported node would have made.
-Scope: TypeAlias = MutableMapping[str, View | Unsupported | None]
-_STANDARD = ("", "ai.onnx")
+# None stands for a value that only the host can hold, such as a sequence.
+Scope: TypeAlias = MutableMapping[str, View | None]
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 _MOST_NESTING = 32
 
 
-def _opset(imports: Sequence[Any], default: int = 1) -> int:
-    return next((int(entry.version) for entry in imports if entry.domain in _STANDARD), default)
+class _Outermost(dict[str, View | None]):
+    """Looks up what the stage is given only once it is read, so that the rest leave no guards."""
+
+    def __init__(self, find: Callable[[str], View | None]) -> None:
+        self._find = find
+
+    def __missing__(self, name: str) -> View | None:
+        self[name] = self._find(name)
+        return self[name]
 
 
 class _Importer:
-    def __init__(self, file: ModelFile, dtype: DType | None) -> None:
-        self.file, self.g = file, Builder()
-        self.narrowing = Narrowing(self.g, dtype)
-        self.functions = {(each.domain, each.name, each.overload): each for each in file.proto.functions}
-        self.unsupported: Counter[str] = Counter()
-        self.depth = 0
+    def __init__(self, source: OnnxModel, names: Collection[str], given: Given, dtype: DType | None) -> None:
+        self.source, self.names, self.given, self.g = source, names, given, Builder()
+        self.narrowing, self.depth = Narrowing(self.g, dtype), 0
+        self.scope, self.opset = _Outermost(self._find), source.definition.opsets.get("", 1)
+        self.constants: MutableMapping[str, View] = ChainMap({}, source.constants)
 
-    def run(self, nodes: Sequence[Any], scope: Scope, opset: int) -> None:
-        self.depth += 1
-        if self.depth > _MOST_NESTING:
+    def _find(self, name: str) -> View | None:
+        if name not in self.names:
+            if not (nodes := self.source.constant_nodes(name)):
+                return self.source.constants.get(name)
+            for node in nodes:
+                self.run(node, self.scope, self.opset)
+            return self.scope[name]
+        if not isinstance(given := self.given(name), Tensor):
+            return given
+        if any(port.name == name for port in (*self.source.inputs, *self.source.optional_inputs)):
+            return self.narrowing.narrowed(self.g.input(name, given))
+        return self.narrowing.carried(self.g.input(name, given))
+
+    def run(self, node: Node, scope: Scope, opset: int) -> None:
+        inputs = [scope[name] if name else None for name in node.inputs]
+        if any(name and view is None for name, view in zip(node.inputs, inputs, strict=True)):
+            raise Unsupported("a type that we lack")
+        self.g.name = self.g.name if self.depth else node.name
+        try:
+            results = self._results(node, inputs, scope, opset)
+        except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+            kind = type(error) if isinstance(error, InputError) else InputError
+            raise kind(f"{node.operator} node {node.name!r}: {error}") from None
+        scope.update(zip(node.outputs, results, strict=False))
+
+    def _nested(self, nodes: Sequence[Node], scope: Scope, opset: int, keeps_names: bool) -> None:
+        if self.depth >= _MOST_NESTING:
             raise InputError(f"functions and branches nest over {_MOST_NESTING} deep, or call themselves")
-        for node in nodes:
-            if self.depth == 1 or node.name:
-                self.g.name = node.name or next(iter(node.output), node.op_type)
-            if missing := [name for name in node.input if name and name not in scope]:
-                raise InputError(f"node {self.g.name!r} reads {missing[0]!r}, which nothing in the model makes")
-            try:
-                results: Sequence[View | None] = self._node(node, scope, opset)
-            except Unsupported as reason:
-                name = node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
-                self.unsupported[f"{name} with {reason}" if str(reason) else name] += 1
-                results = []
-            except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-                kind = type(error) if isinstance(error, InputError) else InputError
-                raise kind(f"{node.op_type} node {self.g.name!r}: {error}") from None
-            scope.update({name: results[i] if i < len(results) else None for i, name in enumerate(node.output)})
-        self.depth -= 1
+        self.depth += 1
+        try:
+            for node in nodes:
+                self.g.name = node.name if keeps_names else self.g.name
+                self.run(node, scope, opset)
+        finally:
+            self.depth -= 1
 
-    def _node(self, node: Any, scope: Scope, opset: int) -> Sequence[View | None]:
-        is_standard = node.domain in _STANDARD
-        translate = OPERATORS.get(node.op_type) if is_standard else None
-        inputs = [_view(scope[name]) if name else None for name in node.input]
-        if any(name and scope[name] is None for name in node.input):
-            if translate or (is_standard and node.op_type == "If") or self._function(node, None, opset):
-                return []
-            raise Unsupported
-        attributes = {attribute.name: attribute for attribute in node.attribute}
-        is_constant = all(view.is_constant for view in inputs if view)
-        context = Context(self.g, opset, max((i + 1 for i, name in enumerate(node.output) if name), default=0))
-        if translate:
-            operands = inputs if is_constant else self.narrowing.inputs(inputs)
-            results = translate(context, *operands, **{name: self._attribute(a) for name, a in attributes.items()})
-            results = [results] if isinstance(results, View) else results
-            if len(results) < context.outputs:
-                raise Unsupported(f"{context.outputs} outputs")
-            return self.narrowing.results(node.op_type, inputs, results)
-        if is_standard and node.op_type == "If" and inputs[0]:
-            branch = attributes["then_branch" if context.value(inputs[0]).item() else "else_branch"].g
-            inner: Scope = ChainMap(dict(self.file.constants(branch.initializer)), scope)
-            self.run(in_running_order(branch.node), inner, opset)
-            return [_view(inner[value.name]) for value in branch.output]
-        if found := self._function(node, inputs, opset):
-            function, defaults = found
-            inner = {name: view for name, view in zip(function.input, inputs, strict=False) if view}
-            absent = {name for name in function.input if name not in inner}
-            _instantiate(function.node, absent, defaults | attributes)
-            self.run(function.node, inner, _opset(function.opset_import, opset))
-            return [_view(inner.get(name)) for name in function.output]
-        if is_standard and is_constant and node.input and not node.op_type.startswith(_RANDOM):
-            return _evaluated(node, inputs, opset)
-        raise Unsupported
+    def _results(self, node: Node, inputs: Sequence[View | None], scope: Scope, opset: int) -> Sequence[View | None]:
+        context = Context(self.g, opset, max((i + 1 for i, name in enumerate(node.outputs) if name), default=0))
+        is_constant = all(view.is_constant and not view.is_open for view in inputs if view)
+        try:
+            if not node.function and node.operator in OPERATORS:
+                return self._translated(node, context, inputs, is_constant)
+            if node.operator == "If" and inputs[0]:
+                branch = node.bodies["then_branch" if context.value(inputs[0]).item() else "else_branch"]
+                inner: Scope = ChainMap(
+                    {name: self.constants.get(own) for name, own in branch.constants.items()}, scope
+                )
+                self._nested(branch.nodes, inner, opset, keeps_names=True)
+                return _all_ours([inner[name] for name in branch.outputs])
+            if node.operator in HOST_OPERATORS:
+                raise Unsupported
+            return self._expanded(node, inputs, opset)
+        except Unsupported:
+            if not is_constant or not node.inputs or node.bodies or node.function or node.operator.startswith(_RANDOM):
+                raise
+        from tilewright.frontends.onnx.standard import folded
 
-    def _attribute(self, attribute: Any) -> Any:
-        value = onnx.helper.get_attribute_value(attribute)
-        if isinstance(value, onnx.TensorProto):
-            return constant(self.file.array(value), self.g.name)
-        return value.decode() if isinstance(value, bytes) else value
+        return [constant(result) for result in folded(node, [view and value_of(view) for view in inputs], opset)]
 
-    def _function(
-        self, node: Any, inputs: Sequence[View | None] | None, opset: int
-    ) -> tuple[Any, dict[str, Any]] | None:
-        """The nodes that define an operator, in the model or in the standard, and its attributes' defaults."""
-        if function := self.functions.get((node.domain, node.op_type, node.overload)):
-            return copy.deepcopy(function), {attribute.name: attribute for attribute in function.attribute_proto}
-        if node.domain not in _STANDARD or not onnx.defs.has(node.op_type, opset):
-            return None
-        schema, function = onnx.defs.get_schema(node.op_type, opset), onnx.FunctionProto()
-        if schema.has_function:
-            function.ParseFromString(schema.get_function_with_opset_version(max(schema.function_opset_versions)))
-        elif not schema.has_context_dependent_function:
-            return None
-        elif inputs is not None:
-            types = [_type(view).SerializeToString() for view in inputs]
-            version = max(schema.context_dependent_function_opset_versions)
-            function.ParseFromString(
-                schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
-            )
-            if not function.node:
-                return None
-        return function, {
-            name: each.default_value for name, each in schema.attributes.items() if each.default_value.type
-        }
+    def _translated(self, node: Node, c: Context, inputs: Sequence[View | None], is_constant: bool) -> Sequence[View]:
+        tensors = _all_ours([self.constants.get(name) for name in node.tensors.values()])
+        operands, values = arguments(node, inputs if is_constant else self.narrowing.inputs(inputs))
+        results = OPERATORS[node.operator](c, *operands, **values, **dict(zip(node.tensors, tensors, strict=True)))
+        results = [results] if isinstance(results, View) else results
+        if len(results) < c.outputs:
+            raise Unsupported(f"{c.outputs} outputs")
+        return self.narrowing.results(node.operator, inputs, results)
 
+    def _expanded(self, node: Node, inputs: Sequence[View | None], opset: int) -> Sequence[View | None]:
+        """Through the nodes that define it, in the model or in the standard."""
+        from tilewright.frontends.onnx.standard import expansion
 
-def _view(value: View | Unsupported | None) -> View | None:
-    if isinstance(value, Unsupported):
-        raise value
-    return value
+        body, names, own_opset, constants = expansion(self.source.definition, node, inputs, opset)
+        inner: Scope = {name: view for name, view in zip(names, inputs, strict=False) if view}
+        outer, self.constants = self.constants, constants
+        try:
+            self._nested(body.nodes, inner, own_opset, keeps_names=False)
+        finally:
+            self.constants = outer
+        return [inner.get(name) for name in body.outputs]
 
+    def _holder(self, node: Node, needed: View, built: int) -> str | None:
+        """An input of the node through which it can be told a value. `built` counts our nodes from before it."""
+        sources = {needed.buffer}
+        for own in reversed(self.g.nodes[built:]):
+            if any(view.buffer in sources for view in own.writes):
+                sources |= {view.buffer for view in own.reads if not (view.buffer.constant or view.buffer.sizes)}
+        views = {name: view for name in node.reads if (view := self.scope[name]) and view.buffer in sources}
+        return next(iter(views), None) if all(view.size <= MOST_SIZES for view in views.values()) else None
 
-def _type(view: View | None) -> Any:
-    if view is None:
-        return onnx.TypeProto()
-    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(view.dtype.numpy), view.shape)
-
-
-def _instantiate(nodes: Sequence[Any], absent: set[str], given: Mapping[str, Any]) -> None:
-    """Edits a function's nodes for a call that has the `given` attributes, and leaves out the `absent` inputs."""
-    for node in nodes:
-        node.input[:] = ["" if name in absent else name for name in node.input]
-        for attribute in list(node.attribute):
-            name, source = attribute.name, attribute.ref_attr_name
-            if source in given:
-                attribute.CopyFrom(given[source])
-                attribute.name = name
-            elif source:
-                node.attribute.remove(attribute)
+    def _left(self, stop: int, needed: str | None) -> Imported:
+        """A constant that the host reads is passed whole."""
+        hosted = () if needed else self.source.nodes[stop].reads
+        outputs, known = {}, {}
+        for name in dict.fromkeys([*self.source.alive_at(stop), *hosted]):
+            is_default = name in self.source.constants and name not in hosted
+            if name in self.names or is_default or (view := self.scope[name]) is None:
+                continue
+            self.g.name, is_fixed = name, not view.is_open
+            is_wanted = is_fixed and (name in hosted or view.size <= MOST_SIZES)
+            if is_wanted and (view.is_constant or sizes_in(view) is not None):
+                known[name] = view
             else:
-                _instantiate(attribute.g.node, absent, given)
+                outputs[name] = self.g.output(view, Tensor.dense(view.dtype, view.shape))
+        return Imported(self.g.graph(outputs), known, stop, needed)
+
+    def stage(self, start: int) -> Imported:
+        for name in self.names if start == 0 else ():
+            self.g.name = name
+            self.scope[name] = self._find(name)
+        for position, node in enumerate(self.source.nodes[start:], start):
+            built = len(self.g.nodes)
+            try:
+                self.run(node, self.scope, self.opset)
+            except ValueNeeded as error:
+                if (needed := self._holder(node, error.view, built)) in self.names:
+                    return Imported(Graph({}, {}, []), {}, start, needed)  # it can be known from the start
+                return self._left(position, needed)
+            except Unsupported:
+                return self._left(position, None)
+        outputs = {}
+        for name, declared in ((port.name, port.dtype) for port in self.source.outputs):
+            if (view := self.scope[name]) is None:
+                raise InputError(f"output {name!r} of {self.source.title} is not a tensor of {', '.join(DType)}")
+            self.g.name, dtype = name, declared if declared and self.narrowing.dtype else view.dtype
+            outputs[name] = self.g.output(view, Tensor.dense(dtype, view.shape))
+        return Imported(self.g.graph(outputs), {}, len(self.source.nodes))
 
 
-def _evaluated(node: Any, inputs: Sequence[View | None], opset: int) -> list[View]:
-    """Any standard operator will do in a subgraph of constants: ONNX's own evaluator folds it."""
-    feeds = {name: np.array(value_of(view)) for name, view in zip(node.input, inputs, strict=True) if view}
-    try:
-        results = [np.asarray(result) for result in ReferenceEvaluator(node, opsets={"": opset}).run(None, feeds)]
-        for result in results:
-            dtype_of(onnx.helper.np_dtype_to_tensor_dtype(result.dtype))
-    except (RuntimeError, ImportError):
-        raise Unsupported from None
-    return [constant(result) for result in results]
+def _all_ours(views: Sequence[View | None]) -> list[View]:
+    if None in views:
+        raise Unsupported("a type that we lack")
+    return [view for view in views if view]
 
 
-def import_graph(file: ModelFile, inputs: Mapping[str, Tensor | NDArray[Any]], dtype: DType | None) -> Graph:
-    """An input that is given as an array is a constant."""
-    importer = _Importer(file, dtype)
-    g, scope = importer.g, dict[str, View | Unsupported | None](file.initializers)
-    for name, given in inputs.items():
-        g.name = name
-        if isinstance(given, Tensor):
-            scope[name] = importer.narrowing.narrowed(g.input(name, given))
-        else:
-            scope[name] = constant(given, name)
-    importer.run(file.nodes, scope, _opset(file.proto.opset_import))
-    if importer.unsupported:
-        listed = ", ".join(
-            f"{name}{f' ({count} nodes)' * (count > 1)}" for name, count in sorted(importer.unsupported.items())
-        )
-        raise InputError(f"{file.path.name} needs operators that are not supported: {listed}")
-    outputs = {}
-    for value in file.proto.graph.output:
-        g.name = value.name
-        if not isinstance(view := scope.get(value.name), View):
-            raise InputError(
-                f"output {value.name!r} is made by nothing in {file.path.name}, or has an unsupported type"
-            )
-        declared = value.type.tensor_type.elem_type
-        outputs[value.name] = g.output(
-            view, Tensor.dense(dtype_of(declared) if declared and dtype else view.dtype, view.shape)
-        )
-    return g.graph(outputs)
+def import_stage(source: OnnxModel, start: int, names: Collection[str], given: Given, dtype: DType | None) -> Imported:
+    """`names` are the values that the caller or earlier stages have left."""
+    return _Importer(source, names, given, dtype).stage(start)

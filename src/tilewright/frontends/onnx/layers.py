@@ -7,7 +7,7 @@ from typing import Any
 from tilewright.dtypes import DType
 from tilewright.errors import InputError
 from tilewright.frontends.onnx.context import OPERATORS, Context, operator
-from tilewright.frontends.onnx.loading import Unsupported
+from tilewright.frontends.onnx.source import Unsupported
 from tilewright.graph import operators
 from tilewright.graph.builder import Builder
 from tilewright.graph.operators import affine, along
@@ -28,12 +28,12 @@ def _product(g: Builder, a: View, b: View) -> View:
 
 
 @operator("MatMul")
-def _matmul(c: Context, a: View, b: View) -> View:
+def matmul(c: Context, a: View, b: View) -> View:
     return _product(c.g, a, b)
 
 
 @operator("Gemm")
-def _gemm(
+def gemm(
     c: Context,
     a: View,
     b: View,
@@ -115,7 +115,7 @@ def _require_flat(x: View) -> None:
 
 
 @operator("Conv")
-def _conv(
+def conv(
     c: Context, x: View, w: View, bias: View | None = None, group: int = 1, kernel_shape: Sizes = (), **sliding: Any
 ) -> View:
     _require_flat(x)
@@ -199,7 +199,7 @@ def _batch_norm(
 
 
 @operator("LayerNormalization")
-def _layer_norm(
+def layer_norm(
     c: Context,
     x: View,
     scale: View,
@@ -213,7 +213,7 @@ def _layer_norm(
 
 
 @operator("RMSNormalization")
-def _rms_norm(c: Context, x: View, scale: View, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> View:
+def rms_norm(c: Context, x: View, scale: View, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> View:
     squares = operators.mean(c.g, c.g.map(Expr.__mul__, x, x, dtype=operators.wide(x)), range(x.axis(axis), x.rank))
     return c.g.map(lambda x, squares, scale: x * rsqrt(squares + epsilon) * scale, x, squares, scale, dtype=scale.dtype)
 

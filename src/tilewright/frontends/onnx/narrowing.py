@@ -40,6 +40,11 @@ class Narrowing:
             self._is_wide[x.buffer] = self._overflows(x)
         return self._is_wide.get(x.buffer, False)
 
+    def carried(self, x: View) -> View:
+        """One that an earlier stage has left, in the type that it chose."""
+        self._is_wide[x.buffer] = True
+        return x
+
     def narrowed(self, x: View) -> View:
         """Constant vectors and scalars cost nothing to keep as they are."""
         if self.dtype is None or x.dtype not in FLOATS or (x.is_constant and x.rank <= 1):

@@ -7,11 +7,12 @@ import numpy as np
 
 from tilewright.dtypes import FLOATS, DType
 from tilewright.frontends.onnx.context import Context, Integers, operator
-from tilewright.frontends.onnx.loading import Unsupported
+from tilewright.frontends.onnx.source import Unsupported
 from tilewright.graph.views import View
 from tilewright.graph.windows import resample
 from tilewright.scalar.expr import apply
 from tilewright.scalar.functions import clamp
+from tilewright.sizes import is_open
 
 _ROUNDINGS: dict[str, Any] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
@@ -19,6 +20,9 @@ _ROUNDINGS: dict[str, Any] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
+# With a whole scale, these repeat each pixel, for as long as f32 tells the coordinates apart.
+_REPEATING = (("asymmetric", "floor"), ("half_pixel", "round_prefer_floor"), ("half_pixel", "round_prefer_ceil"))
+_EXACT_INDICES = 1 << 21
 
 
 def _coordinates(mode: str, old: int, new: int, scale: np.float32) -> Any:
@@ -68,24 +72,28 @@ def _resize(
     if c.opset < 11:
         more, coordinate_transformation_mode, nearest_mode = (None, *more), "asymmetric", "floor"
     _, given, sizes, *_ = *more, None, None, None
-    chosen, extents = [x.axis(axis) for axis in c.integers(axes)] or range(x.rank), c.integers(sizes)
-    olds = np.array([x.shape[axis] for axis in chosen], np.float32)
-    if extents:
-        scales = np.array(extents, np.float32) / olds
-    else:
-        scales = np.array(c.value(given) if given else scales, np.float32)
-        extents = (olds * scales).astype(int).tolist()
+    chosen, wanted = [x.axis(axis) for axis in c.axes(axes)] or range(x.rank), c.integers(sizes)
+    factors = [None] * len(wanted) or np.array(c.value(given) if given else scales, np.float32)
     dtype, is_blended = x.dtype, mode != "nearest" and x.dtype not in FLOATS
     x = c.g.cast(x, DType.f64 if dtype.itemsize > 1 else DType.f32) if is_blended else x
-    for axis, new, scale in zip(chosen, extents, scales, strict=True):
-        if scale == 1:
+    repeats = mode == "nearest" and (coordinate_transformation_mode, nearest_mode) in _REPEATING
+    for axis, new, scale in zip(chosen, wanted or [0] * len(factors), factors, strict=True):
+        old = x.shape[axis]
+        if new == old if scale is None else scale == 1:
             continue
-        sources = _coordinates(coordinate_transformation_mode, x.shape[axis], new, scale)
+        if repeats and is_open(old) and scale is not None and scale.is_integer() and old * int(scale) < _EXACT_INDICES:
+            spread = x.with_axes([*x.axes[: axis + 1], (int(scale), 0), *x.axes[axis + 1 :]])
+            x = c.g.reshape(spread, (*x.shape[:axis], old * int(scale), *x.shape[axis + 1 :]))
+            continue
+        old = int(old)
+        new = int(new) if scale is None else int(np.float32(old) * scale)
+        scale = np.float32(new) / np.float32(old) if scale is None else scale
+        sources = _coordinates(coordinate_transformation_mode, old, new, scale)
         if mode == "nearest":
             taps, weights = _ROUNDINGS[nearest_mode](sources)[:, None], np.ones((new, 1))
         else:
             taps, weights = _interpolation(sources, mode, cubic_coeff_a, min(float(scale), 1) if antialias else 1)
-            weights *= (taps >= 0) & (taps < x.shape[axis]) if exclude_outside else 1
+            weights *= (taps >= 0) & (taps < old) if exclude_outside else 1
         x = resample(c.g, x, axis, taps, weights / weights.sum(1, keepdims=True))
     if is_blended:
         limits = np.iinfo(dtype.numpy)

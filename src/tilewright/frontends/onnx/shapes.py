@@ -9,13 +9,15 @@ import numpy as np
 from tilewright.dtypes import DType
 from tilewright.errors import InputError
 from tilewright.frontends.onnx.context import Context, Integers, operator
-from tilewright.frontends.onnx.loading import Unsupported
+from tilewright.frontends.onnx.source import Unsupported
 from tilewright.graph import operators
 from tilewright.graph.builder import Operand, broadcast_shapes, full
 from tilewright.graph.checks import Bounds
 from tilewright.graph.constants import constant
+from tilewright.graph.size_values import of_sizes
 from tilewright.graph.views import View
 from tilewright.ops.tensor import ceil_div
+from tilewright.sizes import is_open
 
 _MOST_RANGE = 1 << 28
 
@@ -40,20 +42,31 @@ def _identity(c: Context, x: View) -> View:
 
 @operator("Shape")
 def _shape(c: Context, x: View, start: int = 0, end: int | None = None) -> View:
-    return constant(np.array(x.shape[start:end], np.int64))
+    return of_sizes(x.shape[start:end], [len(x.shape[start:end])])
 
 
 @operator("Size")
 def _size(c: Context, x: View) -> View:
-    return constant(np.int64(x.size))
+    return of_sizes([x.size], ())
 
 
 @operator("Range")
 def _range(c: Context, *bounds: View, stash_type: int = 1) -> View:
-    start, limit, step = (c.value(bound).item() for bound in bounds)
-    if (limit - start) / step > _MOST_RANGE:
-        raise InputError(f"a range from {start} to {limit} has over {_MOST_RANGE:,} elements")
+    (start,), (limit,), (step,) = map(c.numbers, bounds)
+    if is_open(start, limit, step):
+        whole = [each if is_open(each) or each != int(each) else int(each) for each in (start, limit, step)]
+        if not any(isinstance(each, float) for each in whole):
+            start, limit, step = whole
+            _check_range(start, limit, count := max(ceil_div(limit - start, step), 0))
+            return operators.progression(c.g, start, step, count, bounds[0].dtype)
+        start, limit, step = map(float, whole)
+    _check_range(start, limit, (limit - start) / step)
     return constant(np.arange(start, limit, step).astype(bounds[0].dtype.numpy))
+
+
+def _check_range(start: float, limit: float, count: float) -> None:
+    if count > _MOST_RANGE:
+        raise InputError(f"a range from {start} to {limit} has over {_MOST_RANGE:,} elements")
 
 
 @operator("Reshape")
@@ -69,7 +82,7 @@ def _flatten(c: Context, x: View, axis: int = 1) -> View:
 @operator("Squeeze")
 def _squeeze(c: Context, x: View, axes: Integers = None) -> View:
     ones = [axis for axis, extent in enumerate(x.shape) if extent == 1]
-    chosen = ones if axes is None else [x.axis(axis) for axis in c.integers(axes)]
+    chosen = ones if axes is None else [x.axis(axis) for axis in c.axes(axes)]
     if not set(chosen) <= set(ones):
         raise InputError(f"axes {chosen} of shape {x.shape} are not all of one element")
     return x.without(chosen)
@@ -77,12 +90,12 @@ def _squeeze(c: Context, x: View, axes: Integers = None) -> View:
 
 @operator("Unsqueeze")
 def _unsqueeze(c: Context, x: View, axes: Integers) -> View:
-    return x.unsqueeze(*c.integers(axes))
+    return x.unsqueeze(*c.axes(axes))
 
 
 @operator("Transpose")
 def _transpose(c: Context, x: View, perm: Integers = None) -> View:
-    return x.permute(c.integers(perm) or range(x.rank)[::-1])
+    return x.permute(c.axes(perm) or range(x.rank)[::-1])
 
 
 @operator("Expand")
@@ -116,7 +129,7 @@ def _slice(
 ) -> View:
     firsts = c.integers(starts)
     bounds = zip(
-        c.integers(axes) or range(len(firsts)),
+        c.axes(axes) or range(len(firsts)),
         firsts,
         c.integers(ends),
         c.integers(steps) or [1] * len(firsts),
@@ -131,7 +144,7 @@ def _slice(
 def _pad(
     c: Context, x: View, pads: Integers, value: Operand | None = None, axes: Integers = None, mode: str = "constant"
 ) -> View:
-    amounts, chosen = c.integers(pads), c.integers(axes) or range(x.rank)
+    amounts, chosen = c.integers(pads), c.axes(axes) or range(x.rank)
     for axis, before, after in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
         x = operators.pad(c.g, x, axis, before, after, mode, value or 0)
     return x
@@ -139,9 +152,9 @@ def _pad(
 
 @operator("Gather")
 def _gather(c: Context, x: View, indices: View, axis: int = 0) -> View:
-    if indices.is_constant and indices.size == 1:
+    if (indices.is_constant or indices.buffer.sizes) and indices.size == 1:
         c.g.check(indices, Bounds(x.shape[x.axis(axis)], from_end=True))
-        picked = x.select(axis, int(c.value(indices).item()))
+        picked = x.select(axis, *c.integers(indices))
         return picked.unsqueeze(*range(x.axis(axis), x.axis(axis) + indices.rank))
     return operators.take(c.g, x, axis, [operators.checked(c.g, indices, x.shape[x.axis(axis)])])
 
@@ -153,7 +166,7 @@ def _gather_elements(c: Context, x: View, indices: View, axis: int = 0) -> View:
 
 @operator("GatherND")
 def _gather_nd(c: Context, x: View, indices: View, batch_dims: int = 0) -> View:
-    batch = [operators.along(constant(np.arange(x.shape[axis])), axis, indices.rank - 1) for axis in range(batch_dims)]
+    batch = [operators.along(operators.counting(x.shape[axis]), axis, indices.rank - 1) for axis in range(batch_dims)]
     given = [operators.checked(c.g, indices.select(-1, i), x.shape[batch_dims + i]) for i in range(indices.shape[-1])]
     return operators.take(c.g, x, 0, [*batch, *given])
 
@@ -161,8 +174,8 @@ def _gather_nd(c: Context, x: View, indices: View, batch_dims: int = 0) -> View:
 @operator("ScatterND")
 def _scatter_nd(c: Context, x: View, indices: View, updates: View, reduction: str = "none") -> View:
     """Exporters write an assignment to a slice this way. With the indices known, it is a gather from old and new."""
-    if reduction != "none":
-        raise Unsupported("a reduction")
+    if reduction != "none" or not indices.is_constant or indices.is_open or x.is_open:
+        raise Unsupported
     sources = np.arange(x.size).reshape(x.shape)
     sources[tuple(np.moveaxis(c.value(indices), -1, 0))] = x.size + np.arange(updates.size).reshape(updates.shape)
     both = c.g.concat([c.g.reshape(part, [part.size]) for part in (x, updates)], 0)

@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from tilewright.dtypes import DType
 from tilewright.graph.constants import value_of
 from tilewright.graph.views import View, memory_order
+from tilewright.sizes import is_open
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 
@@ -74,5 +75,7 @@ def hides_only(mask: View, queries: int, keys: int) -> str | None:
     shown, hidden = (values, ~values) if mask.dtype is DType.bool else (values == 0, values == -np.inf)
     if shown.all():
         return "nothing"
+    if is_open(queries, keys):
+        return None
     past = np.tri(queries, keys, dtype=bool)
     return "causal" if queries == keys and (shown == past).all() and (hidden != past).all() else None

@@ -118,5 +118,5 @@ def graphs_of(
     for graph, arguments, frozen in traced:
         device = graph_device(graph)
         constants = {at: known(arguments[at]) for at in frozen if is_ours(arguments[at], device)}
-        imported = import_graph(graph, graph.graph.nodes, arguments, constants, device)
+        imported = import_graph(graph, arguments, constants, device)
         yield imported.graph, library_of(torch.Tensor).device(device)

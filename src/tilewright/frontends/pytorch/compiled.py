@@ -1,9 +1,10 @@
-"""One traced graph as something to call. It is planned again for each set of sizes, from the same kernels."""
+"""One traced graph as something to call. It is planned once for each region of sizes."""
 
 from collections.abc import Sequence
 from functools import partial, reduce
+from itertools import accumulate, chain
 from operator import or_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,16 +12,21 @@ from tilewright.frontends.pytorch.capture import capture
 from tilewright.frontends.pytorch.frozen import FrozenWeights, Weights, constants_on
 from tilewright.frontends.pytorch.importer import Alias, Imported, Opaque, TracedOutput, import_graph
 from tilewright.frontends.pytorch.memory import Boxed, TorchMemory
-from tilewright.frontends.pytorch.stretches import stretches
+from tilewright.frontends.pytorch.symbols import Symbols, numbers_of
 from tilewright.frontends.pytorch.traced import is_ours, is_symbolic
 from tilewright.graph.nodes import Foreign
-from tilewright.graph.program import Target, schedule_graph
+from tilewright.graph.program import GraphLayout, Target
 from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor
 from tilewright.runtime.arrays import HOST, library_of
-from tilewright.runtime.executable import Executable
+from tilewright.runtime.executable import Executable, Kernels
+from tilewright.runtime.launch_list import Lowering, results_of
 from tilewright.runtime.log import CHOICES, log
 from tilewright.runtime.machines import backend_of, find_machine
+from tilewright.runtime.regions import Region, Regions
 from tilewright.runtime.replay import Replays
+from tilewright.sizes import Numbers, Trace, evaluator
+
+_MOST_REGIONS = 256
 
 
 def graph_device(module: Any) -> Any:
@@ -29,57 +35,100 @@ def graph_device(module: Any) -> Any:
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
-class _Specialised:
+class _Result(NamedTuple):
+    """It is a `value`, or else comes from the `source` at `position`: whole, or as the view that `part` gives."""
+
+    source: str | None
+    position: int = 0
+    part: tuple[Any, ...] | None = None
+    value: Any = None
+
+
+class _Planned:
+    """For a region of sizes."""
+
     def __init__(self, imported: Imported, memory: TorchMemory, may_capture: bool) -> None:
-        graph, self.results, self.opaque = imported
-        machine = find_machine(None, memory.device if memory.device.kind in ("cpu", "cuda") else HOST)
-        program = schedule_graph(graph, Target(machine, backend_of(machine)), {})
-        log(CHOICES, f"a model of {len(program.steps)} steps on {machine.name}")
-        self.executable, self.memory = Executable(program, constants_on(memory.native)), memory
-        self.positions, self.arena_bytes = [int(name) for name in graph.inputs], program.arena.nbytes
-        self.slots = {buffer: len(self.positions) + slot for slot, buffer in enumerate(self.executable.results)}
-        whole = {each.view.buffer: each for each in self.results if isinstance(each, TracedOutput) and each.is_whole}
-        layouts = [whole[b].layout if b in whole else Tensor.dense(b.dtype, [b.size]) for b in self.slots]
-        self.whole = set(whole.values())
-        self.allocators = [library_of(torch.Tensor).allocator(layout, memory.device) for layout in layouts]
-        is_plain = all(node.is_plain for node in program.graph.nodes if isinstance(node, Foreign))
-        is_plain &= not any(isinstance(result, Opaque) for result in self.results)
-        is_plain &= len(program.steps) > 1  # a lone launch gains nothing
-        self.replays = Replays() if may_capture and is_plain and memory.device.kind == "cuda" else None
+        graph, results, self.opaque = imported
+        self.machine = find_machine(None, memory.device if memory.device.kind in ("cpu", "cuda") else HOST)
+        layout = GraphLayout.of(graph, Target(self.machine, backend_of(self.machine)), {})
+        self.lowering, self.memory, nodes = Lowering(layout), memory, layout.graph.nodes
+        log(CHOICES, f"a model of {len(nodes)} steps on {self.machine.name}")
+        self.executable: Executable | None = None
+        self.positions = [int(name) for name in graph.inputs]
+        slots = {buffer: slot for slot, buffer in enumerate(results_of(layout), len(self.positions))}
+        whole = {each.view.buffer: each for each in results if isinstance(each, TracedOutput) and each.is_whole}
+        layouts = [whole[b].layout if b in whole else Tensor.dense(b.dtype, [b.size]) for b in slots]
+
+        def described(result: Any) -> _Result:
+            if isinstance(result, TracedOutput):
+                part = result.layout.shape, result.layout.strides, result.view.offset
+                return _Result("block", slots[result.view.buffer], None if result in whole.values() else part)
+            if isinstance(result, Alias):
+                return _Result(
+                    "argument",
+                    result.argument,
+                    (result.layout.shape, result.layout.strides, result.offset) if result.layout else None,
+                )
+            return (
+                _Result("box", slots[result.view.buffer]) if isinstance(result, Opaque) else _Result(None, value=result)
+            )
+
+        distinct = {id(result): described(result) for result in results}
+        numbers = {key: number for number, key in enumerate(distinct)}
+        self.order = [numbers[id(result)] for result in results]
+        self.at = evaluator(([(each.dtype, each.shape, each.strides) for each in layouts], list(distinct.values())))
+        is_plain = all(node.is_plain for node in nodes if isinstance(node, Foreign))
+        is_plain &= not any(isinstance(result, Opaque) for result in results)
+        is_plain &= len(nodes) > 1  # a lone launch gains nothing
+        self.may_capture = may_capture and is_plain and memory.device.kind == "cuda"
+
+
+class _Sized:
+    """For the sizes of one call."""
+
+    def __init__(self, region: Region[_Planned], numbers: Numbers) -> None:
+        self.plan, self.memory = plan, memory = region.value, region.value.memory
+        if plan.executable is None:
+            kernels = Kernels(plan.lowering.launches, plan.machine, plan.lowering.variant, region.guards)
+            plan.executable = Executable(kernels, constants_on(memory.native))
+        self.run, self.faults = plan.executable.at(numbers), plan.executable.memory.faults
+        layouts, self.results = plan.at(numbers)
+        self.allocators = [library_of(torch.Tensor).allocator(Tensor(*each), memory.device) for each in layouts]
+        self.replays = Replays() if plan.may_capture else None
 
     def __call__(self, arguments: Sequence[Any], addresses: list[int]) -> list[Any]:
         """`addresses` are those of the arguments that are ours."""
-        self.executable.faults.raise_any()  # of an earlier call on a GPU
-        arena = self.memory.lend_arena(self.arena_bytes)
+        run, memory, positions, opaque = self.run, self.memory, self.plan.positions, self.plan.opaque
+        if memory.device != HOST:
+            self.faults.raise_earlier(run.checks)
+        arena = memory.lend_arena(run.arena_bytes)
         fresh = [*(allocate() for allocate in self.allocators), arena.owner]
-        owners = [*map(arguments.__getitem__, self.positions), *fresh]
-        if self.opaque:
-            owners[: len(self.positions)] = [
-                Boxed(arguments[at]) if at in self.opaque else arguments[at] for at in self.positions
-            ]
-            addresses = [0 if at in self.opaque else arguments[at].data_ptr() for at in self.positions]
+        owners = [*map(arguments.__getitem__, positions), *fresh]
+        if opaque:
+            owners[: len(positions)] = [Boxed(arguments[at]) if at in opaque else arguments[at] for at in positions]
+            addresses = [0 if at in opaque else arguments[at].data_ptr() for at in positions]
         addresses += [array.data_ptr() for array in fresh]
-        stream = self.memory.stream()
+        stream = memory.stream()
         if self.replays and not torch.cuda.is_current_stream_capturing():
-            directly = partial(self.executable.run, addresses, stream, owners)
-            record = partial(capture, self.memory, lambda: self.executable.run(addresses, self.memory.stream(), owners))
-            self.replays.run((stream, *addresses), directly, record)
+            record = partial(capture, memory, lambda: run(addresses, memory.stream(), owners))
+            self.replays.run((stream, *addresses), partial(run, addresses, stream, owners), record)
         else:
-            owners = self.executable.run(addresses, stream, owners)
-        self.memory.take_back(arena)
-        if self.memory.device == HOST:
-            self.executable.faults.raise_any()
-        made = {id(result): self._result(result, arguments, owners) for result in self.results}
-        return [made[id(result)] for result in self.results]
+            owners = run(addresses, stream, owners)
+        memory.take_back(arena)
+        if memory.device == HOST:
+            self.faults.raise_any(run.checks)
+        made = [_made(result, arguments, owners) for result in self.results]
+        return [made[number] for number in self.plan.order]
 
-    def _result(self, result: Any, arguments: Sequence[Any], owners: Sequence[Any]) -> Any:
-        if isinstance(result, TracedOutput):
-            owner, layout = owners[self.slots[result.view.buffer]], result.layout
-            return owner if result in self.whole else owner.as_strided(layout.shape, layout.strides, result.view.offset)
-        if isinstance(result, Alias):
-            base, part = arguments[result.argument], result.layout
-            return base.as_strided(part.shape, part.strides, base.storage_offset() + result.offset) if part else base
-        return owners[self.slots[result.view.buffer]].value if isinstance(result, Opaque) else result
+
+def _made(result: _Result, arguments: Sequence[Any], owners: Sequence[Any]) -> Any:
+    source, position, part, value = result
+    if source == "block":
+        return owners[position].as_strided(*part) if part else owners[position]
+    if source == "argument":
+        base = arguments[position]
+        return base.as_strided(part[0], part[1], base.storage_offset() + part[2]) if part else base
+    return owners[position].value if source == "box" else value
 
 
 class Compiled:
@@ -89,30 +138,45 @@ class Compiled:
         self.module, self.may_capture = module, may_capture and is_inference
         self._boxed_call = True  # AOTAutograd then passes one list
         self.memory = TorchMemory(graph_device(module))
-        self.parts = list(stretches(module))
         traced = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
         self.tensors = [position for position, value in enumerate(traced) if is_ours(value, self.memory.native)]
         self.frozen = FrozenWeights([position for position in self.tensors if position in frozen])
-        self.numbers = [
+        scalars = torch.SymInt | torch.SymFloat | torch.SymBool | int | float
+        self.scalars = [position for position, value in enumerate(traced) if isinstance(value, scalars)]
+        # Dynamo's guards hold what was traced as a fixed size. Gradients come with no guards.
+        self.varying = [
             position
             for position, value in enumerate(traced)
-            if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
+            if torch.is_tensor(value) and value.layout is torch.strided
+            if is_symbolic(value) or (not is_inference and position in self.tensors)
         ]
-        # Dynamo's guards hold what was traced as a fixed size. Gradients come with no guards.
-        self.varying = [position for position in self.tensors if not is_inference or is_symbolic(traced[position])]
+        self.offsets = [at for at in self.varying if not isinstance(traced[at].storage_offset(), int)]
 
-    def _specialise(self, arguments: Sequence[Any], weights: Weights) -> _Specialised:
-        frozen = weights.constants
-        imported = import_graph(self.module, self.parts, arguments, frozen, self.memory.native)
-        return _Specialised(imported, self.memory, self.may_capture)
+    def _sized(self, arguments: Sequence[Any], weights: Weights, misalignments: object) -> _Sized:
+        integers = [position for position in self.scalars if type(arguments[position]) is int]
+        parts = {position: numbers_of(arguments[position]) for position in (*integers, *self.varying)}
+        firsts = dict(zip(parts, accumulate(map(len, parts.values()), initial=0), strict=False))
+        others = (repr(arguments[position]) for position in self.scalars if position not in parts)
+        regions = weights.plans.get((misalignments, *firsts.items(), *others), partial(Regions, _MOST_REGIONS))
+
+        def plan(trace: Trace) -> _Planned:
+            imported = import_graph(
+                self.module, arguments, weights.constants, self.memory.native, Symbols(trace, firsts)
+            )
+            return _Planned(imported, self.memory, self.may_capture)
+
+        numbers = tuple(chain.from_iterable(parts.values()))
+        return _Sized(regions.get(numbers, plan), numbers)
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         addresses = [arguments[position].data_ptr() for position in self.tensors]
         weights = self.frozen.of(arguments)
+        misalignments = reduce(or_, addresses, 0) % MAX_ALIGNMENT and tuple(each % MAX_ALIGNMENT for each in addresses)
         key = (
-            reduce(or_, addresses, 0) % MAX_ALIGNMENT and tuple(address % MAX_ALIGNMENT for address in addresses),
-            *(arguments[position] for position in self.numbers),
-            *((arguments[position].shape, arguments[position].stride()) for position in self.varying),
+            misalignments,
+            *[repr(arguments[position]) for position in self.scalars],  # 0.0 equals −0.0
+            *[(arguments[position].shape, arguments[position].stride()) for position in self.varying],
+            *[arguments[position].storage_offset() for position in self.offsets],
         )
-        plan: _Specialised = weights.plans.get(key, partial(self._specialise, arguments, weights))
-        return plan(arguments, addresses)
+        run: _Sized = weights.runs.get(key, partial(self._sized, arguments, weights, misalignments))
+        return run(arguments, addresses)

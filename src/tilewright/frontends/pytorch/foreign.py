@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 from tilewright.frontends.pytorch.memory import Boxed
 from tilewright.frontends.pytorch.traced import is_ours, results_of, storage_of
 from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor
+from tilewright.sizes import Numbers, evaluator
 
 # Known never to wait for the GPU, and to take tensors of any pitch. Pointwise operators are too.
 _PLAIN = (
@@ -56,18 +57,17 @@ def may_alias(node: Any) -> bool:
     return any(storage_of(each) in read for each in results_of(node) if is_ours(each))
 
 
-def _laid_out(result: Any, layout: Tensor | None, must_copy: bool) -> Any:
-    """What an operator returned, as later kernels were planned to read it."""
+def _laid_out(result: Any, layout: tuple[Any, ...] | None, must_copy: bool) -> Any:
+    """What an operator returned, with the type, shape and strides that later kernels were planned to read."""
     if layout is None:
         return Boxed(result.clone() if must_copy and torch.is_tensor(result) else result)
-    is_as_planned = all(
-        own == stride for own, (extent, stride) in zip(result.stride(), layout.axes, strict=True) if extent > 1
-    )
-    dtype = getattr(torch, layout.dtype.long_name)  # tracing gets a few types wrong
+    dtype, shape, strides = layout  # tracing gets a few types wrong
+    axes = zip(shape, result.stride(), strides, strict=True)
+    is_as_planned = all(own == stride for extent, own, stride in axes if extent > 1)
     is_as_planned &= result.dtype is dtype and not result.is_neg()
     if is_as_planned and not must_copy and result.data_ptr() % MAX_ALIGNMENT == 0:
         return result
-    return result.new_empty_strided(layout.shape, layout.strides, dtype=dtype).copy_(result)
+    return result.new_empty_strided(shape, strides, dtype=dtype).copy_(result)
 
 
 @dataclass(frozen=True)
@@ -77,29 +77,36 @@ class TracedArgument:
     strides: tuple[int, ...] | None
     device: Any
 
-    def restore(self, array: Any) -> Any:
-        if self.strides is None:
+    def restore(self, array: Any, traced_strides: Sequence[int] | None) -> Any:
+        if traced_strides is None:
             return array
-        axes = zip(array.shape, array.stride(), self.strides, strict=True)
-        strides = [own if extent > 1 else traced for extent, own, traced in axes]
-        return array.as_strided(array.shape, strides).to(self.device)
+        if 1 in array.shape or not array.numel():
+            axes = zip(array.shape, array.stride(), traced_strides, strict=True)
+            array = array.as_strided(array.shape, [own if extent > 1 else traced for extent, own, traced in axes])
+        return array.to(self.device)
 
 
 def caller(
     target: Any, arguments: Any, layouts: Sequence[Tensor | None], must_copy: bool = False
 ) -> Callable[..., list[Any]]:
-    """`arguments` is a tree of args and kwargs, with an Argument in the place of each value that a run brings."""
+    """`arguments` is a tree of args and kwargs, with a TracedArgument in the place of each value that a run brings."""
     leaves, structure = pytree.tree_flatten(arguments)
     name = target.name() if isinstance(target, torch._ops.OpOverload) else ""
     is_asynchronous = "c10d" in name and "wait" not in name  # it would read the arena too late
 
-    def call(*arrays: Any) -> list[Any]:
-        given = (array.clone() if is_asynchronous else array for array in arrays)
+    numbers_in_leaves = [leaf.strides if isinstance(leaf, TracedArgument) else leaf for leaf in leaves]
+    planned = [each and (getattr(torch, each.dtype.long_name), each.shape, each.strides) for each in layouts]
+    at_sizes = evaluator((numbers_in_leaves, planned))
+
+    def call(numbers: Numbers, *arrays: Any) -> list[Any]:
+        given, (values, wanted) = (array.clone() if is_asynchronous else array for array in arrays), at_sizes(numbers)
+        pairs = zip(leaves, values, strict=True)
         args, kwargs = pytree.tree_unflatten(
-            [leaf.restore(next(given)) if isinstance(leaf, TracedArgument) else leaf for leaf in leaves], structure
+            [leaf.restore(next(given), own) if isinstance(leaf, TracedArgument) else own for leaf, own in pairs],
+            structure,
         )
         results = target(*args, **kwargs)
         results = results if isinstance(results, list | tuple) else [results]
-        return [_laid_out(result, layout, must_copy) for result, layout in zip(results, layouts, strict=False)]
+        return [_laid_out(result, layout, must_copy) for result, layout in zip(results, wanted, strict=False)]
 
     return call

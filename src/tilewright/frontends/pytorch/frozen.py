@@ -19,7 +19,7 @@ from tilewright.graph.views import Constant
 from tilewright.runtime.memory import Constants
 from tilewright.runtime.recent import Recent
 
-_REMEMBERED_MODULES, _REMEMBERED_PLANS = 64, 1024
+_REMEMBERED_MODULES, _REMEMBERED_FORMS, _REMEMBERED_SIZES = 64, 64, 256
 _MOST_CHANGES = 2
 _frozen: WeakValueDictionary[object, Constant] = WeakValueDictionary()
 forget_weights = _frozen.clear
@@ -42,7 +42,8 @@ class Weights:
     versions: list[int]
     counted: Sequence[int]  # the positions of those that have a version counter
     changes: Counter[int]
-    plans: Recent[Any] = field(default_factory=lambda: Recent(_REMEMBERED_PLANS))
+    plans: Recent[Any] = field(default_factory=lambda: Recent(_REMEMBERED_FORMS))
+    runs: Recent[Any] = field(default_factory=lambda: Recent(_REMEMBERED_SIZES))
 
 
 class FrozenWeights:

@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -16,9 +16,8 @@ from tilewright.frontends.pytorch.attention import ATTENTION, attend, hides_only
 from tilewright.frontends.pytorch.foreign import TracedArgument, caller, is_attention, is_plain, is_pure, may_alias
 from tilewright.frontends.pytorch.memory import host_tensor
 from tilewright.frontends.pytorch.precision import precisions
-from tilewright.frontends.pytorch.stretches import Stretch
+from tilewright.frontends.pytorch.symbols import Symbols
 from tilewright.frontends.pytorch.traced import (
-    Symbols,
     Untranslatable,
     constant_view,
     describe,
@@ -34,6 +33,7 @@ from tilewright.graph.nodes import Foreign, Graph
 from tilewright.graph.views import Constant, View
 from tilewright.ops.tensor import Tensor
 from tilewright.runtime.log import CHOICES, log
+from tilewright.sizes import Trace, is_open
 
 _MOST_FOLDED = 1 << 20  # elements of a constant that PyTorch works on while we plan
 UPDATED_ALIASES = "tilewright_updated_aliases"  # a key of a traced graph's `meta`
@@ -54,7 +54,7 @@ class TracedOutput:
 
     @property
     def is_whole(self) -> bool:
-        return len(self.layout.span) == self.view.buffer.nbytes
+        return self.layout.span_bytes == self.view.buffer.nbytes
 
 
 class Alias(NamedTuple):
@@ -74,10 +74,10 @@ class Imported(NamedTuple):
 
 
 class _Importer:
-    def __init__(self, module: Any, device: Any, precisions: Precisions) -> None:
+    def __init__(self, module: Any, device: Any, precisions: Precisions, sizes: Symbols) -> None:
         self.module, self.device, self.g = module, device, Builder(precisions)
         self.values: dict[Any, Any] = {}
-        self.sizes = Symbols()
+        self.sizes = sizes
         self.size, self.layout = self.sizes.size, self.sizes.layout
         self.storages: dict[int, tuple[int, int]] = {}  # the argument in each traced storage, and its offset
         self.opaque_arguments: set[int] = set()
@@ -89,15 +89,24 @@ class _Importer:
 
     def argument(self, node: Any, position: int, given: Any, frozen: Constant | None) -> Any:
         traced = node.meta.get("val")
-        if not isinstance(given, torch.Tensor | int | float) or differs(traced, given):
+        if isinstance(given, int | float):
+            return self.sizes.integer(traced, position, given) if type(given) is int else given
+        if not isinstance(given, torch.Tensor) or given.layout is not torch.strided:
             return self.opaque_argument(position)
-        self.sizes.bind(traced, given)
-        if not isinstance(given, torch.Tensor):
-            return given
+        if differs(traced, given):
+            self.sizes.hold_fixed(traced, position, given.dim())
+            return self.opaque_argument(position)
         if not is_ours(given, self.device):
+            self.sizes.tensor(
+                traced, position, Tensor(DType.u8, tuple(given.shape), given.stride()), given.storage_offset()
+            )
             return self.opaque_argument(position)
+        return self.tensor_argument(traced, position, describe(given), given.storage_offset(), frozen)
+
+    def tensor_argument(self, traced: Any, position: int, given: Tensor, offset: int, frozen: Constant | None) -> View:
+        layout = self.sizes.tensor(traced, position, given, offset)
         self.storages.setdefault(storage_of(traced), (position, self.size(traced.storage_offset())))
-        return self.g.input(str(position), describe(given), frozen)
+        return self.g.input(str(position), layout, frozen)
 
     def translate(self, node: Any) -> None:
         self.g.name = name_of(node)
@@ -138,7 +147,11 @@ class _Importer:
         translate, traced = OPERATORS.get(name), node.meta.get("val")
         outputs = results_of(node)
         # Constants belong to no device, so PyTorch's scalars on the host fold too.
-        device = None if all(each.is_constant for each in inputs if isinstance(each, View)) else self.device
+        device = (
+            None
+            if all(each.buffer.constant or each.buffer.sizes for each in inputs if isinstance(each, View))
+            else self.device
+        )
         has_opaque_input = any(isinstance(each, Opaque | torch.Tensor) for each in inputs)
         if not translate or has_opaque_input or not all(is_ours(each, device) for each in outputs):
             raise Declined
@@ -206,10 +219,11 @@ class _Importer:
         if must_copy := may_alias(node):
             layouts = [layout and Tensor.dense(layout.dtype, layout.shape) for layout in layouts]
         call = caller(function, arguments, layouts, must_copy)
-        is_known = all(view.is_constant and view.size <= _MOST_FOLDED for view in reads)
+        is_known = not is_open(pytree.tree_leaves(arguments), [(each.shape, each.strides) for each in layouts if each])
+        is_known &= all(view.is_constant and not view.is_open and view.size <= _MOST_FOLDED for view in reads)
         results: Sequence[View | Opaque | None]
         if is_known and is_pure(node.target) and all(layouts[index] for index in used):
-            folded = zip(layouts, call(*map(host_tensor, reads)), strict=True)
+            folded = zip(layouts, call((), *map(host_tensor, reads)), strict=True)
             results = [constant_view(self.g.name, value) if layout else None for layout, value in folded]
         else:
             name = str(node.target).removeprefix("tilewright.")
@@ -319,7 +333,7 @@ class _Importer:
 
 def _whole(module: Any, count: int, reason: str) -> Imported:
     log(CHOICES, f"a whole graph is left to PyTorch: {reason}")
-    importer = _Importer(module, None, Precisions())
+    importer = _Importer(module, None, Precisions(), Symbols(Trace(()), {}))
     reads = [importer.opaque_argument(position).view for position in range(count)]
     layouts = [None] * len(pytree.arg_tree_leaves(*module.graph.output_node().args))
     call = caller(module, ([TracedArgument(None, None)] * count, {}), layouts)
@@ -327,20 +341,20 @@ def _whole(module: Any, count: int, reason: str) -> Imported:
 
 
 def import_graph(
-    module: Any, parts: Iterable[Any], arguments: Sequence[Any], frozen: Mapping[int, Constant], device: Any
+    module: Any, arguments: Sequence[Any], frozen: Mapping[int, Constant], device: Any, sizes: Symbols | None = None
 ) -> Imported:
-    """`parts` are the module's nodes, or its `stretches`."""
+    """Without `sizes`, it is for those of the arguments alone."""
     if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
         return _whole(module, len(arguments), f"it runs on {device}")
-    importer = _Importer(module, device, precisions() if device.type == "cuda" else Precisions())
+    importer = _Importer(
+        module, device, precisions() if device.type == "cuda" else Precisions(), sizes or Symbols(Trace(()), {})
+    )
     try:
-        for position, part in enumerate(parts):
-            if isinstance(part, Stretch):
-                part.add(importer.g, importer.values, importer.translate)
-            elif part.op == "placeholder":
-                importer.values[part] = importer.argument(part, position, arguments[position], frozen.get(position))
-            elif part.op != "output":
-                importer.translate(part)
+        for position, node in enumerate(module.graph.nodes):
+            if node.op == "placeholder":
+                importer.values[node] = importer.argument(node, position, arguments[position], frozen.get(position))
+            elif node.op != "output":
+                importer.translate(node)
         return importer.imported(importer.results(module.graph.output_node().args[0]))
     except Untranslatable as reason:
         return _whole(module, len(arguments), str(reason))

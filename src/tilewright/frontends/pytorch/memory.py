@@ -33,6 +33,11 @@ class TorchMemory(Memory):
             memory = torch.empty(nbytes, dtype=torch.uint8, device=self.native)
         return Allocation(memory, memory.data_ptr(), memory.nbytes)
 
+    def take_back(self, arena: Allocation) -> None:
+        """A GPU's allocator itself reuses memory, in stream order."""
+        if self.device == HOST:
+            super().take_back(arena)
+
     def upload(self, elements: NDArray[Any]) -> Allocation:
         memory = torch.from_numpy(np.require(elements, requirements="W").view(np.uint8)).to(self.native)
         return Allocation(memory, memory.data_ptr(), memory.nbytes)

@@ -1,4 +1,4 @@
-"""Reading what PyTorch traced: its tensors, its symbolic sizes, and its nodes' results and names."""
+"""Reading what PyTorch traced: its tensors, and its nodes' results and names."""
 
 from functools import lru_cache
 from typing import Any
@@ -11,7 +11,7 @@ from tilewright.graph.views import Constant, View
 from tilewright.ops.tensor import Tensor
 from tilewright.runtime.arrays import library_of
 
-_DTYPES = {getattr(torch, dtype.long_name): dtype for dtype in DType}
+DTYPES = {getattr(torch, dtype.long_name): dtype for dtype in DType}
 
 
 class Untranslatable(Exception):
@@ -23,8 +23,8 @@ def known(tensor: Any) -> Constant:
     tensor = tensor.detach()  # which keeps its memory, whatever becomes of the parameter
 
     def load() -> Any:
-        elements = tensor.as_strided([len(describe(tensor).span) // tensor.itemsize], [1]).cpu()
-        return elements.view(torch.uint8).numpy().view(_DTYPES[tensor.dtype].numpy)
+        elements = tensor.as_strided([describe(tensor).span_bytes // tensor.itemsize], [1]).cpu()
+        return elements.view(torch.uint8).numpy().view(DTYPES[tensor.dtype].numpy)
 
     return Constant(load=load)
 
@@ -32,26 +32,11 @@ def known(tensor: Any) -> Constant:
 def is_ours(value: Any, device: Any = None) -> bool:
     return (
         isinstance(value, torch.Tensor)
-        and value.dtype in _DTYPES
+        and value.dtype in DTYPES
         and value.layout is torch.strided
         and device in (None, value.device)
         and not value.is_neg()  # whose memory holds the opposite of its values
     )
-
-
-@lru_cache(256)
-def _result_type(*kinds: tuple[DType, int] | type) -> DType:
-    examples = (
-        kind(1) if isinstance(kind, type) else torch.empty([1] * kind[1], dtype=getattr(torch, kind[0].long_name))
-        for kind in kinds
-    )
-    return _DTYPES[torch.result_type(*examples)]
-
-
-def common_type(*operands: View | float) -> DType:
-    """The type in which PyTorch compares two operands."""
-    kinds: list[Any] = [(x.dtype, min(x.rank, 1)) if isinstance(x, View) else type(x) for x in operands]
-    return _result_type(*kinds)
 
 
 def describe(tensor: Any) -> Tensor:
@@ -100,37 +85,6 @@ def name_of(node: Any) -> str:
     """The path of the innermost module, if there is one, and the node's own name."""
     path = next(reversed(node.meta.get("nn_module_stack", {}).values()), [""])[0]
     return ".".join([*_module_path(path), node.name])
-
-
-class Symbols:
-    """The values of a graph's symbols in one call, and of the expressions in them that were met so far."""
-
-    def __init__(self) -> None:
-        self.sizes: dict[Any, int] = {}
-
-    def bind(self, traced: Any, given: Any) -> None:
-        if isinstance(traced, torch.SymInt):
-            self.sizes[traced.node.expr] = given
-        elif isinstance(given, torch.Tensor) and given.layout is torch.strided:
-            symbols, sizes = ((*each.shape, *each.stride(), each.storage_offset()) for each in (traced, given))
-            for symbol, size in zip(symbols, sizes, strict=True):
-                self.bind(symbol, size)
-
-    def size(self, traced: Any) -> int:
-        if isinstance(traced, int):
-            return traced
-        expr = traced.node.expr
-        if expr not in self.sizes:
-            try:
-                self.sizes[expr] = int(expr.xreplace(self.sizes))
-            except TypeError:
-                raise Untranslatable("a size depends on the data") from None
-        return self.sizes[expr]
-
-    def layout(self, traced: Any) -> Tensor:
-        return Tensor(
-            _DTYPES[traced.dtype], tuple(map(self.size, traced.shape)), tuple(map(self.size, traced.stride()))
-        )
 
 
 def storage_of(traced: Any) -> int:

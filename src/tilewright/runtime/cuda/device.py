@@ -4,6 +4,7 @@ import ctypes
 import weakref
 from collections.abc import Callable
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from tilewright.errors import DeviceError
 from tilewright.runtime.cuda import driver
 from tilewright.runtime.cuda.driver import check
+from tilewright.runtime.replay import capturing
 from tilewright.runtime.timing import Stopwatch
 
 
@@ -37,18 +39,18 @@ class DeviceBuffer:
     def __cuda_array_interface__(self) -> dict[str, Any]:
         return {"version": 2, "shape": (self.nbytes,), "typestr": "|u1", "data": (self.address, False)}
 
-    def write(self, memory: NDArray[Any]) -> None:
+    def write(self, memory: NDArray[Any], offset: int = 0) -> None:
         with driver.current(self.device) as cuda:
-            check(cuda.cuMemcpyHtoD(self.address, memory.ctypes.data, memory.nbytes))
+            check(cuda.cuMemcpyHtoD(self.address + offset, memory.ctypes.data, memory.nbytes))
 
     def fill(self, byte: int) -> None:
         with driver.current(self.device) as cuda:
             check(cuda.cuMemsetD8(self.address, byte, self.nbytes))
 
-    def read(self, memory: NDArray[np.uint8] | None = None) -> NDArray[np.uint8]:
+    def read(self, memory: NDArray[np.uint8] | None = None, offset: int = 0) -> NDArray[np.uint8]:
         memory = np.empty(self.nbytes, np.uint8) if memory is None else memory
         with driver.current(self.device) as cuda:
-            check(cuda.cuMemcpyDtoH(memory.ctypes.data, self.address, self.nbytes))
+            check(cuda.cuMemcpyDtoH(memory.ctypes.data, self.address + offset, memory.nbytes))
         return memory
 
 
@@ -111,6 +113,26 @@ class CudaGraph:
             return float(milliseconds) / 1e3 / calls
 
         return measure
+
+
+def time_launches(enqueue: Callable[[int, Callable[[], None]], object], stream: int, device: int) -> list[float]:
+    """The seconds between the marks that `enqueue` sets. They replay as one graph, so the host never holds them up."""
+    side, events = capture_stream(device), []
+    with driver.current(device) as cuda:
+
+        def mark() -> None:
+            events.append(check(cuda.cuEventCreate(0)))
+            external = cuda.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
+            check(cuda.cuEventRecordWithFlags(events[-1], side.native, int(external)))
+
+        with capturing:
+            graph = CudaGraph(side, lambda: (mark(), enqueue(side.handle, mark)))  # type: ignore[func-returns-value]
+        graph.replay(stream)
+        check(cuda.cuStreamSynchronize(stream))
+        seconds = [check(cuda.cuEventElapsedTime(*pair)) / 1e3 for pair in pairwise(events)]
+        for event in events:
+            check(cuda.cuEventDestroy(event))
+    return seconds
 
 
 def synchronize(device: int) -> None:

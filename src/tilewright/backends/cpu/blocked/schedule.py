@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from math import prod
 from typing import TypeVar
 
 from tilewright.backends.cpu.arguments import Form
@@ -22,6 +23,7 @@ from tilewright.ops.tensor import ceil_div, round_up
 from tilewright.planning.assignment import Assignment, in_runs
 from tilewright.planning.padding import row_starts, spread_pitch
 from tilewright.planning.schedule import require
+from tilewright.sizes import example
 from tilewright.tile.parts import Group, Tile
 
 _PASSES_TO_INTERLEAVE = 8
@@ -38,7 +40,8 @@ class BlockedSchedule(CpuSchedule[P, Blocks]):
         require(panel % c.nr == 0, f"nr={c.nr} must divide the {panel} columns of the prepacked panels")
         self.require_registers((c.mr + 1) * (c.nr // lanes) + 1)
         require(c.nc % c.nr == 0, f"nc={c.nc} must be a multiple of nr={c.nr}")
-        scratch = self.sizes.sums_offset * self.dtype.itemsize + self.accumulators.nbytes
+        scratch = self.sizes.sums_offset * self.dtype.itemsize
+        scratch += prod(self.waiting_microtiles) * c.mr * c.nr * self.dtype.itemsize
         require(scratch <= SCRATCH_BYTES, f"the blocks take {scratch:,} bytes a thread, of {SCRATCH_BYTES:,}")
 
     @property
@@ -95,11 +98,15 @@ class BlockedSchedule(CpuSchedule[P, Blocks]):
         layout = Layout(((c.nr, c.nc // c.nr if is_copied else 1), depth), ((1, c.nr * depth), c.nr))
         return Tile("b", "L2", self.factors, layout)
 
+    @property
+    def waiting_microtiles(self) -> tuple[int, int]:
+        """One, or all of the block's if their sums must wait for another depth."""
+        c = self.choices
+        return (ceil_div(c.mc, c.mr), c.nc // c.nr) if self.extents[3] > self.kc else (1, 1)
+
     @cached_property
     def accumulators(self) -> Tile:
-        """One microtile, or all of the block's if they must wait for another depth."""
-        c = self.choices
-        down, across = (ceil_div(c.mc, c.mr), c.nc // c.nr) if self.extents[3] > self.kc else (1, 1)
+        c, (down, across) = self.choices, self.waiting_microtiles
         layout = Layout(((c.mr, down), (c.nr, across)), ((c.nr, c.mr * c.nc), (1, c.mr * c.nr)))
         return Tile("accumulators", "L3" if down * across > 1 else "L1", self.dtype, layout)
 
@@ -218,7 +225,7 @@ class MatmulSchedule(SwappableSchedule[MatmulChoices], BlockedSchedule[Matmul, M
     @property
     def crowding(self) -> float:
         pitch = self.a_block.shape[1] if self.pack_a else self.operands[0].tensor.strides[2]
-        return row_starts(self.choices.mr, pitch * self.factors.itemsize, self.machine.l1).crowding
+        return row_starts(self.choices.mr, example(pitch) * self.factors.itemsize, self.machine.l1).crowding
 
     @cached_property
     def launches(self) -> list[Job]:

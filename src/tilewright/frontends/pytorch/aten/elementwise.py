@@ -6,8 +6,7 @@ from math import inf
 from typing import Any
 
 from tilewright.dtypes import FLOATS, DType
-from tilewright.frontends.pytorch.aten.table import AtenCall, operator, require
-from tilewright.frontends.pytorch.traced import common_type
+from tilewright.frontends.pytorch.aten.table import AtenCall, common_type, operator, require
 from tilewright.graph import operators
 from tilewright.graph.builder import Operand, full
 from tilewright.graph.checks import NonZero

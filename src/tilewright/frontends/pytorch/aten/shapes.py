@@ -14,6 +14,7 @@ from tilewright.graph.builder import full
 from tilewright.graph.constants import constant
 from tilewright.graph.views import Sizes, View
 from tilewright.ops.tensor import ceil_div
+from tilewright.sizes import is_open
 
 
 @operator("alias clone detach lift_fresh_copy _to_copy prims::convert_element_type")
@@ -64,13 +65,13 @@ def _select(c: AtenCall, x: View, dim: int, index: int) -> View:
 @operator("flip")
 def _flip(c: AtenCall, x: View, dims: Sizes) -> View:
     for dim in dims if x.rank else ():
-        x = x.slice(dim, None, None, -1)
+        x = x.flip(dim)
     return x
 
 
 @operator("split.Tensor split_with_sizes")
 def _split(c: AtenCall, x: View, sizes: int | Sizes, dim: int = 0) -> list[View]:
-    sizes = [sizes] * max(1, ceil_div(x.shape[dim], max(sizes, 1))) if isinstance(sizes, int) else sizes
+    sizes = [sizes] * max(1, ceil_div(x.shape[dim], max(sizes, 1))) if not isinstance(sizes, Sequence) else sizes
     return [x.slice(dim, start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 
@@ -84,8 +85,8 @@ def _slice_scatter(
     c: AtenCall, x: View, part: View, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> View:
     require(step == 1 and part.size)
-    replaced = range(x.shape[dim])[start:end]
-    return c.g.concat([x.slice(dim, 0, replaced.start), part, x.slice(dim, replaced.stop, None)], dim, c.dtype)
+    before = x.slice(dim, 0, start or 0)
+    return c.g.concat([before, part, x.slice(dim, before.shape[dim] + part.shape[dim], None)], dim, c.dtype)
 
 
 @operator("select_scatter")
@@ -120,9 +121,14 @@ operator("full full_like new_full scalar_tensor fill.Scalar")(lambda c, *args, *
 
 @operator("arange arange.start arange.start_step")
 def _arange(c: AtenCall, *bounds: float, **storage: Any) -> View:
-    require(c.dtype in FLOATS or all(isinstance(bound, int) for bound in bounds))
+    is_whole = not any(isinstance(bound, float) for bound in bounds)
+    require(c.dtype in FLOATS or is_whole)
     start, step = bounds[0] if bounds[1:] else 0, bounds[2] if bounds[2:] else 1
-    return constant((start + step * np.arange(c.shape[0])).astype(c.dtype.numpy))
+    if is_open(start, step, c.shape) and start % 1 == 0 and step % 1 == 0:
+        first, gap = (int(bound) if isinstance(bound, float) else bound for bound in (start, step))
+        return operators.progression(c.g, first, gap, c.shape[0], c.dtype)
+    start, step = (int(bound) if is_open(bound) else bound for bound in (start, step))
+    return constant((start + step * np.arange(int(c.shape[0]))).astype(c.dtype.numpy))
 
 
 def _checked(c: AtenCall, index: View, x: View, axis: int) -> View:

@@ -1,10 +1,11 @@
 """The table of translations, and what each is given. One may decline, and PyTorch then runs the operator."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tilewright.dtypes import FLOATS, DType, accumulator
+from tilewright.dtypes import FLOATS, DType, accumulator, parse_dtype, promote
 from tilewright.graph.builder import Builder, Operand
 from tilewright.graph.operators import map_as
 from tilewright.graph.views import View
@@ -47,6 +48,29 @@ class AtenCall:
         scalar = accumulator(self.dtype) if self.dtype in FLOATS else self.dtype
         types = [self.dtype if isinstance(x, View) and x.rank else scalar for x in operands]
         return map_as(self.g, function, operands, types, self.dtype)
+
+
+def _category(dtype: DType) -> int:
+    return 2 if dtype in FLOATS else int(dtype is not DType.bool)
+
+
+def _typed(x: Operand) -> tuple[DType, int]:
+    """Its type, and its priority: tensors with axes have the highest, and numbers the lowest."""
+    if isinstance(x, View):
+        return x.dtype, 2 if x.rank else 1
+    if isinstance(x, float):
+        return parse_dtype(torch.get_default_dtype()) if (torch := sys.modules.get("torch")) else DType.f32, 0
+    return DType.bool if isinstance(x, bool) else DType.i64, 0
+
+
+def common_type(x: Operand, y: Operand) -> DType:
+    """The type in which PyTorch compares two operands. i32 stands in for the int16 of u8 with i8."""
+    (first, own), (second, other) = sorted(map(_typed, (x, y)), key=lambda typed: (_category(typed[0]), typed[1]))
+    if _category(first) != _category(second) or own != other or first is second:
+        return second
+    if first in FLOATS:
+        return promote(first, second)
+    return DType.i32 if first.itemsize == second.itemsize else max(first, second, key=lambda dtype: dtype.itemsize)
 
 
 def operator(names: str) -> Callable[[F], F]:

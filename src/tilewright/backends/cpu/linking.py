@@ -1,0 +1,82 @@
+"""From commands to something to call. It needs none of the planners, so a saved model loads without them."""
+
+import os
+import struct
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from msgspec import msgpack
+
+from tilewright.backends.cpu import jit, pool
+from tilewright.backends.cpu.arguments import TASK_SYMBOL
+from tilewright.hardware.host import host_cpu
+from tilewright.hardware.machine import Cpu
+from tilewright.ops.tensor import round_up
+from tilewright.planning.schedule import Command, Kernel
+from tilewright.runtime import cache
+
+LINE_BYTES = 64  # the workspace is used from its first whole cache line on
+_SOURCES_A_PROCESS = 6  # starting one takes as long as compiling two or three
+
+
+def _bound(task: int, form: tuple[Any, ...], numbers: tuple[Any, ...]) -> Kernel:
+    (_, slots, count), (terms, offsets, words) = form, numbers
+    run, pack = pool.runner(pool.Terms(task, *terms)), struct.Struct(f"{len(slots)}Q{count}d").pack
+    fixed, places = struct.pack(f"{len(words)}q", *words), list(zip(slots, offsets, strict=True))
+    if not any(offsets) and slots == tuple(range(len(slots))):
+        return lambda addresses, scalars, _: run(pack(*addresses[: len(places)], *scalars[:count]) + fixed)
+    return lambda addresses, scalars, _: run(pack(*[addresses[s] + at for s, at in places], *scalars[:count]) + fixed)
+
+
+def link(commands: Sequence[Command], device: int) -> Callable[[Sequence[Any]], Kernel]:
+    """What makes a kernel from a value for each command's `numbers`."""
+    tasks = [(jit.address_of(TASK_SYMBOL, command.source), command.form) for command in commands]
+
+    def bind(numbers: Sequence[Any]) -> Kernel:
+        kernels = [_bound(*task, own) for task, own in zip(tasks, numbers, strict=True)]
+        if len(kernels) == 1:  # the workspace only carries data from one launch to another
+            return kernels[0]
+
+        def run(addresses: tuple[int, ...], scalars: tuple[float, ...], stream: int) -> None:
+            addresses = (*addresses, round_up(addresses[commands[0].form[0]], LINE_BYTES))
+            for each in kernels:
+                each(addresses, scalars, stream)
+
+        return run
+
+    return bind
+
+
+def _in_a_process(sources: Sequence[str]) -> None:
+    """llvmlite lets one thread into LLVM at a time. What a process fails to bring is compiled here afterwards."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-m", __name__]
+    done = subprocess.run(command, input=msgpack.encode(sources), capture_output=True, env=environment, check=False)
+    if done.returncode == 0:
+        cache.provide(msgpack.decode(done.stdout))
+
+
+def compile_all(sources: Sequence[str], machine: Cpu, advance: Callable[[int], object]) -> dict[str, bytes]:
+    """The binaries that these need, by their keys in the cache."""
+    target, cores = jit.target(), host_cpu().cores
+    missing = [source for source in sources if cache.find(source, target) is None]
+    advance(len(sources) - len(missing))
+    count = len(missing) // _SOURCES_A_PROCESS
+    if min(count, cores) > 1 and sys.executable:
+        batches = [missing[first::count] for first in range(count)]
+        with ThreadPoolExecutor(cores) as threads:
+            for batch, _ in zip(batches, threads.map(_in_a_process, batches), strict=True):
+                advance(len(batch))
+    else:
+        for source in missing:
+            jit.binary(source)
+            advance(1)
+    return {cache.key_of(source, target): jit.binary(source) for source in (*sources, pool.source())}
+
+
+if __name__ == "__main__":
+    _sources = msgpack.decode(sys.stdin.buffer.read())
+    sys.stdout.buffer.write(msgpack.encode({cache.key_of(each, jit.target()): jit.binary(each) for each in _sources}))

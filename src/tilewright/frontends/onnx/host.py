@@ -1,0 +1,73 @@
+"""Our own operators for the host: those whose results' sizes or places depend on the data, and recurrent layers."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.errors import InputError
+from tilewright.frontends.onnx.recurrent import Recurrence
+from tilewright.graph.checks import Bounds
+
+_COMBINATIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def _non_zero(x: NDArray[Any]) -> list[NDArray[Any]]:
+    return [np.array(np.nonzero(np.atleast_1d(x)), np.int64)]
+
+
+def _top_k(
+    x: NDArray[Any], count: Any = None, axis: int = -1, largest: int = 1, sorted: int = 1, k: int = 0
+) -> list[NDArray[Any]]:
+    """Of equal values, the first comes first."""
+    k, rows = k if count is None else int(count.item()), np.moveaxis(x, axis, -1)
+    if not 0 <= k <= rows.shape[-1]:
+        raise InputError(f"k={k} must be from 0 to the {rows.shape[-1]} elements of the axis")
+    keys = rows if not largest else -rows if rows.dtype.kind == "f" else ~rows
+    candidates = np.broadcast_to(np.arange(rows.shape[-1]), rows.shape)
+    if 0 < 4 * k < rows.shape[-1]:  # sorting is needed only of those that could be chosen
+        is_out = keys > np.partition(keys, k - 1)[..., k - 1 : k]
+        candidates = np.argsort(is_out, kind="stable")[
+            ..., : rows.shape[-1] - is_out.sum(-1).min(initial=rows.shape[-1])
+        ]
+    order = np.argsort(np.take_along_axis(keys, candidates, -1), kind="stable")[..., :k]
+    chosen = np.take_along_axis(candidates, order, -1).reshape(*rows.shape[:-1], k)
+    return [np.moveaxis(each, -1, axis) for each in (np.take_along_axis(rows, chosen, -1), chosen)]
+
+
+def _scattered(x: NDArray[Any], indices: list[NDArray[Any]], updates: NDArray[Any], reduction: str) -> NDArray[Any]:
+    for index, extent in zip(indices, x.shape, strict=False):
+        for bad in index[(index < -extent) | (index >= extent)][:1]:
+            raise Bounds(extent, from_end=True).error(bad)
+    result = x.copy()
+    if reduction == "none":
+        result[tuple(indices)] = updates
+    else:
+        _COMBINATIONS[reduction].at(result, tuple(indices), updates)
+    return result
+
+
+def _scatter_nd(x: Any, indices: Any, updates: Any, reduction: str = "none") -> list[NDArray[Any]]:
+    return [_scattered(x, [indices[..., axis] for axis in range(indices.shape[-1])], updates, reduction)]
+
+
+def _scatter_elements(x: Any, indices: Any, updates: Any, axis: int = 0, reduction: str = "none") -> list[NDArray[Any]]:
+    places = list(np.indices(indices.shape, sparse=True))
+    places[axis] = indices
+    return [_scattered(x, places, updates, reduction)]
+
+
+def _stateless(function: Callable[..., list[NDArray[Any]]], constants: Any, **attributes: Any) -> Any:
+    return partial(function, **attributes)
+
+
+# Each takes which of a node's inputs are constants, and its attributes. It gives what runs the node on arrays.
+HOST_OPERATORS: dict[str, Callable[..., Callable[..., list[NDArray[Any]]]]] = {
+    "NonZero": partial(_stateless, _non_zero),
+    "TopK": partial(_stateless, _top_k),
+    "ScatterND": partial(_stateless, _scatter_nd),
+    "ScatterElements": partial(_stateless, _scatter_elements),
+    **{name: partial(Recurrence, name) for name in ("LSTM", "GRU", "RNN")},
+}

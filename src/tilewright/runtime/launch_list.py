@@ -1,0 +1,133 @@
+"""A graph as data to run: the kernel of each launch, and where its arguments lie. Any number in it may be open."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilewright.graph.checks import Check
+from tilewright.graph.nodes import ContractionNode, Foreign, Map
+from tilewright.graph.program import GraphLayout, weights_of
+from tilewright.graph.views import Buffer, View
+from tilewright.planning.schedule import Command
+from tilewright.sizes import OPENING, Trace
+
+Place = tuple[int, int]  # the slot of a block, and the bytes past its address
+
+
+class Call(NamedTuple):
+    """`action` numbers one of the distinct ops, unless it is foreign.
+
+    A foreign node's results go into the slots `results`. The slots `spent` are needed no more after this call.
+    """
+
+    name: str
+    action: int | Foreign
+    places: tuple[Place, ...]
+    results: tuple[int, ...] = ()
+    spent: Sequence[int] = ()
+
+
+class Stored(NamedTuple):
+    """A constant buffer whole or, with `groups`, a view of it prepacked."""
+
+    view: View
+    groups: int = 0
+
+
+class Fault(NamedTuple):
+    name: str
+    check: Check
+
+
+class Variant(NamedTuple):
+    """How one op runs over some of the sizes."""
+
+    commands: tuple[Command, ...]
+    workspace_bytes: int
+
+
+@dataclass(frozen=True)
+class LaunchList:
+    """The slots are the graph's inputs, its results, the arena, the workspace, the `faults` and the `blocks`.
+
+    A block that is None is allocated by a foreign node.
+    """
+
+    calls: Sequence[Call]
+    ops: int
+    faults: Sequence[Fault]
+    blocks: Sequence[Stored | None]
+    arena_bytes: int
+
+
+def results_of(layout: GraphLayout) -> list[Buffer]:
+    return list(dict.fromkeys(view.buffer for view in layout.graph.outputs.values()))
+
+
+def _kind(node: Map | ContractionNode) -> tuple[object, ...]:
+    """Equal for nodes that are the same op."""
+    _, *fields = vars(node.remapped(lambda view: view.tensor)).values()  # type: ignore[arg-type, return-value]
+    return *fields, weights_of(node) is None
+
+
+class Lowering:
+    """The launch list of a layout, and a node for each of its distinct ops."""
+
+    def __init__(self, layout: GraphLayout) -> None:
+        self.layout, graph = layout, layout.graph
+        given, faults = [*(view.buffer for view in graph.inputs.values()), *results_of(layout)], graph.faults
+        self._workspace = (len(given) + 1, 0)
+        self._places: dict[Buffer, Place] = {buffer: (slot, 0) for slot, buffer in enumerate(given)}
+        self._places |= {buffer: (len(given), offset) for buffer, offset in layout.arena.offsets.items()}
+        self._places |= {buffer: (slot, 0) for slot, buffer in enumerate(faults, len(given) + 2)}
+        self._first_block = len(given) + 2 + len(faults)
+        self._blocks: list[Stored | None] = []
+        self._kinds: dict[tuple[object, ...], int] = {}
+        self.nodes: list[Map | ContractionNode] = []
+
+        users, spent, calls = graph.users(), defaultdict[int, list[int]](list), []
+        for position, node in enumerate(graph.nodes):
+            if not isinstance(node, Foreign):
+                calls.append(Call(node.name, self._op(node), self._arguments(node), (), spent[position]))
+                continue
+            results = tuple(self._start(view.buffer)[0] for view in node.writes)
+            for view, slot in zip(node.writes, results, strict=True):
+                if slot >= self._first_block:
+                    spent[users[view.buffer][-1]].append(slot)
+            places = tuple(self._start(view.buffer) for view in node.reads)
+            calls.append(Call(node.name, node, places, results, spent[position]))
+        checks = [Fault(buffer.name, buffer.fault) for buffer in faults if buffer.fault]
+        self.launches = LaunchList(calls, len(self.nodes), checks, self._blocks, layout.arena.nbytes)
+
+    def _op(self, node: Map | ContractionNode) -> int:
+        if (number := self._kinds.setdefault(_kind(node), len(self.nodes))) == len(self.nodes):
+            self.nodes.append(node)
+        return number
+
+    def _keep(self, block: Stored | None) -> Place:
+        self._blocks.append(block)
+        return self._first_block + len(self._blocks) - 1, 0
+
+    def _start(self, buffer: Buffer) -> Place:
+        if buffer not in self._places:
+            self._places[buffer] = self._keep(Stored(View(buffer, (), ())) if buffer.constant else None)
+        return self._places[buffer]
+
+    def _place(self, view: View) -> Place:
+        slot, offset = self._start(view.buffer)
+        return slot, offset + view.offset * view.dtype.itemsize
+
+    def _arguments(self, node: Map | ContractionNode) -> tuple[Place, ...]:
+        if isinstance(node, ContractionNode) and (weights := weights_of(node)):
+            a, _, *others = node.arguments
+            packed = self._keep(Stored(weights, node.groups))
+            return self._place(a), packed, *map(self._place, others), self._workspace
+        return *map(self._place, node.arguments), self._workspace
+
+    def variant(self, op: int, trace: Trace) -> Variant:
+        schedule = self.layout.schedule(self.nodes[op], trace)
+        commands = tuple(schedule.commands())
+        if any(OPENING in command.source for command in commands):
+            raise TypeError("a size is a literal in the kernel")
+        return Variant(commands, schedule.workspace_bytes)
