@@ -76,8 +76,13 @@ class Program:
         stored = {"dense": shape, "offset": [sum(shape[:1]) + 3, *shape[1:]], "transposed": shape[::-1]}[layout]
         return draw(rng, stored, dtype in FLOATS), getattr(torch, dtype), layout
 
-    def inputs(self):
+    def inputs(self, growth=0):
+        """Each axis of several elements is longer by `growth`."""
+
         def made(values, dtype, layout):
+            for axis, extent in enumerate(np.shape(values)):
+                is_single = extent == 1 + 3 * (layout == "offset" and axis == 0)
+                values = np.take(values, range(extent + growth * (not is_single)), axis, mode="wrap")
             x = torch.tensor(values).to(dtype).to(self.device)
             return x[3:] if layout == "offset" else x.permute(*range(x.dim())[::-1]) if layout == "transposed" else x
 
@@ -113,7 +118,7 @@ class Program:
         read = [name for key, name in zip("abc", (a, b, c), strict=True) if f"{{{key}}}" in template]
         if kind is INTEGRAL and self.is_undefined(template, read, line):
             return
-        if kind is MUTATIONS and 0 in self.values[a].stride():
+        if kind is MUTATIONS and (0 in self.values[a].stride() or ("copy_" in line and self.overflows(b, a))):
             return
         try:
             result = eval(line, {"torch": torch}, self.values)
@@ -137,17 +142,33 @@ class Program:
         divisor = self.values[read[-1]] if "{b}" in template else torch.tensor(int(line.split()[-1]))
         return any(bool(((x == 0) | (x == -1)).any()) for x in (divisor, divisor.to(self.values[read[0]].dtype)))
 
+    def overflows(self, source, target):
+        """C++ leaves a real that an integer cannot hold undefined, and eager mode's answer differs between devices."""
+        source, target = self.values[source], self.values[target]
+        if not source.is_floating_point() or target.is_floating_point() or target.dtype is torch.bool:
+            return False
+        limits = torch.iinfo(target.dtype)
+        return not ((source.double() >= limits.min) & (source.double() < limits.max)).all()
+
+    def takes(self, growth):
+        """Other sizes bring other divisors, which could be undefined."""
+        try:
+            is_safe = not any(word in self.source for word in ("//", "%", "fmod", "div", "copy_"))
+            return is_safe and bool(self.function()(*self.inputs(growth)))
+        except (RuntimeError, IndexError, ValueError):
+            return False
+
     def function(self):
         scope = {"torch": torch}
         exec(self.source, scope)
         return scope["program"]
 
 
-def compare(program, run):
+def compare(program, run, growth):
     """The results and the inputs afterwards, and then what a write to each of them does to the others."""
     sides = []
     for function in (run, program.function()):
-        inputs = program.inputs()
+        inputs = program.inputs(growth)
         sides.append([*function(*inputs), *inputs])
     accuracies = [program.accuracy(name) for name in program.results + program.names]
 
@@ -173,7 +194,9 @@ def check(seed, device):
 
     def compare_under(compiler):
         torch._dynamo.reset()
-        compare(program, torch.compile(program.function(), backend=compiler, dynamic=seed % 4 == 3))
+        run = torch.compile(program.function(), backend=compiler, dynamic=(is_dynamic := seed % 4 == 3))
+        for growth in [0, *filter(program.takes, (1, 14) if is_dynamic else ())]:
+            compare(program, run, growth)
 
     try:
         compare_under(backend)

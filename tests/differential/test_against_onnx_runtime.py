@@ -236,7 +236,7 @@ class Graph:
     def cases(self):
         """Inputs and all values: those that it grew with, and then others of new sizes that it happens to take."""
         yield self.values
-        for _ in range(2):
+        for _ in range(3):
             values = self.constants | self.feeds()
             try:
                 for node in self.nodes:

@@ -67,6 +67,24 @@ for attempt in range(12):
     assert done.returncode == 0, done.stderr
 
 
+def test_a_child_forked_during_an_import_makes_it_again(tmp_path):
+    (tmp_path / "slow.py").write_text("import __main__ as main\nmain.inside.set()\nmain.forked.wait()\nwhole = True")
+    script = f"""
+import faulthandler, os, sys, threading, tilewright
+sys.path.append({str(tmp_path)!r})
+inside, forked = threading.Event(), threading.Event()
+threading.Thread(target=__import__, args=["slow"]).start()
+inside.wait()
+child = os.fork()
+forked.set()
+faulthandler.dump_traceback_later(20, exit=True)
+from slow import whole
+assert not child or os.waitpid(child, 0)[1] == 0
+"""
+    done = run_python("-c", script)
+    assert done.returncode == 0, done.stderr
+
+
 def test_the_default_machine_passes_over_a_gpu_that_is_too_old(monkeypatch):
     monkeypatch.setattr(driver, "is_available", lambda: True)
     monkeypatch.setattr(driver, "detect", lambda _: replace(load_machine("l4"), name="Tesla T4", capability=75))

@@ -116,7 +116,7 @@ class ForkSafeLock:
 
 
 _locks: WeakSet[ForkSafeLock] = WeakSet()
-# A fork waits for whoever holds these. A child would inherit a module's lock or LLVM's, held for good.
+# A fork waits for whoever holds these. A child would inherit a compiler half loaded, or LLVM's lock held for good.
 importing, compiling = ForkSafeLock(), ForkSafeLock()
 
 
@@ -130,5 +130,14 @@ def _free_locks() -> None:
         each.lock = threading.RLock()
 
 
+def _forget_unfinished_imports() -> None:
+    """Any function's own import may be under way in a thread that the child lacks. The child starts it afresh."""
+    locks = sys.modules["_frozen_importlib"]._module_locks
+    for name, reference in list(locks.items()):
+        if (lock := reference()) and lock.owner not in (None, threading.get_ident()):
+            del locks[name]
+            sys.modules.pop(name, None)
+
+
 around_fork(before=compiling.__enter__, parent=compiling.__exit__, child=_free_locks)
-around_fork(before=importing.__enter__, parent=importing.__exit__, child=lambda: None)
+around_fork(before=importing.__enter__, parent=importing.__exit__, child=_forget_unfinished_imports)
