@@ -112,3 +112,10 @@ def test_a_bad_shape_names_its_line(tmp_path):
 
 def test_scientific_notation_that_shows_every_digit(tmp_path):
     assert listed(tmp_path, "m,n,k\n1E+00,6.4E+01,2.048E+03\n") == ["1x64x2048"]
+
+
+def test_drawn_rows_follow_their_seed_and_spread_over_m():
+    rows = workloads_of("drawn", seed=5, rows=400)
+    assert rows[:100] == workloads_of("drawn", seed=5) != workloads_of("drawn", seed=6)
+    heights = sorted(int(row.partition("x")[0]) for row in rows)
+    assert heights[0] == 1 and 64 < heights[200] < 256 and 8192 < heights[-1] <= 16384

@@ -23,6 +23,8 @@ from tilewright.runtime.simulated import SimulatedSchedule
 from tilewright.runtime.timing import Stopwatch, host_stopwatch, interleaved_medians
 
 OURS = "Tilewright"
+_BETWEEN, _MIXED = "the kernel between", "mixed "
+_SMALL_KERNEL_SECONDS = 1e-6
 PAUSE_SECONDS = 0.15  # OpenBLAS and OpenMP threads spin for about 0.1 s after a call
 
 
@@ -33,15 +35,24 @@ class Outcome:
     predicted_seconds: float
     error: float
     seconds: Mapping[str, float]
+    mixed_seconds: Mapping[str, float]  # with another library's kernel between the calls, less that kernel's time
 
     @property
     def ratio(self) -> float | None:
-        """The fastest peer's time over ours."""
-        theirs = [seconds for name, seconds in self.seconds.items() if name != OURS]
-        return min(theirs) / self.seconds[OURS] if theirs else None
+        return _ratio(self.seconds)
+
+    @property
+    def mixed_ratio(self) -> float | None:
+        return _ratio(self.mixed_seconds)
 
     def record(self) -> dict[str, object]:
-        return {**vars(self), "ratio": self.ratio}
+        return {**vars(self), "ratio": self.ratio, "mixed_ratio": self.mixed_ratio}
+
+
+def _ratio(seconds: Mapping[str, float]) -> float | None:
+    """The fastest peer's time over ours."""
+    theirs = [each for name, each in seconds.items() if name != OURS]
+    return min(theirs) / seconds[OURS] if theirs else None
 
 
 def contest(
@@ -51,8 +62,12 @@ def contest(
     *,
     pinned: bool = False,
     prepacked: bool = False,
+    mixed: bool = False,
 ) -> Outcome:
-    """On the host we time the public call, which plans for itself unless `plan` is `pinned`."""
+    """On the host we time the public call, which plans for itself unless `plan` is `pinned`.
+
+    On a GPU calls are chained, and if `mixed` they are also timed with one of PyTorch's kernels between them.
+    """
     problem, device = plan._schedule.problem, device_of(plan._schedule.machine)
     check_runs_on(plan._schedule.machine, device)
     if isinstance(plan._schedule, SimulatedSchedule):
@@ -64,12 +79,14 @@ def contest(
     elif prepacked:
         raise InputError("--prepack is for the CPU: a GPU reads aligned weights where they lie, so leave it out")
     else:
-        error, stopwatches = _on_gpu(workload, plan)
+        error, stopwatches = _on_gpu(workload, plan, mixed)
     # A GPU's clock follows its power draw from round to round, so it takes more of them.
     host_rounds = 9 if plan.predicted_seconds < 0.2 else 5
     rounds = host_rounds if device == HOST else 31
     seconds = dict(zip(stopwatches, interleaved_medians(list(stopwatches.values()), rounds), strict=True))
-    return Outcome(workload.name, problem.flops, plan.predicted_seconds, error, seconds)
+    between = seconds.pop(_BETWEEN, 0)
+    apart = {name: seconds.pop(_MIXED + name) - between for name in stopwatches if _MIXED + name in seconds}
+    return Outcome(workload.name, problem.flops, plan.predicted_seconds, error, seconds, apart)
 
 
 def _checked(name: str, problem: Contraction, memories: Mapping[int, Any], out: Any) -> float:
@@ -119,7 +136,7 @@ def _on_host(
     return error, {name: host_stopwatch(call, pause=PAUSE_SECONDS) for name, call in calls.items()}
 
 
-def _on_gpu(workload: Workload, plan: Plan) -> tuple[float, dict[str, Stopwatch]]:
+def _on_gpu(workload: Workload, plan: Plan, mixed: bool) -> tuple[float, dict[str, Stopwatch]]:
     from tilewright.runtime.cuda.testbed import Testbed
 
     problem = cast(Contraction, plan._schedule.problem)
@@ -138,4 +155,9 @@ def _on_gpu(workload: Workload, plan: Plan) -> tuple[float, dict[str, Stopwatch]
         with cuda.stream(cuda.ExternalStream(bed.stream.handle)):
             _checked(name, problem, bed.memories, _from_torch(theirs[0]()))
             stopwatches[name] = bed.stopwatch(theirs, plan.predicted_seconds)
+            if mixed:
+                between = peers.small_kernel()
+                stopwatches[_BETWEEN] = bed.stopwatch([between], _SMALL_KERNEL_SECONDS)
+                for contender, calls in (OURS, ours), (name, theirs):
+                    stopwatches[_MIXED + contender] = bed.stopwatch(calls, plan.predicted_seconds, between)
     return error, stopwatches

@@ -30,6 +30,13 @@ def torch_view(memory: Any, tensor: Tensor) -> Any:
     return torch.as_tensor(memory).view(getattr(torch, tensor.dtype.long_name)).as_strided(tensor.shape, tensor.strides)
 
 
+def small_kernel() -> Callable[[], object]:
+    """One of PyTorch's elementwise kernels, with just enough to do to reach every SM of the GPU."""
+    call = partial(installed_torch().zeros(1 << 18, device="cuda").add_, 1)
+    call()  # a kernel's first launch loads it
+    return call
+
+
 def numpy_peer(workload: Workload) -> Peer | None:
     a, b = workload.operands
     is_plain = workload.call is MATMUL and not (workload.bias or workload.options) and a.dtype == b.dtype

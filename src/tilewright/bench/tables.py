@@ -7,10 +7,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from tilewright.bench.drawn import drawn_products
 from tilewright.errors import InputError, unknown
 from tilewright.frontends.workload import CONV_OPTIONS, CONV_SIZES, parse_workload
 from tilewright.hardware.host import host_cpu
 
+DRAWN = "drawn"
 _SUITES = Path(__file__).parent / "suites"
 _LARGEST_FILE = 1 << 20
 _DELIMITERS = ",;\t|"
@@ -28,8 +30,13 @@ def is_workload(source: str) -> bool:
     return bool(re.fullmatch(r"(?i)\s*(mmt_|conv:|-?\d)[^./]*", source)) and not _is_file(source)
 
 
-def workloads_of(source: str, batch: int | None = None) -> list[str]:
-    """Those of a suite's name, a table's path or a lone workload, with `batch` images in each convolution."""
+def workloads_of(source: str, batch: int | None = None, seed: int = 0, rows: int = 100) -> list[str]:
+    """Those of a suite's name, a table's path or a lone workload, with `batch` images in each convolution.
+
+    `seed` and `rows` are for the suite that is drawn at random.
+    """
+    if source.lower() == DRAWN and not _is_file(source):
+        return drawn_products(seed, rows)
     texts = [source] if is_workload(source) else _listed(source)
     return [re.sub(r"\bn\s*=\s*\d+", f"n={batch}", text) if batch else text for text in texts]
 
@@ -39,7 +46,7 @@ def _listed(source: str) -> list[str]:
     if suite := [text for text, cells in rows if cells["suite"] == source.lower()]:
         return suite
     if not _is_file(source):
-        raise unknown("suite or file", source, dict.fromkeys(cells["suite"] for _, cells in rows))
+        raise unknown("suite or file", source, dict.fromkeys([*(cells["suite"] for _, cells in rows), DRAWN]))
     return [text for text, _ in _rows(Path(source))]
 
 

@@ -46,12 +46,15 @@ class Testbed:
 
         return [partial(call, buffers) for buffers in self.copies]
 
-    def stopwatch(self, calls: list[Callable[[], object]], expected_seconds: float) -> Stopwatch:
-        """Replays a graph of whole rounds of `calls`."""
+    def stopwatch(
+        self, calls: list[Callable[[], object]], expected_seconds: float, between: Callable[[], object] = lambda: None
+    ) -> Stopwatch:
+        """Replays a graph of whole rounds of `calls`. Each one's time includes that of `between`."""
         rounds = ceil_div(min(_MOST_CALLS, int(_GRAPH_SECONDS / expected_seconds) + 1), len(calls))
 
         def enqueue() -> None:
             for call in calls * rounds:
                 call()
+                between()
 
         return CudaGraph(self.stream, enqueue).stopwatch(len(calls) * rounds)
