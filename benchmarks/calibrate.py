@@ -5,9 +5,12 @@
     python benchmarks/calibrate.py measure --suites suites.jsonl
     python benchmarks/calibrate.py check suites.jsonl h200  the default plan against the best one measured
 
-Only `measure` needs a GPU; the others take the name of the one that was measured. `fit` needs SciPy.
+Every second launch is timed after one of PyTorch's kernels, so that the plans suit both chains and mixed company.
+Only `measure` needs a GPU, and PyTorch; the others take the name of the one that was measured.
+`fit` needs SciPy.
 """
 
+import itertools
 import json
 import random
 from collections import defaultdict
@@ -25,6 +28,7 @@ from tilewright.backends.cuda import backend, nvrtc
 from tilewright.backends.cuda.contractions import PLANNER
 from tilewright.backends.cuda.hopper import cost as hopper_cost
 from tilewright.backends.cuda.portable import cost as portable_cost
+from tilewright.bench.peers import installed_torch, small_kernel
 from tilewright.hardware.calibration import HOPPER_FILE, PORTABLE_FILE, hopper_costs, portable_costs
 from tilewright.planning.search import dictated, search
 from tilewright.runtime.cuda.testbed import Testbed
@@ -38,6 +42,8 @@ MODELS = {
 }
 NEAR_BEST = 1 / 3  # a candidate's weight falls by e for each such step in the logarithm of its time
 TOSS_UP = 0.012  # predictions this close count as equally likely to be chosen
+MIXING_SECONDS = 0.6e-6  # what that costs any launch on average, and the models leave out
+DOUBLED = ("public", "suite")  # real layers count twice
 FORGIVEN = 0.6  # the share of a workload's common error that is ignored
 INERTIA, CHOOSING = 0.03, 6  # the weights of staying near today's constants, and of the time lost by a choice
 
@@ -67,6 +73,19 @@ def compiled_choices(name, machine, cheapest, sampled):
     return name, picked
 
 
+def half_mixed_seconds(bed, schedules):
+    cuda = installed_torch().cuda
+    with cuda.stream(cuda.ExternalStream(bed.stream.handle)):
+        foreign, turns = small_kernel(), itertools.cycle([False, True])
+
+        def between():
+            return next(turns) and foreign()
+
+        stopwatches = [bed.stopwatch(2 * bed.calls(each), each.price.seconds * 4, between) for each in schedules]
+        alone, *times = interleaved_medians([bed.stopwatch([foreign], 1e-6), *stopwatches], rounds=5)
+    return [seconds - alone / 2 for seconds in times]
+
+
 @app.command()
 def measure(file: Path, machine: str = "cuda", suites: bool = False, cheapest: int = 10, sampled: int = 3):
     """Times candidates of the suites' rows and, without --suites, of workloads that are drawn at random."""
@@ -76,8 +95,7 @@ def measure(file: Path, machine: str = "cuda", suites: bool = False, cheapest: i
         for name, picked in pool.imap_unordered(prepare, suite_workloads() if suites else problems()):
             schedules = [PLANNER.schedule(problems()[name], target, choices) for choices in picked]
             bed = Testbed(problems()[name], device=0)
-            stopwatches = [bed.stopwatch(bed.calls(each), each.price.seconds * 4) for each in schedules]
-            for each, seconds in zip(schedules, interleaved_medians(stopwatches, rounds=5), strict=True):
+            for each, seconds in zip(schedules, half_mixed_seconds(bed, schedules), strict=True):
                 print(json.dumps([name, msgspec.to_builtins(spelt(each)), seconds]), file=lines, flush=True)
 
 
@@ -94,6 +112,7 @@ def fitted(model, costs, rows):
     """Least squares on the logarithms of the times, and then on the time lost by the model's choice as well."""
     from scipy.optimize import least_squares
 
+    rows = rows + [(f"{name} again", *rest) for name, *rest in rows if name.startswith(DOUBLED)]
     names, demands, others, measured = (np.array(column) for column in zip(*rows, strict=True))
     group, demands, measured = np.unique(names, return_inverse=True)[1], type(rows[0][1])(*demands.T), np.log(measured)
     lost = measured - np.array([measured[group == each].min() for each in range(group.max() + 1)])[group]
@@ -116,11 +135,12 @@ def fitted(model, costs, rows):
 
 
 @app.command()
-def fit(file: Path, machine: str):
+def fit(file: Path, machine: str, kernels: str = "wgmma,portable"):
     timed, hertz = read(file, machine), find_machine(machine).clock_hz
-    for kernel, (model, costs, path) in MODELS.items():
+    for kernel in kernels.split(","):
+        model, costs, path = MODELS[kernel]
         rows = [
-            (name, model.demand(each), sum(each.other_launches.values()) * hertz, seconds * hertz)
+            (name, model.demand(each), (sum(each.other_launches.values()) + MIXING_SECONDS) * hertz, seconds * hertz)
             for name in timed
             for each, seconds in timed[name].items()
             if spelt(each).kernel == kernel
@@ -139,7 +159,7 @@ def check(file: Path, machine: str):
             print(f"{name}: the default plan is not among those measured: {default.choices}")
             continue
         ratios.append(timed[default] / min(timed.values()))
-        errors.append(abs(default.price.seconds / timed[default] - 1))
+        errors.append(abs((default.price.seconds + MIXING_SECONDS) / timed[default] - 1))
         if ratios[-1] > 1.05:
             print(f"{name}: the default plan takes {ratios[-1]:.2f}× the best of {len(timed)}")
     print(f"default over best, {len(ratios)} workloads: mean {geometric_mean(ratios):.3f}×, worst {max(ratios):.2f}×")

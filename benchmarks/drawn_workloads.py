@@ -5,10 +5,14 @@ from dataclasses import replace
 
 from survey import layers, products
 
+from tilewright.bench.drawn import drawn_products
 from tilewright.bench.tables import workloads_of
 from tilewright.frontends.workload import parse_workload
 from tilewright.hardware.catalog import load_machine
 from tilewright.ops.tensor import Tensor, round_up
+
+FITTED_SEED = 2  # of `tilewright bench drawn`, whose figures must come from another
+HARD = "777x3584x18944 200x3584x18944 456x4544x4544 509x2048x512 122x4864x896 932x2304x768 1582x1536x1536"
 
 
 def fused(workload):
@@ -53,7 +57,9 @@ def drawn_workloads(seed=6):
                 found.append((n, c, side, k, taps, stride))
         return found
 
+    public = [parse_workload(text, load_machine("h100")) for text in (*drawn_products(FITTED_SEED, 165), *HARD.split())]
     kinds = {
+        "public": [workload for workload in public if workload.lower().problem.flops < 9e11],
         "suite": rows("resnet", "unet"),
         "any": products(shapes(36, (0, 14), (6, 14), (7, 14))),
         "middling": products(shapes(20, (9, 12.5), (9, 12.5), (9, 13))),

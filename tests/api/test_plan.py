@@ -63,7 +63,7 @@ def test_example_operands_bring_their_epilogue():
 
 def test_m_is_a_run_time_value():
     plans = [tw.plan(f"{m}x4096x4096", machine="h100") for m in (*range(1, 130, 7), *range(128, 513, 48))]
-    assert len({plan.source() for plan in plans}) <= 12
+    assert len({plan.source() for plan in plans}) <= 16
 
 
 def test_importing_and_planning_start_no_driver_and_no_thread():

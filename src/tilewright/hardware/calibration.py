@@ -20,6 +20,8 @@ class HopperCosts(Record, frozen=True):
     cluster_setup: float
     late_setup: float  # more, when a block has to wait for the previous kernel's shared memory
     resident_per_kib: float
+    stage_setup: float
+    sharding: float  # more than the second launch's own price
     # One step along k
     tensor_scale: float  # a ratio to the peak rate's time
     shared_scale: float  # a ratio to the time at 128 bytes a cycle
@@ -32,35 +34,46 @@ class HopperCosts(Record, frozen=True):
     l2_latency: float
     memory_latency: float
     multicast_latency: float
+    wide_latency: float  # more, in a cluster of four
     latency_per_kib: float
     # Traffic, as ratios to the time at the machine's bandwidths
     l2_a: float
     l2_b: float
     l2_multicast_a: float
     l2_multicast_b: float
+    l2_gathered: float  # more, for im2col
     l2_straddling: float
     l2_repeated: float  # lines that are asked for again while they are still on their way
     l2_split: float  # more, when the blocks of a cluster read nothing in common
+    l2_stream_k: float  # the same, when helpers read at other depths than owners
     l2_write: float
     straddling_write: float
     hot_per_kib: float  # for L2 to serve an operand that lies in one slice
     hot_kib: float  # the size from which it spreads over more
     memory_read: float
     repeated_read: float
+    read_beside_l2: float  # a ratio to L2's time, by which its other traffic slows the reading of memory
     idle_sms: float  # for the share of the SMs that ask for nothing
     memory_write: float
     sm_per_kib: float  # for one SM to draw from memory
     # One tile's epilogue
     tile: float
     slot: float
+    column_slot: float  # more, as its warps wait for each other
     staged_per_kib: float
     copied_per_kib: float
     direct_per_kib: float
+    column_per_kib: float
     operation: float  # for each operation on a thread's value
     reduction: float
     reduction_per_kib: float
     pingpong_leak: float  # the share of the hidden work that still shows
     crowding: float  # the slowdown when two blocks of one launch land on one SM
+    # Stream-K: once, for each donation to a tile, for their size, and as a ratio to L2's time for all of them
+    stream_k: float
+    donation: float
+    donated_per_kib: float
+    l2_donated: float
     # Under the power limit, as ratios to the peak rate's time and to L2's
     power: float
     power_l2: float
@@ -105,6 +118,8 @@ class PortableCosts(Record, frozen=True):
 class SmallKernelCosts(Record, frozen=True):
     """For the kernels whose models are too simple to be worth fitting."""
 
+    launch: float  # cycles for one with no work
+    gemv_launch: float  # a ratio to that
     gemv_round: float  # seconds for a round of loads, or for a later block to start
     gemv_head_start: float  # the seconds of the first round that the launch hides
     gemv_bytes_per_cycle: float  # that one SM loads into registers

@@ -71,7 +71,8 @@ def _decide(planner: Planner, op: Op, machine: Machine, overrides: Mapping[str, 
         candidates = [spelling.settings(op, machine, choices) for choices in candidates]
         pinned = _parse_overrides(candidates[0], overrides)
         # Those that already agree come first, so that a refusal gives the most telling reason.
-        candidates.sort(key=lambda settings: sum(getattr(settings, key) != pinned[key] for key in pinned))
+        keys = [key for key in candidates[0].__struct_fields__ if key in pinned]
+        candidates.sort(key=lambda each: (sum(differs := [getattr(each, k) != pinned[k] for k in keys]), differs))
         candidates = [replace(settings, **pinned) for settings in candidates]
     legal, rejected = {}, []
     for choices in dict.fromkeys(candidates):

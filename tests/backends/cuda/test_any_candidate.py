@@ -19,6 +19,7 @@ def any_candidate(rng):
         for c in (each.choices for each in (plan._schedule, *plan._decision.runners_up)):
             settings = {**c.SELECTED_BY, **asdict(c)}
             cuts = [settings.get(key, 1) > 1 for key in ("split_k", "shards")]
+            cuts += [settings.get(key, 0) > 0 for key in ("stream_k", "column_slots")]
             methods[type(c), *cuts, *map(settings.get, ("swap", "patches", "resident", "widen"))].append(settings)
         return rng.choice(rng.choice(list(methods.values())))
 

@@ -25,7 +25,7 @@ def plans():
 
     a, ragged, half = ones(512, 512), ones(100, 77), ones(512, 512, dtype=torch.float16)
     single, double = a.float(), a.double()
-    tile = {"kernel": "wgmma", "block_m": 64, "block_n": 64, "stages": 2, "split_k": 1, "swap": False}
+    tile = {"kernel": "wgmma", "block_m": 64, "block_n": 64, "stages": 2, "split_k": 1, "group_n": 1, "swap": False}
     wide = tile | {"block_m": 128, "block_n": 256, "slots": 1}
     yield planned(tw.matmul, a, a.T, overrides=wide | {"group_m": 2, "group_n": 2}, bias=a[0], residual=a[:, :1])
     yield planned(tw.matmul, a, a.T, overrides=tile | {"pingpong": True, "slots": 1}, residual=a)
@@ -34,6 +34,7 @@ def plans():
     yield planned(tw.matmul, a, a.T, overrides=tile | {"split_k": 2, "slots": 0}, residual=single)
     yield planned(tw.matmul, a, a[:, :64], overrides=tile | {"resident": True})
     yield planned(tw.matmul, a, a.T, overrides=tile | {"shards": 2})
+    yield planned(tw.matmul, a, a.T, overrides=tile | {"swap": True, "slots": 0, "column_slots": 1, "stream_k": 1})
     yield planned(tw.matmul, a[:4], a.T, overrides={"kernel": "gemv"})
     yield planned(tw.matmul, ragged, ragged.T, machine="a100", overrides={"kernel": "portable"})
     yield planned(tw.matmul, a, a, overrides={"kernel": "portable"})

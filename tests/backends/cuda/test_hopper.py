@@ -8,6 +8,7 @@ import tilewright as tw
 from tilewright.backends.cuda.nvrtc import compile_cubin
 
 PLAIN = {"group_m": 1, "group_n": 1, "split_k": 1, "pingpong": False, "swap": False, "stages": 3, "slots": 2}
+PLAIN |= {"column_slots": 0, "stream_k": 0}
 
 
 def variant(block_m, block_n, **changes):
@@ -21,6 +22,11 @@ VARIANTS = [
     variant(192, 176, group_m=2, group_n=2),
     variant(64, 96, pingpong=True, stages=2, block_k=32),
     variant(128, 128, slots=4, pingpong=True),
+    variant(256, 88, slots=0, column_slots=2, swap=True, group_n=2),
+    variant(128, 200, slots=0, column_slots=1, swap=True, group_m=4, stream_k=1),
+    variant(128, 136, slots=0, column_slots=2, swap=True, group_m=2, pingpong=True),
+    variant(128, 256, group_n=2, stream_k=1),
+    variant(192, 64, group_n=4, slots=1, stream_k=3),
     variant(64, 24, slots=0, swap=True, block_k=16),
     variant(64, 16, slots=0, swap=True, split_k=8),
     variant(128, 112, slots=0, split_k=3),
@@ -64,9 +70,9 @@ def test_every_variant_over_several_waves(overrides, epilogue, dtypes, storages)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("overrides", VARIANTS[:7], ids=name)
+@pytest.mark.parametrize("overrides", VARIANTS[:-2], ids=name)
 def test_one_step_and_blocks_with_no_rows(overrides):
-    check_matmul((5, 8), (8, 8), device="cuda", dtypes=("bf16",) * 3, overrides=overrides)
+    check_matmul((5, 8), (8, 8), device="cuda", dtypes=("bf16",) * 3, overrides=overrides | {"block_k": 64})
 
 
 @pytest.mark.gpu
@@ -75,6 +81,29 @@ def test_every_width(width):
     overrides = variant(128, width, slots=2 * (width % 16 == 0))
     storages = ("dense", "dense" if width % 32 else "transposed", "dense")
     check_matmul((200, 136), (136, 600), device="cuda", dtypes=("bf16",) * 3, storages=storages, overrides=overrides)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [8, 24, 48, 64, 72, 120, 128, 184, 248, 256])
+def test_column_slots_of_any_width(width):
+    overrides = variant(128, width, slots=0, column_slots=2, swap=True, group_m=2)
+    check_matmul((601, 136), (136, 328), device="cuda", dtypes=("bf16",) * 3, bias=(328,), overrides=overrides)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("m", "parts"), [(100, 3), (600, 2), (1100, 1), (1400, 1), (2100, 1), (4224, 1)])
+def test_stream_k_in_the_only_wave_and_after_others(m, parts):
+    options = {"bias": (1536,), "residual": "dense", "overrides": variant(128, 128, stream_k=parts)}
+    check_matmul((m, 2600), (2600, 1536), device="cuda", dtypes=("bf16",) * 3, **options)
+
+
+@pytest.mark.gpu
+def test_stream_k_repeats_its_bits_in_a_workspace_that_it_has_used():
+    a, b = torch.randn(2, 2, 1100, 4096, device="cuda", dtype=torch.bfloat16)
+    plan = tw.plan(tw.matmul, (a[0], b[0].T), overrides=variant(128, 128, stream_k=1, slots=0))
+    results = [tw.matmul(a[turn % 2], b[0].T, plan=plan) for turn in range(40)]
+    assert all(torch.equal(result, results[turn % 2]) for turn, result in enumerate(results))
+    torch.testing.assert_close(results[-1].float(), a[1].float() @ b[0].float().T, atol=0.1, rtol=0.01)
 
 
 @pytest.mark.gpu

@@ -33,6 +33,10 @@ class WgmmaChoices(MainloopChoices, frozen=True):
     swap: bool = False  # computes outᵀ = b · aᵀ, so that a small m becomes the instruction's narrow side
     patches: bool = False  # a convolution loads each pixel once for all taps, and keeps its filters resident
     resident: bool = False  # a block loads all of b once, and keeps it for each of its tiles
+    # Each warpgroup's staging tiles for an output that is dense down the kernel's columns, as under `swap`
+    column_slots: Annotated[int, Meta(ge=0)] = 0
+    stream_k: Annotated[int, Meta(ge=0)] = 0  # the pieces of each tile of the last wave that idle blocks take
+    batch_invariant: bool = False
 
 
 class GemvChoices(MainloopChoices, frozen=True):
@@ -52,3 +56,4 @@ class PortableChoices(MainloopChoices, frozen=True):
     shards: Count = 1
     permute: bool = False  # gives each thread adjacent columns, for wide stores
     widen: bool = False  # multiplies fp32 on the fp64 tensor cores
+    batch_invariant: bool = False

@@ -7,13 +7,12 @@ from typing import Any, Literal, cast
 from msgspec import defstruct
 from msgspec.structs import asdict, fields
 
-from tilewright.backends.cuda import diagonal, direct, gemv
+from tilewright.backends.cuda import diagonal, direct, gemv, invariance
 from tilewright.backends.cuda.choices import (
     DiagonalChoices,
     DirectChoices,
     GemvChoices,
     GpuChoices,
-    LaunchChoices,
     PortableChoices,
     WgmmaChoices,
 )
@@ -43,6 +42,7 @@ _SCHEDULES: dict[type[GpuChoices], type[GpuSchedule[Any]]] = {
     PortableChoices: PortableSchedule,
 }
 _FAMILIES = {family.SELECTED_BY["kernel"]: family for family in _SCHEDULES}
+_LAST_KEYS = ("dependent_launch", "column_slots", "stream_k", "batch_invariant")
 _MAX_EXTENT = 2**31 - 1024  # coordinates are 32-bit, and tiles overhang
 
 
@@ -60,9 +60,11 @@ def _check(problem: Contraction, machine: Gpu) -> None:
 
 
 def _representative(problem: Contraction) -> Contraction:
-    """Rounds m up: to a power of two while it is small, and then to whole tiles."""
+    """Rounds m up: to a power of two while it is small, and then by a few percent at most."""
     m = problem.extents[1]
-    rounded = max(2, 1 << (m - 1).bit_length()) if m <= 64 else round_up(m, 64)
+    rounded = (
+        max(2, 1 << (m - 1).bit_length()) if m <= 32 else round_up(m, 16 if m <= 1024 else 32 if m <= 4096 else 64)
+    )
     return problem.with_rows(rounded) if isinstance(problem, Matmul) and m < rounded <= _MAX_EXTENT else problem
 
 
@@ -76,13 +78,15 @@ def _candidates(problem: Contraction, machine: Gpu) -> Iterator[GpuChoices]:
 
 def _schedule(problem: Contraction, machine: Gpu, choices: GpuChoices) -> GpuSchedule[Any]:
     _check(problem, machine)
+    if isinstance(choices, WgmmaChoices | PortableChoices) and choices.batch_invariant:
+        invariance.check(problem, machine, choices)
     return _SCHEDULES[type(choices)](problem, machine, choices)
 
 
 def _settings_record() -> type[Choices]:
     """The keys of overrides and of saved plans: `kernel`, and those of every family."""
     keys = {key.name: key for family in _SCHEDULES for key in fields(family)}
-    in_order = sorted(keys.values(), key=lambda key: key.name in LaunchChoices.__struct_fields__)
+    in_order = [*(key for name, key in keys.items() if name not in _LAST_KEYS), *map(keys.__getitem__, _LAST_KEYS)]
     kernel: Any = "kernel", Literal[tuple(_FAMILIES)], "wgmma"
     listed = [kernel, *((key.name, key.type, key.default) for key in in_order)]
     return cast(type[Choices], defstruct("GpuSettings", listed, bases=(Choices,), frozen=True, kw_only=True))

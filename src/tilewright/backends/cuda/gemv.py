@@ -79,7 +79,7 @@ class GemvSchedule(GpuSchedule[GemvChoices]):
             "L2": ceil_div(self.grid.tiles, machine.sms) * loaded / costs.gemv_bytes_per_cycle / machine.clock_hz,
             "memory": self.problem.least_bytes / machine.memory_bandwidth,
         }
-        return self.priced(limits, overlap=1.15)
+        return self.priced(limits, overlap=1.15, launches=costs.gemv_launch)
 
     def launch(self) -> Launch:
         c, product, instruction = self.choices, self.product, MmaInstruction(self.problem.dtype)

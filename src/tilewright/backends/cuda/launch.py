@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from tilewright.backends.cuda import nvrtc, params
 from tilewright.backends.cuda.linking import Form, link
 from tilewright.backends.cuda.linking import has_dependent_launch as has_dependent_launch
-from tilewright.hardware.calibration import hopper_costs
+from tilewright.hardware.calibration import small_kernel_costs
 from tilewright.hardware.machine import Gpu
 from tilewright.ops.tensor import round_up
 from tilewright.planning.schedule import C, Command, Kernel, P, Schedule
@@ -53,7 +53,7 @@ class Launch:
 
 def launch_seconds(machine: Gpu) -> float:
     """What a launch with no work takes. Hopper is the one GPU on which it was measured."""
-    return hopper_costs().launch / machine.clock_hz
+    return small_kernel_costs().launch / machine.clock_hz
 
 
 def shared_bytes_each(machine: Gpu, blocks: int) -> int:

@@ -89,9 +89,9 @@ class GpuSchedule(LaunchSchedule[Contraction, C]):
         hertz = self.machine.clock_hz
         return self._with_other_launches(total / hertz, {name: limit / hertz for name, limit in limits.items()})
 
-    def priced(self, limits: dict[str, float], overlap: float) -> Price:
+    def priced(self, limits: dict[str, float], overlap: float, launches: float = 1) -> Price:
         """Limits overlap the better the higher `overlap` is: 1 adds their times, infinity takes the longest."""
-        launch = launch_seconds(self.machine)
+        launch = launches * launch_seconds(self.machine)
         return self._with_other_launches(longest(overlap, *limits.values()) + launch, limits | {"launch": launch})
 
     @property

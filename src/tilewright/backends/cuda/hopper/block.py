@@ -8,7 +8,9 @@ from tilewright.backends.cuda.choices import WgmmaChoices
 from tilewright.backends.cuda.hopper.patches import Patches
 from tilewright.backends.cuda.hopper.tiles import (
     SWIZZLE_ALIGNMENT,
+    WIDEST_ROW_BYTES,
     OperandTile,
+    column_slot,
     depths,
     inbox,
     operand_tile,
@@ -108,7 +110,7 @@ class ThreadBlock:
     @property
     def chunks(self) -> int:
         """The slots that one warp's part of a tile fills."""
-        return self.warps.atoms * self.b.tile.shape[0] // self.slot.shape[1]
+        return self.warps.atoms * ceil_div(self.b.tile.shape[0], self.slot.shape[1])
 
 
 @lru_cache(8192)
@@ -126,19 +128,27 @@ def block(
     group = Group("blocks of a cluster", c.group_m, c.group_n, c.split_k, multicast=c.group_m * c.group_n > 1)
     require(c.block_k in depths(dtype), f"block_k={c.block_k} must be one of {depths(dtype)} for {dtype}")
     require(2 <= c.stages <= MAX_STAGES, f"stages={c.stages} must be from 2 to {MAX_STAGES}")
-    require(max(c.group_m, c.group_n) <= 2, "group_m and group_n must be 1 or 2")
-    require(c.block_n % (8 * c.group_m) == 0, f"block_n={c.block_n} does not halve into multiples of 8")
+    require(c.group_m * c.group_n in (1, 2, 4), "group_m × group_n must be 1, 2 or 4")
+    # TMA writes to shared memory from a whole line on, which a narrower row need not be.
+    is_lined_up = c.block_n % (8 * c.group_m) == 0 or c.block_k * dtype.itemsize == WIDEST_ROW_BYTES
+    require(is_lined_up, f"block_n={c.block_n} does not cut into {c.group_m} multiples of 8")
     require(c.slots == 0 or c.block_n % 16 == 0, f"slots need block_n={c.block_n} to be a multiple of 16")
     require(c.slots == 0 or out_dtype.itemsize <= 4, f"slots do not hold {out_dtype}")
     require(c.split_k <= 8, f"split_k={c.split_k} is over the 8 blocks of a cluster")
-    alone = not (group.multicast or c.pingpong or c.slots)
+    alone = not (group.multicast or c.pingpong or c.slots or c.column_slots)
     require(c.split_k == 1 or alone, "split_k goes with neither multicast, pingpong nor slots")
     require(c.shards == 1 or not (c.pingpong or c.split_k > 1), "shards go with neither pingpong nor split_k")
+    require(not (c.slots and c.column_slots), "an output goes through either slots or column_slots")
+    is_shared_already = c.pingpong or c.split_k * c.shards > 1 or c.resident or c.patches
+    require(not (c.stream_k and is_shared_already), "stream_k goes with no other split, pingpong, resident or patches")
 
     a = operand_tile("a", dtype, c.block_m, c.block_k, a_k_major, group.sharing_a)
     b = operand_tile("b", dtype, c.block_n, c.block_k, b_k_major, group.sharing_b)
     slot, consumer_warps = output_slot(out_dtype, c.block_n), 4 * team.consumers
     staging: Ring | Tile = Ring(f"staging, for {consumer_warps} warps", (slot,), consumer_warps * c.slots)
+    if c.column_slots:
+        slot = column_slot(out_dtype, c.block_n)
+        staging = Ring(f"staging, for {team.consumers} warpgroups", (slot,), team.consumers * c.column_slots)
     if c.split_k > 1:
         staging = inbox(32 * consumer_warps, team.accumulators // 4, c.split_k)
     if patches:

@@ -11,8 +11,9 @@ from tilewright.backends.cuda.choices import WgmmaChoices
 from tilewright.backends.cuda.gemm import Gemm, Im2col, product
 from tilewright.backends.cuda.hopper.block import MAX_STAGES, block
 from tilewright.backends.cuda.hopper.patches import Patches
+from tilewright.backends.cuda.hopper.stream_k import LastWave
 from tilewright.backends.cuda.hopper.tiles import depths
-from tilewright.backends.cuda.hopper.tiling import stageable_side
+from tilewright.backends.cuda.hopper.tiling import stageable_side, suits_column_slots
 from tilewright.backends.cuda.launch import shared_bytes_each
 from tilewright.backends.cuda.shards import shard_counts
 from tilewright.dtypes import DType, accumulator
@@ -24,6 +25,9 @@ from tilewright.ops.tensor import ceil_div, round_up
 _WIDTHS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
 _TALL = (64, True), (128, True), (128, False)  # block_m and pingpong, for blocks that keep b
 _SPLITS = (2, 3, 4, 6, 8)
+_FOURS = (4, 1), (2, 2), (1, 4)
+_STREAMED_WAVES, _MOST_DONATIONS, _FEWEST_DONATED_STEPS = 4, 3, 8
+_SHALLOW_STEPS = 16
 _DEEP_STEPS = 64  # with fewer, shards cannot repay their second launch
 _ENOUGH_BYTES = 1536  # of each row, in flight
 
@@ -49,6 +53,9 @@ def _filled(
     if c.slots:
         c = replace(c, slots=bare.chunks if stages_side else min(bare.chunks, 4096 // bare.slot.nbytes))
         bare = block(c, dtype, out_dtype, True, True, patches, kept_steps)
+    if c.column_slots:
+        c = replace(c, column_slots=min(bare.chunks, 2))
+        bare = block(c, dtype, out_dtype, True, True, patches, kept_steps)
     more = (budget - bare.shared_bytes) // (bare.stage_pitch + 16)
     return replace(c, stages=max(2, min(c.stages + more, _ENOUGH_BYTES // (c.block_k * dtype.itemsize), MAX_STAGES)))
 
@@ -62,9 +69,38 @@ def _along_k(base: WgmmaChoices, tiles: int, steps: int, machine: Gpu) -> Iterat
     splits = [split for split in _SPLITS if tiles <= machine.resident_clusters[:split][-1] and 2 * split <= steps]
     for split in splits:
         if split == splits[-1] or not _idles(tiles * split, steps // split, machine):
-            yield replace(base, split_k=split, slots=0)
+            yield replace(base, split_k=split, slots=0, column_slots=0)
     for count in shard_counts(tiles, steps, machine.sms) if steps >= _DEEP_STEPS else ():
-        yield replace(base, shards=count)
+        yield replace(base, shards=count, column_slots=0)
+
+
+def _donations(tiles: int, places: int, steps: int) -> list[int]:
+    """The values of `stream_k` that would shorten the last wave by enough to matter."""
+    waves, last = divmod(tiles, places)
+    if not last or waves > _STREAMED_WAVES:
+        return []
+    parts = min(max(1, places // last - 1), _MOST_DONATIONS)
+    wave = LastWave.of(tiles, places, steps, parts)
+    return [parts] if wave.parts * wave.piece_steps >= _FEWEST_DONATED_STEPS else []
+
+
+def _usual_widths(n: int) -> list[int]:
+    widths = [width for width, below in zip(_WIDTHS, (-1, *_WIDTHS), strict=False) if below < n]
+    if n > 64 and (whole := round_up(n, 64)) in _WIDTHS[len(widths) :]:
+        widths.append(whole)  # its slots are whole lines of L2
+    return widths
+
+
+def _even_widths(n: int) -> list[int]:
+    """Column slots take any multiple of 8, so these cut n into equal parts with next to nothing over."""
+    widths = {round_up(ceil_div(n, ceil_div(n, most)), 8) for most in range(32, _WIDTHS[-1] + 1, 8)}
+    return sorted(widths)
+
+
+def _filling_widths(n: int, machine: Gpu) -> list[int]:
+    """Those that give each SM an equal part of the columns, in as few tiles as can be."""
+    each = ceil_div(max(n, 1), machine.sms)
+    return [round_up(ceil_div(each, ceil_div(each, _WIDTHS[-1])), 8)]
 
 
 def _shapes(seen: Gemm, machine: Gpu, swap: bool) -> Iterator[WgmmaChoices]:
@@ -72,16 +108,19 @@ def _shapes(seen: Gemm, machine: Gpu, swap: bool) -> Iterator[WgmmaChoices]:
     block_k = _depth(seen)
     steps = seen.steps(block_k)
     heights = [height for height in (64, 128, 192, 256) if height < m + 64 or height == 64]
-    widths = [width for width, below in zip(_WIDTHS, (-1, *_WIDTHS), strict=False) if below < n]
-    if n > 64 and (whole := round_up(n, 64)) in _WIDTHS[len(widths) :]:
-        widths.append(whole)  # its slots are whole lines of L2
+    by_columns = not row_major and suits_column_slots(seen)
+    widths = _even_widths(n) if by_columns and n > _WIDTHS[3] else _usual_widths(n)
+    if row_major and m <= 64 and batch == 1:
+        widths = sorted({*widths, *_filling_widths(n, machine)})
     for block_m, block_n in itertools.product(heights, widths):
         down, across = ceil_div(m, block_m), ceil_div(n, block_n)
         tiles = batch * down * across
-        if tiles > 2 * machine.sms and block_m * block_n < 8192 and block_n < widths[-1]:
+        least_area = 12288 if min(m, n) > 2 * _WIDTHS[-1] and steps > _SHALLOW_STEPS else 8192
+        if tiles > 2 * machine.sms and block_m * block_n < least_area and block_n < widths[-1]:
             continue  # small tiles only serve to fill the SMs
         slots = int(row_major and block_n % 16 == 0)
         base = WgmmaChoices(block_m=block_m, block_n=block_n, block_k=block_k, stages=2, slots=slots, swap=swap)
+        base = replace(base, column_slots=int(by_columns))
         yield from _along_k(base, tiles, steps, machine)
         if _idles(tiles, steps, machine) and block_n > 32:
             continue  # narrower tiles would at least make more blocks
@@ -90,8 +129,13 @@ def _shapes(seen: Gemm, machine: Gpu, swap: bool) -> Iterator[WgmmaChoices]:
         clusters = [] if is_free else [(1, 1)]
         if tiles >= machine.sms / 4:
             clusters += [pair for pair, count in (((2, 1), down), ((1, 2), across)) if count > 1]
+            if tiles <= machine.sms or min(down, across) == 1:  # fours leave 12 SMs idle, which only a wait can afford
+                clusters += [(tall, wide) for tall, wide in _FOURS if down % tall == across % wide == 0]
         for group_m, group_n in clusters:
             yield replace(base, group_m=group_m, group_n=group_n)
+            cluster_tiles = batch * ceil_div(down, group_m) * ceil_div(across, group_n)
+            for parts in _donations(cluster_tiles, machine.resident_clusters[: group_m * group_n][-1], steps):
+                yield replace(base, group_m=group_m, group_n=group_n, stream_k=parts)
             if tiles > machine.sms and block_m <= 128:
                 yield replace(base, group_m=group_m, group_n=group_n, pingpong=True)
 
@@ -135,7 +179,9 @@ def _on_patches(seen: Gemm) -> Iterator[WgmmaChoices]:
 def candidates(problem: Contraction, machine: Gpu) -> Iterator[WgmmaChoices]:
     plain, dtypes = product(problem), (problem.dtype, problem.out.dtype)
     _, m, n = plain.output.extents
-    may_swap = not plain.gather and (m < min(n, 129) or not plain.output.out.is_contiguous_along(-1))
+    may_swap = not plain.gather and (
+        m < min(n, 129) or not plain.output.out.is_contiguous_along(-1) or suits_column_slots(product(problem, True))
+    )
     for swap in (False, True) if may_swap else (False,):
         seen = product(problem, swap)
         stages_side = stageable_side(seen.output) is not None
@@ -145,5 +191,7 @@ def candidates(problem: Contraction, machine: Gpu) -> Iterator[WgmmaChoices]:
             yield _filled(shape, *dtypes, machine.shared_bytes, stages_side, kept_steps=seen.steps(shape.block_k))
         for shape in _shapes(seen, machine, swap):
             yield _filled(shape, *dtypes, machine.shared_bytes, stages_side)
-            if shape.block_m + shape.block_n <= 192 and not shape.pingpong:  # leaves room for the next launch
+            if shape.block_m + shape.block_n <= 192 and not (
+                shape.pingpong or shape.stream_k
+            ):  # leaves room for the next launch
                 yield _filled(shape, *dtypes, shared_bytes_each(machine, 2), stages_side)

@@ -7,6 +7,7 @@ so that calibration can run it over arrays of demands.
 from math import prod
 from typing import Any, NamedTuple
 
+from tilewright.backends.cuda.hopper.stream_k import LastWave
 from tilewright.backends.cuda.hopper.tiling import HopperTiling
 from tilewright.backends.cuda.instructions import STEP_BYTES
 from tilewright.backends.cuda.pricing import (
@@ -29,13 +30,16 @@ class HopperDemand(NamedTuple):
     """Traffic is given as the cycles that it would take at the machine's bandwidths."""
 
     waves: int
+    last_share: float  # of its steps that the owner of a tile in the last wave keeps
     steps: int  # of one tile
     stages: int
     occupancy: float  # the share of the SMs' waves that have a tile
     clustered: bool
     multicast: bool
+    wide_cluster: bool  # of four that multicast
     co_resident: bool
     pingpong: bool
+    sharded: bool
     # One step
     tensor: float
     shared: float
@@ -51,6 +55,7 @@ class HopperDemand(NamedTuple):
     l2_b: float
     l2_multicast_a: float
     l2_multicast_b: float
+    l2_gathered: float
     l2_straddling: float
     l2_write: float
     straddling_write: float
@@ -67,6 +72,11 @@ class HopperDemand(NamedTuple):
     direct_kib: float
     operations: float
     reduced_kib: float
+    column_kib: float
+    # Stream-K
+    donations: int  # to one tile
+    donated_kib: float
+    l2_donated: float
 
 
 def demand(schedule: HopperTiling) -> HopperDemand:
@@ -99,15 +109,21 @@ def demand(schedule: HopperTiling) -> HopperDemand:
     stored_kib = min(c.block_m, m) * min(c.block_n, n) * output.out.dtype.itemsize / c.split_k / KIB
     work = operations(output.problem.epilogue.expr) + GATHER_OPERATIONS * schedule.accesses.count("gathered")
     is_gathered = bool(schedule.product.gather) and not patches
+    last = schedule.last_wave or LastWave(0, 0, 0, 0, 0)
+    last_share, sums_bytes = 1 - last.parts * last.piece_steps / (steps or 1), 4 * c.block_m * c.block_n
+    by_columns = schedule.column_slots > 0
     return HopperDemand(
         waves=waves,
+        last_share=last_share,
         steps=steps,
         stages=c.stages,
-        occupancy=schedule.tiles * group.size / (machine.sms * waves),
+        occupancy=schedule.tiles * group.size / (machine.sms * (waves - 1 + last_share)),
         clustered=group.size > 1,
         multicast=group.multicast,
+        wide_cluster=group.m * group.n > 2,
         co_resident=schedule.blocks_per_sm > 1,
         pingpong=c.pingpong,
+        sharded=c.shards > 1,
         tensor=2 * c.block_m * c.block_n * c.block_k * taps / schedule.flops_per_cycle,
         shared=(multiplied_bytes + block.ring.stage_bytes / 2) / SHARED_BYTES_PER_CYCLE,
         instructions=instructions * block.warps.atoms,
@@ -121,6 +137,7 @@ def demand(schedule: HopperTiling) -> HopperDemand:
         l2_b=b_bytes * per_l2_byte * (group.sharing_b == 1),
         l2_multicast_a=a_bytes * per_l2_byte * (group.sharing_a > 1),
         l2_multicast_b=b_bytes * per_l2_byte * (group.sharing_b > 1),
+        l2_gathered=a_bytes * per_l2_byte * is_gathered,
         l2_straddling=(a_bytes * a_straddles + b_bytes * b_straddles) * per_l2_byte,
         l2_write=written * per_l2_byte,
         straddling_write=written * straddling(output.out.strides[-2] * output.out.dtype.itemsize) * per_l2_byte,
@@ -130,12 +147,16 @@ def demand(schedule: HopperTiling) -> HopperDemand:
         b_kib=schedule.problem.b.distinct_bytes / KIB,
         b_readings=0 if c.swap else b_bytes / (schedule.problem.b.distinct_bytes or 1),
         cold=min(1, read / (a_bytes + b_bytes or 1)),
-        slots=block.chunks * (c.slots > 0),
-        staged_kib=stored_kib * schedule.tma_store,
+        slots=block.chunks * (c.slots > 0 or by_columns),
+        staged_kib=stored_kib * (schedule.tma_store and not by_columns),
         copied_kib=stored_kib * (c.slots > 0 and not schedule.tma_store),
-        direct_kib=stored_kib * (c.slots == 0),
+        direct_kib=stored_kib * (c.slots == 0 and not by_columns),
         operations=work * c.block_m * c.block_n / 128 / c.split_k,
-        reduced_kib=c.block_m * c.block_n * 4 / KIB * (c.split_k > 1),
+        reduced_kib=sums_bytes / KIB * (c.split_k > 1),
+        column_kib=stored_kib * by_columns,
+        donations=last.parts,
+        donated_kib=last.parts * sums_bytes / KIB,
+        l2_donated=last.donations * group.size * sums_bytes * per_l2_byte,
     )
 
 
@@ -146,33 +167,36 @@ def cycles(d: HopperDemand, k: HopperCosts) -> tuple[Any, dict[str, Any]]:
     tma = k.box_row * d.box_rows + k.gathered_row * d.gathered_rows + k.patch_row * d.patch_rows
     tma += k.straddling_row * d.straddling_rows
     waits = k.memory_latency * d.cold + k.multicast_latency * d.multicast + k.latency_per_kib * d.stage_kib
+    waits += k.wide_latency * d.wide_cluster
     latency = (k.l2_latency + waits) / (d.stages - 1)
     feeding = longest(k.step_overlap, issue, tma, latency, k.sm_per_kib * d.stage_kib * d.cold)
     crowding = 1 + k.crowding * d.co_resident * d.occupancy**3
     mainloop = d.steps * longest(k.step_overlap, tensor, feeding) * crowding
 
     stores = k.staged_per_kib * d.staged_kib + k.copied_per_kib * d.copied_kib + k.direct_per_kib * d.direct_kib
+    stores += k.column_per_kib * d.column_kib + k.column_slot * d.slots * (d.column_kib > 0)
     reduction = k.reduction * (d.reduced_kib > 0) + k.reduction_per_kib * d.reduced_kib
     epilogue = k.tile + k.slot * d.slots + stores + k.operation * d.operations + reduction
     in_turns = longest(k.step_overlap, mainloop + k.pingpong_leak * epilogue, (mainloop + epilogue) / 2)
     later_tiles = (d.waves - 1) * (d.pingpong * in_turns + (1 - d.pingpong) * (mainloop + epilogue))
 
     l2 = k.l2_a * d.l2_a + k.l2_b * d.l2_b + k.l2_multicast_a * d.l2_multicast_a + k.l2_multicast_b * d.l2_multicast_b
-    l2 += k.l2_straddling * d.l2_straddling + k.l2_repeated * d.repeated_read
-    l2 *= 1 + k.l2_split * (d.reduced_kib > 0)
+    l2 += k.l2_gathered * d.l2_gathered + k.l2_straddling * d.l2_straddling + k.l2_repeated * d.repeated_read
+    l2 *= 1 + k.l2_split * (d.reduced_kib > 0) + k.l2_stream_k * (d.donations > 0)
     reading = d.memory_read * (k.memory_read + k.idle_sms * (1 - d.occupancy) * (1 - d.co_resident))
-    reading += k.repeated_read * d.repeated_read
-    energy = d.waves * d.steps * d.occupancy * k.power * d.tensor
+    reading += k.repeated_read * d.repeated_read + k.read_beside_l2 * l2
+    energy = (d.waves - 1 + d.last_share) * d.steps * d.occupancy * k.power * d.tensor
     overlapping = {
-        "SMs": mainloop + later_tiles,
+        "SMs": d.last_share * mainloop + later_tiles,
         "L2": l2 + k.l2_write * d.l2_write + k.straddling_write * d.straddling_write,
         "one part of L2": hot_spot(d, k),
         "memory": reading + k.memory_write * d.memory_write,
         "power": energy + k.power_l2 * l2,
     }
     setup = k.launch + k.cluster_setup * d.clustered + k.late_setup * (1 - d.co_resident)
-    setup += k.resident_per_kib * d.resident_kib
-    ends = {"launch": setup, "the last epilogue": epilogue}
+    setup += k.resident_per_kib * d.resident_kib + k.sharding * d.sharded + k.stage_setup * d.stages
+    gathering = k.stream_k * (d.donations > 0) + k.donation * d.donations + k.donated_per_kib * d.donated_kib
+    ends = {"launch": setup, "the last epilogue": epilogue + gathering + k.l2_donated * d.l2_donated}
     return longest(k.kernel_overlap, *overlapping.values()) + sum(ends.values()), overlapping | ends
 
 

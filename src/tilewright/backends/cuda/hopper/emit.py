@@ -1,6 +1,7 @@
 """The definitions and arguments that kernels/hopper.cuh reads."""
 
 from dataclasses import replace
+from math import gcd
 
 from tilewright.backends.cuda import codegen, params
 from tilewright.backends.cuda.hopper import tensor_map
@@ -17,6 +18,8 @@ from tilewright.layout.atoms import wgmma_accumulator
 from tilewright.layout.core import padded
 from tilewright.ops.contraction import FIRST_SIDE_SLOT
 from tilewright.ops.tensor import Tensor
+
+_EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48  # what `createpolicy` gives for all of a load's lines
 
 
 def _operand_struct(name: str, operand: OperandTile) -> str:
@@ -65,6 +68,7 @@ def _definitions(schedule: HopperTiling) -> list[str]:
         codegen.constants(BLOCK_M=c.block_m, BLOCK_N=c.block_n, BLOCK_K=c.block_k),
         codegen.constants(GROUP_M=block.group.m, GROUP_N=block.group.n, SPLIT_K=block.group.k, SHARDED=c.shards > 1),
         f"#define {'PATCHES' if c.patches else 'IM2COL' if schedule.product.gather else 'MATRICES'}",
+        *(["#define STREAM_K"] if schedule.last_wave else []),
         codegen.constants(
             THREADS=block.warps.threads,
             BLOCKS_PER_SM=schedule.blocks_per_sm,
@@ -92,6 +96,7 @@ def _definitions(schedule: HopperTiling) -> list[str]:
         *coordinate_maps(("sum_row", "sum_column"), wgmma_accumulator(c.block_n), (ATOM_ROWS, c.block_n)),
         codegen.constants(
             SLOTS=c.slots,
+            COLUMN_SLOTS=schedule.column_slots,
             SLOT_COLUMNS=block.slot.shape[1],
             SLOT_BYTES=block.slot.nbytes,
             TMA_STORE=schedule.tma_store,
@@ -134,6 +139,9 @@ def _a_fields(schedule: HopperTiling) -> dict[str, Field]:
 def _slot_maps(schedule: HopperTiling) -> dict[str, Field]:
     def slot_map(address: Address, tensor: Tensor) -> Field:
         rows, columns = schedule.block.slot.shape
+        if schedule.column_slots:
+            box = rows, gcd(schedule.choices.block_n, 16)
+            return tensor_map.tiled(address, tensor.permuted(2, 3, 1, 0), box, is_operand=False)
         if schedule.patches:
             images = schedule.problem.tensors[address.slot].permuted(1, 3, 2, 0)
             return tensor_map.tiled(address, images, (columns, SQUARE, rows // SQUARE), is_operand=False)
@@ -158,6 +166,10 @@ def launch(schedule: HopperTiling) -> Launch:
         "prefetch_steps": schedule.prefetch_steps,
     }
     fields |= {name: params.int32(count) for name, count in steps.items()}
+    for name, is_streamed in zip("ab", schedule.streamed, strict=True):
+        fields[f"{name}_policy"] = params.int64(_EVICT_FIRST if is_streamed else _EVICT_NORMAL)
+    if schedule.last_wave:
+        fields |= schedule.last_wave.fields(product.workspace_bytes, schedule.cluster_warps)
     return Launch(
         "contraction",
         "hopper.cuh",

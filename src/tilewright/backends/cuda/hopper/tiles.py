@@ -7,7 +7,7 @@ from math import gcd, prod
 from tilewright.dtypes import DType
 from tilewright.layout import Layout, Swizzle, size
 from tilewright.layout.core import concatenate
-from tilewright.ops.tensor import ceil_div
+from tilewright.ops.tensor import ceil_div, round_up
 from tilewright.tile.parts import Tile
 
 WIDEST_ROW_BYTES = 128
@@ -79,6 +79,14 @@ def output_slot(dtype: DType, block_n: int) -> Tile:
     """One warp's rows, as wide as TMA can swizzle and still divide the tile."""
     columns = gcd(block_n, WIDEST_ROW_BYTES // dtype.itemsize)
     return Tile("out", "shared memory", dtype, Layout((WARP_ROWS, columns), (columns, 1)), swizzle(columns, dtype))
+
+
+@cache
+def column_slot(dtype: DType, block_n: int) -> Tile:
+    """A warpgroup's rows, which make one swizzled line for each column. Its warps store sixteen columns each."""
+    rows = 4 * WARP_ROWS
+    layout = Layout((rows, min(64, round_up(block_n, 16))), (1, rows))
+    return Tile("out", "shared memory", dtype, layout, swizzle(rows, dtype))
 
 
 @cache

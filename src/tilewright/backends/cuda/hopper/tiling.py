@@ -4,10 +4,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import prod
 
+import msgspec
+
 from tilewright.backends.cuda.choices import WgmmaChoices
 from tilewright.backends.cuda.gemm import Gemm, Im2col, product
 from tilewright.backends.cuda.hopper.block import ThreadBlock, block
 from tilewright.backends.cuda.hopper.patches import SQUARE, Patches, squares
+from tilewright.backends.cuda.hopper.stream_k import LastWave
 from tilewright.backends.cuda.instructions import suits_wgmma
 from tilewright.backends.cuda.launch import shared_bytes_each
 from tilewright.backends.cuda.operands import why_unaddressable
@@ -20,6 +23,7 @@ from tilewright.planning.schedule import require
 from tilewright.tile.parts import Group, Ring, Tile
 
 _SHORT_STEPS, _PREFETCHED_STEPS = 16, 4
+_FEW_READERS = 2  # clusters, which are then neighbours, and read a tile at the same time
 _IM2COL_CORNERS, _IM2COL_REACH, _IM2COL_STRIDE = range(-128, 128), 254, 8
 
 
@@ -37,6 +41,12 @@ def stageable_side(output: Output) -> int | None:
     sides = enumerate(output.sides if _suits_tma(output.out) else ())
     fitting = (i for i, side in sides if side.dtype == output.out.dtype and side.strides[2] and _suits_tma(side))
     return next(fitting, None)
+
+
+def suits_column_slots(seen: Gemm) -> bool:
+    """stmatrix transposes only 16-bit elements."""
+    out = seen.output.out
+    return not seen.gather and out.dtype.itemsize == 2 and _suits_tma(out.permuted(0, 1, 3, 2))
 
 
 def why_not_im2col(gather: Im2col) -> str | None:
@@ -102,7 +112,16 @@ class HopperTiling(GpuSchedule[WgmmaChoices]):
     def block(self) -> ThreadBlock:
         a, b = self.operands
         dtypes, kept_steps = (self.problem.dtype, self.product.output.out.dtype), self.k_steps * self.choices.resident
-        return block(self.choices, *dtypes, a.k_major, b.k_major, self.patches, kept_steps)
+        c = self.choices
+        if c.column_slots != self.column_slots:
+            c = msgspec.structs.replace(c, column_slots=0)
+        return block(c, *dtypes, a.k_major, b.k_major, self.patches, kept_steps)
+
+    @cached_property
+    def column_slots(self) -> int:
+        """None for an output that does not suit them, so that a pinned plan takes any."""
+        wanted = self.choices.column_slots
+        return wanted if wanted and suits_column_slots(self.product) else 0
 
     @cached_property
     def k_steps(self) -> int:
@@ -140,7 +159,22 @@ class HopperTiling(GpuSchedule[WgmmaChoices]):
             return self.tiles  # a cluster's steps are fixed, and its inbox is filled once
         if c.patches:
             return min(self.tiles, max(1, self.places // groups) * groups)  # a block keeps one group's filters
-        return min(self.tiles, self.places)
+        return min(self.tiles + (self.last_wave.helpers if self.last_wave else 0), self.places)
+
+    @cached_property
+    def last_wave(self) -> LastWave | None:
+        parts = self.choices.stream_k
+        return LastWave.of(self.tiles, self.places, self.k_steps, parts) if parts else None
+
+    @property
+    def cluster_warps(self) -> int:
+        """Those that hold accumulators."""
+        return 4 * self.block.warps.consumers * self.block.group.size
+
+    @property
+    def workspace_bytes(self) -> int:
+        donations = self.last_wave.nbytes(self.cluster_warps, self.block.warps.accumulators) if self.last_wave else 0
+        return self.product.workspace_bytes + donations
 
     @cached_property
     def waves(self) -> int:
@@ -161,8 +195,16 @@ class HopperTiling(GpuSchedule[WgmmaChoices]):
         return c.dependent_launch * (_PREFETCHED_STEPS * is_short if self.blocks_per_sm == 2 else 1)
 
     @property
+    def streamed(self) -> tuple[bool, bool]:
+        """For each of the kernel's operands, whether it is weights that would only push all else out of L2."""
+        swap, weights = self.choices.swap, self.problem.b
+        readers = self.grid.across if swap else self.grid.down
+        is_streamed = readers <= _FEW_READERS and weights.distinct_bytes > self.machine.l2_bytes // 2
+        return is_streamed and swap, is_streamed and not swap
+
+    @property
     def tma_store(self) -> bool:
-        return self.choices.slots > 0 and _suits_tma(self.product.output.out)
+        return self.column_slots > 0 or (self.choices.slots > 0 and _suits_tma(self.product.output.out))
 
     @cached_property
     def accesses(self) -> list[Access]:
@@ -173,7 +215,9 @@ class HopperTiling(GpuSchedule[WgmmaChoices]):
     @property
     def parts(self) -> list[Tile | Ring | Group]:
         b = self.block
-        staging = [b.slot, b.staging] if self.choices.slots else [b.staging] if b.staging.nbytes else []
+        staging = (
+            [b.slot, b.staging] if self.tma_store or self.choices.slots else [b.staging] if b.staging.nbytes else []
+        )
         return [b.a.tile, b.weights or b.b.tile, b.ring, *staging, b.group]
 
     @property
@@ -181,11 +225,13 @@ class HopperTiling(GpuSchedule[WgmmaChoices]):
         b, c = self.block, self.choices
         loads = " on patches" if self.patches else " with TMA im2col" if self.product.gather else ""
         store = "TMA" if self.tma_store else "coalesced rows" if c.slots else "registers"
+        last = self.last_wave
+        helped = f"; idle blocks take {last.parts * last.piece_steps} steps of each in the last wave" if last else ""
         return (
             f"wgmma kernel{loads}: "
             f"{self.clusters * b.group.size} blocks of {b.warps.threads} threads and "
             f"{b.shared_bytes:,} shared bytes take {self.tiles * b.group.m * b.group.n} tiles of "
-            f"{self.steps_in_shard} steps, and store through {store}"
+            f"{self.steps_in_shard} steps, and store through {store}{helped}"
         )
 
     @property

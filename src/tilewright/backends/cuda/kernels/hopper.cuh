@@ -6,7 +6,8 @@
 //              under PINGPONG, take tiles in turn, so that one's epilogue hides behind the other's wgmmas.
 // A cluster of GROUP_M × GROUP_N blocks takes adjacent tiles. Each block loads its part of a shared operand
 // and multicasts it. A cluster of SPLIT_K blocks instead shares the depth of one tile, as do the blocks of a
-// SHARDED launch. A RESIDENT b is loaded once, and the ring then holds only a.
+// SHARDED launch. Under STREAM_K, only the last wave's tiles are shared. A RESIDENT b is loaded once, and the ring
+// then holds only a.
 //
 // Barriers
 //   full[stage]    the stage has landed: the producer's arrival, and the bytes from this block and its peers
@@ -52,9 +53,15 @@ struct Cursor {
   }
 };
 
-// A block's share of the work: every `stride`th tile up to `end`, and a range of steps along k.
+// A range of one tile's steps along k. A helper's piece has the number of its donation.
+struct Piece {
+  int tile, first_step, steps, donation = -1;
+};
+
+// A block's share of the work: every `stride`th tile up to `end`. A helper's donations come first, as the
+// negative items ~0, ~1 and so on.
 struct Share {
-  int rank, first_tile, stride, end, first_step, steps;
+  int rank, first_item, first_tile, stride, end, first_step, steps;
 
   DEVICE explicit Share(const Params& p)
       : rank(blockIdx.x % CLUSTER), first_tile(blockIdx.x / CLUSTER), stride(gridDim.x / CLUSTER), end(p.tiles) {
@@ -65,10 +72,33 @@ struct Share {
     stride = p.inner_batch.divide(gridDim.x).quotient;
     end = (group + 1) * p.tiles_in_matrix.value;
 #endif
+    first_item = first_tile;
+#ifdef STREAM_K
+    first_tile = stride - 1 - first_tile;  // so that the last wave's tiles fall to the last clusters
+    first_item = first_item < p.helpers ? ~first_item : first_tile;
+#endif
     const auto [first, count] = steps_of(p, locate(p, first_tile));
     const int part = rank / SHARERS;
     first_step = first + part * count / SPLIT_K;
     steps = first + (part + 1) * count / SPLIT_K - first_step;
+  }
+
+  DEVICE int after(const Params& p, int item) const {
+#ifdef STREAM_K
+    if (item < 0) return ~item + p.helpers < p.donated ? item - p.helpers : first_tile;
+#endif
+    return item + stride;
+  }
+
+  DEVICE Piece piece(const Params& p, int item) const {
+#ifdef STREAM_K
+    if (item < 0) {
+      const auto [part, tile] = p.last_wave.divide(~item);
+      return {p.whole_tiles + tile, steps - p.left_steps + part * p.piece_steps, p.piece_steps, ~item};
+    }
+    if (item >= p.whole_tiles) return {item, 0, steps - p.left_steps};
+#endif
+    return {item, first_step, steps};
   }
 
   DEVICE int rank_m() const { return rank % GROUP_M; }
@@ -82,6 +112,9 @@ struct Share {
 
 #include "hopper_producer.cuh"
 #include "hopper_epilogue.cuh"
+#ifdef STREAM_K
+#include "hopper_stream_k.cuh"
+#endif
 
 // Issues one stage's wgmmas. A descriptor counts in 16 bytes, with the address in its low bits.
 DEVICE void multiply(f32 (&acc)[ATOMS][VALUES], Shared smem, int stage, int step, int first_row) {
@@ -100,7 +133,7 @@ DEVICE void multiply(f32 (&acc)[ATOMS][VALUES], Shared smem, int stage, int step
 }
 
 DEVICE void consume(const Params& p, Shared smem, const Share& share, int warp) {
-  const int consumer = warp / 4, lane = threadIdx.x % 32, turns = PINGPONG ? 2 : 1;
+  const int consumer = warp / 4, lane = threadIdx.x % 32;
   const int first_row = PINGPONG ? 0 : consumer * 64 * ATOMS;
   const auto release = [&](int stage) {
     if constexpr (SHARERS > 1) {
@@ -116,17 +149,18 @@ DEVICE void consume(const Params& p, Shared smem, const Share& share, int warp) 
   // Only the epilogue's tensors are read ahead of the first stage, which the producer has waited for.
   if constexpr (SIDES) wait_for_previous_kernel();
 
-  for (int tile = share.first_tile + PINGPONG * consumer * share.stride; tile < share.end;
-       tile += turns * share.stride) {
+  for (int item = share.first_item + PINGPONG * consumer * share.stride; item < share.end;
+       item = share.after(p, item) + PINGPONG * share.stride) {
+    const Piece piece = share.piece(p, item);
     f32 acc[ATOMS][VALUES];
-    epilogue.start(share.locate(p, tile));
+    epilogue.start(share.locate(p, piece.tile));
     if constexpr (PINGPONG) smem.turn(consumer).wait(turn_parity), turn_parity ^= 1;
 
     smem.full(cursor.stage).wait(cursor.phase);
     multiply(acc, smem, cursor.stage, 0, first_row);
-    epilogue.fetch_staged();
+    if (piece.donation < 0) epilogue.fetch_staged();
 #pragma unroll 1
-    for (int step = 1; step < share.steps; ++step) {
+    for (int step = 1; step < piece.steps; ++step) {
       // One stage's wgmmas stay in flight, so the stage before is the one to release.
       const int previous = cursor.stage;
       cursor.advance();
@@ -141,11 +175,31 @@ DEVICE void consume(const Params& p, Shared smem, const Share& share, int warp) 
     release(cursor.stage);
     cursor.skip(PINGPONG ? share.steps + 1 : 1);
 
+#ifdef STREAM_K
+    if (!settle(p, acc, piece, share.rank, warp)) continue;
+#endif
     if constexpr (SPLIT_K > 1) epilogue.reduce_and_store(acc, share.rank);
+    else if constexpr (COLUMN_SLOTS > 0) epilogue.store_through_column_slots<Output>(acc);
     else if constexpr (SLOTS > 0) epilogue.store_through_slots(acc);
     else epilogue.store_directly(acc);
   }
   epilogue.drain();
+}
+
+// The consumers' first warps share this out, as the launch's first load waits for it.
+DEVICE void set_up(const Params& p, Shared smem, int warp) {
+  if (warp == 0 && elect_one()) {
+    tma::prefetch_map(p.a[p.m < Part<A>::ROWS]);
+    tma::prefetch_map(p.b[p.n < Part<B>::ROWS]);
+    if constexpr (TMA_STORE) tma::prefetch_map(p.out_map);
+  }
+  if (warp == 1) smem.full(0).init<STAGES>(1);
+  if (warp == 2) smem.empty(0).init<STAGES>(TILE_WARPS * SHARERS);
+  if (warp == 3) {
+    smem.turn(0).init<2 * PINGPONG>(4);
+    smem.landed(0).init<STAGED ? CONSUMER_WARPS : (SPLIT_K > 1)>(1);
+  }
+  publish_barriers<CLUSTER>();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) contraction(const __grid_constant__ Params p) {
@@ -154,21 +208,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) contraction
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // the shuffle tells the compiler that it is uniform
   const Share share(p);
 
-  if (warp == CONSUMER_WARPS && elect_one()) {
-    tma::prefetch_map(p.a[p.m < Part<A>::ROWS]);
-    tma::prefetch_map(p.b[p.n < Part<B>::ROWS]);
-    if constexpr (TMA_STORE) tma::prefetch_map(p.out_map);
-  }
-  if (warp == 0) smem.full(0).init<STAGES>(1);
-  if (warp == 1) smem.empty(0).init<STAGES>(TILE_WARPS * SHARERS);
-  if (warp == 2) smem.turn(0).init<2 * PINGPONG>(4);
-  if (warp == 3) smem.landed(0).init<STAGED ? CONSUMER_WARPS : (SPLIT_K > 1)>(1);
-  publish_barriers<CLUSTER>();
-
   if (warp >= CONSUMER_WARPS) {
+    offer_barriers<CLUSTER>();
     if constexpr (PRODUCER_REGISTERS) give_up_registers<PRODUCER_REGISTERS>();
     if (warp == CONSUMER_WARPS && elect_one()) produce(p, smem, share);
   } else {
+    set_up(p, smem, warp);
     if constexpr (PRODUCER_REGISTERS) claim_registers<CONSUMER_REGISTERS>();
     consume(p, smem, share, warp);
   }

@@ -2,11 +2,12 @@
 //
 // A thread's values come in quads: two adjacent columns of two rows. `sum_row` and `sum_column` place them.
 // With SLOTS, values pass through a ring of small tiles in shared memory, which TMA stores. A staged tensor
-// (a residual) is loaded into those same slots while the warp multiplies.
+// (a residual) is loaded into those same slots while the warp multiplies. Where the output is dense down the
+// columns, a warp's rows are too short a run for TMA, so a warpgroup shares COLUMN_SLOTS that hold all 64.
 #pragma once
 
 struct Epilogue {
-  static constexpr int QUADS = VALUES / 4, CHUNKS = BLOCK_N / SLOT_COLUMNS;
+  static constexpr int QUADS = VALUES / 4, CHUNKS = (BLOCK_N + SLOT_COLUMNS - 1) / SLOT_COLUMNS;
   const Params& p;
   const Shared smem;
   const int warp, first_row, thread = threadIdx.x % 128, lane = threadIdx.x % 32;
@@ -190,6 +191,51 @@ struct Epilogue {
       } else if (elect_one()) {
         if (PATCH_BYTES || in_bounds(p, origin, warp_row(atom), chunk * SLOT_COLUMNS))
           tma::store(address, p.out_map, slot_box(atom, chunk));
+        tma::commit_stores();
+      }
+    }
+  }
+
+  // Finishes sixteen columns, or the tile's last eight, and leaves them transposed at `first` in a column slot.
+  template <class T> DEVICE void finish_into_column_slot(u32 address, f32* values, int atom, int column, int first) {
+    u32 pairs[4] = {};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int value = column / 2 + 4 * half;
+      if (value >= VALUES) break;
+      finish_quad(values + value, atom, value);
+      pairs[2 * half] = pack<T>(values[value], values[value + 1]);
+      pairs[2 * half + 1] = pack<T>(values[value + 2], values[value + 3]);
+    }
+    // Lane l gives the address of column l % 8 of matrix l / 8. The matrices go down, and then across.
+    address += slot_offset(warp % 4 * 16 + lane / 8 % 2 * 8, first + lane / 16 * 8 + lane % 8);
+    store_matrices_transposed(address, pairs);
+  }
+
+  // Each warp has TMA store sixteen of a slot's columns.
+  template <class T> DEVICE void store_through_column_slots(f32 (&acc)[ATOMS][VALUES]) {
+    constexpr int BOX_COLUMNS = BLOCK_N % 16 ? 8 : 16;
+#pragma unroll
+    for (int i = 0; i < ATOMS * CHUNKS; ++i) {
+      const int atom = i / CHUNKS, left = i % CHUNKS * SLOT_COLUMNS, top = first_row + 64 * atom;
+      const u32 address = smem.base + (warp / 4 * COLUMN_SLOTS + slot) * SLOT_BYTES;
+      slot = slot + 1 == COLUMN_SLOTS ? 0 : slot + 1;
+      if (elect_one()) tma::wait_for_stores<COLUMN_SLOTS - 1>();
+      __syncwarp();
+      sync_warpgroup(warp / 4);
+#pragma unroll
+      for (int first = 0; first < min(SLOT_COLUMNS, BLOCK_N - left); first += 16)
+        finish_into_column_slot<T>(address, acc[atom], atom, left + first, first);
+      tma::fence();
+      sync_warpgroup(warp / 4);
+      if (elect_one()) {
+#pragma unroll
+        for (int box = 0; box < 16; box += BOX_COLUMNS) {
+          const int first = warp % 4 * 16 + box;
+          if (left + first < BLOCK_N && in_bounds(p, origin, top, left + first))
+            tma::store(address + slot_offset(0, first), p.out_map,
+                       {origin.row + top, origin.column + left + first, origin.inner, origin.outer});
+        }
         tma::commit_stores();
       }
     }

@@ -11,9 +11,10 @@ template <class Tile> struct Part {
   int in_tile, row, rows;
   u32 tile_bytes;  // that will land here, from this block and its sharers
   u16 sharers;
+  u64 policy;
 
-  DEVICE Part(const TensorMap (&maps)[2], int extent, int tile_row, int index, u16 sharers)
-      : in_tile(index * ROWS), row(tile_row + in_tile), rows(extent - row), sharers(sharers) {
+  DEVICE Part(const TensorMap (&maps)[2], u64 policy, int extent, int tile_row, int index, u16 sharers)
+      : in_tile(index * ROWS), row(tile_row + in_tile), rows(extent - row), sharers(sharers), policy(policy) {
     constexpr int UNIT = Tile::K_MAJOR ? 1 : Tile::BOX_ROWS;
     map = &maps[Tile::K_MAJOR && rows < ROWS];
     tile_bytes = (min(max(extent - tile_row, 0), Tile::ROWS) + UNIT - 1) / UNIT * UNIT * BLOCK_K * sizeof(Input);
@@ -26,7 +27,7 @@ template <class Tile> struct Part {
   DEVICE void prefetch(int k, int inner, int outer) const {
 #pragma unroll
     for (int first = 0; first < ROWS; first += Tile::BOX_ROWS)
-      if (first < rows) tma::prefetch(*map, box(first, k, inner, outer));
+      if (first < rows) tma::prefetch(*map, box(first, k, inner, outer), policy);
   }
 
   DEVICE void load(u32 tile, Barrier full, int k, int inner, int outer) const {
@@ -34,23 +35,25 @@ template <class Tile> struct Part {
     for (int first = 0; first < ROWS; first += Tile::BOX_ROWS) {
       if (first >= rows) break;
       const u32 to = tile + Tile::offset(in_tile + first, 0, 0);
-      if constexpr (Tile::SHARERS > 1) tma::multicast(to, full, *map, box(first, k, inner, outer), sharers);
-      else tma::load(to, full, *map, box(first, k, inner, outer));
+      if constexpr (Tile::SHARERS > 1) tma::multicast(to, full, *map, box(first, k, inner, outer), sharers, policy);
+      else tma::load(to, full, *map, box(first, k, inner, outer), policy);
     }
   }
 };
 
 struct Parts {
+  // The cluster's first row of blocks, and its first column, as masks of ranks.
+  static constexpr int COLUMN = (1 << GROUP_M) - 1, ROW = ((1 << SHARERS) - 1) / COLUMN;
   const Params& p;
   const Origin origin;
   const Part<A> a;
   const Part<B> b;
 
-  DEVICE Parts(const Params& p, const Share& share, int tile)
+  DEVICE Parts(const Params& p, const Share& share, const Piece& piece)
       : p(p),
-        origin(share.locate(p, tile)),
-        a(p.a, p.m, origin.row, share.rank_n(), (1 | 1 << GROUP_M) << share.rank_m()),
-        b(p.b, p.n, origin.column, share.rank_m(), 3 << GROUP_M * share.rank_n()) {}
+        origin(share.locate(p, piece.tile)),
+        a(p.a, p.a_policy, p.m, origin.row, share.rank_n(), ROW << share.rank_m()),
+        b(p.b, p.b_policy, p.n, origin.column, share.rank_m(), COLUMN << GROUP_M * share.rank_n()) {}
 
   // All of b counts towards the first stage, so no consumer starts without it.
   DEVICE void load_resident(Shared smem) const {
@@ -86,10 +89,10 @@ struct Walk : Parts {
   int4 corner;  // of the filter at this part's first pixel
   int tap, step_in_tap;
 
-  DEVICE Walk(const Params& p, const Share& share, int tile) : Parts(p, share, tile) {
+  DEVICE Walk(const Params& p, const Share& share, const Piece& piece) : Parts(p, share, piece) {
     const auto [image, y, x] = pixel_of(p, a.row);
     corner = {origin.inner * p.channels, x * p.stride[1] - p.padding[1], y * p.stride[0] - p.padding[0], image};
-    const auto first = p.steps_in_tap.divide(share.first_step);
+    const auto first = p.steps_in_tap.divide(piece.first_step);
     tap = first.quotient, step_in_tap = first.remainder;
   }
 
@@ -116,7 +119,8 @@ struct Walk : Parts {
 struct Walk : Parts {
   int k;
 
-  DEVICE Walk(const Params& p, const Share& share, int tile) : Parts(p, share, tile), k(share.first_step * BLOCK_K) {}
+  DEVICE Walk(const Params& p, const Share& share, const Piece& piece)
+      : Parts(p, share, piece), k(piece.first_step * BLOCK_K) {}
 
   DEVICE void prefetch(int ahead) const {
     a.prefetch(k + ahead * BLOCK_K, origin.inner * p.a_batched[1], origin.outer * p.a_batched[0]);
@@ -135,17 +139,19 @@ struct Walk : Parts {
 
 DEVICE void produce(const Params& p, Shared smem, const Share& share) {
   Cursor cursor;
-  for (int tile = share.first_tile; tile < share.end; tile += share.stride) {
-    Walk walk(p, share, tile);
-    if (tile == share.first_tile) {
+  for (int item = share.first_item; item < share.end; item = share.after(p, item)) {
+    const Piece piece = share.piece(p, item);
+    Walk walk(p, share, piece);
+    if (item == share.first_item) {
       // L2 is coherent, so it is safe to warm even while the previous kernel may be writing the operands.
 #pragma unroll 1
-      for (int ahead = 0; ahead < min(share.steps, p.prefetch_steps); ++ahead) walk.prefetch(ahead);
+      for (int ahead = 0; ahead < min(piece.steps, p.prefetch_steps); ++ahead) walk.prefetch(ahead);
+      await_barriers<CLUSTER>();  // only now, so that they were set up while this thread found its tile
       wait_for_previous_kernel();
       if constexpr (RESIDENT) walk.load_resident(smem);
     }
 #pragma unroll 1
-    for (int step = 0; step < share.steps; ++step, cursor.advance()) {
+    for (int step = 0; step < piece.steps; ++step, cursor.advance()) {
       smem.empty(cursor.stage).wait(cursor.phase ^ 1);
       walk.load(smem.stage(cursor.stage), smem.full(cursor.stage));
     }

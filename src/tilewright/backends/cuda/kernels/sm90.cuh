@@ -15,6 +15,33 @@ template <int REGISTERS> DEVICE void claim_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(REGISTERS));
 }
 
+// Among one warpgroup's threads. Barrier 0 is the whole block's.
+DEVICE void sync_warpgroup(int warpgroup) { asm volatile("bar.sync %0, 128;" : : "r"(1 + warpgroup) : "memory"); }
+
+// Global memory that other blocks of this launch read or write, past L1.
+namespace l2 {
+DEVICE void store(float4* to, const f32* values) {
+  asm volatile("st.global.cg.v4.f32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(to), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+               : "memory");
+}
+DEVICE void load(const float4* from, f32* values) {
+  asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(values[0]), "=f"(values[1]), "=f"(values[2]), "=f"(values[3])
+               : "l"(from)
+               : "memory");
+}
+DEVICE void release(u64* flag, u64 value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" : : "l"(flag), "l"(value) : "memory");
+}
+DEVICE u64 acquire(const u64* flag) {
+  u64 value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+  return value;
+}
+}  // namespace l2
+
 namespace cluster {
 // The same address in another block's shared memory.
 DEVICE u32 at_rank(u32 address, u32 rank) {
@@ -62,37 +89,47 @@ struct Barrier {
   }
 };
 
-// No thread of the cluster may signal a barrier before it exists.
-template <int CLUSTER> DEVICE void publish_barriers() {
+// No thread of the cluster may signal a barrier before it exists. All threads offer, and then either await or exit.
+template <int CLUSTER> DEVICE void offer_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  if constexpr (CLUSTER > 1) asm volatile("barrier.cluster.arrive.relaxed;\n\tbarrier.cluster.wait;" ::: "memory");
-  else __syncthreads();
+  if constexpr (CLUSTER > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+template <int CLUSTER> DEVICE void await_barriers() {
+  if constexpr (CLUSTER > 1) asm volatile("barrier.cluster.wait;" ::: "memory");
+  else asm volatile("barrier.sync 0;" ::: "memory");
+}
+template <int CLUSTER> DEVICE void publish_barriers() {
+  offer_barriers<CLUSTER>();
+  await_barriers<CLUSTER>();
 }
 
 // Coordinates go fastest axis first. Past a tensor's edge, loads give zeros and stores are dropped.
 namespace tma {
+constexpr u64 EVICT_NORMAL = 1ull << 60;  // a policy says how soon lines should leave L2
+
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" : : "l"(&map) : "memory"); }
 
-DEVICE void prefetch(const TensorMap& map, int4 at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+DEVICE void prefetch(const TensorMap& map, int4 at, u64 policy = EVICT_NORMAL) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;"
                :
-               : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+               : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "l"(policy)
                : "memory");
 }
 
-DEVICE void load(u32 to, Barrier landed, const TensorMap& map, int4 at) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%2, {%3, %4, %5, %6}], [%1];"
-               :
-               : "r"(to), "r"(landed.address), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
-               : "memory");
-}
-
-DEVICE void multicast(u32 to, Barrier landed, const TensorMap& map, int4 at, u16 ranks) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+DEVICE void load(u32 to, Barrier landed, const TensorMap& map, int4 at, u64 policy = EVICT_NORMAL) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                " [%0], [%2, {%3, %4, %5, %6}], [%1], %7;"
                :
-               : "r"(to), "r"(landed.address), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "h"(ranks)
+               : "r"(to), "r"(landed.address), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "l"(policy)
+               : "memory");
+}
+
+DEVICE void multicast(u32 to, Barrier landed, const TensorMap& map, int4 at, u16 ranks, u64 policy = EVICT_NORMAL) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               ".L2::cache_hint [%0], [%2, {%3, %4, %5, %6}], [%1], %7, %8;"
+               :
+               : "r"(to), "r"(landed.address), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "h"(ranks),
+                 "l"(policy)
                : "memory");
 }
 
