@@ -4,10 +4,13 @@ import sys
 from typing import Any
 
 from tilewright.api.plan import Plan, pin_of
-from tilewright.frontends.eager.call import call
+from tilewright.frontends.eager.call import call, plain_call
 from tilewright.frontends.eager.matmul import MATMUL, scalars_of
 from tilewright.frontends.eager.tracking import is_tracked
 from tilewright.runtime.machines import MachineName
+
+_NO_OPTIONS = None, None, None, False
+_plain_matmul = plain_call(MATMUL, _NO_OPTIONS)
 
 
 def matmul(
@@ -44,4 +47,6 @@ def matmul(
         addends = {name: side for name, side in (("bias", bias), ("residual", residual)) if side is not None}
         return ttnn_matmul(a, b, out, addends, scalars, activation, out_dtype, precision, machine, pin_of(plan))
     options = (activation, out_dtype, precision, bool(scalars))
+    if bias is residual is out is None and machine is None and plan is None and options == _NO_OPTIONS:
+        return _plain_matmul(a, b)
     return call(MATMUL, (a, b, out, bias, residual), options, scalars, machine, pin_of(plan))

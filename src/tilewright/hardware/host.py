@@ -2,10 +2,15 @@
 
 import os
 from functools import cache
+from typing import Any
 
 from tilewright.errors import InputError
 from tilewright.hardware import system
 from tilewright.hardware.machine import Cache, Cpu
+
+# The system does not report these, so they are what virtual machines of each kind were measured to give.
+_EPYC: dict[str, Any] = {"clock_hz": 3.6e9, "memory_bandwidth": 100e9, "core_bandwidth": 22e9, "l3_bandwidth": 60e9}
+_XEON: dict[str, Any] = {"clock_hz": 2.3e9, "memory_bandwidth": 190e9, "core_bandwidth": 12e9, "l3_bandwidth": 30e9}
 
 
 def _thread_limit() -> int:
@@ -34,14 +39,11 @@ def host_cpu() -> Cpu:
         vector_registers=32 if vector_bytes == 64 or not flags else 16,
         fma_bytes_per_cycle=vector_bytes if half_width else 2 * vector_bytes,
         bf16_pairs="avx512_bf16" in flags and facts.get("vendor_id") == "AuthenticAMD",  # Intel's gain nothing
+        amx="amx_bf16" in flags and system.permits_amx(),
         l1=system.data_cache(1) or Cache(64, 64, 8),
         l2=system.data_cache(2) or Cache(64, 1024, 8),
         l3_bytes=l3.nbytes if (l3 := system.data_cache(3)) else 0,
-        # The system does not report these, so they are those of a typical server.
-        clock_hz=3.6e9,
-        memory_bandwidth=100e9,
-        core_bandwidth=22e9,
-        l3_bandwidth=60e9,
         call_seconds=6e-6,
         wake_seconds=3e-6,
+        **(_XEON if vector_bytes == 64 and facts.get("vendor_id") == "GenuineIntel" else _EPYC),
     )

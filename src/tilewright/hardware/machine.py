@@ -54,6 +54,7 @@ class Cpu(Machine, frozen=True, kw_only=True, tag="cpu"):
     l3_bytes: int  # 0 if there is none
     l3_bandwidth: Rate  # what one core can draw from it
     bf16_pairs: bool = False  # whether AVX-512 multiplies two bf16s in a lane as fast as one fp32
+    amx: bool = False  # whether it has tile registers that multiply bf16, and the system lets us use them
 
 
 class AmdGpu(Machine, frozen=True, kw_only=True, tag="rocm"):

@@ -96,6 +96,12 @@ def init_semaphore(address: int) -> None:
     ctypes.CDLL(None).sem_init(ctypes.c_void_p(address), 0, 0)
 
 
+def permits_amx() -> bool:
+    """Asks Linux on x86-64 to let this process use the tile registers."""
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    return bool(ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0)
+
+
 def around_fork(*, before: Callable[[], object], parent: Callable[[], object], child: Callable[[], object]) -> None:
     os.register_at_fork(before=before, after_in_parent=parent, after_in_child=child)
 

@@ -96,11 +96,11 @@ class _NumPy(Library):
         return HOST
 
     def allocator(self, tensor: Tensor, device: Device) -> Callable[[], Any]:
-        strides, dtype = _byte_strides(tensor), tensor.dtype.numpy
+        shape, dtype, strides = tensor.shape, tensor.dtype.numpy, _byte_strides(tensor) if tensor.size else None
 
         def allocate() -> Any:
             try:
-                return np.ndarray(tensor.shape, dtype, strides=strides if tensor.size else None)
+                return np.ndarray(shape, dtype, None, 0, strides)
             except MemoryError as error:
                 raise _out_of_memory(tensor, device) from error
 

@@ -6,10 +6,14 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from tilewright.backends.cpu.amx.schedule import suits_amx
+from tilewright.backends.cpu.amx.tiles import DEPTH, SIDE
 from tilewright.backends.cpu.blocked.conv_schedule import joins_columns, suits_winograd, winograd_tiles
 from tilewright.backends.cpu.blocked.cost import STREAMS
 from tilewright.backends.cpu.blocked.winograd import OUTPUTS, POINTS
 from tilewright.backends.cpu.choices import (
+    AmxConvChoices,
+    AmxMatmulChoices,
     CpuChoices,
     DepthwiseChoices,
     DotChoices,
@@ -53,10 +57,11 @@ def _teams(machine: Cpu, flops: int, batch: int = 1) -> Iterator[tuple[int, int,
     if threads == 1 or worthwhile < 16 * threads:
         yield 1, 1, 1
     ways = ceil_div(threads, max(batch, 1))
-    downs = [down for down in range(1, ways + 1) if ways % down == 0]
     if threads > 1:
-        yield from ((threads, down, ways // down) for down in sorted({1, downs[len(downs) // 2], ways}))
         yield threads, ceil_div(4 * threads, max(batch, 1)), 1
+        # Of many cores some are always slow, and smaller blocks let the others take their share.
+        for blocks in (ways, 2 * ways, 4 * ways) if threads > 2 else (ways,):
+            yield from ((threads, down, blocks // down) for down in range(1, blocks + 1) if blocks % down == 0)
 
 
 def _load_bound_threads(machine: Cpu, problem: Contraction) -> list[int]:
@@ -67,12 +72,14 @@ def _load_bound_threads(machine: Cpu, problem: Contraction) -> list[int]:
 def _microtiles(machine: Cpu, problem: Contraction, m: int, n: int) -> Iterator[tuple[int, int]]:
     """Of each width, the height that wastes the least."""
     widths = panel_widths(machine, problem.dtype)
+    if len(widths) > 2 and isinstance(problem, Matmul) and not problem.b.panel:
+        widths.insert(1, 3 * widths[-1])
     for nr in widths:
         if nr == widths[-1] or 2 * n > nr:
             most = 6 if nr == widths[0] else 8
             # A pass over a panel has a cost of its own, and under four rows cannot hide their loads.
             yield min(range(most, 0, -1), key=lambda mr: ceil_div(m, mr) * (mr + 0.35 + 0.5 * (mr < 4))), nr
-            if n % nr == 0 and nr == widths[0]:
+            if nr == widths[0] and n % nr == 0 and (machine.cores <= 2 or n % (nr * machine.cores) == 0):
                 return
 
 
@@ -96,9 +103,27 @@ def _blocks(
             yield family(mr, nr, mc, nc, kc, threads, **flags)
 
 
+def _amx_blocks(
+    machine: Cpu, problem: Contraction, m: int, n: int, k: int, taps: int = 1
+) -> Iterator[tuple[int, int, int, int, int, int]]:
+    """mr, nr, mc, nc, kc and threads."""
+    mr, nr = (SIDE if extent <= SIDE else 2 * SIDE for extent in (m, n))
+    teams = _teams(machine, problem.flops // 4 + 8 * problem.least_bytes, problem.extents[0])
+    for (threads, down, across), most_depth, share in product(teams, (512, 1024, 2048, 4096), (2, 4)):
+        kc = _even_block(k, most_depth // taps, DEPTH)
+        nc = _even_block(n, machine.l2.nbytes // share // (2 * kc * taps), nr, across)
+        for waiting_bytes in machine.l2.nbytes // 4, SCRATCH_BYTES // 2:
+            most_rows = min(waiting_bytes // (4 * nc) if k > kc else m, 8 * _TASK_FLOPS // (nc * max(k * taps, 1)))
+            yield mr, nr, _even_block(m, max(most_rows, mr), mr, down), nc, kc, threads
+
+
 def for_matmul(problem: Matmul, machine: Cpu) -> Iterator[CpuChoices]:
     yield from _for_whole_depth(problem, machine)
     batch, m, n, k = problem.extents
+    if suits_amx(problem, machine):
+        for swap in (False,) if problem.b.panel else (False, True):
+            for blocks in _amx_blocks(machine, problem, *((n, m) if swap else (m, n)), k):
+                yield from (AmxMatmulChoices(*blocks, swap=swap, pack_a=pack_a) for pack_a in (False, True))
     threads = max(_load_bound_threads(machine, problem))
     if threads > 1 and batch == 1 and not problem.b.panel and m * n * threads <= _FEW**2 and k >= _FEW * threads:
         a, b = (replace(tensor, shape=(*tensor.shape[:3], k // threads)) for tensor in problem.tensors[:2])
@@ -115,7 +140,9 @@ def _for_whole_depth(problem: Matmul, machine: Cpu) -> Iterator[CpuChoices]:
         yield from (replace(choices, pack_a=True) for choices in plain)  # onto a pitch that spreads over the sets
     if problem.b.panel:
         return
-    if m < _FEW or not (problem.out.is_contiguous_along(-1) and problem.a.is_contiguous_along(-1)):
+    if m < _FEW * (1 if machine.cores <= 2 else 4) or not (
+        problem.out.is_contiguous_along(-1) and problem.a.is_contiguous_along(-1)
+    ):
         yield from _blocks(MatmulChoices, machine, problem, n, m, k, swap=True)
     for swap, rows, columns, streamed in ((False, m, n, problem.b), (True, n, m, problem.a)):
         if rows < _FEW and streamed.is_contiguous_along(-2):
@@ -132,6 +159,8 @@ def for_conv(problem: Conv, machine: Cpu) -> Iterator[CpuChoices]:
     (_, m, n, k), (r, s) = problem.extents, problem.b.shape[2:]
     taps = r if joins_columns(problem, machine) else r * s
     yield from _blocks(ImplicitGemmChoices, machine, problem, m, n, k // taps, taps)
+    if suits_amx(problem, machine):
+        yield from (AmxConvChoices(*blocks) for blocks in _amx_blocks(machine, problem, m, n, k // taps, taps))
     if suits_winograd(problem):
         yield from _for_winograd(problem, machine)
 

@@ -23,6 +23,10 @@ class MatmulChoices(GemmChoices, frozen=True):
     split_k: Count = 1
 
 
+class AmxMatmulChoices(MatmulChoices, frozen=True):
+    SELECTED_BY: ClassVar = {"dot": False, "amx": True}
+
+
 class DotChoices(Choices, frozen=True):
     SELECTED_BY: ClassVar = {"dot": True}
     mr: Count
@@ -35,6 +39,10 @@ class DotChoices(Choices, frozen=True):
 
 class ImplicitGemmChoices(GemmChoices, frozen=True):
     SELECTED_BY: ClassVar = {"winograd": False}
+
+
+class AmxConvChoices(GemmChoices, frozen=True):
+    SELECTED_BY: ClassVar = {"winograd": False, "amx": True}
 
 
 class WinogradChoices(GemmChoices, frozen=True):

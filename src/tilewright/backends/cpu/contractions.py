@@ -8,9 +8,12 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from tilewright.backends.cpu import candidates as choose
+from tilewright.backends.cpu.amx.schedule import AmxConvSchedule, AmxMatmulSchedule, suits_amx
 from tilewright.backends.cpu.blocked.conv_schedule import ConvSchedule, WinogradSchedule, suits_winograd, winograd_tiles
 from tilewright.backends.cpu.blocked.schedule import MatmulSchedule
 from tilewright.backends.cpu.choices import (
+    AmxConvChoices,
+    AmxMatmulChoices,
     CpuChoices,
     DepthwiseChoices,
     DotChoices,
@@ -37,6 +40,8 @@ from tilewright.planning.schedule import require
 
 _SCHEDULES: dict[type[CpuChoices], Any] = {
     MatmulChoices: MatmulSchedule,
+    AmxMatmulChoices: AmxMatmulSchedule,
+    AmxConvChoices: AmxConvSchedule,
     DotChoices: DotSchedule,
     ImplicitGemmChoices: ConvSchedule,
     WinogradChoices: WinogradSchedule,
@@ -45,6 +50,7 @@ _SCHEDULES: dict[type[CpuChoices], Any] = {
 }
 _NEEDS = {
     "winograd": "Winograd's method needs a 3×3 filter with no stride or dilation, in groups at least a vector wide",
+    "amx": "AMX needs a processor that has it, and bf16 operands for the blocked kernel with no split_k",
     "dot": "the dot kernel needs a matmul whose b is not prepacked",
     "swap": "it needs a matmul whose b is not prepacked",
     "split_k": "split-K needs one matmul whose b is not prepacked",
@@ -105,6 +111,7 @@ class CpuSettings(GemmChoices, frozen=True):
     pack_b: bool = True
     split_k: Count = 1
     winograd: bool = False
+    amx: bool = False
 
 
 class _CpuSpelling(Spelling):
@@ -125,13 +132,17 @@ class _CpuSpelling(Spelling):
                 settings = replace(settings, dot=False, swap=False, split_k=1)
             elif op.extents[0] != 1:
                 settings = replace(settings, split_k=1)
-            return (DotChoices if settings.dot else MatmulChoices).taken_from(settings)
+            if settings.dot:
+                return DotChoices.taken_from(settings)
+            is_amx = settings.amx and settings.split_k == 1 and suits_amx(op, machine)
+            return (AmxMatmulChoices if is_amx else MatmulChoices).taken_from(settings)
         if not (settings.pack_b or settings.winograd) and suits_planar(op):
             return PlanarChoices.taken_from(settings)
         if has_narrow_groups(op.b, op.groups, machine):
             return DepthwiseChoices.taken_from(settings)
-        is_winograd = settings.winograd and suits_winograd(op)
-        return (WinogradChoices if is_winograd else ImplicitGemmChoices).taken_from(settings)
+        if settings.winograd and suits_winograd(op):
+            return WinogradChoices.taken_from(settings)
+        return (AmxConvChoices if settings.amx and suits_amx(op, machine) else ImplicitGemmChoices).taken_from(settings)
 
     def why_unused(self, op: Matmul | Conv, machine: Cpu, key: str) -> str:
         return _NEEDS.get(key) or super().why_unused(op, machine, key)

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
+from tilewright.backends.cpu import axpy
 from tilewright.backends.cpu.arguments import Form, new_task, unpack
 from tilewright.backends.cpu.blocked.schedule import SwappableSchedule
 from tilewright.backends.cpu.choices import DotChoices
 from tilewright.backends.cpu.epilogue import OutputWriter, instructions
 from tilewright.backends.cpu.ir import Number, Value, Variable
-from tilewright.backends.cpu.launch import Job
+from tilewright.backends.cpu.launch import LINE_BYTES, Job
 from tilewright.backends.cpu.memory import STORAGE, Pointer
 from tilewright.backends.cpu.schedule import core_bandwidth, fma_cycles, l2_bytes_per_cycle
 from tilewright.dtypes import DType
@@ -21,6 +22,9 @@ from tilewright.scalar.expr import Expr
 from tilewright.tile.parts import Group
 
 _MOST_COLUMNS = 4
+_UNHIDDEN = 0.3  # the share of the shorter of fetching and multiplying that the longer does not hide
+_SHORT_ROW_BYTES = 2048  # the hardware prefetches longer rows better than we can
+_ROW_START, _RUN_START_BYTES = 20, 512  # in cycles, and in bytes that could have been read
 
 
 @dataclass(frozen=True)
@@ -47,17 +51,28 @@ class DotSchedule(SwappableSchedule[DotChoices]):
         c, epilogue, (batch, _, _, k) = self.choices, self.problem.epilogue, self.problem.extents
         forms = tuple(Form.of(operand.tensor) for operand in self.oriented)
         _, inner_batch, m, n = self.oriented[2].tensor.shape
-        tasks = batch * self.blocks.size
-        launch = self.launch(
-            "dot",
-            f"take dot products of rows{', as the transpose' if self.swap else ''}, packing nothing",
-            partial(_source, forms, self.dtype, self.lanes, c.mr, self.columns, epilogue.expr, epilogue.scalars),
-            self.oriented,
-            [inner_batch, m, n, k, c.mc, c.nc],
-            tasks,
-            self._limits(),
-        )
-        return [launch]
+        if forms[1].strides[-2] == 1:
+            name, method, limits = "axpy", "add up scaled rows", self._axpy_limits()
+            source = partial(axpy.source, forms, self.dtype, self.lanes, c.mr, epilogue.expr, epilogue.scalars)
+        else:
+            name, method, limits = "dot", "take dot products of rows", self._limits()
+            shape = self.lanes, c.mr, self.columns, k * self.oriented[1].tensor.dtype.itemsize <= _SHORT_ROW_BYTES
+            source = partial(_source, forms, self.dtype, *shape, epilogue.expr, epilogue.scalars)
+        step = f"{method}{', as the transpose' if self.swap else ''}, packing nothing"
+        sizes = [inner_batch, m, n, k, c.mc, c.nc]
+        return [self.launch(name, step, source, self.oriented, sizes, batch * self.blocks.size, limits)]
+
+    def _axpy_limits(self) -> dict[str, float]:
+        machine, c, (batch, _, _, k) = self.machine, self.choices, self.problem.extents
+        b, (m, n), streams = self.oriented[1].tensor, self.oriented[2].tensor.shape[2:], axpy.streams(c.mr)
+        step = max(streams + c.mr, c.mr * (streams + 1)) * machine.vector_bytes / machine.fma_bytes_per_cycle
+        passes = ceil_div(m, c.mr)
+        cycles = ceil_div(k, streams) * (ceil_div(n, self.lanes) * step + self.blocks.n * _ROW_START)
+        multiply = batch * passes * cycles / machine.clock_hz
+        # The hardware's prefetcher takes some lines to notice each run.
+        run_bytes = min(c.nc, n) * b.dtype.itemsize
+        fetch = b.distinct_bytes * passes / self.bandwidth * (1 + _RUN_START_BYTES / max(run_bytes, 1) * (c.nc < n))
+        return {"FMA units": multiply, "memory": max(fetch - multiply, 0) + _UNHIDDEN * min(fetch, multiply)}
 
     def _limits(self) -> dict[str, float]:
         machine, mr, columns = self.machine, self.choices.mr, self.columns
@@ -71,7 +86,7 @@ class DotSchedule(SwappableSchedule[DotChoices]):
         fetch = (a.distinct_bytes + b.distinct_bytes * self.blocks.m) / self.bandwidth
         rereading = core_bandwidth(machine, a.distinct_bytes, self.choices.threads)
         fetch += a.distinct_bytes * (self.blocks.n - 1) / rereading
-        return {"FMA units": multiply, "memory": max(fetch - multiply, 0) + 0.3 * min(fetch, multiply)}
+        return {"FMA units": multiply, "memory": max(fetch - multiply, 0) + _UNHIDDEN * min(fetch, multiply)}
 
 
 def _totals(sums: Sequence[Value]) -> Value:
@@ -90,7 +105,9 @@ def _totals(sums: Sequence[Value]) -> Value:
 
 
 @cache
-def _source(forms: tuple[Form, ...], dtype: DType, lanes: int, mr: int, columns: int, expr: Expr, scalars: int) -> str:
+def _source(
+    forms: tuple[Form, ...], dtype: DType, lanes: int, mr: int, columns: int, prefetch: bool, expr: Expr, scalars: int
+) -> str:
     with new_task("dot") as f:
         block, task = f.arguments[:2]
         (a, b, *outputs), scalar_values, (inner_batch, m, n, k, mc, nc) = unpack(block, forms, scalars, 6)
@@ -111,8 +128,9 @@ def _source(forms: tuple[Form, ...], dtype: DType, lanes: int, mr: int, columns:
                 values = [load(row, a.strides[3], count) for row in rows]
                 for column in range(columns):
                     weights = b.at(*batch, (j + column).at_most(right - 1), depth)
-                    # The next rows, in the order of their addresses if they are dense.
-                    b.at(*batch, j + columns, depth * columns + column * lanes).prefetch(level=2)
+                    if prefetch and column * lanes * forms[1].dtype.itemsize % LINE_BYTES == 0:
+                        # The next rows, in the order of their addresses if they are dense.
+                        b.at(*batch, j + columns, depth * columns + column * lanes).prefetch(level=2)
                     factor = load(weights, b.strides[3], count)
                     for value, totals in zip(values, sums, strict=True):
                         totals[column].set(value.fma(factor, totals[column].get()))

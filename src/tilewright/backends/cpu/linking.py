@@ -33,6 +33,7 @@ def _bound(task: int, form: tuple[Any, ...], numbers: tuple[Any, ...]) -> Kernel
 
 def link(commands: Sequence[Command], device: int) -> Callable[[Sequence[Any]], Kernel]:
     """What makes a kernel from a value for each command's `numbers`."""
+    host_cpu()  # asks the system for AMX, which a saved model may use
     tasks = [(jit.address_of(TASK_SYMBOL, command.source), command.form) for command in commands]
 
     def bind(numbers: Sequence[Any]) -> Kernel:

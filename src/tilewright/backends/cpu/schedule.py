@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import log2
 from typing import TypeVar
 
 from tilewright.backends.cpu.choices import CpuChoices
@@ -23,7 +24,7 @@ AnyOp = TypeVar("AnyOp", bound=Op, covariant=True)
 AnyChoices = TypeVar("AnyChoices", bound=Choices, covariant=True)
 FMA_LATENCY = 4  # cycles
 _BLOCK_BITS = 62  # kernels add a block to an extent in a signed 64-bit word
-_STRAGGLER = 0.1  # of a task: cores start late and run unevenly, which smaller tasks even out
+_STRAGGLER = 0.16  # of a task, for each doubling of the threads: they start late and run unevenly
 
 
 def lanes_of(machine: Cpu, dtype: DType) -> int:
@@ -56,7 +57,7 @@ def fma_cycles(machine: Cpu, sums: int, loads: int) -> float:
 
 def shared_among(machine: Cpu, tasks: int, threads: int, limits: dict[str, float]) -> dict[str, float]:
     """The seconds that the busiest thread spends, given those that one thread would."""
-    share = (ceil_div(tasks, threads) + _STRAGGLER * (threads > 1)) / max(tasks, 1)
+    share = (ceil_div(tasks, threads) + _STRAGGLER * log2(threads)) / max(tasks, 1)
     overhead = machine.call_seconds + machine.wake_seconds * (threads > 1)
     return {name: seconds * share for name, seconds in limits.items()} | {"calling and waking threads": overhead}
 
@@ -115,9 +116,17 @@ class CpuSchedule(JobSchedule[P, C]):
         microtile = f"mr={c.mr} × nr={c.nr}" if hasattr(c, "nr") else f"mr={c.mr}"
         require(needed <= registers, f"{microtile} needs {needed} vector registers, of {registers}")
 
-    def build(self, device: int) -> Kernel:
+    def check_host(self) -> None:
+        """A machine file may describe another processor."""
         can_run = host_cpu().bf16_pairs or factor_dtype(self.problem, self.machine) is not DType.bf16
         require(can_run, f"{self.machine.name} has bf16_pairs, which this processor lacks; set it to false")
+
+    def commands(self) -> list[Command]:
+        self.check_host()
+        return super().commands()
+
+    def build(self, device: int) -> Kernel:
+        self.check_host()
         return super().build(device)
 
     @cached_property
@@ -175,6 +184,13 @@ class Restated(CpuSchedule[Contraction, CpuChoices]):
     @property
     def launches(self) -> Sequence[Job]:
         return self.other.launches
+
+    def check_host(self) -> None:
+        self.other.check_host()
+
+    @property
+    def peak_flops(self) -> float:
+        return self.other.peak_flops
 
     @property
     def parts(self) -> Sequence[Tile | Ring | Group]:

@@ -34,10 +34,10 @@ class ConvTask(Task):
         extents = (self.vertical.taps, self.horizontal.taps * joined, (self.width - j).at_most(nr), depth // joined)
         pack_filters(filters, extents, self.code.dense_taps, target, nr, self.code.lanes)
 
-    def _is_inside(self, y: Value, x: Value) -> Value:
+    def is_inside(self, y: Value, x: Value) -> Value:
         return y.within(self.vertical.extent) & x.within(self.horizontal.extent)
 
-    def _pixels(self, i: Value, count: Value) -> Iterator[tuple[Value, Value, Value]]:
+    def pixels(self, i: Value, count: Value) -> Iterator[tuple[Value, Value, Value]]:
         """The image, row and column of mr outputs. Only the first is divided for: that takes as long as a short sum."""
         index, height, width = self.top + i, self.vertical.positions, self.horizontal.positions
         image, p, q, zero = index // width // height, index // width % height, index % width, i.like(0)
@@ -50,7 +50,7 @@ class ConvTask(Task):
     def rows(self, i: Value, count: Value, k: Value, depth: Value) -> Multiply:
         f, vertical, horizontal = self.f, self.vertical, self.horizontal
         corners = []
-        for image, p, q in self._pixels(i, count):
+        for image, p, q in self.pixels(i, count):
             y, x = p * vertical.stride - vertical.before, q * horizontal.stride - horizontal.before
             corners.append((self.a.at(image, y, x, self.group * self.size.k + k), y, x))
 
@@ -60,12 +60,11 @@ class ConvTask(Task):
                 down, across, tap = r * vertical.dilation, s * horizontal.dilation, r * horizontal.taps + s
                 offset = down * self.a.strides[1] + across * self.a.strides[2]
                 rows = [
-                    self.zeros.unless(self._is_inside(y + down, x + across), corner + offset)
-                    for corner, y, x in corners
+                    self.zeros.unless(self.is_inside(y + down, x + across), corner + offset) for corner, y, x in corners
                 ]
                 tile.multiply(rows, panel.at_tap(tap), depth)
 
         return multiply
 
     def output_rows(self, i: Value, count: Value) -> list[list[Pointer]]:
-        return [self.output.row(*pixel, self.group * self.size.n + self.left) for pixel in self._pixels(i, count)]
+        return [self.output.row(*pixel, self.group * self.size.n + self.left) for pixel in self.pixels(i, count)]

@@ -100,6 +100,10 @@ class WinogradSchedule(ConvSchedule):
     def factors(self) -> DType:
         return self.dtype
 
+    @property
+    def halves_last_panel(self) -> bool:
+        return False
+
     @cached_property
     def extents(self) -> tuple[int, int, int, int, int]:
         groups, _, n, _ = self.problem.extents

@@ -10,14 +10,16 @@ from tilewright.ops.contraction import Contraction
 from tilewright.ops.tensor import ceil_div
 
 # In cycles.
-_MICROTILE, _TAP, _TASK = 60, 12, 300
+_MICROTILE, _TAP, _TASK = 100, 12, 300
 _COPY_VECTOR, _TRANSPOSE_VECTOR, _SINGLE_ELEMENT = 4, 7, 1.5
-_LOOP_OVERHEAD = 0.25  # of each step: counting, and prefetching
+_LOOP_OVERHEAD = 2.0  # of each step: counting, and prefetching
 _INTERLEAVE = 1.5  # two vectors of bf16, between the FMAs
 _EVICTED = 0.35  # of each step
+_STRIDED = 0.7  # the same, where a panel of a wide b is read in place
 STREAMS = 8  # as many rows as the hardware prefetches side by side
-_TRANSFORM = 55  # 16 vectors, to or from Winograd's domain
-_UNHIDDEN = 0.25  # the share of prefetched traffic that delays the FMAs even so
+_TRANSFORM = 70  # 16 vectors, to or from Winograd's domain
+_UNHIDDEN = 0.7  # the share of prefetched traffic that delays the FMAs even so
+_SHARED_LINE_SECONDS = 50e-9
 
 
 def _step(machine: Cpu, code: Code) -> float:
@@ -35,6 +37,13 @@ def _finish(code: Code, in_registers: bool) -> float:
     return (1 if in_registers else 5) + len(code.forms) - 2 + instructions(code.epilogue) + scattered
 
 
+def false_sharing(code: Code, size: TaskSizes[int], threads: int) -> float:
+    """The seconds lost where blocks meet within a line of one output matrix."""
+    down, across = ceil_div(size.m, size.mc), ceil_div(size.n, size.nc)
+    seams = size.n * (down - 1) if code.forms[2].strides[-2] == 1 else size.m * (across - 1)
+    return max(seams, 0) * _SHARED_LINE_SECONDS * (threads > 1)
+
+
 def limits(
     problem: Contraction, machine: Cpu, code: Code, size: TaskSizes[int], threads: int, crowding: float
 ) -> dict[str, float]:
@@ -42,12 +51,15 @@ def limits(
     itemsize, vectors = code.dtype.itemsize, code.nr // code.lanes
     down, across, depths = ceil_div(size.m, size.mc), ceil_div(size.n, size.nc), max(1, ceil_div(size.k, size.kc))
     passes, depth, sums = ceil_div(size.m, code.mr), size.k * size.taps, code.mr * vectors
-    microtiles = batch * passes * ceil_div(size.n, code.nr)
+    microtiles = batch * passes * (ceil_div(size.n, code.nr) - code.halves_last_panel / 2)
     bandwidth = core_bandwidth(machine, problem.least_bytes, threads)
 
     # Rows of a that take over half of L1, or of one of its sets, are evicted by the panels that stream past them.
     evicted = max(crowding, code.mr * size.kc * code.factors.itemsize / machine.l1.nbytes) > 0.5
     step = _step(machine, code) * max(1, crowding) ** 2 + _EVICTED * evicted
+    b_in_place = not (code.pack_b or b.panel)
+    if b_in_place and size.kc > 4 * STREAMS:
+        step *= 1 + _STRIDED * min(1, size.n / code.nr / STREAMS)
     finish = _finish(code, code.finishes_in_registers)
     cycles = depth * step + depths * (_MICROTILE + _TAP * size.taps) + sums * (3 * (depths - 1) + finish)
     multiply = (microtiles * cycles + batch * down * across * _TASK) / machine.clock_hz
@@ -67,14 +79,14 @@ def limits(
         else:
             streaming += fetch
     packing += code.interleaves * batch * down * size.n * depth / code.lanes * _COPY_VECTOR / machine.clock_hz
-    b_in_place = not (code.pack_b or b.panel)
     if b_in_place and size.n > code.nr and size.kc > STREAMS * (4 if code.prefetch_b else 1):
         # Too many rows of b for the hardware to prefetch: each is a miss of its own.
         packing += fetch * (1 + 0.25 * passes / max(down, 1))
     waiting = 2 * (depths - 1) * batch * size.m * size.n * itemsize
     streaming += waiting / core_bandwidth(machine, size.mc * size.nc * itemsize, threads)
     streaming += problem.out.distinct_bytes / bandwidth
-    return {"FMA units": multiply, "packing": packing, "memory": max(streaming - multiply, 0) + _UNHIDDEN * streaming}
+    memory = max(streaming - multiply, 0) + _UNHIDDEN * streaming + batch * false_sharing(code, size, threads)
+    return {"FMA units": multiply, "packing": packing, "memory": memory}
 
 
 def winograd_limits(

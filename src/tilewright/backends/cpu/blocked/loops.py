@@ -82,7 +82,7 @@ class Task(ABC):
         """Where the microkernel reads it."""
         size, code = self.size, self.code
         if not (code.pack_b or code.interleaves):
-            return self._prepacked_panel(j, k)
+            return self.prepacked_panel(j, k)
         block = (self.scratch + size.b_offset).to(code.factors)
         return Panel(block + j * depth * size.taps, code.nr, depth * code.nr)
 
@@ -91,7 +91,7 @@ class Task(ABC):
         f, code, columns = self.f, self.code, range(0, self.code.nr, self.code.lanes)
         with f.loop(0, self.width, code.nr) as j, f.loop(0, self.size.taps) as tap:
             target = self.panel(j, k, depth).at_tap(tap)
-            source = target if code.pack_b else self._prepacked_panel(j, k).at_tap(tap)
+            source = target if code.pack_b else self.prepacked_panel(j, k).at_tap(tap)
             with f.loop(0, depth - 1, 2) as step:
                 for column, pairs in [(column, source.interleaved(step, column, code.lanes)) for column in columns]:
                     (target.start + step * code.nr + 2 * column).store(pairs)
@@ -99,7 +99,7 @@ class Task(ABC):
                 last = (source.start + (depth - 1) * source.pitch).load(code.factors, code.nr)
                 (target.start + (depth - 1) * code.nr).store(last)
 
-    def _prepacked_panel(self, j: Value, k: Value) -> Panel:
+    def prepacked_panel(self, j: Value, k: Value) -> Panel:
         size, pitch = self.size, self.code.forms[1].panel
         column = self.left + j
         start = self.prepacked() + (column - column % pitch) * size.k * size.taps + k * pitch + column % pitch
@@ -149,11 +149,12 @@ class Task(ABC):
                     for column in range(0, code.nr * (view.strides[-1] == 1), line):
                         (pointer + column).prefetch()
 
-        multiply(tile, j)
+        width = (self.width - j).at_most(code.nr)
+        for is_whole in f.either(width > code.nr // 2) if code.halves_last_panel else [True]:
+            multiply(tile if is_whole else tile.left_half(), j)
         with f.when(k > 0):
             tile.add(waiting)
 
-        width = (self.width - j).at_most(code.nr)
         ways = f.either(is_last & (width >= code.nr)) if code.finishes_in_registers else [False]
         for in_registers in ways:
             if in_registers:

@@ -1,6 +1,7 @@
 """One microtile: mr × nr sums in registers, and their way to the output."""
 
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ class Code:
     dense_taps: bool = False
     pairs: bool = False  # the operands stay bf16, and one instruction takes two steps
     interleaves: bool = False  # the block of b is put in pairs once, in place of each time that it is read
+    halves_last_panel: bool = False  # a panel that is at most half full takes half of the microkernel
 
     @property
     def factors(self) -> DType:
@@ -66,6 +68,11 @@ class Microtile:
         zero = f.constant(0, STORAGE[code.dtype], code.lanes)
         self.columns = range(0, code.nr, code.lanes)
         self.sums = [[Variable(zero) for _ in self.columns] for _ in range(code.mr)]
+
+    def left_half(self) -> "Microtile":
+        half, vectors = copy(self), len(self.columns) // 2
+        half.columns, half.sums = self.columns[:vectors], [sums[:vectors] for sums in self.sums]
+        return half
 
     def add_products(self, a: Sequence[Pointer], b: Sequence[Value]) -> None:
         """One step: an element for each row, times a vector for each column."""

@@ -26,7 +26,7 @@ from tilewright.planning.schedule import require
 from tilewright.sizes import example
 from tilewright.tile.parts import Group, Tile
 
-_PASSES_TO_INTERLEAVE = 8
+_PASSES_TO_INTERLEAVE, _FEW_PANELS = 8, 16
 Blocks = TypeVar("Blocks", bound=GemmChoices, covariant=True)
 Swappable = TypeVar("Swappable", bound=MatmulChoices | DotChoices, covariant=True)
 
@@ -35,14 +35,18 @@ Swappable = TypeVar("Swappable", bound=MatmulChoices | DotChoices, covariant=Tru
 class BlockedSchedule(CpuSchedule[P, Blocks]):
     def __post_init__(self) -> None:
         super().__post_init__()
-        c, lanes, panel = self.choices, self.lanes, self.operands[1].tensor.panel
-        require(c.nr in (lanes, 2 * lanes, 4 * lanes), f"nr={c.nr} must be 1, 2 or 4 vectors of {lanes}")
-        require(panel % c.nr == 0, f"nr={c.nr} must divide the {panel} columns of the prepacked panels")
-        self.require_registers((c.mr + 1) * (c.nr // lanes) + 1)
+        c = self.choices
+        self.check_microtile()
         require(c.nc % c.nr == 0, f"nc={c.nc} must be a multiple of nr={c.nr}")
         scratch = self.sizes.sums_offset * self.dtype.itemsize
         scratch += prod(self.waiting_microtiles) * c.mr * c.nr * self.dtype.itemsize
         require(scratch <= SCRATCH_BYTES, f"the blocks take {scratch:,} bytes a thread, of {SCRATCH_BYTES:,}")
+
+    def check_microtile(self) -> None:
+        c, lanes, panel = self.choices, self.lanes, self.operands[1].tensor.panel
+        require(c.nr in range(lanes, 5 * lanes, lanes), f"nr={c.nr} must be from 1 to 4 vectors of {lanes}")
+        require(panel % c.nr == 0, f"nr={c.nr} must divide the {panel} columns of the prepacked panels")
+        self.require_registers((c.mr + 1) * (c.nr // lanes) + 1)
 
     @property
     @abstractmethod
@@ -76,6 +80,12 @@ class BlockedSchedule(CpuSchedule[P, Blocks]):
         is_reused = min(c.mc, self.extents[1]) >= _PASSES_TO_INTERLEAVE * c.mr
         fits = self.kc * self.extents[4] * c.nc * self.factors.itemsize <= SCRATCH_BYTES // 4
         return self.factors is DType.bf16 and has_panels and is_reused and fits
+
+    @property
+    def halves_last_panel(self) -> bool:
+        """Where that saves enough to be worth compiling a second microkernel."""
+        n, nr = self.extents[2], self.choices.nr
+        return nr % (2 * self.lanes) == 0 and 0 < n % nr <= nr // 2 and nr < n < _FEW_PANELS * nr
 
     @property
     def dense_taps(self) -> bool:
@@ -162,6 +172,7 @@ class BlockedSchedule(CpuSchedule[P, Blocks]):
             dense_taps=self.dense_taps,
             pairs=self.factors is DType.bf16,
             interleaves=self.interleaves,
+            halves_last_panel=self.halves_last_panel,
         )
 
     @property

@@ -81,7 +81,7 @@ class WinogradTask(ConvTask):
         ys, xs = ([start - axis.before + step for step in range(4)] for start, axis in ((p, vertical), (q, horizontal)))
         pixels = [
             self.zeros.unless(
-                self._is_inside(y, x),
+                self.is_inside(y, x),
                 self.a.at(image, y, x, self.group * self.size.k + k),
             )
             for y, x in product(ys, xs)
@@ -141,7 +141,7 @@ class WinogradTask(ConvTask):
                 else:
                     panel = self.panel(j, zero, size.k)
                     first, across, down = panel.at_tap(tap).start + column, 1, panel.pitch
-                with f.when(self._is_inside(y, x)), f.loop(0, size.k) as k:
+                with f.when(self.is_inside(y, x)), f.loop(0, size.k) as k:
                     weights = (first + k * down).load(code.dtype, code.lanes, width - column, across)
                     total.set(weights.fma((pixel + k).load(code.dtype), total.get()))
             (target + column).store(total.get())
