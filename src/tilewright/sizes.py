@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple, TypeAlias
 
@@ -345,6 +345,11 @@ def is_open(*values: Any) -> bool:
     return any(isinstance(x, Size) or (isinstance(x, tuple | list) and is_open(*x)) for x in values)
 
 
+def is_always_equal(first: Hashable, second: Hashable) -> bool:
+    """With no guard: for a short cut that need not be taken where they are equal by chance."""
+    return hash(first) == hash(second) and first == second
+
+
 def maximum(first: int, second: int) -> int:
     """As an expression, where `max` would leave a guard."""
     gap: Any = first - second
@@ -355,9 +360,9 @@ def maximum(first: int, second: int) -> int:
     return larger
 
 
-def always_divides(divisor: int, x: int) -> bool:
-    """With no guard: at every size."""
-    return all(coefficient % divisor == 0 for _, coefficient in _terms(x))
+def factor_of(x: int) -> int:
+    """What divides it at every size, with no guard."""
+    return math.gcd(*(coefficient for _, coefficient in x.terms)) if isinstance(x, Size) else x
 
 
 def gcd(*values: int) -> int:

@@ -5,36 +5,16 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from models import reference, save
+from models import ENCODER, WEIGHTS, reference, save, tokens
 from typer.testing import CliRunner
 
 import tilewright as tw
 from tilewright.cli import app
 
-RNG = np.random.default_rng(0)
-WEIGHTS = {
-    name: RNG.standard_normal(shape).astype(np.float32) / 2
-    for name, shape in {"table": (50, 16), "w": (16, 16)}.items()
-}
-ENCODER = """(int64[batch, length] ids, int64[batch, length] mask) => (float[batch, length, 16] y)
-    <int64[1] zero = {0}, int64[1] two = {2}, int64[2] heads = {2, 8}, float one = {1}, float least = {-3.4028235e38}> {
-    x = Gather(table, ids)  projected = MatMul(x, w)
-    shape = Shape(x)  rows = Slice(shape, zero, two)
-    split = Concat<axis=0>(rows, heads)  parts = Reshape(projected, split)
-    q = Transpose<perm=[0,2,1,3]>(parts)  k = Transpose<perm=[0,2,3,1]>(parts)  scores = MatMul(q, k)
-    wide = Unsqueeze<axes=[1,2]>(mask)  real = Cast<to=1>(wide)  hidden = Sub(one, real)  penalty = Mul(hidden, least)
-    masked = Add(scores, penalty)  weights = Softmax<axis=3>(masked)  mixed = MatMul(weights, q)
-    joined = Transpose<perm=[0,2,1,3]>(mixed)  y = Reshape(joined, shape)
-}"""
-
 
 @pytest.fixture
 def encoder(tmp_path):
     return save(tmp_path, ENCODER, WEIGHTS, 11, save_as_external_data=True, location="weights.bin", size_threshold=100)
-
-
-def tokens(batch, length):
-    return {"ids": RNG.integers(0, 50, (batch, length)), "mask": np.tril(np.ones((batch, length), np.int64), 2)}
 
 
 def test_an_old_opset_with_open_sizes_and_external_data(encoder, device):

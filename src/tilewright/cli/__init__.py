@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tilewright.cli import bench, copies, layouts, machines, padding, plans, run
+from tilewright.cli import bench, copies, layouts, machines, models, padding, plans, run
 from tilewright.cli.options import with_groups_spread
 from tilewright.errors import Error, InputError, PlanError
 
@@ -20,6 +20,7 @@ for command in (
     run.run,
     plans.explain,
     plans.emit,
+    models.compile,
     bench.bench,
     padding.pad,
     layouts.layout,

@@ -3,12 +3,13 @@
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from rich.console import Console
+from typer import Argument, Option
 
-from tilewright.api.compile import compile, require_onnx
+from tilewright.api import compile as api
 from tilewright.api.plan import Plan
 from tilewright.cli import mesh
 from tilewright.cli import options as o
@@ -29,12 +30,12 @@ def refuse(**flags: object) -> None:
 
 
 def require_none(**flags: object) -> None:
-    _refuse("can be used only with an .onnx model", flags)
+    _refuse("can be used only with a model", flags)
 
 
 def _compile(path: str, request: o.Request, overrides: dict[str, Any], shapes: dict[str, Any]) -> Any:
     refuse(precision=request.precision, bias=request.bias, activation=request.activation)
-    return compile(path, machine=request.machine, dtype=request.dtype, shapes=shapes, overrides=overrides)
+    return api.compile(path, machine=request.machine, dtype=request.dtype, shapes=shapes, overrides=overrides)
 
 
 def _extents(shapes: list[str] | None) -> dict[str, Any]:
@@ -44,6 +45,25 @@ def _extents(shapes: list[str] | None) -> dict[str, Any]:
 def plan(path: str, request: o.Request, overrides: dict[str, Any], shapes: list[str] | None) -> Plan:
     planned: Plan = _compile(path, request, overrides, _extents(shapes)).plan
     return planned
+
+
+def compile(
+    model: Annotated[str, Argument(help="An .onnx or .pt2 file, or a saved model.")],
+    *,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The file to write, such as model.tw.")],
+    machine: o.MachineName = None,
+    dtype: o.Dtype = None,
+    shapes: o.Shapes = None,
+    overrides: o.Overrides,
+) -> None:
+    """Plan and build a model, and save it with its weights for `run`, `explain` and tilewright.load."""
+    if output.exists() and (not output.is_file() or (Path(model).exists() and output.samefile(model))):
+        raise InputError(f"-o {output} must be a file other than the model itself, such as model.tw")
+    compiled = api.compile(model, machine=machine, dtype=dtype, shapes=_extents(shapes), overrides=overrides.read())
+    compiled.save(output)
+    print(f"wrote {output}: {output.stat().st_size:,} bytes, for {compiled._machine.name}")
+    if not compiled._declared:
+        print("It holds no kernels, as the model has open sizes; give --shape NAME=1..64x1..512 to build them now.")
 
 
 def _read_array(path: str) -> Any:
@@ -60,20 +80,29 @@ def run(
     inputs: list[str] | None,
     shapes: list[str] | None,
     as_json: bool,
+    profiles: bool,
+    trace: Path | None,
 ) -> None:
     arrays = {name: _read_array(file) for name, file in o.pairs("--input", inputs, "input_ids=ids.npy").items()}
     extents = _extents(shapes) | {name: array.shape for name, array in arrays.items()}
+    model = _compile(path, request, overrides, extents)
     with Console(stderr=True).status("Compiling, checking and timing"):
-        model = _compile(path, request, overrides, extents)
         from tilewright.bench.models import contest, random_inputs
 
+        feeds = random_inputs(model, extents) | arrays
+        profile = model.profile(**feeds) if profiles or trace else None
         if model._machine.kind == "tensix":
-            mesh.run_model(model, random_inputs(model, extents) | arrays, as_json)
+            mesh.run_model(model, feeds, as_json)
             return
-        outcome = contest(model, random_inputs(model, extents) | arrays)
+        outcome = contest(model, feeds)
+    if profile and trace:
+        o.write_files({trace: profile.to_json()})
     if as_json:
-        o.print_json({**vars(outcome), "ratio": outcome.ratio})
+        layers = {"layers": [layer._asdict() for layer in profile.layers]} if profile else {}
+        o.print_json({**vars(outcome), "ratio": outcome.ratio, **layers})
         return
+    if profiles:
+        print(profile, end="\n\n")
     print(model.plan.explain().splitlines()[0])
     for name, shape in outcome.outputs.items():
         print(f"{'output':<14}{name} {shape}")
@@ -93,7 +122,7 @@ def _sizes(name: str, text: str) -> list[int]:
 def pad(path: str, machine: str | None, shapes: list[str] | None, output: Path | None, as_json: bool) -> None:
     if not isinstance(target := find_machine(machine), AmdGpu):
         raise InputError(f"padding a model's K is priced for AMD GPUs, not {target.name!r}; use --machine mi300x")
-    require_onnx()
+    api.require_onnx()
     from tilewright.frontends.onnx.editing import EditableModel
     from tilewright.frontends.onnx.padding import pad_products
 

@@ -23,14 +23,16 @@ from tilewright.runtime.machines import find_machine
 WorkloadText = Annotated[
     str,
     Argument(
-        metavar="WORKLOAD", help="MxNxK for A (M, K) times B (N, K) transposed, conv:n=1,c=64,..., or a .onnx file."
+        metavar="WORKLOAD", help="MxNxK for A (M, K) times B (N, K) transposed, conv:n=1,c=64,..., or a model's file."
     ),
 ]
 MachineName = Annotated[
     str | None, Option("--machine", help="A name or a .toml file. The best device present by default.")
 ]
 Dtype = Annotated[str | None, Option("--dtype", help="A model's own by default; else f32 on a CPU and bf16 elsewhere.")]
-Shapes = Annotated[list[str] | None, Option("--shape", metavar="NAME=8x128", help="Fix the shape of a model's input.")]
+Shapes = Annotated[
+    list[str] | None, Option("--shape", metavar="NAME=8x128", help="The shape of a model's input. 1..64 is a range.")
+]
 Prepack = Annotated[bool, Option("--prepack", help="Lay the weights out before timing.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 

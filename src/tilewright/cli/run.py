@@ -30,7 +30,8 @@ def run(
     tune: Annotated[bool, Option("--tune", help="Time the cheapest few plans, and save the fastest.")] = False,
     save: Annotated[Path | None, Option(metavar="FILE", help="Save the plan here.")] = None,
     pin: Annotated[Path | None, Option("--plan", metavar="FILE", help="Use a saved plan's choices.")] = None,
-    trace: Annotated[Path | None, Option(metavar="FILE", help="Save a simulation's timeline for Perfetto.")] = None,
+    trace: Annotated[Path | None, Option(metavar="FILE", help="Save a timeline for Perfetto.")] = None,
+    profile: Annotated[bool, Option("--profile", help="Time each layer of a model.")] = False,
     timing_only: Annotated[bool, Option("--timing-only", help="Simulate without data, for large shapes.")] = False,
     inputs: Annotated[list[str] | None, Option("--input", metavar="NAME=FILE.npy", help="A model's input.")] = None,
     shapes: o.Shapes = None,
@@ -40,10 +41,10 @@ def run(
     """Plan, run, check against float64, and time beside the peers that are installed."""
     fixed = overrides.read()
     if is_model_path(workload):
-        models.refuse(prepack=prepack, tune=tune, save=save, plan=pin, trace=trace, timing_only=timing_only)
-        models.run(workload, request, fixed, inputs, shapes, as_json)
+        models.refuse(prepack=prepack, tune=tune, save=save, plan=pin, timing_only=timing_only)
+        models.run(workload, request, fixed, inputs, shapes, as_json, profile, trace)
         return
-    models.require_none(input=inputs, shape=shapes)
+    models.require_none(input=inputs, shape=shapes, profile=profile)
     if pin and (tune or fixed):
         raise InputError("--plan fixes every choice, so it goes with neither --tune nor overrides")
     if not (timing_only or fixed):

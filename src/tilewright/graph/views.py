@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from math import prod
+from math import gcd, prod
 from secrets import token_bytes
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,7 +14,7 @@ from tilewright.dtypes import DType
 from tilewright.errors import InputError
 from tilewright.graph.checks import Check
 from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor, ceil_div, merge_axes
-from tilewright.sizes import gcd, is_open
+from tilewright.sizes import factor_of, is_always_equal, is_open
 
 Sizes: TypeAlias = Sequence[int]  # an operator's extents, strides or axes
 
@@ -61,7 +61,9 @@ class View(NamedTuple):
         """A new buffer that holds `tensor`, `offset` elements in."""
         itemsize, (start, stop) = tensor.dtype.itemsize, tensor.ends
         offset -= start // itemsize
-        buffer = Buffer(name, tensor.dtype, offset + stop // itemsize, gcd(tensor.alignment, start), constant)
+        buffer = Buffer(
+            name, tensor.dtype, offset + stop // itemsize, gcd(tensor.alignment, factor_of(start)), constant
+        )
         return View(buffer, (), ()).with_axes(tensor.axes, offset)
 
     @property
@@ -92,7 +94,7 @@ class View(NamedTuple):
 
     @property
     def tensor(self) -> Tensor:
-        alignment = gcd(self.buffer.alignment, self.offset * self.dtype.itemsize)
+        alignment = gcd(self.buffer.alignment, factor_of(self.offset) * self.dtype.itemsize)
         return Tensor(self.dtype, self.shape, self.strides, alignment)
 
     @property
@@ -124,7 +126,7 @@ class View(NamedTuple):
         return self.with_axes(axes)
 
     def broadcast(self, shape: Sequence[int]) -> View:
-        if self.shape == shape:
+        if self.rank == len(shape) and self.shape == shape:
             return self
         stretched = self.tensor.broadcast(shape)
         if stretched is None:
@@ -189,7 +191,7 @@ class View(NamedTuple):
         This view and `written` are of one buffer. Axes that only `other` has come last, unchanged. The answer is
         None if this view leaves `written`, or the matches do not lie on even strides.
         """
-        if self == written and not self.repeats:
+        if is_always_equal(self, written) and not self.repeats:
             return other
         moving = sorted(
             (axis for axis, stride in enumerate(written.strides) if stride), key=written.strides.__getitem__

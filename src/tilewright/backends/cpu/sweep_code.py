@@ -17,7 +17,7 @@ from tilewright.dtypes import FLOATS, DType
 from tilewright.ops.sweep import LONGEST_F32_SUM, Sweep
 from tilewright.ops.tensor import Tensor
 from tilewright.scalar.expr import READS, Expr
-from tilewright.sizes import always_divides
+from tilewright.sizes import factor_of
 
 _IDENTITIES = {"add": (0, 0), "mul": (1, 1), "max": (-inf, -(2**63)), "min": (inf, 2**63 - 1)}  # real, integer
 
@@ -188,4 +188,4 @@ def source(sweep: Sweep, lanes: int, segment: int) -> str:
     pattern = replace(sweep, out=_blurred(sweep.out), inputs=inputs, arguments=arguments)
     terms = sweep.row_length // (lanes if sweep.vector_axis >= sweep.kept_rank else 1)
     extent = sweep.shape[sweep.vector_axis]
-    return _pattern_source(pattern, lanes, segment, not always_divides(lanes, extent), terms > LONGEST_F32_SUM)
+    return _pattern_source(pattern, lanes, segment, factor_of(extent) % lanes > 0, terms > LONGEST_F32_SUM)

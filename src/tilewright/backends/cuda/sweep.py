@@ -17,11 +17,12 @@ from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor, ceil_div
 from tilewright.planning.backend import Planner
 from tilewright.planning.schedule import Price, require
 from tilewright.scalar.expr import READS, STEPS, Expr, nodes, telling_operations
-from tilewright.sizes import gcd, is_open
+from tilewright.sizes import factor_of, gcd, is_open
 
 _HELD_ELEMENTS = 32  # of a row, by one thread; more would cost resident warps
 _SERIAL_ROW = 16  # so few vectors are not worth sharing: this is a pooling window
 _BUSY_THREADS = 512  # on each SM
+_FEW_ELEMENTS = 1 << 16  # vectors gain these nothing, so all their lengths share a kernel
 _IDENTITIES = {"add": (0, "0"), "mul": (1, "1"), "max": (-inf, "1ull << 63"), "min": (inf, "~0ull >> 1")}
 _SPELLINGS = codegen.SPELLINGS | {
     op: f"math::{name}({{}}, {{}})" for op, name in (("add", "add"), ("sub", "subtract"), ("mul", "multiply"))
@@ -54,7 +55,10 @@ class _Sharing:
 def _share(sweep: Sweep, machine: Gpu) -> _Sharing:
     axis = sweep.vector_axis
     narrowest = min((t.dtype.itemsize for t in sweep.tensors if t.strides[axis] == 1), default=MAX_ALIGNMENT)
-    width = gcd(MAX_ALIGNMENT // max(narrowest, 2), sweep.shape[axis])
+    width = MAX_ALIGNMENT // max(narrowest, 2)
+    if factor_of(extent := sweep.shape[axis]) % width and is_open(extent) and sweep.out.size < _FEW_ELEMENTS:
+        extent = factor_of(extent)
+    width = gcd(width, extent)
     extents = tuple(extent // width if each == axis else extent for each, extent in enumerate(sweep.shape))
     rows, length = prod(extents[: sweep.kept_rank]), prod(extents[sweep.kept_rank :])
     require(max(rows, length) < 2**31, f"{sweep} has over 2³¹ rows, or vectors in a row; split it into batches")

@@ -4,18 +4,23 @@ from functools import partial
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from tilewright.dtypes import DType
 from tilewright.errors import InputError
 from tilewright.frontends.onnx.context import OPERATORS, Context, operator
 from tilewright.frontends.onnx.source import Unsupported
 from tilewright.graph import operators
 from tilewright.graph.builder import Builder
+from tilewright.graph.constants import constant
 from tilewright.graph.operators import affine, along
 from tilewright.graph.views import Sizes, View
 from tilewright.graph.windows import conv_transpose, pool
 from tilewright.ops.conv import Window
 from tilewright.scalar.expr import Expr, apply
 from tilewright.scalar.functions import equal, power, rsqrt, select
+
+_LONGEST_FRAME = 2048  # beyond this, a fast transform on the host wins
 
 
 def _alike(g: Builder, a: View, b: View) -> tuple[View, View]:
@@ -236,6 +241,24 @@ def _lp_norm(c: Context, x: View, axis: int = -1, p: int = 2) -> View:
     return c.g.map(
         lambda x, total: select(equal(total, 0), 0, x / (apply("sqrt", total) if p == 2 else total)), x, total
     )
+
+
+@operator("STFT")
+def _short_time_fourier(
+    c: Context, x: View, step: View, window: View | None = None, length: View | None = None, onesided: int = 1
+) -> View:
+    """Overlapping frames are strides, and the transform is a product."""
+    x, (hop,) = x.unsqueeze(2) if x.rank == 2 else x, c.axes(step)
+    (taps,) = c.axes(length) or [int(window.size if window else x.shape[1])]
+    if taps > _LONGEST_FRAME or x.shape[2] != 1:
+        raise Unsupported
+    if hop < 1 or not 0 < taps <= x.shape[1]:
+        raise InputError(f"frames of {taps}, {hop} apart, do not fit a signal of {x.shape[1]}")
+    frames = x.with_axes([x.axes[0], ((x.shape[1] - taps) // hop + 1, hop * x.strides[1]), (taps, x.strides[1])])
+    spectra = (np.fft.rfft if onesided else np.fft.fft)(np.eye(taps))
+    basis = constant(np.stack([spectra.real, spectra.imag], -1).reshape(taps, -1).astype(operators.wide(x).numpy))
+    product = _product(c.g, frames, affine(c.g, basis, window and window.unsqueeze(1), None))
+    return c.g.reshape(product, (*frames.shape[:2], spectra.shape[1], 2))
 
 
 @operator("LRN")

@@ -1,0 +1,84 @@
+"""Programs from torch.export."""
+
+import numpy as np
+import pytest
+import torch
+from support import run_python
+from torch import nn
+from torch.export import Dim, export
+
+import tilewright as tw
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.layer = nn.Embedding(30, 16), nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+
+    def forward(self, ids, mask):
+        hidden = self.layer(self.words(ids) + torch.arange(ids.shape[1])[:, None] / 9, src_key_padding_mask=mask)
+        return {"hidden": hidden, "pooled": hidden.mean(1)}
+
+
+def inputs(batch, length):
+    return {"ids": torch.randint(30, (batch, length)), "mask": torch.arange(length).expand(batch, -1) > 2}
+
+
+@pytest.fixture(scope="module")
+def exported():
+    module, axes = Encoder().eval(), {0: Dim("batch"), 1: Dim("length", max=64)}
+    return module, export(module, tuple(inputs(2, 5).values()), dynamic_shapes=[axes, axes])
+
+
+def test_a_program_takes_any_of_its_sizes(exported, device):
+    module, program = exported
+    model = tw.compile(program, machine=device)
+    for given in (inputs(2, 5), inputs(3, 17), inputs(1, 4)):
+        actual = model(**{name: x.to(device) for name, x in given.items()})
+        torch.testing.assert_close(actual, module(**given), rtol=1e-4, atol=1e-4, check_device=False)
+    with pytest.raises(tw.InputError, match="extent of 65, but was exported for at most 64"):
+        model(**inputs(2, 65))
+    with pytest.raises(tw.InputError, match="extent of 4, where the others call for 5"):
+        model(**inputs(2, 5) | {"mask": inputs(2, 4)["mask"]})
+
+
+def test_a_pt2_file_is_saved_to_run_without_pytorch(exported, tmp_path):
+    (module, program), given = exported, inputs(2, 6)
+    torch.export.save(program, tmp_path / "encoder.pt2")
+    tw.compile(tmp_path / "encoder.pt2", machine="cpu").save(tmp_path / "encoder.tw")
+    np.savez(tmp_path / "feeds.npz", **given, pooled=module(**given)["pooled"].detach())
+    script = f"""
+import sys, numpy as np, tilewright as tw
+feeds = dict(np.load({str(tmp_path / "feeds.npz")!r}))
+expected = feeds.pop("pooled")
+np.testing.assert_allclose(tw.load({str(tmp_path / "encoder.tw")!r})(**feeds)["pooled"], expected, atol=1e-4)
+assert "torch" not in sys.modules
+"""
+    done = run_python("-c", script)
+    assert done.returncode == 0, done.stderr
+    (tmp_path / "encoder.pt2").write_bytes(b"PK")
+    with pytest.raises(tw.InputError, match=r"encoder\.pt2 is truncated"):
+        tw.compile(tmp_path / "encoder.pt2")
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def test_an_operator_that_we_lack_stays_with_pytorch():
+    module = Function(lambda x: (x.exp().sort(0)[0].reshape(x.shape[0] * 3) + x.shape[0], x.sum()))
+    with pytest.warns(UserWarning, match="runs sort.* on the host, through PyTorch"):
+        model = tw.compile(export(module, (torch.ones(4, 3),), dynamic_shapes=[{0: Dim.DYNAMIC}]), machine="cpu")
+    for x in (torch.randn(4, 3), torch.randn(9, 3)):
+        torch.testing.assert_close(model(x=x), dict(zip(("output_0", "output_1"), module(x), strict=True)))
+
+
+@pytest.mark.parametrize(("function", "reason"), [(torch.nonzero, "depends on the data"), (torch.relu_, "writes to x")])
+def test_what_cannot_be_served_is_refused_at_once(function, reason):
+    with pytest.raises(tw.InputError, match=reason):
+        tw.compile(export(Function(function), (torch.ones(4),)), machine="cpu")
