@@ -123,7 +123,11 @@ class Graph:
         def divisor():
             return b if is_real else self.clipped(b, 2, 100)
 
-        reals = [lambda: unsigned_zero(node(pick(self.rng, ["Relu", "Sign"]), a))]
+        def sign():
+            """ONNX Runtime's sign of NaN is NaN, as in the standard, but 0 in f16."""
+            return node("Sign", self.clipped(a, -99, 99) if x.dtype == np.float16 else a)
+
+        reals = [lambda: unsigned_zero(pick(self.rng, [lambda: node("Relu", a), sign])())]
         integers = [
             lambda: node("Mod", a, divisor()),
             lambda: node(pick(self.rng, ["BitwiseAnd", "BitwiseXor"]), a, b),

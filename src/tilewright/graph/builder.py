@@ -75,7 +75,7 @@ def _held(value: int, dtype: DType) -> Expr:
 
 def _is_known(writer: Map) -> bool:
     is_fixed = not writer.out.is_open and not is_open(writer.out.buffer.size, *(n.index for n in nodes(writer.expr)))
-    return is_fixed and all(view.is_constant for view in writer.operands)
+    return is_fixed and all(view.buffer.constant and not view.is_open for view in writer.operands)
 
 
 def _literal(operand: Operand) -> Expr | None:
