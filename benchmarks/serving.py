@@ -24,7 +24,7 @@ from tilewright.hardware.host import host_cpu
 
 REQUESTS, BLOCK = 500, 20
 PAUSE_SECONDS = 0.15  # for the other side's threads to stop spinning
-CPU_RANGES, GPU_RANGES = (range(1, 9), range(4, 129)), (range(1, 65), range(4, 513))
+CPU_RANGES, GPU_RANGES = (range(1, 9), range(4, 70)), (range(1, 65), range(4, 513))
 SCRATCH = tempfile.TemporaryDirectory()
 CACHE = Path(SCRATCH.name)
 

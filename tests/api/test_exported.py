@@ -26,7 +26,7 @@ def inputs(batch, length):
 
 @pytest.fixture(scope="module")
 def exported():
-    module, axes = Encoder().eval(), {0: Dim("batch"), 1: Dim("length", max=64)}
+    module, axes = Encoder().eval(), {0: Dim.DYNAMIC, 1: Dim.DYNAMIC(max=64)}
     return module, export(module, tuple(inputs(2, 5).values()), dynamic_shapes=[axes, axes])
 
 

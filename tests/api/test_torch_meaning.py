@@ -34,6 +34,7 @@ def frozen(function):
     [
         (lambda x: x == -1e4, [-1e4], BF16, [True]),
         (lambda x: (x > 0.1).double(), [0.1], torch.float32, [0]),
+        (lambda x: x / x, [3e38], BF16, [1]),
         (lambda x: x * 1e9, [10**10], torch.int64, [torch.tensor(1e19).item()]),
         (lambda x: x.half().float(), [2049, 70000], torch.float32, [2048, INF]),
         (lambda x: x.float().double(), [1 + 2**-40], torch.float64, [1]),

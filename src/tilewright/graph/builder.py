@@ -3,7 +3,8 @@
 Layouts are chosen on the way: a convolution writes channels-last, and a map writes in the order of its input.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import zip_longest
 from math import isqrt, prod
 from typing import Any, NamedTuple, TypeAlias
@@ -109,6 +110,13 @@ class Builder:
         self.nodes.append(node)
         for view in node.writes if isinstance(node, Foreign) else ():
             self._reserve(view)
+
+    @contextmanager
+    def strict(self) -> Iterator[None]:
+        """Meanwhile, f32 operands are multiplied in f32, whatever the model's precisions."""
+        usual, self.precisions = self.precisions, Precisions()
+        yield
+        self.precisions = usual
 
     def _reserve(self, view: View) -> None:
         """Keeps the outputs out of a buffer that is not ours to give away."""

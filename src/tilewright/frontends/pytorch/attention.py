@@ -4,11 +4,13 @@ PyTorch picks a kernel while tracing, before we know whether the mask is a const
 the future. So masked calls are traced as one opaque operator, and the kernel is picked when the graph runs.
 """
 
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch._subclasses import FakeTensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from tilewright.dtypes import DType
@@ -23,6 +25,13 @@ def attend(q: Any, k: Any, v: Any, mask: Any, is_causal: bool, scale: float | No
     """The heads of a token lie together in the result, as the fused kernels write them."""
     result = scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa)
     return result.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def attend_at_any_size(*arguments: Any) -> Any:
+    """cuDNN takes 50 ms to plan for each new shape."""
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with sdpa_kernel(others) if arguments[0].is_cuda else nullcontext():
+        return attend(*arguments)
 
 
 _SCHEMA = "(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, float? scale, bool enable_gqa) -> Tensor"

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from tilewright.dtypes import DType
 from tilewright.frontends.pytorch.aten.table import OPERATORS, AtenCall, Declined
-from tilewright.frontends.pytorch.attention import ATTENTION, attend, hides_only
+from tilewright.frontends.pytorch.attention import ATTENTION, attend, attend_at_any_size, hides_only
 from tilewright.frontends.pytorch.foreign import TracedArgument, caller, is_attention, is_plain, is_pure, may_alias
 from tilewright.frontends.pytorch.memory import host_tensor
 from tilewright.frontends.pytorch.precision import precisions
@@ -190,7 +190,8 @@ class _Importer:
             lengths = (self.size(each.meta["val"].shape[2]) for each in (q, k))
             if hidden := self._hides_only(view, *lengths):
                 mask, is_causal = None, hidden == "causal" or is_causal
-        return self._foreign(node, attend, (q, k, v, mask, is_causal, *options))
+        varies = any(isinstance(view := self.values[each], View) and view.is_open for each in (q, k))
+        return self._foreign(node, attend_at_any_size if varies else attend, (q, k, v, mask, is_causal, *options))
 
     def _foreign(self, node: Any, function: Any, args: Sequence[Any]) -> Any:
         reads: list[View] = []

@@ -41,7 +41,11 @@ DEVICE f32 reciprocal(f32 x) {
 }
 DEVICE i64 multiply(i64 x, i64 y) { return exact::multiply(x, y); }
 DEVICE f32 multiply(f32 x, f32 y) { return x * y; }
-DEVICE f32 divide(f32 x, f32 y) { return __fdividef(x, y); }
+// Not __fdividef, which gives 0 for a divisor over 2^126, as bf16 may be.
+DEVICE f32 divide(f32 x, f32 y) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
 DEVICE f32 exp(f32 x) { return power_of_two(x * LOG2_E); }
 DEVICE f32 sigmoid(f32 x) { return reciprocal(1 + power_of_two(x * -LOG2_E)); }
 DEVICE f32 tanh(f32 x) {

@@ -150,7 +150,8 @@ def _own_matmul(
     *pins: str | None,
 ) -> View:
     require(not any(pins) and a.dtype is b.dtype)
-    product = c.g.matmul(a, b, c.dtype)
+    with c.g.strict():
+        product = c.g.matmul(a, b, c.dtype)
     return _finish(c, affine(c.g, product, None if alpha == 1 else alpha, None), bias, residual, activation)
 
 
@@ -170,5 +171,6 @@ def _own_conv2d(
     *pins: str | None,
 ) -> View:
     require(not any(pins) and x.dtype is w.dtype is c.dtype and x.rank == 4)
-    product = c.g.conv(x, w, windows_of(w.shape[2:], stride, padding or "same", dilation), groups)
+    with c.g.strict():
+        product = c.g.conv(x, w, windows_of(w.shape[2:], stride, padding or "same", dilation), groups)
     return _finish(c, product, along(bias, 1, 4) if bias and bias.rank == 1 else bias, residual, activation)
