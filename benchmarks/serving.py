@@ -199,12 +199,16 @@ assert not {"onnx", "torch"} & sys.modules.keys()
 
 
 def start():
-    """A fresh process with an empty kernel cache. The file is in the system's page cache."""
+    """A fresh process with an empty kernel cache. The file is in the page cache, and bytecode is cached, as by pip."""
     with tempfile.TemporaryDirectory() as folder:
         tw.compile(minilm_file(), machine="cpu", shapes={"input_ids": GPU_RANGES}).save(
             path := Path(folder, "minilm.tw")
         )
-        environment = os.environ | {"TILEWRIGHT_CACHE_DIR": f"{folder}/cache"}
+        environment = os.environ | {
+            "TILEWRIGHT_CACHE_DIR": f"{folder}/cache",
+            "PYTHONPYCACHEPREFIX": f"{folder}/bytecode",
+        }
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
         command = [sys.executable, "-c", FIRST_ANSWER, path]
         seconds = [float(subprocess.check_output(command, env=environment)) for _ in range(7)]
         print(f"  import to first answer: {median(seconds):.2f} s, from {path.stat().st_size / 1e6:.0f} MB")

@@ -49,5 +49,5 @@ def run_graph(graph, device, arrays):
     machine = find_machine(device)
     lowering = Lowering(GraphLayout.of(graph, Target(machine, backend_of(machine)), {}))
     constants = Constants((HostMemory if device == "cpu" else GpuMemory)(device_of(machine)))
-    run = Executable(Kernels(lowering.launches, machine, lowering.variant), constants).at(())
+    run = Executable(Kernels.of(lowering), constants).at(())
     return runner(run, Interface.of(graph), library_of(np.ndarray), HOST)([x.ctypes.data for x in arrays])

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 import tilewright as tw
 from tilewright.cli import app
+from tilewright.frontends.eager.any_rows import EXACT_ROWS
 from tilewright.frontends.pytorch import compiled
 from tilewright.frontends.pytorch.backend import backend
 from tilewright.frontends.serving import saving
@@ -76,7 +77,7 @@ def test_every_kind_of_product_follows_its_sizes(tmp_path, machine):
     declared = Declared.of(model._source.inputs, {"x": (3, 64, 9, range(200, 260))})
     for stage, calls in model._stages.cover(declared.largest(), declared.calls(["x"])):
         list(stage.kernels.cover(calls))
-        assert len(calls) > 5 and max(len(each.regions) for each in stage.kernels.variants) <= 16
+        assert len(calls) > 5 and max(len(each.regions) for each in stage.kernels.variants) <= 24
 
 
 def test_declared_ranges_leave_nothing_to_plan(encoder, device, plannings):
@@ -122,6 +123,16 @@ def test_torch_compile_plans_once_for_its_symbols(device, monkeypatch):
         torch.testing.assert_close(ours(x, count), function(x, count), rtol=1e-4, atol=1e-4)
         counts.append(len(imports))
     assert len(set(counts)) == 1
+
+
+def test_a_new_count_of_rows_in_matmul_is_not_searched(device, monkeypatch):
+    a, w = torch.randn(700, 72, device=device), torch.randn(72, 200, device=device)
+    a, w = (x if device == "cpu" else x.bfloat16() for x in (a, w))
+    for rows in range(300, 301 + EXACT_ROWS):
+        tw.matmul(a[:rows], w)
+    monkeypatch.setattr("tilewright.frontends.eager.call.search", None)
+    for rows in (2, 3, 17, 318, 319, 320, 333, 700):
+        torch.testing.assert_close(tw.matmul(a[:rows], w), a[:rows] @ w, rtol=0.01, atol=0.01)
 
 
 def test_a_saved_model_runs_with_no_onnx_and_no_compiler(encoder, device, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilewright.dtypes import FLOATS, DType, parse_dtype
 from tilewright.errors import InputError
-from tilewright.runtime.container import is_container
+from tilewright.runtime import container
 from tilewright.runtime.machines import MachineName, find_machine
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def is_model_path(workload: object) -> bool:
     if isinstance(workload, str):
-        return workload.lower().endswith((".onnx", ".pt2", ".tw")) or is_container(Path(workload))
+        return workload.lower().endswith((".onnx", ".pt2", ".tw")) or container.is_container(Path(workload))
     return isinstance(workload, os.PathLike)
 
 
@@ -78,7 +78,7 @@ def compile(
     from tilewright.frontends.serving.stages import Stages
 
     model = Path(model) if isinstance(model, str | os.PathLike) else model
-    if isinstance(model, Path) and (model.suffix.lower() == ".tw" or is_container(model)):
+    if isinstance(model, Path) and (model.suffix.lower() == ".tw" or container.is_container(model)):
         return _load(model, machine, element, shapes or {}, overrides or {})
     target, source = find_machine(machine), _source(model)
     if element and source.kind != "onnx":
@@ -90,10 +90,11 @@ def compile(
 def _load(
     path: Path, machine: MachineName, dtype: DType | None, shapes: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> "Model":
+    opened = container.read(path)  # which is checked while the imports go on
     from tilewright.api.model import model_of
     from tilewright.frontends.serving.saving import SavedModel
 
-    saved = SavedModel(path)
+    saved = SavedModel(*opened)
     if saved.kind == "onnx":
         from tilewright.frontends.onnx.served import OnnxSource
 

@@ -1,6 +1,6 @@
 """A graph scheduled for a machine that runs one kernel at a time, from one memory."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -18,9 +18,8 @@ from tilewright.ops.contraction import Contraction
 from tilewright.ops.op import Op
 from tilewright.ops.tensor import Tensor
 from tilewright.planning.backend import Backend, planner_of
-from tilewright.planning.buckets import typical_of
+from tilewright.planning.buckets import bucket_schedule, fewer_rows
 from tilewright.planning.schedule import AnySchedule
-from tilewright.planning.search import search
 from tilewright.sizes import Numbers, Trace, example
 
 
@@ -65,13 +64,6 @@ def weights_of(node: Node) -> View | None:
     return node.b if node.windows else node.b.without((0, 1)) if node.b.shape[:2] == (1, 1) else None
 
 
-def _search(target: Target, op: Op, overrides: tuple[tuple[str, object], ...]) -> AnySchedule:
-    return search(target.backend, op, target.machine, dict(overrides)).schedule
-
-
-_searched: Callable[..., AnySchedule] = lru_cache(4096)(_search)  # layers repeat, within a model and between its sizes
-
-
 @lru_cache(1024)
 def prepacked(target: Target, weights: Tensor, groups: int) -> Tensor:
     return target.backend.prepack(weights, groups, target.machine, 0)[0]
@@ -100,24 +92,22 @@ class GraphLayout:
         op: Op = problem
         return op
 
+    def _question(
+        self, node: Map | ContractionNode, trace: Trace
+    ) -> tuple[Backend, Op, Op, Machine, Mapping[str, object]]:
+        op, overrides = self._problem(node, trace), self.overrides if isinstance(node, ContractionNode) else {}
+        return self.target.backend, op, Resizer(example)(op), self.target.machine, overrides
+
     def schedule(self, node: Map | ContractionNode, trace: Trace) -> AnySchedule:
         """It serves the sizes that the trace then admits, with the choices that are best for their bucket."""
-        op, (machine, backend) = self._problem(node, trace), (self.target.machine, self.target.backend)
-        overrides = tuple(self.overrides.items()) if isinstance(node, ContractionNode) else ()
-        planner, given = planner_of(backend, op, machine), Resizer(example)(op)
-        if given is op:
-            return self._best(node, op, overrides)
         try:
-            typical = _searched(self.target, typical_of(op, given), overrides)
-            return planner.schedule(op, machine, typical.choices if overrides else planner.stretched(typical, op))
-        except PlanError:
-            return planner.schedule(op, machine, self._best(node, given, overrides).choices)
-
-    def _best(self, node: Node, op: Op, overrides: tuple[tuple[str, object], ...]) -> AnySchedule:
-        try:
-            return _searched(self.target, op, overrides)
+            return bucket_schedule(*self._question(node, trace))
         except PlanError as error:
             raise PlanError(f"{node.name}: {error}") from None
+
+    def likely_schedules(self, node: Map | ContractionNode, numbers: Numbers) -> list[AnySchedule]:
+        """Those that other calls may well need, where sizes vary."""
+        return fewer_rows(*self._question(node, Trace(numbers, pricing=True)))
 
     def at(self, numbers: Numbers = ()) -> GraphProgram:
         trace, fixed = Trace(numbers, pricing=True), Resizer(example)

@@ -41,6 +41,8 @@ class Planner:
     spelling: Spelling = Spelling()  # noqa: RUF009  # it has no state
     # (schedule, op): the schedule's choices, fitted to an op of neighbouring sizes. They must select the same kernel.
     stretched: Callable[[Any, Any], Choices] = lambda schedule, op: schedule.choices
+    # Whether the best tile hangs on how a matmul's rows fill the last wave, so that its buckets must be narrow.
+    has_waves: bool = False
 
 
 class Backend(Protocol):
@@ -58,6 +60,8 @@ class Linker(Protocol):
 
     def link(self, commands: Sequence[Command], device: int) -> Callable[[Sequence[Any]], Kernel]:
         """What makes a kernel from a value for each command's `numbers`."""
+
+    def is_compiled(self, machine: Any, source: str, /) -> bool: ...
 
     def compile_all(self, sources: Sequence[str], machine: Any, advance: Callable[[int], object]) -> dict[str, bytes]:
         """The binaries by their keys in the cache. It needs no device, and counts the sources as they are done."""

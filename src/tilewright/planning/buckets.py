@@ -1,13 +1,23 @@
 """Buckets of sizes. All the sizes in one share the choices that are best for a typical member."""
 
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import TypeGuard
+
 from msgspec.structs import replace
 
+from tilewright.errors import PlanError
+from tilewright.hardware.machine import Machine
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.op import Op, outputs_of
 from tilewright.ops.tensor import Tensor
-from tilewright.sizes import is_open
+from tilewright.planning.backend import Backend, Planner, planner_of
+from tilewright.planning.schedule import AnySchedule
+from tilewright.planning.search import search
+from tilewright.sizes import example, is_open
 
-_FEW_ROWS = 4
+_FEW_ROWS, _TILE_ROWS = 4, 64
 _BATCHES = (2, 4, 16, 64)  # where each bucket starts
 _ELEMENTS = tuple(1 << bits for bits in range(10, 21, 2))
 
@@ -23,18 +33,31 @@ def _rows(extent: int) -> int:
     return _FEW_ROWS if extent <= _FEW_ROWS else _power_of_two(extent) // 4 * 3
 
 
+def _narrow_rows(extent: int) -> int:
+    """The end of one of eight buckets between two powers of two."""
+    top = max(1 << (extent - 1).bit_length(), _FEW_ROWS)
+    step = min(top, max(top // 16, _TILE_ROWS))
+    return next(end for end in range(step, top + 1, step) if extent <= end)
+
+
+def _has_narrow_buckets(planner: Planner, op: Op) -> TypeGuard[Matmul]:
+    return planner.has_waves and isinstance(op, Matmul) and not is_open(op.b.shape)
+
+
 def _batch(extent: int) -> int:
     """The least of its bucket, so that no choice counts on more matrices than there are."""
     return max((start for start in _BATCHES if start <= extent), default=1) if is_open(extent) else extent
 
 
-def typical_of(op: Op, given: Op) -> Op:
-    """`given` is `op` at the sizes of one call. Guards are left that keep `op` within the bucket."""
+def _typical(planner: Planner, op: Op, given: Op) -> Op:
+    """Guards are left that keep `op` within the bucket."""
     if not isinstance(op, Matmul) or not isinstance(given, Matmul):
         elements = outputs_of(op)[0].size
         _ = _power_of_two(elements) if op.flops else sum(elements >= start for start in _ELEMENTS)
         return given
     *batch, m, n = op.out.shape
+    if _has_narrow_buckets(planner, op) and is_open(m):
+        return given.with_rows(_narrow_rows(m))
     outer, inner, m, n, k = *map(_batch, batch), _rows(m), _power_of_two(n), _power_of_two(op.a.shape[3])
 
     def sized(tensor: Tensor, rows: int, columns: int) -> Tensor:
@@ -43,3 +66,42 @@ def typical_of(op: Op, given: Op) -> Op:
     out, *sides = (sized(tensor, m, n) for tensor in given.tensors[2:])
     epilogue = replace(given.epilogue, tensors=tuple(sides))
     return replace(given, a=sized(given.a, m, k), b=sized(given.b, n, k), out=out, epilogue=epilogue)
+
+
+def _search(backend: Backend, op: Op, machine: Machine, overrides: tuple[tuple[str, object], ...]) -> AnySchedule:
+    return search(backend, op, machine, dict(overrides)).schedule
+
+
+_searched: Callable[..., AnySchedule] = lru_cache(4096)(_search)  # layers repeat, within a model and between its sizes
+
+
+def bucket_schedule(
+    backend: Backend, op: Op, given: Op, machine: Machine, overrides: Mapping[str, object]
+) -> AnySchedule:
+    """`given` is `op` at the sizes of one call, or `op` itself if it has no open ones."""
+    planner, pinned = planner_of(backend, op, machine), tuple(overrides.items())
+    if given is op:
+        return _searched(backend, op, machine, pinned)
+    try:
+        typical = _searched(backend, _typical(planner, op, given), machine, pinned)
+        return planner.schedule(op, machine, typical.choices if pinned else planner.stretched(typical, op))
+    except PlanError:
+        return planner.schedule(op, machine, _searched(backend, given, machine, pinned).choices)
+
+
+def fewer_rows(
+    backend: Backend, op: Op, given: Op, machine: Machine, overrides: Mapping[str, object]
+) -> list[AnySchedule]:
+    """Of narrow buckets, the schedule of each up to the op's next power of two."""
+    if not (
+        _has_narrow_buckets(planner_of(backend, op, machine), op)
+        and isinstance(given, Matmul)
+        and is_open(op.extents[1])
+    ):
+        return []
+    rows, schedules = 0, []
+    while rows < 1 << (example(op.extents[1]) - 1).bit_length():
+        rows = _narrow_rows(rows + 1)
+        with suppress(PlanError):
+            schedules.append(_searched(backend, given.with_rows(rows), machine, tuple(overrides.items())))
+    return schedules

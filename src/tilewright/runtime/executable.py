@@ -12,29 +12,43 @@ from tilewright.graph.views import View
 from tilewright.hardware.machine import Cpu, Machine
 from tilewright.planning.schedule import Kernel
 from tilewright.runtime.arrays import library_of
-from tilewright.runtime.launch_list import Fault, LaunchList, Place, Variant
+from tilewright.runtime.launch_list import Fault, LaunchList, Lowering, Place
 from tilewright.runtime.machines import linker_of
 from tilewright.runtime.memory import Allocation, Constants
 from tilewright.runtime.regions import Calls, Region, Regions
+from tilewright.runtime.variants import LinkedVariant, Variant
 from tilewright.sizes import Guard, Numbers, Trace, evaluator
 
 _MOST_VARIANTS = 256  # of one op
+_VARYING = 3  # an op with so many variants will need more
 
 
 class Kernels:
-    """The variants of each op of a launch list. `plan` makes another, within the list's own `guards`."""
+    """The variants of each op of a launch list. The `lowering` plans others, within the list's own `guards`."""
 
     def __init__(
         self,
         launches: LaunchList,
         machine: Machine,
-        plan: Callable[[int, Trace], Variant],
+        lowering: Callable[[], Lowering],
         guards: Iterable[Guard] = (),
         known: Sequence[Iterable[Region[Variant]]] = (),
     ) -> None:
-        self.launches, self.machine = launches, machine
+        self.launches, self.machine, self._lowering = launches, machine, lowering
         self.variants = [Regions(_MOST_VARIANTS, each, guards) for each in known or [()] * launches.ops]
-        self._plans = [partial(plan, op) for op in range(launches.ops)]
+        self._plans = [partial(self._plan, op) for op in range(launches.ops)]
+
+    @staticmethod
+    def of(lowering: Lowering, guards: Iterable[Guard] = ()) -> "Kernels":
+        return Kernels(lowering.launches, lowering.layout.target.machine, lambda: lowering, guards)
+
+    def _plan(self, op: int, trace: Trace) -> Variant:
+        return self._lowering().variant(op, trace)
+
+    def likely_sources(self, numbers: Numbers) -> list[str]:
+        """Of the ops whose sizes have been seen to vary."""
+        varying = (op for op, own in enumerate(self.variants) if len(own.regions) >= _VARYING)
+        return [source for op in varying for source in self._lowering().likely_sources(op, numbers)]
 
     def at(self, numbers: Numbers) -> list[Region[Variant]]:
         return [regions.get(numbers, plan) for regions, plan in zip(self.variants, self._plans, strict=True)]
@@ -48,11 +62,6 @@ def sources_of(variants: Iterable[Region[Variant]]) -> list[str]:
     return list(dict.fromkeys(command.source for variant in variants for command in variant.value.commands))
 
 
-class _Linked(NamedTuple):
-    bind: Callable[[Sequence[Any]], Kernel]
-    evaluate: Callable[[Numbers], tuple[Sequence[Any], int]]  # the commands' numbers, and the bytes of workspace
-
-
 class _Foreign(NamedTuple):
     call: Callable[..., Sequence[Any]]
     reads: tuple[View, ...]
@@ -62,7 +71,7 @@ class _Foreign(NamedTuple):
 class Executable:
     def __init__(self, kernels: Kernels, constants: Constants) -> None:
         self.kernels, self.memory, self._constants = kernels, constants.memory, constants
-        self._linked: WeakKeyDictionary[Region[Variant], _Linked] = WeakKeyDictionary()
+        self._linked: WeakKeyDictionary[Region[Variant], LinkedVariant] = WeakKeyDictionary()
         self.blocks: list[Allocation] | None = None
         launches = kernels.launches
 
@@ -82,30 +91,28 @@ class Executable:
             self.owners, self.addresses = [block.owner for block in blocks], [block.address for block in blocks]
             self.blocks = blocks
 
-    def link(self, variants: Sequence[Region[Variant]]) -> None:
+    def link(self, variants: Sequence[Region[Variant]], numbers: Numbers | None = None) -> None:
+        """A call that must wait for NVRTC has it build, on all cores, what others are likely to need too."""
         machine, missing = self.kernels.machine, [each for each in variants if each not in self._linked]
+        sources = [] if isinstance(machine, Cpu) else sources_of(missing)
         linker = linker_of(machine)
-        with ThreadPoolExecutor(1) as thread:  # NVRTC compiles on all cores while the weights are laid out
-            early = [] if isinstance(machine, Cpu) else sources_of(missing)
-            compilation = early and thread.submit(linker.compile_all, early, machine, lambda _: None)
-            self._place_constants()
-            if compilation:
-                compilation.result()
+        if self.blocks is None or not all(map(partial(linker.is_compiled, machine), sources)):
+            likely = self.kernels.likely_sources(numbers) if numbers and sources and self.blocks is not None else []
+            with ThreadPoolExecutor(1) as thread:
+                compilation = sources and thread.submit(linker.compile_all, [*{*sources, *likely}], machine, int)
+                self._place_constants()
+                if compilation:
+                    compilation.result()
         for variant in missing:
-            commands, workspace_bytes = variant.value
-            evaluate = evaluator(([command.numbers for command in commands], workspace_bytes))
-            self._linked[variant] = _Linked(linker.link(commands, self.memory.device.number), evaluate)
+            self._linked[variant] = LinkedVariant(variant.value, machine, self.memory.device.number)
 
     def at(self, numbers: Numbers) -> "Run":
         variants = self.kernels.at(numbers)
         if self.blocks is None or not all(map(self._linked.__contains__, variants)):
-            self.link(variants)
-        kernels, workspace_bytes = [], 0
-        for bind, evaluate in map(self._linked.__getitem__, variants):
-            own, needed = evaluate(numbers)
-            kernels.append(bind(own))
-            workspace_bytes = max(workspace_bytes, needed)
-        return Run(self, numbers, kernels, workspace_bytes, *self._evaluate(numbers))
+            self.link(variants, numbers)
+        sized = [self._linked[variant].at(numbers) for variant in variants]
+        workspace_bytes = max((needed for _, needed in sized), default=0)
+        return Run(self, numbers, [kernel for kernel, _ in sized], workspace_bytes, *self._evaluate(numbers))
 
 
 class Run:

@@ -9,8 +9,8 @@ from tilewright.graph.checks import Check
 from tilewright.graph.nodes import ContractionNode, Foreign, Map
 from tilewright.graph.program import GraphLayout, weights_of
 from tilewright.graph.views import Buffer, View
-from tilewright.planning.schedule import Command
-from tilewright.sizes import OPENING, Trace
+from tilewright.runtime.variants import Variant
+from tilewright.sizes import Numbers, Trace
 
 Place = tuple[int, int]  # the slot of a block, and the bytes past its address
 
@@ -38,13 +38,6 @@ class Stored(NamedTuple):
 class Fault(NamedTuple):
     name: str
     check: Check
-
-
-class Variant(NamedTuple):
-    """How one op runs over some of the sizes."""
-
-    commands: tuple[Command, ...]
-    workspace_bytes: int
 
 
 @dataclass(frozen=True)
@@ -126,8 +119,8 @@ class Lowering:
         return *map(self._place, node.arguments), self._workspace
 
     def variant(self, op: int, trace: Trace) -> Variant:
-        schedule = self.layout.schedule(self.nodes[op], trace)
-        commands = tuple(schedule.commands())
-        if any(OPENING in command.source for command in commands):
-            raise TypeError("a size is a literal in the kernel")
-        return Variant(commands, schedule.workspace_bytes)
+        return Variant.of(self.layout.schedule(self.nodes[op], trace))
+
+    def likely_sources(self, op: int, numbers: Numbers) -> list[str]:
+        distinct = {each.choices: each for each in self.layout.likely_schedules(self.nodes[op], numbers)}
+        return [command.source for schedule in distinct.values() for command in schedule.commands()]

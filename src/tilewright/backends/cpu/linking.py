@@ -60,10 +60,14 @@ def _in_a_process(sources: Sequence[str]) -> None:
         cache.provide(msgpack.decode(done.stdout))
 
 
+def is_compiled(machine: Cpu, source: str) -> bool:
+    return cache.find(source, jit.target()) is not None
+
+
 def compile_all(sources: Sequence[str], machine: Cpu, advance: Callable[[int], object]) -> dict[str, bytes]:
     """The binaries that these need, by their keys in the cache."""
     target, cores = jit.target(), host_cpu().cores
-    missing = [source for source in sources if cache.find(source, target) is None]
+    missing = [source for source in sources if not is_compiled(machine, source)]
     advance(len(sources) - len(missing))
     count = len(missing) // _SOURCES_A_PROCESS
     if min(count, cores) > 1 and sys.executable:

@@ -109,4 +109,4 @@ class _GpuSpelling(Spelling):
         return choices
 
 
-PLANNER = Planner(_candidates, _schedule, _representative, _GpuSpelling())
+PLANNER = Planner(_candidates, _schedule, _representative, _GpuSpelling(), has_waves=True)

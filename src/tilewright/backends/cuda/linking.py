@@ -11,7 +11,7 @@ from tilewright.backends.cuda import nvrtc
 from tilewright.errors import DeviceError
 from tilewright.hardware.machine import Gpu
 from tilewright.planning.schedule import Command, Kernel
-from tilewright.runtime.cache import key_of
+from tilewright.runtime.cache import find, key_of
 from tilewright.runtime.cuda import driver
 from tilewright.runtime.cuda.driver import check
 
@@ -175,6 +175,10 @@ def link(commands: Sequence[Command], device: int) -> Callable[[Sequence[Any]], 
         return run
 
     return bind
+
+
+def is_compiled(machine: Gpu, source: str) -> bool:
+    return find(source, nvrtc.target(source, machine.capability)) is not None
 
 
 def compile_all(sources: Sequence[str], machine: Gpu, advance: Callable[[int], object]) -> dict[str, bytes]:

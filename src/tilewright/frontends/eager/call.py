@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tilewright.dtypes import DType
 from tilewright.errors import InputError
+from tilewright.frontends.eager.any_rows import shared_kernel
 from tilewright.frontends.eager.lowering import Lowered
 from tilewright.frontends.eager.packed import Packed
 from tilewright.hardware.catalog import is_machine_file
@@ -90,23 +91,24 @@ class _Prepared:
         if plan is None:
             target = find_machine(machine, device)
             check_runs_on(target, device)
-            schedule = search(backend_of(target), lowered.problem, target).schedule
         else:
             schedule = pinned(plan, lowered.problem, machine, device).schedule
-        if any(tensor.panel for tensor in lowered.problem.tensors) and schedule.machine.kind != "cpu":
-            raise InputError(
-                f"the weights were prepacked for the CPU, not {schedule.machine.name}; pass the array itself"
-            )
-        log(CHOICES, f"{lowered.problem} on {schedule.machine.name}: {schedule.choices}")
+            target = schedule.machine
+        if any(tensor.panel for tensor in lowered.problem.tensors) and target.kind != "cpu":
+            raise InputError(f"the weights were prepacked for the CPU, not {target.name}; pass the array itself")
+        if plan is not None or not (built := shared_kernel(lowered.problem, target, device.number)):
+            schedule = schedule if plan else search(backend_of(target), lowered.problem, target).schedule
+            log(CHOICES, f"{lowered.problem} on {target.name}: {schedule.choices}")
+            built = schedule.build(device.number), schedule.workspace_bytes
 
         self.library: Library = (signatures[operation.outputs.start] or signatures[0])[0]
-        self.kernel = schedule.build(device.number)
+        self.kernel, workspace_bytes = built
         self.stream = self.library.stream_getter(device)
         self.outputs = [
             (slot, self.library.allocator(result, device))
             for slot, result in zip(operation.outputs, lowered.results, strict=True)
         ]
-        workspace = Tensor.dense(DType.u8, [schedule.workspace_bytes])
+        workspace = Tensor.dense(DType.u8, [workspace_bytes])
         self.new_workspace = self.library.allocator(workspace, device) if workspace.size else None
         # Listed only once the result exists, so that a batch too large for memory is refused at once.
         self.offsets = cache(lowered.offsets) if lowered.repeats else None

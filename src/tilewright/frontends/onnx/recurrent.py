@@ -61,8 +61,7 @@ class _RowFunction:
         """What takes the addresses of the inputs and then of the outputs."""
         region = self._regions.get((rows,), self._lowered)
         if (lowering := region.value) not in self._executables:
-            kernels = Kernels(lowering.launches, host_cpu(), lowering.variant, region.guards)
-            self._executables[lowering] = Executable(kernels, self._constants)
+            self._executables[lowering] = Executable(Kernels.of(lowering, region.guards), self._constants)
         run = self._executables[lowering].at((rows,))
         arena = self._constants.memory.allocate(run.arena_bytes)
         return lambda *addresses: run((*addresses, arena.address), 0)

@@ -49,10 +49,10 @@ class _Planned:
 
     def __init__(self, imported: Imported, memory: TorchMemory, may_capture: bool) -> None:
         graph, results, self.opaque = imported
-        self.machine = find_machine(None, memory.device if memory.device.kind in ("cpu", "cuda") else HOST)
-        layout = GraphLayout.of(graph, Target(self.machine, backend_of(self.machine)), {})
+        machine = find_machine(None, memory.device if memory.device.kind in ("cpu", "cuda") else HOST)
+        layout = GraphLayout.of(graph, Target(machine, backend_of(machine)), {})
         self.lowering, self.memory, nodes = Lowering(layout), memory, layout.graph.nodes
-        log(CHOICES, f"a model of {len(nodes)} steps on {self.machine.name}")
+        log(CHOICES, f"a model of {len(nodes)} steps on {machine.name}")
         self.executable: Executable | None = None
         self.positions = [int(name) for name in graph.inputs]
         slots = {buffer: slot for slot, buffer in enumerate(results_of(layout), len(self.positions))}
@@ -89,8 +89,7 @@ class _Sized:
     def __init__(self, region: Region[_Planned], numbers: Numbers) -> None:
         self.plan, self.memory = plan, memory = region.value, region.value.memory
         if plan.executable is None:
-            kernels = Kernels(plan.lowering.launches, plan.machine, plan.lowering.variant, region.guards)
-            plan.executable = Executable(kernels, constants_on(memory.native))
+            plan.executable = Executable(Kernels.of(plan.lowering, region.guards), constants_on(memory.native))
         self.run, self.faults = plan.executable.at(numbers), plan.executable.memory.faults
         layouts, self.results = plan.at(numbers)
         self.allocators = [library_of(torch.Tensor).allocator(Tensor(*each), memory.device) for each in layouts]

@@ -5,8 +5,9 @@ cache of launch lists, prepacked weights and machine code. They are used only by
 machine like theirs.
 """
 
+import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -31,12 +32,15 @@ from tilewright.runtime import cache as kernel_cache
 from tilewright.runtime import container
 from tilewright.runtime.arrays import HOST
 from tilewright.runtime.executable import sources_of
-from tilewright.runtime.launch_list import Call, Fault, LaunchList, Stored, Variant
+from tilewright.runtime.launch_list import Call, Fault, LaunchList, Stored
 from tilewright.runtime.machines import MachineName, backend_of, find_machine, linker_of
 from tilewright.runtime.memory import Constants, HostMemory, key_of
 from tilewright.runtime.regions import Region
 from tilewright.runtime.runners import Interface
+from tilewright.runtime.variants import Variant
 from tilewright.sizes import Guard, Size, Trace
+
+_SOURCES = (".py", ".cuh", ".toml")
 
 
 class _Weight(Struct):
@@ -71,8 +75,8 @@ class _PlansRecord(Struct):
 @cache
 def _release() -> bytes:
     """Of all our code and data."""
-    root = Path(__file__).parents[2]
-    files = sorted(str(path) for path in root.rglob("*") if path.suffix in (".py", ".cuh", ".toml"))
+    folders = sorted(os.walk(Path(__file__).parents[2]))
+    files = (f"{folder}/{name}" for folder, _, names in folders for name in sorted(names) if name.endswith(_SOURCES))
     return b"".join(zlib.crc32(Path(name).read_bytes()).to_bytes(4) for name in files)
 
 
@@ -126,7 +130,17 @@ class _Writer:
         variants = [[self._variant(each) for each in own.regions] for own in stage.kernels.variants]
         calls = [call[:3] for call in launches.calls]
         return self.encode(
-            (self._guards(region), stage.recipe, stage.interface, calls, faults, keys, launches.arena_bytes, variants)
+            (
+                self._guards(region),
+                stage.recipe,
+                stage.interface,
+                calls,
+                faults,
+                keys,
+                launches.arena_bytes,
+                launches.ops,
+                self.encode(variants),
+            )
         )
 
     def plans(self) -> _PlansRecord:
@@ -179,9 +193,8 @@ class _LazyVariant(Region[Variant]):
 
 
 class SavedModel:
-    def __init__(self, path: Path) -> None:
-        self._blocks, wait_for_check = container.read(path)
-        release = _release()
+    def __init__(self, blocks: Mapping[str, memoryview], wait_for_check: Callable[[], None]) -> None:
+        self._blocks, release = blocks, _release()
         wait_for_check()
         self._record = record = msgpack.decode(self._blocks["source"], type=_SourceRecord)
         self._has_plans = bytes(self._blocks.get("release", b"")) == release
@@ -247,16 +260,21 @@ class _Reader:
         commands, workspace_bytes = _tuples(self.decode(content))
         return Variant(tuple(Command(self.sources[number], *rest) for number, *rest in commands), workspace_bytes)
 
+    def _variants(self, content: bytes) -> list[list[Region[Variant]]]:
+        return [
+            [_LazyVariant(self._guards(own), partial(self._variant, rest)) for own, rest in op]
+            for op in self.decode(content)
+        ]
+
     def stage(self, stages: Stages, form: Form, content: bytes) -> Region[Stage]:
-        guards, recipe, (inputs, outputs), calls, faults, keys, arena_bytes, variants = self.decode(content)
+        guards, recipe, (inputs, outputs), calls, faults, keys, arena_bytes, ops, variants = self.decode(content)
         blocks = [Stored(View(self.saved._constant("weights", key, DType.u8), (), ())) for key in keys]
         checks = [Fault(name, Bounds(*bounds) if bounds else NonZero()) for name, bounds in faults]
-        launches = LaunchList([Call(*call) for call in _tuples(calls)], len(variants), checks, blocks, arena_bytes)
+        launches = LaunchList([Call(*call) for call in _tuples(calls)], ops, checks, blocks, arena_bytes)
         interface = Interface(_tuples(inputs), tuple((name, DType(own), tuple(shape)) for name, own, shape in outputs))
         lowering = stages.lowering_again(0, form, recipe := Recipe(*_tuples(recipe)))
         region = Region(
             self._guards(guards), Stage(recipe, stages.source.length, None, interface, (), launches, lowering)
         )
-        known = [[_LazyVariant(self._guards(own), partial(self._variant, rest)) for own, rest in op] for op in variants]
-        stages.with_kernels(region, known)
+        region.value.saved_variants = partial(self._variants, variants)
         return region

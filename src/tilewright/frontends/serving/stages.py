@@ -22,12 +22,13 @@ from tilewright.hardware.machine import Machine
 from tilewright.ops.tensor import Tensor
 from tilewright.runtime.arrays import Device
 from tilewright.runtime.executable import Executable, Kernels
-from tilewright.runtime.launch_list import LaunchList, Lowering, Variant
+from tilewright.runtime.launch_list import LaunchList, Lowering
 from tilewright.runtime.machines import backend_of
 from tilewright.runtime.open_tensors import open_tensor
 from tilewright.runtime.recent import Recent
 from tilewright.runtime.regions import Calls, Region, Regions
 from tilewright.runtime.runners import Interface
+from tilewright.runtime.variants import Variant
 from tilewright.sizes import Numbers, Polynomial, Trace, evaluator
 
 _MOST_REGIONS, _MOST_FORMS = 64, 1024
@@ -81,11 +82,9 @@ class Stage:
     known: Sequence[tuple[str, DType, tuple[int, ...], Any]]
     launches: LaunchList
     lowering: Callable[[], Lowering]
+    saved_variants: Callable[[], Sequence[Iterable[Region[Variant]]]] = tuple
     kernels: Kernels = field(init=False)
     executables: dict[Device, Executable] = field(default_factory=dict)
-
-    def variant(self, op: int, trace: Trace) -> Variant:
-        return self.lowering().variant(op, trace)
 
     @cached_property
     def at(self) -> Callable[[Numbers], tuple[Interface, Sequence[tuple[str, DType, tuple[int, ...], Any]]]]:
@@ -160,9 +159,9 @@ class Stages:
     def restore(self, start: int, form: Form, regions: Sequence[Region[Stage]]) -> None:
         self.regions.get((start, form), partial(Regions, _MOST_REGIONS, regions))
 
-    def with_kernels(self, region: Region[Stage], known: Sequence[Iterable[Region[Variant]]] = ()) -> Stage:
+    def with_kernels(self, region: Region[Stage]) -> Stage:
         if not hasattr(stage := region.value, "kernels"):
-            stage.kernels = Kernels(stage.launches, self.machine, stage.variant, region.guards, known)
+            stage.kernels = Kernels(stage.launches, self.machine, stage.lowering, region.guards, stage.saved_variants())
         return stage
 
     def find(self, start: int, values: Mapping[str, Value], alone: bool = False) -> tuple[Stage, Numbers]:

@@ -109,7 +109,7 @@ def _definitions(schedule: HopperTiling) -> list[str]:
 
 def _boxes(tile: OperandTile, rows: int) -> list[tuple[int, int]]:
     """The box of a whole part of the tile, and that of the operand's last part."""
-    return [tile.box, (tile.box[0], rows % tile.box_rows or tile.box_rows) if tile.k_major else tile.box]
+    return [tile.box, (tile.box[0], (rows - 1) % tile.box_rows + 1) if tile.k_major else tile.box]
 
 
 def _matrix_fields(name: str, operand: GemmOperand, tile: OperandTile) -> dict[str, Field]:
