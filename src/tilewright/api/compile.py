@@ -104,7 +104,8 @@ def _load(
 
         source = ExportedSource.restore(*saved.source())
     stages, is_built = saved.stages(source, machine, dtype, overrides)
-    return model_of(stages, shapes or saved.shapes, is_built=is_built and not shapes)
+    kept = saved.shapes if stages.machine.kind in ("cpu", "cuda") else {}  # the others take no ranges
+    return model_of(stages, shapes or kept, is_built=is_built and not shapes)
 
 
 def load(path: str | os.PathLike[str], *, machine: MachineName = None) -> "Model":

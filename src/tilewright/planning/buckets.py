@@ -15,7 +15,7 @@ from tilewright.ops.tensor import Tensor
 from tilewright.planning.backend import Backend, Planner, planner_of
 from tilewright.planning.schedule import AnySchedule
 from tilewright.planning.search import search
-from tilewright.sizes import example, is_open
+from tilewright.sizes import is_open
 
 _FEW_ROWS, _TILE_ROWS = 4, 64
 _BATCHES = (2, 4, 16, 64)  # where each bucket starts
@@ -93,14 +93,11 @@ def fewer_rows(
     backend: Backend, op: Op, given: Op, machine: Machine, overrides: Mapping[str, object]
 ) -> list[AnySchedule]:
     """Of narrow buckets, the schedule of each up to the op's next power of two."""
-    if not (
-        _has_narrow_buckets(planner_of(backend, op, machine), op)
-        and isinstance(given, Matmul)
-        and is_open(op.extents[1])
-    ):
+    if not _has_narrow_buckets(planner_of(backend, op, machine), op) or not is_open(op.extents[1]):
         return []
+    assert isinstance(given, Matmul)
     rows, schedules = 0, []
-    while rows < 1 << (example(op.extents[1]) - 1).bit_length():
+    while rows < 1 << (given.extents[1] - 1).bit_length():
         rows = _narrow_rows(rows + 1)
         with suppress(PlanError):
             schedules.append(_searched(backend, given.with_rows(rows), machine, tuple(overrides.items())))

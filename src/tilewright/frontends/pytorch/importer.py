@@ -128,6 +128,8 @@ class _Importer:
             return args[0][args[1]]
         if target is torch.ops.aten.as_strided.default:
             return self._restrided(node, *args, **kwargs)
+        if target is torch.ops.aten.as_strided_scatter.default:
+            return self._scattered(node, *args, **kwargs)
         if target is ATTENTION:
             return self._attention(node)
         if isinstance(target, torch._ops.OpOverload):
@@ -183,6 +185,22 @@ class _Importer:
             if view := wanted.through(stored, x) or wanted.through(stored, self._as_traced(x, self.layout(traced))):
                 return view
         raise Untranslatable("as_strided reaches past its tensor")
+
+    def _scattered(
+        self, node: Any, x: Any, part: Any, shape: Sequence[int], strides: Sequence[int], offset: int | None = None
+    ) -> Any:
+        """as_strided_scatter writes into a copy of the storage, which `x` stands for only if it is all of it."""
+        stored = self._stored(node.args[0].meta["val"]) if isinstance(x, View) and isinstance(part, View) else None
+        if not stored or stored.offset or stored.repeats or stored.size != stored.buffer.size:
+            raise Untranslatable("as_strided_scatter reaches past its tensor")
+        written = stored.with_axes(list(zip(shape, strides, strict=True)), offset or 0)
+        if written.is_rearrangement_of(stored):
+            stored.buffer.name = self.g.name
+            self.g.copy_into(written, part)
+            return stored
+        if written.offset + written.tensor.span_bytes // x.dtype.itemsize > stored.size:
+            raise Untranslatable("as_strided_scatter reaches past its tensor")
+        return self._foreign(node, lambda x, *rest, **named: node.target(x.clone(), *rest, **named), node.args)
 
     def _attention(self, node: Any) -> Any:
         q, k, v, mask, is_causal, *options = node.args
