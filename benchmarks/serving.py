@@ -127,9 +127,9 @@ def repeated():
     """The plan for a range, against the plan for one shape alone."""
     path, ratios = minilm_file(), {}
     ranged = tw.compile(path, machine="cpu", shapes={"input_ids": CPU_RANGES})
-    for shape in [(1, 9), (1, 40), *distinct_shapes(CPU_RANGES, 10, seed=1)]:
+    for shape in [(1, 9), (1, 40), *distinct_shapes(CPU_RANGES, 6, seed=1)]:
         alone, feeds = tw.compile(path, machine="cpu", shapes={"input_ids": shape}), padded_batch(*shape)
-        seconds = np.array([[timed(lambda model: model(**feeds), each) for each in (ranged, alone)] for _ in range(26)])  # noqa: B023
+        seconds = np.array([[timed(lambda model: model(**feeds), each) for each in (ranged, alone)] for _ in range(22)])  # noqa: B023
         ratios[shape] = median(seconds[1:, 0] / seconds[1:, 1])
     print("  time over that of the shape's own plan:", ", ".join(f"{b}×{n} {r:.3f}" for (b, n), r in ratios.items()))
     print(f"  mean {geometric_mean(ratios.values()):.3f}, worst {max(ratios.values()):.3f}")

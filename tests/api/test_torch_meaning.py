@@ -232,3 +232,14 @@ def test_a_capture_that_fails_falls_back_to_launching(monkeypatch):
         torch.testing.assert_close(ours(x), expected, rtol=1e-3, atol=1e-3)
     torch.rand(1, device="cuda")
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_strided_scatter_leaves_the_rest_of_the_graph_to_us(device, dynamic, monkeypatch):
+    def function(x):
+        pooled = F.adaptive_avg_pool2d(x.sin(), 1)
+        return torch.as_strided_scatter(pooled.flatten() * 2, x[0, :2, 0, 0], [2], [3], 1).square().sum()
+
+    monkeypatch.setattr("tilewright.frontends.pytorch.importer._whole", None)
+    x = torch.randn(2, 8, 3, 5, device=device).contiguous(memory_format=torch.channels_last).requires_grad_()
+    torch.testing.assert_close(*(torch.autograd.grad(f(x), x) for f in (compiled(function, dynamic=dynamic), function)))

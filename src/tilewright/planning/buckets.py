@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
-from typing import TypeGuard
 
 from msgspec.structs import replace
 
@@ -40,8 +39,8 @@ def _narrow_rows(extent: int) -> int:
     return next(end for end in range(step, top + 1, step) if extent <= end)
 
 
-def _has_narrow_buckets(planner: Planner, op: Op) -> TypeGuard[Matmul]:
-    return planner.has_waves and isinstance(op, Matmul) and not is_open(op.b.shape)
+def _has_narrow_buckets(planner: Planner, op: Matmul) -> bool:
+    return planner.has_waves and is_open(op.extents[1]) and not is_open(op.b.shape)
 
 
 def _batch(extent: int) -> int:
@@ -56,7 +55,7 @@ def _typical(planner: Planner, op: Op, given: Op) -> Op:
         _ = _power_of_two(elements) if op.flops else sum(elements >= start for start in _ELEMENTS)
         return given
     *batch, m, n = op.out.shape
-    if _has_narrow_buckets(planner, op) and is_open(m):
+    if _has_narrow_buckets(planner, op):
         return given.with_rows(_narrow_rows(m))
     outer, inner, m, n, k = *map(_batch, batch), _rows(m), _power_of_two(n), _power_of_two(op.a.shape[3])
 
@@ -93,9 +92,12 @@ def fewer_rows(
     backend: Backend, op: Op, given: Op, machine: Machine, overrides: Mapping[str, object]
 ) -> list[AnySchedule]:
     """Of narrow buckets, the schedule of each up to the op's next power of two."""
-    if not _has_narrow_buckets(planner_of(backend, op, machine), op) or not is_open(op.extents[1]):
+    if not (
+        isinstance(op, Matmul)
+        and isinstance(given, Matmul)
+        and _has_narrow_buckets(planner_of(backend, op, machine), op)
+    ):
         return []
-    assert isinstance(given, Matmul)
     rows, schedules = 0, []
     while rows < 1 << (given.extents[1] - 1).bit_length():
         rows = _narrow_rows(rows + 1)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tilewright.errors import InputError
 from tilewright.frontends.onnx.recurrent import Recurrence
+from tilewright.frontends.onnx.source import Unsupported
 from tilewright.graph.checks import Bounds
 
 _COMBINATIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -60,6 +61,8 @@ def _scatter_elements(x: Any, indices: Any, updates: Any, axis: int = 0, reducti
 
 
 def _stateless(function: Callable[..., list[NDArray[Any]]], constants: Any, **attributes: Any) -> Any:
+    if attributes.get("reduction", "none") not in ("none", *_COMBINATIONS):
+        raise Unsupported
     return partial(function, **attributes)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import msgpack
 
 from tilewright.dtypes import DType
-from tilewright.frontends.onnx.source import Definition, OnnxModel
+from tilewright.frontends.onnx.source import Definition, OnnxModel, Unsupported
 from tilewright.frontends.serving.ports import Port
 from tilewright.frontends.serving.source import Given, HostStep, Imported
 from tilewright.graph.views import View
@@ -62,13 +62,16 @@ class OnnxSource:
         from tilewright.frontends.onnx.host import HOST_OPERATORS
 
         node = self.model.nodes[position]
-        if node.function or node.operator not in HOST_OPERATORS:
+        try:
+            if node.function or node.operator not in HOST_OPERATORS:
+                raise Unsupported
+            operator = HOST_OPERATORS[node.operator]([*map(self.model.is_constant, node.inputs)], **node.values)
+        except Unsupported:
             from tilewright.frontends.onnx.standard import on_host
 
             self._announce({node.operator})
             description = f"{node.operator} on the host, through onnx's own implementation"
             return HostStep(node.name, description, node.reads, on_host(self.model.definition, node))
-        operator = HOST_OPERATORS[node.operator]([*map(self.model.is_constant, node.inputs)], **node.values)
 
         def run(values: Mapping[str, Any]) -> dict[str, Any]:
             return dict(zip(node.outputs, operator(*map(values.get, node.inputs)), strict=False))

@@ -30,13 +30,17 @@ class Symbols:
         self.sizes: dict[Any, int] = {}
         self._given: dict[Formula, int] = {}
 
-    def bound(self, traced: Any, value: Callable[[], int]) -> int:
-        """What is known of a traced size or else, from now on, that `value`."""
+    def _known(self, traced: Any) -> int | None:
         try:
             return self.size(traced)
         except Untranslatable:
-            self.sizes[traced.node.expr] = self._given[formula_of(traced.node.expr) or ""] = known = value()
-            return known
+            return None
+
+    def bound(self, traced: Any, value: Callable[[], int]) -> int:
+        """What is known of a traced size or else, from now on, that `value`."""
+        if (known := self._known(traced)) is None:
+            known = self.sizes[traced.node.expr] = self._given[formula_of(traced.node.expr) or ""] = value()
+        return known
 
     def _extent(self, traced: Any, position: int) -> int:
         known = self.bound(traced, lambda: self.trace.symbol(position))
@@ -60,7 +64,7 @@ class Symbols:
                 self.bound(own, size.__int__)
             return given
         shape = [self._extent(own, position) for position, own in enumerate(traced.shape, first)]
-        layout = open_tensor(self.trace, given, shape, first + rank)
+        layout = open_tensor(self.trace, given, shape, first + rank, [*map(self._known, traced.stride())])
         for position, (own, stride) in enumerate(
             zip(traced_sizes[rank:], (*layout.strides, 0), strict=True), first + rank
         ):

@@ -139,7 +139,15 @@ class Server:
 
         try:
             results = step.run({name: taken(values[name]) for name in step.reads if name in values})
-        except (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError, AssertionError) as error:
+        except (
+            ValueError,
+            TypeError,
+            LookupError,
+            ArithmeticError,
+            RuntimeError,
+            AssertionError,
+            ImportError,
+        ) as error:
             kind = type(error) if isinstance(error, InputError) else InputError
             raise kind(f"node {step.name!r}, {step.description}: {error}") from None
         return {name: left(value) for name, value in results.items() if name}
