@@ -112,6 +112,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
         for name in "add sub mul div max min abs floor round sqrt exp log sin cos erf less at_most equal select".split()  # noqa: SIM905
     },
     **ACTIVATIONS,
+    "exp2": partial(apply, "exp2"),
     "neg": lambda x: -x,
     "reciprocal": lambda x: const(1) / x,
     "rsqrt": rsqrt,

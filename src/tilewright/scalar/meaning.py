@@ -48,6 +48,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: partial(_narrowed, dtype) for name, dtype in NARROWINGS.items()},
     "fault": np.asarray,  # at the root of a sweep, which then stores only what is not zero
     "exp": np.exp,
+    "exp2": np.exp2,
     "tanh": np.tanh,
     "erf": lambda x: np.vectorize(math.erf, otypes=[np.result_type(x)])(x),
     "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),

@@ -1,8 +1,8 @@
 """Memories that know their size and which of their bytes have been written, and maps of what lies where."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tilewright.errors import SimulationError
 
 Bytes: TypeAlias = NDArray[np.uint8]
+Key = TypeVar("Key")
 
 
 class Region(NamedTuple):
@@ -26,6 +27,21 @@ class Region(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.name} at {self.address:#x}..{self.end:#x}"
+
+
+def first_fit(regions: Mapping[Key, Region], lives: Mapping[Key, range]) -> dict[Key, Region]:
+    """Moves each region in turn to the lowest address that is free for all of its life."""
+    placed: dict[Key, Region] = {}
+    for key, region in regions.items():
+        life = lives[key]
+        rivals = (
+            placed[each] for each in placed if max(life.start, lives[each].start) < min(life.stop, lives[each].stop)
+        )
+        for rival in sorted(rivals, key=lambda each: each.address):
+            if region.overlaps(rival):
+                region = region._replace(address=rival.end)
+        placed[key] = region
+    return placed
 
 
 def misplacement(regions: Iterable[Region], memory: str, capacity: int) -> str | None:

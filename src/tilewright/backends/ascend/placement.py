@@ -8,7 +8,7 @@ from tilewright.backends.ascend.steps import pipe_barrier, tassign, touched
 from tilewright.errors import InputError
 from tilewright.hardware.ascend import Ascend
 from tilewright.ops.tensor import round_up
-from tilewright.tile.memory import Region
+from tilewright.tile.memory import Region, first_fit
 from tilewright.tile.routine import Statement
 from tilewright.tile.tree import Block
 
@@ -17,26 +17,12 @@ def stage_pitch(declared: Declaration) -> int:
     return round_up(declared.tile.nbytes, BUFFERS[declared.tile.location].alignment)
 
 
-def _first_fit(lives: Mapping[Declaration, range]) -> dict[Declaration, Region]:
-    placed: dict[Declaration, Region] = {}
-    for declared, life in lives.items():
-        region = Region(declared.name, 0, declared.stages * stage_pitch(declared))
-        rivals = (
-            placed[other] for other in placed if max(life.start, lives[other].start) < min(life.stop, lives[other].stop)
-        )
-        for rival in sorted(rivals, key=lambda each: each.address):
-            if region.overlaps(rival):
-                region = region._replace(address=rival.end)
-        placed[declared] = region
-    return placed
-
-
 def _fit(machine: Ascend, location: str, lives: Mapping[Declaration, range]) -> dict[Declaration, Region]:
     """Sharing bytes costs a barrier, so tiles lie apart if they can."""
     buffer = BUFFERS[location]
     largest_first = dict(sorted(lives.items(), key=lambda entry: -entry[0].stages * entry[0].tile.nbytes))
     for attempt in (dict.fromkeys(lives, range(1)), largest_first):
-        placed = _first_fit(attempt)
+        placed = first_fit({each: Region(each.name, 0, each.stages * stage_pitch(each)) for each in attempt}, attempt)
         if (end := max((region.end for region in placed.values()), default=0)) <= buffer.capacity(machine):
             return placed
     raise InputError(

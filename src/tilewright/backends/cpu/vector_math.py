@@ -61,11 +61,22 @@ def _power_of_two(n: Value, element: Type) -> Value:
     return ((n + form.exponent_bias) << form.mantissa_bits).convert("bitcast", element)
 
 
+def _scaled(x: Value, n: Value) -> Value:
+    half = x.function.emit("ashr", n, n.like(1))  # two factors reach the subnormals and infinity
+    return x * _power_of_two(half, x.element) * _power_of_two(n - half, x.element)
+
+
 def exp(x: Value) -> Value:
     reach = 1.3 * _FORMATS[x.element].exponent_bias  # far enough to overflow and to underflow
     n, r = _reduce(x.at_most(reach).at_least(-reach))
-    half = x.function.emit("ashr", n, n.like(1))  # two factors reach the subnormals and infinity
-    return r.fma(_taylor(r), 1) * _power_of_two(half, x.element) * _power_of_two(n - half, x.element)
+    return _scaled(r.fma(_taylor(r), 1), n)
+
+
+def exp2(x: Value) -> Value:
+    reach = 1.9 * _FORMATS[x.element].exponent_bias
+    x = x.at_most(reach).at_least(-reach)
+    whole, n = _rounded(x)
+    return _scaled((x - n).fma(_taylor(x - n, _LN2), 1), whole)
 
 
 def sigmoid(x: Value) -> Value:
@@ -157,6 +168,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     **{name: partial(_narrowed, dtype) for name, dtype in NARROWINGS.items()},
     "fault": lambda x: x,
     "exp": exp,
+    "exp2": exp2,
     "tanh": tanh,
     "erf": erf,
     "sigmoid": sigmoid,

@@ -35,6 +35,7 @@ SPELLINGS = {
     **{name: f"as_stored<{dtype}>({{}})" for name, dtype in NARROWINGS.items()},
     "fault": "{}",
     "exp": "math::exp({})",
+    "exp2": "math::exp2({})",
     "tanh": "math::tanh({})",
     "erf": "math::erf({})",
     "sigmoid": "math::sigmoid({})",

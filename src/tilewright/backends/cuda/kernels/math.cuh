@@ -21,6 +21,7 @@ DEVICE i64 remainder(i64 x, i64 y) { return y && y != -1 ? x % y : 0; }
 template <class T> DEVICE T remainder(T x, T y) { return ::fmod(x, y); }
 template <class T> DEVICE T divide(T x, T y) { return x / y; }
 template <class T> DEVICE T exp(T x) { return ::exp(x); }
+template <class T> DEVICE T exp2(T x) { return ::exp2(x); }
 template <class T> DEVICE T tanh(T x) { return ::tanh(x); }
 template <class T> DEVICE T erf(T x) { return ::erf(x); }
 template <class T> DEVICE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
@@ -31,7 +32,7 @@ namespace quick {
 using exact::maximum, exact::minimum, exact::add, exact::subtract;
 constexpr f32 LOG2_E = 1.44269504f;
 
-DEVICE f32 power_of_two(f32 x) {
+DEVICE f32 exp2(f32 x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
@@ -46,16 +47,16 @@ DEVICE f32 divide(f32 x, f32 y) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
   return x;
 }
-DEVICE f32 exp(f32 x) { return power_of_two(x * LOG2_E); }
-DEVICE f32 sigmoid(f32 x) { return reciprocal(1 + power_of_two(x * -LOG2_E)); }
+DEVICE f32 exp(f32 x) { return exp2(x * LOG2_E); }
+DEVICE f32 sigmoid(f32 x) { return reciprocal(1 + exp2(x * -LOG2_E)); }
 DEVICE f32 tanh(f32 x) {
   // Near zero the subtraction would cancel, and tanh(x) is x to within half a 16-bit rounding.
-  return fabsf(x) < 0.015f ? x : 1 - 2 * reciprocal(1 + power_of_two(x * (2 * LOG2_E)));
+  return fabsf(x) < 0.015f ? x : 1 - 2 * reciprocal(1 + exp2(x * (2 * LOG2_E)));
 }
 DEVICE f32 erf(f32 x) {
   // A least-squares fit of log2(erfc(t)) / t. It falls without bound, so large t needs no clamp.
   const f32 t = fabsf(x);
   const f32 slope = (((-0.0029669464f * t + 0.029669735f) * t - 0.14875628f) * t - 0.91847146f) * t - 1.6278935f;
-  return copysignf(1 - power_of_two(t * slope), x);
+  return copysignf(1 - exp2(t * slope), x);
 }
 }  // namespace quick

@@ -1,0 +1,1 @@
+"""Analyses and rewrites of tile programs, which every machine shares."""

@@ -1,0 +1,103 @@
+"""How much work a program is, for prices: how often each loop runs in each parallel iteration."""
+
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tilewright.dtypes import FLOATS
+from tilewright.tile.meaning import ELEMENTWISE, Array
+from tilewright.tile.passes.rewrite import free_loops, sized
+from tilewright.tile.program import NOWHERE, TileNode, TileProgram
+
+_MOST_SAMPLES = 256  # along one parallel axis
+# About how many simple vector instructions each takes. Others take one.
+_INSTRUCTIONS = {"broadcast": 0, "div": 4, "exp": 8, "exp2": 7, "sqrt": 4, "sigmoid": 12, "tanh": 14, "erf": 18}
+_INSTRUCTIONS |= dict.fromkeys(("log", "sin", "cos", "pow", "floor_divide", "modulo"), 24)
+
+
+def instructions(node: TileNode) -> int:
+    return _INSTRUCTIONS.get(node.op, 1) if node.is_elementwise or node.op in ("reduce", "load", "store") else 0
+
+
+def stop_of(program: TileProgram, parallel: int) -> int:
+    return max(program[program[parallel].args[1]].number, 0)
+
+
+def grid(program: TileProgram) -> list[int]:
+    """The iterations along each parallel axis."""
+    return [-(-stop_of(program, axis) // program[axis].number) for axis in program.find("parallel")]
+
+
+def _largest(program: TileProgram) -> int:
+    sizes = (program[position].number for position in program.find("size"))
+    return max([1, *sizes, *(extent for tensor in program.tensors for extent in tensor.shape)])
+
+
+def reach(program: TileProgram, loop: int) -> int:
+    """The extent that a loop is likely to cover: a known bound, or else that of the tensors along it."""
+    start, stop = (program[arg] for arg in program[loop].args)
+    if stop.op in ("int", "size"):
+        return max(stop.number - (start.number if start.op in ("int", "size") else 0), 0)
+    extents = [
+        extent
+        for access in (program[position] for position in program.find("load", "store"))
+        for extent, axis in zip(program.extents(access), access.along, strict=True)
+        if axis != NOWHERE and access.axes[axis] == loop
+    ]
+    return max(extents, default=_largest(program))
+
+
+@lru_cache(64)
+def visits(program: TileProgram) -> dict[int, Array]:
+    """For each scope, how often its body runs, as an array that broadcasts over samples of the parallel axes.
+
+    Values that are known only on the device are taken to make a loop long, and an enclosing loop to be halfway.
+    """
+    parallel, counts = program.find("parallel"), grid(program)
+    found: dict[int, Array] = {NOWHERE: np.ones((1,) * len(parallel))}
+    values: dict[int, Any] = {}  # each twice, along a new first axis: as it would be in a start, and in a stop
+    unknown = np.array([0, _largest(program)]).reshape(2, *found[NOWHERE].shape)
+    for position in sorted(program.sources(program.find("loop"))):
+        node = program[position]
+        args = [values.get(arg, unknown) for arg in node.args]
+        if node.op == "parallel":
+            count = counts[axis := parallel.index(position)]
+            samples = np.linspace(0, max(count - 1, 0), min(max(count, 1), _MOST_SAMPLES)).astype(np.int64)
+            shape = [-1 if each == axis else 1 for each in range(len(counts))]
+            values[position] = node.number * samples.reshape(shape) + 0 * unknown
+        elif node.op == "loop":
+            length = np.clip(args[1][1] - args[0][0], 0, reach(program, position))
+            found[position] = found[program.scopes[position]] * -(-length // node.number)
+            values[position] = args[0] + length // 2
+        elif node.op in ("int", "size"):
+            values[position] = node.number + 0 * unknown
+        elif node.is_elementwise and node.dtype not in FLOATS:
+            with np.errstate(all="ignore"):
+                values[position] = ELEMENTWISE[node.op](*args)
+    return found
+
+
+def elements(program: TileProgram, axis: int) -> int:
+    """Of a whole tile along an axis."""
+    return -axis if axis < 0 else program[axis].number
+
+
+def mean_elements(program: TileProgram, axis: int) -> float:
+    """Likewise, where the last tile is only part full."""
+    if axis < 0:
+        return -axis
+    extent = max(reach(program, axis), 1)
+    return extent / -(-extent // program[axis].number)
+
+
+def flops(program: TileProgram) -> int:
+    """Of its products, with tiles so small that none is part full."""
+    fine = sized(program, {program[loop].text: 1 for loop in free_loops(program)})
+    counts = visits(fine)
+    total = 0.0
+    for dot in fine.find("dot"):
+        axes = (*fine[dot].axes, fine[fine[dot].args[0]].axes[1])
+        total += 2 * prod(elements(fine, axis) for axis in axes) * counts[fine.scopes[dot]].mean()
+    return int(total * prod(grid(fine)))
