@@ -1,5 +1,6 @@
 """Tilewright: a tile compiler for matmul, convolution and the models made of them."""
 
+from tilewright.api.attention import attention
 from tilewright.api.compile import compile, load
 from tilewright.api.conv2d import conv2d
 from tilewright.api.matmul import matmul
@@ -17,6 +18,7 @@ __all__ = [
     "PlanError",
     "SimulationError",
     "advise_padding",
+    "attention",
     "compile",
     "conv2d",
     "load",

@@ -14,7 +14,7 @@ from tilewright.cli import app
 from tilewright.cli.options import read_overrides
 
 FOLDER = Path(__file__).parent
-MODULES = ["tilewright", "tilewright.layout", "tilewright.tensix", "tilewright.ascend"]
+MODULES = ["tilewright", "tilewright.lang", "tilewright.layout", "tilewright.tensix", "tilewright.ascend"]
 MADE_BY_US = ("Plan", "GroupPlan")  # their constructors are not public
 
 

@@ -6,11 +6,14 @@ from inspect import signature
 from math import prod
 from typing import Any
 
+from tilewright.api.attention import attention
 from tilewright.api.compile import compile, is_model_path
 from tilewright.api.conv2d import conv2d
+from tilewright.api.kernel import Kernel
 from tilewright.api.matmul import matmul
 from tilewright.api.plan import Plan
 from tilewright.errors import InputError
+from tilewright.frontends.eager.attention import ATTENTION
 from tilewright.frontends.eager.call import EagerCall, describe, inspect, refuse_unhashable
 from tilewright.frontends.eager.conv2d import CONV2D
 from tilewright.frontends.eager.lowering import Lowered
@@ -21,7 +24,7 @@ from tilewright.hardware.tensix import Tensix
 from tilewright.planning.search import search
 from tilewright.runtime.machines import MachineName, backend_of, find_machine
 
-OPERATIONS: dict[Callable[..., Any], EagerCall] = {matmul: MATMUL, conv2d: CONV2D}
+OPERATIONS: dict[Callable[..., Any], EagerCall] = {matmul: MATMUL, conv2d: CONV2D, attention: ATTENTION}
 
 
 def plan(
@@ -35,7 +38,7 @@ def plan(
     overrides: Mapping[str, Any] | None = None,
     tune: bool = False,
 ) -> Plan:
-    """Plans a workload string or an .onnx file; or `matmul`, `conv2d` or a PyTorch module on `args` and `kwargs`.
+    """Plans a workload string or an .onnx file; or `matmul`, `conv2d`, a kernel or a PyTorch module on `args`.
 
     A named machine need not be present. `overrides` fix some of the back end's choices.
     `shapes` fixes the open sizes of an ONNX model's inputs. No kernel runs, unless `tune` asks for the
@@ -45,9 +48,10 @@ def plan(
         raise InputError(f"overrides={overrides!r} must be a mapping, such as {{'block_n': 128}}")
     if not isinstance(kwargs, Mapping | None):
         raise InputError(f"kwargs={kwargs!r} must be a mapping, such as {{'activation': 'gelu'}}")
-    is_module = callable(workload) and workload not in OPERATIONS and "torch" in sys.modules
+    is_operation = isinstance(workload, Kernel) or (callable(workload) and workload in OPERATIONS)
+    is_module = callable(workload) and not is_operation and "torch" in sys.modules
     if tune and (is_module or is_model_path(workload)):
-        raise InputError("tune applies to one matmul or convolution, not to a model; leave it out")
+        raise InputError("tune applies to one matmul, convolution or kernel, not to a model; leave it out")
     if is_model_path(workload):
         return compile(workload, machine=machine, dtype=dtype, shapes=shapes, overrides=overrides).plan
     if shapes is not None:
@@ -59,7 +63,9 @@ def plan(
     if isinstance(workload, str):
         target = find_machine(machine)
         lowered = parse_workload(workload, target, dtype).lower()
-    elif callable(workload) and workload in OPERATIONS:
+    elif isinstance(workload, Kernel):
+        lowered, target = workload._lower(args, kwargs or {}, machine)
+    elif is_operation:
         lowered, target = _lower_example(workload, args, kwargs or {}, machine)
     else:
         raise InputError(f"cannot plan {workload!r}; give a string such as '4096x4096x4096', or tilewright.matmul")

@@ -9,6 +9,7 @@ from tilewright.hardware.catalog import read_toml
 from tilewright.hardware.machine import Record
 
 HOPPER_FILE = Path(__file__).parent / "calibrations" / "hopper.toml"
+TILES_FILE = HOPPER_FILE.with_name("tiles.toml")
 PORTABLE_FILE = HOPPER_FILE.with_name("portable.toml")
 
 
@@ -115,6 +116,46 @@ class PortableCosts(Record, frozen=True):
     kernel_overlap: float
 
 
+class TileCosts(Record, frozen=True):
+    """Likewise, for the kernels of tile programs. benchmarks/kernels/calibration.py fits them."""
+
+    launch: float
+    tile: float
+    # Ratios to the times at the peak rates
+    tensor_scale: float
+    issue_scale: float
+    special_scale: float
+    mask_scale: float
+    shared_scale: float
+    # One warpgroup's waits in a step
+    step: float
+    drain: float
+    shuffle: float
+    meeting: float
+    direct_load: float
+    special_stall: float  # the share of the special functions' time in which it issues nothing else
+    # Memory
+    copy: float  # the instructions of a piece that the producer copies
+    direct_store: float  # for each of a warp's stores from the accumulators' layout
+    latency: float  # of a stage
+    held: float  # the share of a step for which consumers hold a stage
+    mainloop_held: float  # the same, beyond the one stage that is in flight
+    l2_bytes: float  # that one SM draws in a cycle
+    straddling: float  # more traffic, for rows that start inside a line of L2
+    multicast: float  # the share of its traffic that a multicast tile still costs
+    memory_scale: float
+    memory_bytes: float  # that one SM draws from memory in a cycle
+    spare_registers: float  # beyond those of the tiles
+    spill: float  # the slowdown for each register too many
+    # How fully limits overlap: the p of a p-norm
+    plain_overlap: float
+    rotated_overlap: float
+    turns_overlap: float
+    own_overlap: float
+    memory_overlap: float
+    kernel_overlap: float
+
+
 class SmallKernelCosts(Record, frozen=True):
     """For the kernels whose models are too simple to be worth fitting."""
 
@@ -144,3 +185,8 @@ def portable_costs() -> PortableCosts:
 @cache
 def hopper_costs() -> HopperCosts:
     return msgspec.convert(read_toml(HOPPER_FILE), HopperCosts)
+
+
+@cache
+def tile_costs() -> TileCosts:
+    return msgspec.convert(read_toml(TILES_FILE), TileCosts)

@@ -48,7 +48,7 @@ class Decision:
 
 def search(backend: Backend, op: Op, machine: Machine, overrides: Mapping[str, object] | None = None) -> Decision:
     planner = planner_of(backend, op, machine)
-    return _decide(planner, op, machine, overrides) if overrides else _default(planner, op, machine)
+    return _decide(planner, op, machine, overrides) if overrides else default(planner, op, machine)
 
 
 def dictated(planner: Planner, op: Op, machine: Machine, settings: Choices) -> Decision:
@@ -57,7 +57,7 @@ def dictated(planner: Planner, op: Op, machine: Machine, settings: Choices) -> D
     return Decision(planner, schedule, overrides=asdict(settings))
 
 
-def _default(planner: Planner, op: Op, machine: Machine) -> Decision:
+def default(planner: Planner, op: Op, machine: Machine) -> Decision:
     priced = planner.representative(op)
     decision = _remembered(planner, priced, machine)
     if priced == op:
@@ -84,8 +84,8 @@ def _decide(planner: Planner, op: Op, machine: Machine, overrides: Mapping[str, 
     if not legal:
         message = f"no legal plan for {op} on {machine.name}: {rejected[0][1]}"
         if pinned:
-            default = _default(planner, op, machine).settings
-            message += f"; {', '.join(f'{key}={getattr(default, key)}' for key in pinned)} would work"
+            usual = default(planner, op, machine).settings
+            message += f"; {', '.join(f'{key}={getattr(usual, key)}' for key in pinned)} would work"
         raise PlanError(message)
     best, *others = sorted(legal.values(), key=lambda schedule: schedule.price.seconds)
     return Decision(planner, best, tuple(others), tuple(rejected), pinned)

@@ -11,6 +11,7 @@ import numpy as np
 from tilewright.errors import InputError, PlanError
 from tilewright.hardware.catalog import AnyMachine
 from tilewright.hardware.machine import Machine, Record
+from tilewright.ops.attention import Attention
 from tilewright.ops.contraction import Contraction, Epilogue
 from tilewright.ops.conv import Conv
 from tilewright.ops.matmul import Matmul
@@ -20,8 +21,12 @@ from tilewright.planning.search import Decision, dictated
 from tilewright.runtime.arrays import Device
 from tilewright.runtime.machines import MachineName, backend_of, check_runs_on, find_machine
 from tilewright.scalar.meaning import evaluate
+from tilewright.tile.lang.binding import check_saved
+from tilewright.tile.program import TileProgram
 
-SavedOp: TypeAlias = Matmul | Conv  # those whose plans are saved: records, told apart by their tags
+SavedOp: TypeAlias = (
+    Matmul | Conv | Attention | TileProgram
+)  # those whose plans are saved: records, told apart by their tags
 
 
 class _Saved(Record, frozen=True):
@@ -53,6 +58,8 @@ def from_json(text: str | bytes) -> Decision:
         op, machine = saved.problem, saved.machine
         if isinstance(op, Contraction):
             _try_out(op.epilogue)
+        elif isinstance(op, TileProgram):
+            check_saved(op)
         planner = planner_of(backend_of(machine), op, machine)
         example = planner.spelling.settings(op, machine, next(iter(planner.candidates(op, machine))))
         settings = msgspec.convert(saved.choices, type(example))
@@ -65,7 +72,8 @@ def pinned(decision: Decision, op: Op, name: MachineName | Machine, device: Devi
     """The same choices for another op, checked against the machine that will run them."""
     own, machine = decision.schedule.problem, decision.schedule.machine
     if (type(own), own.pin_key) != (type(op), op.pin_key):
-        raise PlanError(f"the plan is for {own}, not {op}; only m and the batch may differ, so plan again")
+        free = "m and the batch" if isinstance(own, Contraction) else "the lengths and the batch"
+        raise PlanError(f"the plan is for {own}, not {op}; only {free} may differ, so plan again")
     check_runs_on(machine, device)
     if name is not None or machine.kind == device.kind:
         machine = find_machine(name, device)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import tilewright as tw
+from tilewright import lang as tl
 from tilewright.backends.cuda import nvrtc
 
 # Each use of a deprecated template draws a warning that shows its arguments.
@@ -55,6 +56,19 @@ def plans():
         return x.softmax(-1), long.sum(0), x[ids], x.T.contiguous(), torch.stack([x, -x], -1), ids > 3, ids.sum()
 
     yield planned(sweeps, single, ones(70_000, 8, dtype=torch.float16), torch.arange(8))
+
+    @tl.kernel
+    def tiles(a, half, single, whole, small, out, wide):
+        for rows in tl.parallel(tl.tiles(a.shape[0])):
+            product = a[rows, :64] @ a[:64, :64] + half[rows, :64] + single[rows, :64] + whole[rows, :64]
+            out[rows], wide[rows], small[rows] = product, product, product + a[rows, 0][:, None].astype("i8")
+
+    tensors = a, half, single, a.long(), ones(512, 64, dtype=torch.int8), ones(512, 64), ones(512, 64).float()
+    yield planned(tiles, *tensors, overrides={"pair": True, "consumers": 2, "block_rows": 128, "prefetch": True})
+    yield planned(
+        tiles, *tensors[:4], *(each[:, :64] for each in (a.int(), a.clone(), ragged.new_ones(512, 65))), machine="a100"
+    )
+    yield planned(tw.attention, *[a.view(1, 8, 512, 64)] * 3, mask=a[0] > 0, machine="a100")
 
 
 def test_every_branch_compiles(monkeypatch):

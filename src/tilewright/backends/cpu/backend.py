@@ -2,8 +2,11 @@
 
 from tilewright.backends.cpu import contractions, sweep
 from tilewright.backends.cpu.launch import JobOperand, kernel
+from tilewright.backends.cpu.linking import link
 from tilewright.backends.cpu.prepack import packed_filters, packed_matrix, prepack_launch
+from tilewright.backends.cpu.tiles import planner as tile_programs
 from tilewright.hardware.machine import Cpu
+from tilewright.kernels import attention_stages
 from tilewright.ops.conv import Conv
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.op import Op
@@ -11,8 +14,15 @@ from tilewright.ops.sweep import Sweep
 from tilewright.ops.tensor import Tensor
 from tilewright.planning.backend import Planner
 from tilewright.planning.schedule import Kernel
+from tilewright.tile.program import TileProgram
 
-PLANNERS: dict[type[Op], Planner] = {Matmul: contractions.PLANNER, Conv: contractions.PLANNER, Sweep: sweep.PLANNER}
+PLANNERS: dict[type[Op], Planner] = {
+    Matmul: contractions.PLANNER,
+    Conv: contractions.PLANNER,
+    Sweep: sweep.PLANNER,
+    TileProgram: tile_programs.PLANNER,
+}
+PLANNERS |= attention_stages.planners(tile_programs.PLANNER, link)
 CHOICES = contractions.CpuSettings
 
 

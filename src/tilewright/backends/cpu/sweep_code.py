@@ -33,7 +33,7 @@ class _Place:
         return replace(self, indices=(*self.indices[:axis], index, *self.indices[axis + 1 :]))
 
 
-def _across_lanes(combine: Callable[..., Value], x: Value) -> Value:
+def across_lanes(combine: Callable[..., Value], x: Value) -> Value:
     while (half := x.lanes // 2) > 1:
         x = combine(*(x.shuffle(x, range(first, first + half)) for first in (0, half)))
     return combine(*(x.function.emit("extract_element", x, I64(lane)) for lane in (0, 1)))
@@ -126,9 +126,7 @@ class _Emitter:
             if is_along_row and place.count is not None:
                 value = (f.lane_numbers(self.lanes) < place.count).select(value, identity)
             total.set(combine(total.get(), value))
-        whole = (
-            _across_lanes(combine, total.get()) if is_along_row else _in_segments(combine, total.get(), self.segment)
-        )
+        whole = across_lanes(combine, total.get()) if is_along_row else _in_segments(combine, total.get(), self.segment)
         return whole.convert("fptrunc", real) if whole.is_float else whole
 
     def _report(self, place: _Place, out: StridedPointer, value: Value) -> None:
@@ -136,7 +134,7 @@ class _Emitter:
         if place.count is not None:
             value = (self.f.lane_numbers(self.lanes) < place.count).select(value, 0)
         with self.f.when(value.compare("!=", 0).any()):
-            out.base.store(_across_lanes(lambda x, y: x.compare("!=", 0).select(x, y), value))
+            out.base.store(across_lanes(lambda x, y: x.compare("!=", 0).select(x, y), value))
 
     def _evaluate(self, start: _Place) -> None:
         sweep = self.sweep

@@ -2,10 +2,13 @@
 
 from tilewright.backends.cuda import contractions, launch, sweep
 from tilewright.backends.cuda.gemm import filter_copy
+from tilewright.backends.cuda.linking import link
 from tilewright.backends.cuda.operands import aligned_copy
 from tilewright.backends.cuda.params import Address
+from tilewright.backends.cuda.tiles import planner as tile_programs
 from tilewright.dtypes import FLOATS
 from tilewright.hardware.machine import Gpu
+from tilewright.kernels import attention_stages
 from tilewright.ops.conv import Conv
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.op import Op
@@ -13,8 +16,15 @@ from tilewright.ops.sweep import Sweep
 from tilewright.ops.tensor import Tensor
 from tilewright.planning.backend import Planner
 from tilewright.planning.schedule import Kernel, require
+from tilewright.tile.program import TileProgram
 
-PLANNERS: dict[type[Op], Planner] = {Matmul: contractions.PLANNER, Conv: contractions.PLANNER, Sweep: sweep.PLANNER}
+PLANNERS: dict[type[Op], Planner] = {
+    Matmul: contractions.PLANNER,
+    Conv: contractions.PLANNER,
+    Sweep: sweep.PLANNER,
+    TileProgram: tile_programs.PLANNER,
+}
+PLANNERS |= attention_stages.planners(tile_programs.PLANNER, link)
 CHOICES = contractions.GpuSettings
 
 

@@ -20,7 +20,10 @@ _RESERVED_SHARED_BYTES = 1024  # which the driver takes for each block
 
 @dataclass(frozen=True)
 class Launch:
-    """`header` holds the kernel `entry`, and reads the generated `definitions` and `Params` put before it."""
+    """`header` holds the kernel `entry`, and reads the generated `definitions` and `Params` put before it.
+
+    A kernel that is itself generated is the `body`, which follows the header.
+    """
 
     entry: str
     header: str
@@ -32,11 +35,12 @@ class Launch:
     cluster: int = 1
     dependent: bool = True
     name: str = ""
+    body: str = ""
 
     @property
     def source(self) -> str:
         parts = ['#include "types.cuh"', *self.definitions, params.declaration(self.fields)]
-        return "\n\n".join([*parts, f'#include "{self.header}"\n'])
+        return "\n\n".join([*parts, f'#include "{self.header}"\n']) + self.body
 
     @property
     def command(self) -> Command:

@@ -50,7 +50,10 @@ def _map_options(element: str, row_bytes: int) -> tuple[Any, ...]:
     return (
         getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
         cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{row_bytes}B"),
+        getattr(
+            cuda.CUtensorMapSwizzle,
+            f"CU_TENSOR_MAP_SWIZZLE_{row_bytes}B" if row_bytes else "CU_TENSOR_MAP_SWIZZLE_NONE",
+        ),
         cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

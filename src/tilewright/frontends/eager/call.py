@@ -27,6 +27,7 @@ class EagerCall(NamedTuple):
     """`lower` takes a tensor or None for each of `arrays`, and then the options.
 
     The arrays before the `outputs` are required, and those after them optional. An absent output is allocated.
+    With no `outputs`, all arrays are required, and the op says which of them it writes.
     """
 
     name: str
@@ -104,9 +105,10 @@ class _Prepared:
         self.library: Library = (signatures[operation.outputs.start] or signatures[0])[0]
         self.kernel, workspace_bytes = built
         self.stream = self.library.stream_getter(device)
+        self.written = operation.outputs or lowered.problem.output_slots
         self.outputs = [
             (slot, self.library.allocator(result, device))
-            for slot, result in zip(operation.outputs, lowered.results, strict=True)
+            for slot, result in zip(self.written, lowered.results, strict=True)
         ]
         workspace = Tensor.dense(DType.u8, [workspace_bytes])
         self.new_workspace = self.library.allocator(workspace, device) if workspace.size else None
@@ -164,11 +166,11 @@ def call(
             name = operation.arrays[slot]
             raise InputError(f"{name} is byte-swapped, misaligned or lazily negated; pass a plain array")
         elif overlapping := prepared.overlapping(addresses, slot):
-            if any(other in operation.outputs for other in overlapping):
+            if any(other in prepared.written for other in overlapping):
                 raise InputError(f"{operation.arrays[slot]} overlaps another output; pass separate arrays")
             endangered = {id(used[other]) for other in overlapping}
             copies = tuple(
-                library_of(type(x)).copy(x) if id(x) in endangered and i not in operation.outputs else x
+                library_of(type(x)).copy(x) if id(x) in endangered and i not in prepared.written else x
                 for i, x in enumerate(arrays)
             )
             return call(operation, copies, options, scalars, machine, plan)
@@ -182,7 +184,7 @@ def call(
     else:
         for offsets in prepared.offsets():
             prepared.kernel(tuple(map(add, addresses, [*offsets, 0])), scalars, prepared.stream())
-    return used[slot] if len(prepared.outputs) == 1 else tuple(used[slot] for slot in operation.outputs)
+    return used[slot] if len(prepared.outputs) == 1 else tuple(used[slot] for slot in prepared.written)
 
 
 def plain_call(operation: EagerCall, options: tuple[object, ...]) -> Callable[[Any, Any], Any]:

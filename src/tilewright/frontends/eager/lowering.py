@@ -56,9 +56,13 @@ def result_tensor(
         raise InputError(f"out has shape {out.shape}, but the result has shape {shape}")
     if dtype not in (None, out.dtype):
         raise InputError(f"out is {out.dtype} but out_dtype is {dtype}; leave out_dtype out")
-    if _overlaps_itself(out):
-        raise InputError(f"out has strides {out.strides}, so its elements may share memory; pass a dense array")
-    return out
+    return writable("out", out)
+
+
+def writable(name: str, tensor: Tensor) -> Tensor:
+    if _overlaps_itself(tensor):
+        raise InputError(f"{name} has strides {tensor.strides}, so its elements may share memory; pass a dense array")
+    return tensor
 
 
 def _overlaps_itself(tensor: Tensor) -> bool:

@@ -24,7 +24,7 @@ _PINS = "ScalarType? out_dtype, str? precision, str? machine, str? plan"
 
 
 @lru_cache(64)
-def _plan(text: str | None) -> Decision | None:
+def saved_plan(text: str | None) -> Decision | None:
     return plans.from_json(text) if text else None
 
 
@@ -42,7 +42,7 @@ def _run_matmul(
 ) -> Any:
     scalars = scalars_of(alpha)
     options = NUMBERED[activation], out_dtype, precision, bool(scalars)
-    return call(MATMUL, (a, b, None, bias, residual), options, scalars, machine, _plan(plan))
+    return call(MATMUL, (a, b, None, bias, residual), options, scalars, machine, saved_plan(plan))
 
 
 def _run_conv2d(
@@ -62,7 +62,7 @@ def _run_conv2d(
 ) -> Any:
     window = tuple(stride), tuple(padding) or "same", tuple(dilation), groups
     options = *window, NUMBERED[activation], out_dtype, precision
-    return call(CONV2D, (x, w, None, bias, residual), options, (), machine, _plan(plan))
+    return call(CONV2D, (x, w, None, bias, residual), options, (), machine, saved_plan(plan))
 
 
 _WINDOW = "int[] stride, int[] padding, int[] dilation, int groups"
@@ -119,14 +119,14 @@ _conv2d.register_autograd(gradients.differentiate_conv2d, setup_context=gradient
 # Dynamo traces what follows. In PyTorch 2.8 it cannot trace `isinstance(x, A | B)`, so types come in tuples.
 
 
-def _fits_schema(tensors: Sequence[Any], out: Any) -> bool:
+def fits_schema(tensors: Sequence[Any], out: Any) -> bool:
     return out is None and all(tensor is None or isinstance(tensor, torch.Tensor) for tensor in tensors)
 
 
 def _common(
     tensors: Sequence[Any], out: Any, activation: Any, out_dtype: Any, precision: Any, machine: Any, plan: Any
 ) -> tuple[Any, ...]:
-    if not _fits_schema(tensors, out):
+    if not fits_schema(tensors, out):
         raise InputError(
             "a call that needs gradients, is traced or takes DTensors takes only PyTorch tensors and no out; "
             "use torch.no_grad(), or pass the weights themselves and leave out out"
@@ -140,21 +140,21 @@ def _common(
     return NUMBERED.index(activation), out_dtype, precision, machine and str(machine), plan and plan.to_json()
 
 
-def _is_untraceable(tensors: Sequence[Any], out: Any) -> bool:
+def is_untraceable(tensors: Sequence[Any], out: Any) -> bool:
     """Such a call breaks the graph, and then runs as it would in eager mode."""
-    return bool(torch.compiler.is_dynamo_compiling()) and not _fits_schema(tensors, out)
+    return bool(torch.compiler.is_dynamo_compiling()) and not fits_schema(tensors, out)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
 def matmul(
     eager: Callable[..., Any], a: Any, b: Any, *, out: Any, bias: Any, residual: Any, alpha: float, **options: Any
 ) -> Any:
-    if _is_untraceable((a, b, bias, residual), out):
-        return _untraced(eager, a, b, out=out, bias=bias, residual=residual, alpha=alpha, **options)
+    if is_untraceable((a, b, bias, residual), out):
+        return untraced(eager, a, b, out=out, bias=bias, residual=residual, alpha=alpha, **options)
     activation, *pins = _common((a, b, bias, residual), out, **options)
     return torch.ops.tilewright.matmul(a, b, bias, residual, activation, float(alpha), *pins)
 
@@ -171,8 +171,8 @@ def _as_list(name: str, size: Any) -> list[int]:
 def conv2d(
     eager: Callable[..., Any], x: Any, w: Any, *, out: Any, bias: Any, residual: Any, groups: int, **options: Any
 ) -> Any:
-    if _is_untraceable((x, w, bias, residual), out):
-        return _untraced(eager, x, w, out=out, bias=bias, residual=residual, groups=groups, **options)
+    if is_untraceable((x, w, bias, residual), out):
+        return untraced(eager, x, w, out=out, bias=bias, residual=residual, groups=groups, **options)
     sizes = [_as_list(name, options.pop(name)) for name in ("stride", "padding", "dilation")]
     activation, *pins = _common((x, w, bias, residual), out, **options)
     return torch.ops.tilewright.conv2d(x, w, bias, residual, activation, *sizes, groups, *pins)

@@ -3,14 +3,13 @@
 from dataclasses import replace
 from math import gcd
 
-from tilewright.backends.cuda import codegen, params
+from tilewright.backends.cuda import codegen, params, wgmma
 from tilewright.backends.cuda.hopper import tensor_map
 from tilewright.backends.cuda.hopper.block import ATOM_ROWS
 from tilewright.backends.cuda.hopper.patches import SQUARE, squares
 from tilewright.backends.cuda.hopper.tiles import OperandTile
 from tilewright.backends.cuda.hopper.tiling import HopperTiling
 from tilewright.backends.cuda.index_maps import coordinate_maps
-from tilewright.backends.cuda.instructions import STEP_BYTES, operand_type
 from tilewright.backends.cuda.launch import Launch
 from tilewright.backends.cuda.operands import GemmOperand
 from tilewright.backends.cuda.params import Address, Field
@@ -40,26 +39,10 @@ def _operand_struct(name: str, operand: OperandTile) -> str:
 
 
 def _mma(schedule: HopperTiling) -> str:
-    """The one wgmma of this kernel. PTX wants each of its registers spelt out."""
-    block, width, dtype = schedule.block, schedule.choices.block_n, schedule.problem.dtype
-    values = width // 2
-
-    def listed(spelling: str, joint: str) -> str:
-        items = [spelling.format(value) for value in range(values)]
-        return joint.join(", ".join(items[first : first + 8]) for first in range(0, values, 8))
-
-    registers, operands = listed("%{}", ', "\n      "'), listed('"+f"(d[{}])', ",\n        ")
-    transposes = f", {int(not block.a.k_major)}, {int(not block.b.k_major)}" * (dtype.itemsize == 2)
-    depth, element = STEP_BYTES // dtype.itemsize, operand_type(dtype)
-    return f"""DEVICE void mma(f32 (&d)[{values}], u64 a, u64 b, bool accumulate) {{
-  asm volatile(
-      "{{\\n\\t.reg .pred accumulate;\\n\\tsetp.ne.b32 accumulate, %{values + 2}, 0;\\n\\t"
-      "wgmma.mma_async.sync.aligned.m64n{width}k{depth}.f32.{element}.{element} {{"
-      "{registers}}}, "
-      "%{values}, %{values + 1}, accumulate, 1, 1{transposes};\\n\\t}}"
-      : {operands}
-      : "l"(a), "l"(b), "r"(int(accumulate)));
-}}"""
+    block, values = schedule.block, schedule.choices.block_n // 2
+    sums = [f"d[{value}]" for value in range(values)]
+    body = wgmma.statement(schedule.problem.dtype, sums, block.a.k_major, block.b.k_major)
+    return f"DEVICE void mma(f32 (&d)[{values}], u64 a, u64 b, bool accumulate) {{\n{body}\n}}"
 
 
 def _definitions(schedule: HopperTiling) -> list[str]:

@@ -22,10 +22,12 @@ def _field(address: Address, tensor: Tensor, row_bytes: int, is_operand: bool, b
     return UNUSED._replace(words=(Word("tensor_map", description, address.slot),))
 
 
-def tiled(address: Address, tensor: Tensor, box: Sequence[int], is_operand: bool = True) -> Field:
+def tiled(
+    address: Address, tensor: Tensor, box: Sequence[int], is_operand: bool = True, is_swizzled: bool = True
+) -> Field:
     """Boxes over the first axes, swizzled over the width of one row."""
     sides = (*box, 1, 1)[:4]
-    return _field(address, tensor, box[0] * tensor.dtype.itemsize, is_operand, (sides, (1, 1, 1, 1)))
+    return _field(address, tensor, box[0] * tensor.dtype.itemsize * is_swizzled, is_operand, (sides, (1, 1, 1, 1)))
 
 
 def im2col(address: Address, images: Tensor, box: Sequence[int], gather: Im2col) -> Field:

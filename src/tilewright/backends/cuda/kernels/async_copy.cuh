@@ -16,8 +16,13 @@ DEVICE void copy_bytes_of_piece(u32 to, const void* from, int bytes) {
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Waits until all but each thread's last PENDING commits have landed, for the whole block.
-template <int PENDING> DEVICE void wait_for_copies() {
+// Waits until all but this thread's last PENDING commits have landed.
+template <int PENDING> DEVICE void wait_for_own_copies() {
   asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
+}
+
+// The same, for the whole block.
+template <int PENDING> DEVICE void wait_for_copies() {
+  wait_for_own_copies<PENDING>();
   __syncthreads();
 }

@@ -1,11 +1,15 @@
 // Hopper's barriers, clusters, TMA and wgmma, an instruction to a function.
-// Shared memory is addressed by 32-bit offsets throughout.
+// Plain barriers work from compute capability 8.0 on. Shared memory is addressed by 32-bit offsets throughout.
 #pragma once
 
 DEVICE bool elect_one() {
+#if __CUDA_ARCH__ < 900
+  return threadIdx.x % 32 == 0;
+#else
   u32 elected;
   asm volatile("{\n\t.reg .pred p;\n\telect.sync _|p, 0xffffffff;\n\tselp.u32 %0, 1, 0, p;\n\t}" : "=r"(elected));
   return elected;
+#endif
 }
 
 template <int REGISTERS> DEVICE void give_up_registers() {
@@ -59,6 +63,12 @@ DEVICE void send(u32 address, u32 barrier, u32 rank, const f32* values) {
 }
 }  // namespace cluster
 
+#if __CUDA_ARCH__ < 900
+#define WAIT_FOR_PHASE "mbarrier.test_wait"
+#else
+#define WAIT_FOR_PHASE "mbarrier.try_wait"  // which may sleep
+#endif
+
 struct Barrier {
   u32 address;
 
@@ -82,7 +92,7 @@ struct Barrier {
   // Returns once the phase of this parity is over. On a new barrier, parity 1 is over already.
   DEVICE void wait(u32 parity) const {
     asm volatile("{\n\t.reg .pred over;\nAGAIN:\n\t"
-                 "mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n\t@!over bra AGAIN;\n\t}"
+                 WAIT_FOR_PHASE ".parity.shared::cta.b64 over, [%0], %1;\n\t@!over bra AGAIN;\n\t}"
                  :
                  : "r"(address), "r"(parity)
                  : "memory");

@@ -1,0 +1,93 @@
+"""Which tile programs run an attention, and in what form."""
+
+from msgspec.structs import replace
+
+from tilewright.dtypes import DType
+from tilewright.kernels import attention as programs
+from tilewright.kernels.attention import MASK_ROWS, Form
+from tilewright.kernels.stages import Link, stage, staged_planner
+from tilewright.ops.attention import Attention, AttentionGradients
+from tilewright.ops.op import Op
+from tilewright.ops.tensor import Tensor, ceil_div
+from tilewright.planning.backend import Planner
+from tilewright.planning.tile_programs import blurred
+from tilewright.tile.program import TileProgram
+
+_MOST_PACKED_QUERIES = 32  # with more, one head fills half a tile by itself
+_LATE_SCALES = 2.0**-20, 2.0**20
+
+
+def _varies(mask: Tensor, axis: int) -> bool:
+    return mask.shape[axis] > 1 and mask.strides[axis] != 0
+
+
+def _form(op: Attention, may_pack: bool) -> Form:
+    seen, (_, heads, queries, _), mask = op.visibility, op.q.shape, op.visibility.mask
+    is_packed = may_pack and queries <= _MOST_PACKED_QUERIES and (heads > op.k.shape[1] or queries == 1)
+    is_additive = mask is not None and mask.dtype is not DType.bool
+    sees_to_the_end = not seen.top_left and seen.right is not None and seen.right >= queries - 1
+    return Form(
+        left=seen.left,
+        right=None if sees_to_the_end else seen.right,
+        top_left=seen.top_left,
+        keys=op.keys,
+        is_packed=is_packed,
+        scale=op.scale,
+        softcap=op.softcap,
+        scales_late=_LATE_SCALES[0] < op.scale < _LATE_SCALES[1] and op.softcap is None and not is_additive,
+        mask_has_rows=mask is not None and (_varies(mask, 2) or (is_packed and _varies(mask, 1))),
+    )
+
+
+def _bounds(op: Attention, form: Form) -> tuple[list[TileProgram], dict[str, Tensor]]:
+    """The stage that finds which keys a mask hides altogether, and its result as the others see it."""
+    mask = op.visibility.mask
+    if mask is None or not mask.size or not _varies(mask, 3) or (form.is_packed and _varies(mask, 1)):
+        return [], {}
+    distinct = mask.with_axes([(extent if stride else 1, stride) for extent, stride in mask.axes])
+    bounds = Tensor.dense(DType.i64, [*distinct.shape[:2], ceil_div(distinct.shape[2], MASK_ROWS), 2])
+    stretched = bounds.broadcast([*mask.shape[:2], ceil_div(mask.shape[2], MASK_ROWS), 2])
+    assert stretched is not None
+    return [stage(programs.mask_bounds, {"mask": distinct, "bounds": bounds})], {"bounds": stretched}
+
+
+def forward_stages(op: Attention) -> list[TileProgram]:
+    form = _form(op, may_pack=True)
+    before, bounds = _bounds(op, form)
+    return [*before, stage(programs.attention, op.named | bounds, form=form)]
+
+
+def backward_stages(op: AttentionGradients) -> list[TileProgram]:
+    forward, form = op.forward, _form(op.forward, may_pack=False)
+    before, bounds = _bounds(forward, form)
+    statistics = dict.fromkeys(("tops", "means"), Tensor.dense(DType.f32, forward.q.shape[:3], pitch_multiple=4))
+
+    def named(*names: str) -> dict[str, Tensor]:
+        return {name: op.named[name] for name in names} | statistics
+
+    common = named("q", "k", "v", "d_out") | forward.visibility.tensors
+    return [
+        *before,
+        stage(programs.row_statistics, named("out", "logsumexp", "d_out")),
+        stage(programs.attention_dq, common | named("d_q") | bounds, form=form),
+        stage(programs.attention_dkv, common | named("d_k", "d_v"), form=form),
+    ]
+
+
+def _blurred(tensor: Tensor) -> Tensor:
+    return blurred(tensor, kept=(*tensor.shape[:2], *tensor.shape[3:]))
+
+
+def _representative(op: Attention) -> Attention:
+    """Neighbouring lengths share their choices."""
+    if op.visibility.mask is not None or op.logsumexp is not None:
+        return op
+    return replace(op, q=_blurred(op.q), k=_blurred(op.k), v=_blurred(op.v), out=_blurred(op.out))
+
+
+def planners(tiles: Planner, link: Link) -> dict[type[Op], Planner]:
+    """For a machine whose planner of tile programs is `tiles`."""
+    return {
+        Attention: staged_planner(tiles, link, forward_stages, _representative),
+        AttentionGradients: staged_planner(tiles, link, backward_stages, lambda op: op),
+    }

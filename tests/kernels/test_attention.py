@@ -1,0 +1,172 @@
+"""Attention against float64, with random shapes and options."""
+
+import os
+import random
+from math import inf, nan
+
+import pytest
+import torch
+from tile_engine import run_on_engine
+
+import tilewright as tw
+
+TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 2e-5}
+
+
+def reference(q, k, v, mask=None, causal=False, window=None, scale=None, softcap=None, lengths=None, pages=None):
+    if pages is not None:
+        k, v = (cache[pages.long()].transpose(1, 2).flatten(2, 3) for cache in (k, v))
+    key, query = torch.arange(k.shape[2], device=q.device), torch.arange(q.shape[2], device=q.device)[:, None]
+    length = torch.tensor(k.shape[2]) if lengths is None else lengths.clamp(0, k.shape[2])[:, None, None, None]
+    seen, distance, (left, right) = key < length, key - (query + length - q.shape[2]), window or (None, None)
+    if lengths is not None:
+        k, v = (torch.where(seen.mT, each, 0) for each in (k, v))
+    k, v = (each.double().repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+    scores = q.double() @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
+    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+    right = 0 if causal else right
+    seen = seen & (distance >= (-inf if left is None else -left)) & (distance <= (inf if right is None else right))
+    if mask is not None:
+        seen, scores = (seen & mask, scores) if mask.dtype == torch.bool else (seen & (mask > -inf), scores + mask)
+    is_blind = ~seen.any(-1, keepdim=True)
+    return torch.where(is_blind, 0, torch.where(is_blind, 0, scores.masked_fill(~seen, -inf)).softmax(-1)) @ v
+
+
+def drawn(seed, device, may_page=True, longest=300):
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    dtype = rng.choice([torch.bfloat16, torch.bfloat16, torch.float16, torch.float32])
+    batch, shared, group = rng.randint(1, 3), rng.randint(1, 2), rng.choice([1, 1, 3, 4])
+    queries, keys = (
+        rng.choice([1, 1, 4, 33, 128, rng.randint(1, longest)]),
+        rng.choice([1, 128, *[rng.randint(1, longest)] * 3]),
+    )
+    width = rng.choice([64, 64, 128, 128, 32, 72, 5, 256, 512])
+    value_width, options = rng.choice([width, width, width, 48, 320]), {}
+
+    def tensor(batch, heads, length, width):
+        style = rng.randrange(6)
+        if style < 3:
+            return torch.randn(batch, length, heads, width, generator=generator).to(device, dtype).transpose(1, 2)
+        if style == 3:
+            return torch.randn(batch, heads, width, length + 1, generator=generator).to(device, dtype).mT[:, :, 1:]
+        return torch.randn(batch, heads, length, width, generator=generator).to(device, dtype)
+
+    q, cache = tensor(batch, shared * group, queries, width), (batch, shared, keys)
+    if may_page and rng.random() < 0.25:
+        page = rng.choice([16, 16, 24, 64])
+        count = -(-keys // page)
+        keys, cache = count * page, (batch * count + 1, shared, page)
+        options["pages"] = torch.randperm(cache[0], generator=generator)[1:].view(batch, count).int().to(device)
+    k, v = tensor(*cache, width), tensor(*cache, value_width)
+    if rng.random() < 0.35:
+        options["lengths"] = torch.tensor([rng.randint(0, keys) for _ in range(batch)], device=device)
+        for sequence, length in enumerate(options["lengths"].tolist() if "pages" not in options else ()):
+            k[sequence, :, length:] = v[sequence, :, length:] = nan
+    if rng.random() < 0.35:
+        shape = [extent if rng.random() < 0.6 else 1 for extent in (batch, shared * group, queries)]
+        mask = torch.rand(*shape, keys, generator=generator) < 0.7
+        mask[..., : rng.randint(0, keys // 2)] = mask[..., rng.randint(keys // 2, keys) :] = False
+        bias = torch.randn(mask.shape, generator=generator).masked_fill(~mask, -inf).to(dtype)
+        options["mask"] = rng.choice([mask, bias]).to(device)
+    choices = {"causal": [True], "window": [(17, 0), (None, 5), (70, 70)], "scale": [0.05, -0.1], "softcap": [3.0]}
+    options |= {
+        name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.2 + 0.3 * (name == "causal")
+    }
+    return (q, k, v), options
+
+
+def assert_near(found, expected):
+    scale = max(float(expected.abs().max()), 1)
+    torch.testing.assert_close(found.double(), expected, atol=TOLERANCES[found.dtype] * scale, rtol=0)
+
+
+def seeds(on_cpu, on_gpu):
+    cpu = [("cpu", seed) for seed in range(int(os.environ.get("SEEDS", on_cpu)))]
+    return [*cpu, *(pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in range(on_gpu))]
+
+
+@pytest.mark.parametrize(("where", "seed"), seeds(12, 300))
+def test_random_shapes_and_options(where, seed):
+    operands, options = drawn(seed, where, longest=300 if seed % 4 else 1500)
+    assert_near(tw.attention(*operands, **options), reference(*operands, **options))
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 10))))
+def test_gpu_plans_on_the_event_engine(seed):
+    operands, options = drawn(100 + seed, "cpu", longest=200)
+    out = torch.full((*operands[0].shape[:3], operands[2].shape[3]), nan, dtype=operands[0].dtype)
+    plan = tw.plan(tw.attention, operands, {"out": out, **options}, machine="a100" if seed % 5 == 4 else "h100")
+    run_on_engine(plan, [*operands, out, *(options[name] for name in ("mask", "lengths", "pages") if name in options)])
+    assert_near(out, reference(*operands, **options))
+
+
+@pytest.mark.parametrize(("where", "seed"), seeds(4, 60))
+def test_gradients(where, seed):
+    operands, options = drawn(500 + seed, where, may_page=False)
+    ours, exact = (
+        [each.to(dtype).detach().requires_grad_() for each in operands] for dtype in (operands[0].dtype, torch.float64)
+    )
+    result = tw.attention(*ours, **options)
+    gradient = torch.randn_like(result)
+    found, again = (torch.autograd.grad(result, ours, gradient, retain_graph=True) for _ in range(2))
+    for one, other, expected in zip(
+        found, again, torch.autograd.grad(reference(*exact, **options), exact, gradient.double()), strict=True
+    ):
+        assert torch.equal(one, other)
+        assert_near(one, expected)
+
+
+def test_nan_in_a_query_shows_in_its_row_alone(device):
+    q, k, v = torch.randn(3, 1, 2, 70, 64, device=device).bfloat16()
+    q[0, 1, 9, 3] = nan
+    assert tw.attention(q, k, v, causal=True).isnan().any(-1).nonzero().tolist() == [[0, 1, 9]]
+
+
+def test_a_row_of_the_lowest_finite_float_gives_the_mean(device):
+    q, k, v = torch.randn(3, 1, 1, 70, 64, device=device)
+    mask = torch.full((70,), torch.finfo(torch.float32).min, device=device)
+    assert_near(tw.attention(q, k, v, mask=mask), v.double().mean(2, keepdim=True).expand(v.shape))
+
+
+@pytest.mark.parametrize("size", [30.0, 3e3, 3e4, 1e9])
+def test_huge_scores(device, size):
+    q, k, v = torch.randn(3, 1, 2, 200, 64, device=device, generator=torch.Generator(device).manual_seed(0)).bfloat16()
+    assert_near(tw.attention(q * size, k * size, v), reference(q * size, k * size, v))
+
+
+def test_empty_lengths(device):
+    q, k = torch.ones(1, 2, 3, 16, device=device), torch.ones(1, 2, 0, 16, device=device)
+    assert not tw.attention(q, k, k).any()
+    assert tw.attention(k, q, q).shape == k.shape
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"q": torch.ones(4, 8, 16)}, "must be .batch, heads"),
+        ({"k": torch.ones(1, 3, 8, 16), "v": torch.ones(1, 3, 8, 16)}, "multiple of the 3"),
+        ({"v": torch.ones(1, 4, 8, 513)}, "from 1 to 512"),
+        ({"v": torch.ones(1, 4, 8, 16).half()}, "must all be one of"),
+        ({"mask": torch.ones(3, 8, dtype=torch.bool)}, "does not broadcast"),
+        ({"mask": torch.ones(8, 8, dtype=torch.int64)}, "must be boolean"),
+        ({"window": 4}, r"\(left, right\)"),
+        ({"window": (-1, 0)}, "count of keys"),
+        ({"softcap": 0}, "positive"),
+        ({"scale": nan}, "finite"),
+        ({"lengths": torch.ones(2, dtype=torch.int32)}, "each of the 1 sequences"),
+        ({"pages": torch.zeros(1, 1, dtype=torch.int32)}, "16 or more"),
+    ],
+)
+def test_refusals(change, message):
+    with pytest.raises(tw.InputError, match=message):
+        tw.attention(**{name: torch.ones(1, 4, 8, 16) for name in "qkv"} | change)
+
+
+def test_it_traces_whole_with_its_gradients():
+    q, k, v = (torch.randn(1, 40, 2, 16).transpose(1, 2).requires_grad_() for _ in range(3))
+
+    def loss(q, k, v):
+        return tw.attention(q, k, v, causal=True).square().sum()
+
+    found = torch.autograd.grad(torch.compile(loss, backend="aot_eager", fullgraph=True)(q, k, v), (q, k, v))
+    assert all(map(torch.equal, found, torch.autograd.grad(loss(q, k, v), (q, k, v))))
