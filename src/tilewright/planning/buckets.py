@@ -57,6 +57,8 @@ def _typical(planner: Planner, op: Op, given: Op) -> Op:
     *batch, m, n = op.out.shape
     if _has_narrow_buckets(planner, op):
         return given.with_rows(_narrow_rows(m))
+    if is_open(m) and not is_open(op.b.shape) and m <= _TILE_ROWS and m == given.extents[1]:
+        return given  # a last tile's spare rows would be a large share of so few
     outer, inner, m, n, k = *map(_batch, batch), _rows(m), _power_of_two(n), _power_of_two(op.a.shape[3])
 
     def sized(tensor: Tensor, rows: int, columns: int) -> Tensor:
