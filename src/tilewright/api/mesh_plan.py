@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.api.model_plan import GraphPlan
+from tilewright.api.simulated_plan import SimulatedPlan
 from tilewright.dtypes import FLOATS
 from tilewright.errors import InputError
 from tilewright.frontends.eager.lowering import Lowered
@@ -26,10 +26,9 @@ from tilewright.report.mesh import text
 from tilewright.report.mesh.facts import facts
 from tilewright.report.mesh.figures import mesh_figures
 from tilewright.report.page import page
-from tilewright.runtime.arrays import HOST, Library, array_at
 
 
-class MeshPlan(GraphPlan):
+class MeshPlan(SimulatedPlan):
     """Times are those of a whole microbatch."""
 
     def __init__(self, graph: Graph, machine: Tensix, overrides: Mapping[str, Any]) -> None:
@@ -57,17 +56,9 @@ class MeshPlan(GraphPlan):
     def _simulated_seconds(self) -> float:
         return sum(timing.cycles for timing in self._timings) / self._mapping.machine.clock_hz
 
-    def _run(self, library: Library, addresses: Mapping[str, int]) -> dict[str, Any]:
-        """Takes the address of each input's first element, and gives arrays of the caller's library."""
-        inputs = {name: array_at(addresses[name], view.tensor) for name, view in self._graph.inputs.items()}
+    def _simulate(self, inputs: Mapping[str, NDArray[Any]]) -> Mapping[str, NDArray[Any]]:
         check_inputs(self._graph, inputs)
-        values = run_values(self._mapping, inputs)
-        outputs = {}
-        for name, view in self._graph.outputs.items():
-            layout = Tensor.dense(view.dtype, view.shape)
-            outputs[name] = library.allocator(layout, HOST)()
-            array_at(library.address(outputs[name]), layout)[...] = values[name]
-        return outputs
+        return run_values(self._mapping, inputs)
 
     def _why(self, name: str) -> str:
         return text.why(self._mapping, name)

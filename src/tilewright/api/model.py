@@ -13,6 +13,7 @@ from tilewright.errors import InputError, unknown
 from tilewright.frontends.serving.ports import Declared, Port, open_sizes
 from tilewright.frontends.serving.server import Server, Visit, describe, inspect
 from tilewright.frontends.serving.stages import Known, Stages, Value, split
+from tilewright.hardware.ascend import Ascend
 from tilewright.hardware.machine import Cpu, Gpu
 from tilewright.hardware.tensix import Tensix
 from tilewright.runtime.machines import check_runs_on
@@ -153,7 +154,7 @@ class _Served(Model):
 
 
 class _Described(Model):
-    """On a mesh, which is simulated, or on a machine that has only padding advice. Each shape has its own plan."""
+    """On a simulated machine, or on one that has only padding advice. Each shape has its own plan."""
 
     def __init__(self, stages: Stages, origin: Any = None) -> None:
         if isinstance(stages.machine, Tensix) and stages.dtype not in (None, DType.bf16):
@@ -165,6 +166,7 @@ class _Described(Model):
     def _planned(self, imported: "Imported") -> "GraphPlan | str":
         from tilewright.api.mesh_plan import MeshPlan
         from tilewright.api.model_plan import ModelPlan
+        from tilewright.api.simulated_plan import AscendPlan
 
         if imported.stop == 0 and imported.needed:
             return imported.needed
@@ -174,6 +176,8 @@ class _Described(Model):
             raise InputError(f"node {step.name!r} needs {need}, which is not supported on {self._machine.name}")
         if isinstance(self._machine, Tensix):
             return MeshPlan(imported.graph, self._machine, self._stages.overrides)
+        if isinstance(self._machine, Ascend):
+            return AscendPlan(imported.graph, self._machine, self._stages.overrides)
         return ModelPlan.of(imported.graph, self._machine, self._stages.overrides)
 
     def _plan_for(self, values: Mapping[str, Value]) -> Any:

@@ -46,7 +46,9 @@ class ModelPlan(GraphPlan):
         if isinstance(machine, AmdGpu):
             return ModelPlan(machine, None, pad_rows(optimise(graph), machine)[1] + weight_paddings(graph, machine))
         if not isinstance(machine, Cpu | Gpu):
-            raise InputError(f"models are planned for CPUs, GPUs and, from ONNX, Tenstorrent; not for {machine.name!r}")
+            raise InputError(
+                f"models are planned for CPUs, GPUs and, from ONNX, Tenstorrent and Ascend; not for {machine.name!r}"
+            )
         return ModelPlan(machine, GraphLayout.of(graph, Target(machine, backend_of(machine)), overrides or {}).at())
 
     @property

@@ -47,6 +47,10 @@ class Plan:
         facts = {"predicted_seconds": self.predicted_seconds, "bound": price.bound, "limits": price.limits}
         return {**facts, "steps": self._schedule.steps, "plan": saved}
 
+    def _data(self) -> dict[str, bytes]:
+        """The weights that its emitted program reads."""
+        return {}
+
     def _page(self) -> str:
         from tilewright.report.page import decision_page
 

@@ -32,20 +32,31 @@ class MeshOutcome:
     bottlenecks: Sequence[str]
 
 
-def _outcome(plan: MeshPlan, reference: str, error: float | None) -> MeshOutcome:
+def _check(reference: str, error: float | None) -> None:
     if error is not None and not error <= _LIMIT:
         raise SimulationError(f"the outputs differ from {reference} by {error:.1e}, over the limit of {_LIMIT:.1e}")
+
+
+def _outcome(plan: MeshPlan, reference: str, error: float | None) -> MeshOutcome:
+    _check(reference, error)
     seconds, bottlenecks = plan._simulated_seconds, [timing.bottleneck for timing in plan._timings]
     rate = plan._mapping.options.microbatch / seconds if seconds else 0.0
     return MeshOutcome(reference, error, plan.predicted_seconds, seconds, rate, bottlenecks)
 
 
-def rehearse_model(model: "Model", inputs: Mapping[str, Any]) -> MeshOutcome:
+def checked_run(model: "Model", inputs: Mapping[str, Any]) -> tuple[str, float | None]:
+    """Of a model on any simulated machine: its reference and its error, or why it has none."""
     from tilewright.bench.models import PEER, peer_call, worst_error
 
     outputs, peer = model(**inputs), peer_call(model, inputs)
-    plan = cast(MeshPlan, model.plan)
-    return _outcome(plan, peer, None) if isinstance(peer, str) else _outcome(plan, PEER, worst_error(outputs, peer()))
+    found = (peer, None) if isinstance(peer, str) else (PEER, worst_error(outputs, peer()))
+    _check(*found)
+    return found
+
+
+def rehearse_model(model: "Model", inputs: Mapping[str, Any]) -> MeshOutcome:
+    reference, error = checked_run(model, inputs)
+    return _outcome(cast(MeshPlan, model.plan), reference, error)
 
 
 def rehearse_product(plan: MeshPlan) -> MeshOutcome:

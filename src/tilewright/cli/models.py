@@ -73,6 +73,22 @@ def _read_array(path: str) -> Any:
         raise InputError(f"cannot read {path} as an array saved by numpy.save: {error}") from None
 
 
+def _run_on_ascend(model: Any, inputs: dict[str, Any], as_json: bool) -> None:
+    from tilewright.bench.mesh import checked_run
+
+    reference, error = checked_run(model, inputs)
+    times = {"predicted_seconds": model.plan.predicted_seconds, "simulated_seconds": model.plan._simulated_seconds}
+    if as_json:
+        o.print_json({"reference": reference, "error": error, **times})
+        return
+    print(model.plan.explain().splitlines()[0])
+    print(
+        reference if error is None else f"{'check':<12}passed, with a relative error of {error:.1e} against {reference}"
+    )
+    for name, seconds in times.items():
+        print(f"{name.removesuffix('_seconds'):<12}{duration(seconds)}")
+
+
 def run(
     path: str,
     request: o.Request,
@@ -93,6 +109,9 @@ def run(
         profile = model.profile(**feeds) if profiles or trace else None
         if model._machine.kind == "tensix":
             mesh.run_model(model, feeds, as_json)
+            return
+        if model._machine.kind == "ascend":
+            _run_on_ascend(model, feeds, as_json)
             return
         outcome = contest(model, feeds)
     if profile and trace:

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, is_dataclass, replace
 from functools import wraps
 from pathlib import Path
@@ -116,14 +116,15 @@ def read_plan(path: Path) -> Plan:
         raise InputError(f"cannot read {path}: {error}") from None
 
 
-def write_files(files: dict[Path, str]) -> None:
+def write_files(files: Mapping[Path, str | bytes]) -> None:
     for path, text in files.items():
+        content = text.encode() if isinstance(text, str) else text
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             if path.is_symlink() or (path.exists() and not path.is_file()):
-                path.write_bytes(text.encode())  # a rename would replace the link, pipe or device itself
+                path.write_bytes(content)  # a rename would replace the link, pipe or device itself
             else:
-                write_atomically(path, text.encode())
+                write_atomically(path, content)
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}; choose a writable folder") from None
 

@@ -50,7 +50,9 @@ def emit(
     as_json: o.Json = False,
 ) -> None:
     """Write the kernels' source and the plan."""
-    files = {folder / name: text for name, text in _plan(workload, request, shapes, overrides)._files().items()}
+    plan = _plan(workload, request, shapes, overrides)
+    files: dict[Path, str | bytes] = {folder / name: text for name, text in plan._files().items()}
+    files |= {folder / name: content for name, content in plan._data().items()}
     o.write_files(files)
     if as_json:
         o.print_json({"files": list(map(str, files))})

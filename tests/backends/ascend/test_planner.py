@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from support import check_conv2d, check_matmul
 
 import tilewright as tw
+from tilewright.scalar.activations import ACTIVATIONS
 
 MACHINES = st.sampled_from(["ascend-a2", "ascend-a5"])
 TYPES = st.sampled_from([("f16", "f16", "f32"), ("bf16", "bf16", "bf16"), ("f32", "f32", "f32"), ("f16", "f32", "f16")])
@@ -104,16 +105,27 @@ def test_a_nan_reaches_only_its_own_outputs():
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"activation": "gelu"}, "not gelu"),
-        ({"alpha": 2.0}, "not alpha"),
-        ({"residual": np.ones((4, 4), "f2")}, "not a residual"),
         ({"out_dtype": "f64"}, "not f64"),
         ({"precision": "tf32"}, "tf32"),
     ],
 )
-def test_other_epilogues_are_refused_by_name(options, words):
+def test_other_types_are_refused_by_name(options, words):
     with pytest.raises(tw.PlanError, match=words):
         tw.matmul(np.ones((4, 4), "f2"), np.ones((4, 4), "f2"), machine="ascend-a2", **options)
+
+
+@pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
+def test_every_epilogue(activation):
+    random = np.random.default_rng(0)
+    a, b, bias, residual = (random.standard_normal(shape).astype("f2") for shape in ((37, 24), (24, 45), 45, (37, 45)))
+    x, w, skip = (random.standard_normal(shape).astype("f2") for shape in ((2, 5, 7, 6), (45, 5, 3, 3), (2, 45, 5, 4)))
+    options = {"bias": bias, "activation": activation, "out_dtype": "f32"}
+    for call, operands, more in (
+        (tw.matmul, (a, b), {"alpha": 0.3, "residual": residual}),
+        (tw.conv2d, (x, w), {"residual": skip}),
+    ):
+        ours, expected = (call(*operands, **options, **more, machine=machine) for machine in ("ascend-a2", "cpu"))
+        np.testing.assert_allclose(ours, expected, 1e-5, 1e-5)
 
 
 def test_what_the_machine_cannot_do_is_refused_with_the_limit():

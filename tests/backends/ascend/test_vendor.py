@@ -14,10 +14,8 @@ from ascend_support import needs_headers, on_their_simulator, relu_between_produ
 import tilewright as tw
 from tilewright.ascend import ConvTile, ConvTileShape, GlobalTensor, MatrixTile, Program
 from tilewright.backends.ascend.launches import Block, Launch, run_launches
-from tilewright.backends.ascend.operands import known
 from tilewright.backends.ascend.program import assemble
 from tilewright.layout import to_format
-from tilewright.ops.tensor import Tensor
 
 BF16 = ml_dtypes.bfloat16
 SMALL = {"block_m": 32, "block_n": 16, "block_k": 32, "chunk": 32, "cores": 3}
@@ -132,8 +130,7 @@ def batch(cases):
     for name, (kernel, inputs, _) in cases.items():
         scalars, addresses = {each.key: inputs[each.key] for each in kernel.scalars}, []
         for argument in kernel.arguments:
-            strides = tuple(known(stride, scalars) for stride in argument.strides)
-            placed = block.place(Tensor(argument.tensor.dtype, argument.shape(scalars), strides))
+            placed = block.place(argument.as_tensor(scalars))
             addresses.append(placed.address)
             given.append((placed, 99 if argument.is_output else inputs[argument.key]))
             outputs[name] = placed

@@ -11,7 +11,7 @@ from tilewright.tile.routine import Routine, Statement
 from tilewright.tile.tree import check_scopes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Assembled:
     machine: Ascend
     cores: int

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from itertools import product
 
 from tilewright.backends.ascend.choices import AscendChoices
-from tilewright.backends.ascend.schedule import AscendSchedule, fused_activation
+from tilewright.backends.ascend.language import planner as tile_planner
+from tilewright.backends.ascend.schedule import AscendSchedule, divided_epilogue
 from tilewright.hardware.ascend import Ascend
+from tilewright.kernels import attention_stages
 from tilewright.layout.formats import FRACTAL_ROWS, c0_of
 from tilewright.ops.contraction import Contraction
 from tilewright.ops.conv import Conv
@@ -14,6 +16,7 @@ from tilewright.ops.op import Op
 from tilewright.ops.tensor import ceil_div, round_up
 from tilewright.planning.backend import Planner
 from tilewright.runtime.simulated import plain_copy
+from tilewright.tile.program import TileProgram
 
 CHOICES = AscendChoices
 _SIDES = (512, 256, 192, 128, 96, 64, 32, 16)
@@ -29,7 +32,7 @@ def _even_cuts(extent: int, limits: tuple[int, ...], multiple: int) -> list[int]
 
 
 def candidates(problem: Contraction, machine: Ascend) -> Iterator[AscendChoices]:
-    fused_activation(problem, machine)
+    divided_epilogue(problem, machine)
     (_, m, n, depth), taps, c0 = problem.extents, 1, c0_of(problem.dtype)
     lines = {False: m}
     if isinstance(problem, Conv):
@@ -49,4 +52,6 @@ def candidates(problem: Contraction, machine: Ascend) -> Iterator[AscendChoices]
 
 
 PLANNERS: dict[type[Op], Planner] = dict.fromkeys((Matmul, Conv), Planner(candidates, AscendSchedule))
+PLANNERS[TileProgram] = tile_planner.PLANNER
+PLANNERS |= attention_stages.planners(tile_planner.PLANNER)
 prepack = plain_copy

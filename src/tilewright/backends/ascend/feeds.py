@@ -40,6 +40,14 @@ class OutputBlock(NamedTuple):
     columns: Int
 
 
+class Arrangement(NamedTuple):
+    """How a model's tensors lie, where that is not as a call's do: strides by name, and two other layouts."""
+
+    strides: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    b_by_rows: bool = False  # n innermost
+    out_in_blocks: bool = False  # NC1HWC0
+
+
 class Feed(ABC):
     """`batches` products of m × k and k × n, where k is `depth` channels for each of a filter's `taps`.
 
@@ -93,8 +101,9 @@ class Feed(ABC):
 
 
 class MatmulFeed(Feed):
-    def __init__(self, problem: Matmul, choices: AscendChoices) -> None:
+    def __init__(self, problem: Matmul, choices: AscendChoices, b_by_rows: bool) -> None:
         super().__init__(problem, choices)
+        self.b_by_rows = b_by_rows
         self.problem, self.lines, self.taps, self.groups = problem, 1, 1, 1
         self.batches, self.line, self.n, self.depth = (max(extent, 1) for extent in problem.extents)
         require(self.depth <= MOST_GAP, f"k is {self.depth:,}, and TLOAD steps over at most {MOST_GAP:,}; split k")
@@ -104,14 +113,14 @@ class MatmulFeed(Feed):
         depth = round_up(self.choices.chunk, self.choices.block_k)
         return (
             MatrixTile("Mat", self.dtype, (self.choices.block_m, depth), "NZ", name="a_l1"),
-            MatrixTile("Mat", self.dtype, (depth, self.choices.block_n), "ZN", name="b_l1"),
+            MatrixTile("Mat", self.dtype, (depth, self.choices.block_n), "NZ" if self.b_by_rows else "ZN", name="b_l1"),
         )
 
     @property
     def tensors(self) -> dict[str, GlobalTensor]:
         return {
             "a": GlobalTensor(self.dtype, (DYNAMIC, DYNAMIC, self.depth)),
-            "b": GlobalTensor(self.dtype, (DYNAMIC, self.depth, self.n), layout="DN"),
+            "b": GlobalTensor(self.dtype, (DYNAMIC, self.depth, self.n), layout="ND" if self.b_by_rows else "DN"),
         }
 
     @property
@@ -190,13 +199,19 @@ class ImageAxis:
         return start, p.let(f"{name}_count", high - after - start), before, after
 
 
+def image_axes(problem: Contraction) -> tuple[ImageAxis, ImageAxis]:
+    assert isinstance(problem, Conv)
+    (*_, height, width), (*_, r, s) = problem.a.shape, problem.b.shape
+    return ImageAxis.of(problem.vertical, height, r), ImageAxis.of(problem.horizontal, width, s)
+
+
 class ConvFeed(Feed):
     """A batch is one group of one image. A tile's pixels run on over whole rows, or lie within one."""
 
     def __init__(self, problem: Conv, choices: AscendChoices) -> None:
         super().__init__(problem, choices)
-        (images, _, height, width), (filters, channels, r, s) = problem.a.shape, problem.b.shape
-        self.axes = down, across = ImageAxis.of(problem.vertical, height, r), ImageAxis.of(problem.horizontal, width, s)
+        images, (filters, channels, r, s) = problem.a.shape[0], problem.b.shape
+        self.axes = down, across = image_axes(problem)
         self.groups, self.taps, self.within_row = problem.groups, r * s, choices.within_row
         self.batches, self.n = max(images, 1) * self.groups, max(filters // self.groups, 1)
         self.depth = round_up(max(channels, 1), self.c0)
@@ -276,8 +291,11 @@ class ConvFeed(Feed):
         images = np.pad(
             a.reshape(self.batches, channels, *a.shape[2:]), [(0, 0), more, *(x.written for x in self.axes)]
         )
-        filters = np.split(np.pad(b, [(0, 0), more, (0, 0), (0, 0)]), self.groups)
-        return to_format(images, "NC1HWC0"), np.stack([to_format(each, "FRACTAL_Z") for each in filters])
+        return to_format(images, "NC1HWC0"), self.filters(b)
+
+    def filters(self, b: NDArray[Any]) -> NDArray[Any]:
+        groups = np.split(np.pad(b, [(0, 0), (0, self.depth - b.shape[1]), (0, 0), (0, 0)]), self.groups)
+        return np.stack([to_format(each, "FRACTAL_Z") for each in groups])
 
     def result(self, stored: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
         return stored.swapaxes(1, 2).reshape(shape)
@@ -310,5 +328,9 @@ class ConvFeed(Feed):
         p.timg2col(left, source, 0 if self.within_row else block.row % self.axes[1].positions, k)
 
 
-def feed_of(problem: Contraction, choices: AscendChoices) -> Feed:
-    return ConvFeed(problem, choices) if isinstance(problem, Conv) else MatmulFeed(cast(Matmul, problem), choices)
+def feed_of(problem: Contraction, choices: AscendChoices, arrangement: Arrangement) -> Feed:
+    return (
+        ConvFeed(problem, choices)
+        if isinstance(problem, Conv)
+        else MatmulFeed(cast(Matmul, problem), choices, arrangement.b_by_rows)
+    )

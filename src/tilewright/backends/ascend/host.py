@@ -9,8 +9,8 @@ from tilewright.backends.ascend.assembly import Assembled
 from tilewright.backends.ascend.launches import Launch
 from tilewright.backends.ascend.rules import CPP_TYPES, VECTOR_CORES
 from tilewright.backends.ascend.source import kernel_source, parameters
-from tilewright.backends.ascend.vector import literal
 from tilewright.tile.cpp import expression
+from tilewright.tile.scalars import real
 
 _ARCHITECTURES = {"a2a3": "dav-c220", "a5": "dav-c310"}
 
@@ -51,7 +51,7 @@ def _call(launch: Launch) -> str:
     values = [f"at<{CPP_TYPES[argument.tensor.dtype]}>({address:#x})" for argument, address in pairs]
     for each in kernel.scalars:
         value = launch.scalars[each.key]
-        values.append(expression(literal(value)) if each.is_real else str(int(value)))
+        values.append(expression(real(value)) if each.is_real else str(int(value)))
     values += ["workspace", "ffts"] if kernel.partner else []
     return f"launch_{kernel.routine.name}({', '.join([*values, 'stream'])});"
 

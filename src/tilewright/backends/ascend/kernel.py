@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
-from tilewright.backends.ascend.feeds import Feed, MatmulFeed, OutputBlock, clipped, fit
-from tilewright.backends.ascend.operands import GlobalTensor, Stage, TileRing
+from tilewright.backends.ascend.feeds import Arrangement, Feed, MatmulFeed, OutputBlock, clipped, fit
+from tilewright.backends.ascend.operands import GlobalTensor, Stage, TileRing, with_strides
 from tilewright.backends.ascend.program import Program
 from tilewright.backends.ascend.tiles import DYNAMIC, BufferTile, MatrixTile
 from tilewright.dtypes import DType, accumulator
@@ -25,6 +25,7 @@ class CubeBlocking:
     out_dtype: DType
     has_bias: bool
     relu: bool
+    arrangement: Arrangement
 
     @property
     def tiles_in_line(self) -> int:
@@ -111,7 +112,7 @@ def _block(p: Program, blocking: CubeBlocking, tile: Int, line_length: Int, tile
     row = p.let("row", line * line_length + in_line)
     rows = p.let("rows", clipped(line_length, choices.block_m, in_line if feed.lines > 1 else row))
     return OutputBlock(
-        p.let("matrix", batch), row, rows, column, p.let("columns", clipped(feed.n, choices.block_n, column))
+        p.let("index", batch), row, rows, column, p.let("columns", clipped(feed.n, choices.block_n, column))
     )
 
 
@@ -120,12 +121,23 @@ def write_kernel(blocking: CubeBlocking, name: str) -> Program:
     p = Program(blocking.machine, "auto", flags="auto", cores=blocking.cores, name=name)
     sizes = {key: p.scalar(key) for key in blocking.sizes}
     batches, line = sizes["batch"] * groups, sizes.get("m", feed.line)
+    strides, in_blocks = dict(blocking.arrangement.strides), blocking.arrangement.out_in_blocks
+
+    def arranged(key: str, tensor: GlobalTensor) -> GlobalTensor:
+        return with_strides(tensor, strides[key]) if key in strides else tensor
+
     sources = [
-        p.input(key, tensor, (batches, line)[: tensor.shape.count(DYNAMIC)]) for key, tensor in feed.tensors.items()
+        p.input(key, arranged(key, tensor), (batches, line)[: tensor.shape.count(DYNAMIC)])
+        for key, tensor in feed.tensors.items()
     ]
     bias = p.input("bias", GlobalTensor(accumulator(feed.dtype), blocking.bias_shape)) if blocking.has_bias else None
     shape = (DYNAMIC, DYNAMIC if "m" in sizes else feed.lines * feed.line, groups * feed.n)
-    out = p.output("out", GlobalTensor(blocking.out_dtype, shape), list(sizes.values()))
+    result = GlobalTensor(blocking.out_dtype, shape)
+    if in_blocks:  # an image's pixels are one row of it
+        result = GlobalTensor(
+            blocking.out_dtype, (DYNAMIC, feed.n // FRACTAL_ROWS, 1, shape[1], FRACTAL_ROWS), None, "NC1HWC0"
+        )
+    out = p.output("out", arranged("out", result), list(sizes.values()))
     rings = {key: p.ring(*ring) for key, ring in blocking.rings.items()}
 
     tiles_in_line = p.let("tiles_down", (line + (choices.block_m - 1)) // choices.block_m)
@@ -164,5 +176,10 @@ def write_kernel(blocking: CubeBlocking, name: str) -> Program:
                     with p.otherwise():
                         p.tmatmul_acc(acc, left, right)
         corner = (block.batch // groups, block.row, block.batch % groups * feed.n + block.column)
-        p.tstore(out.part(corner, (1, block.rows, block.columns)), acc, relu=blocking.relu)
+        if in_blocks:
+            start = (block.batch, block.column // FRACTAL_ROWS, 0, block.row, 0)
+            target = out.part(start, (1, block.columns // FRACTAL_ROWS, 1, block.rows, FRACTAL_ROWS))
+        else:
+            target = out.part(corner, (1, block.rows, block.columns))
+        p.tstore(target, acc, relu=blocking.relu)
     return p

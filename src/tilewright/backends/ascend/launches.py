@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.backends.ascend.assembly import Assembled
-from tilewright.backends.ascend.operands import known
 from tilewright.backends.ascend.simulation import run_cores, timing_of
 from tilewright.ops.tensor import Tensor, round_up
 from tilewright.runtime.simulated import Timing
@@ -52,13 +51,11 @@ class Block:
 
 def run_launch(launch: Launch, memory: Bytes | None, trace: Trace | None = None) -> Timing:
     """Without `memory` it only keeps time."""
-    kernel, arrays = launch.kernel, {}
-    for argument, address in zip(kernel.arguments, launch.addresses, strict=True) if memory is not None else ():
-        assert memory is not None
-        strides = tuple(known(stride, launch.scalars) for stride in argument.strides)
-        tensor = Tensor(argument.tensor.dtype, argument.shape(launch.scalars), strides)
-        arrays[argument] = Placed(address, tensor).array(memory)
-    cores = run_cores(kernel, None if memory is None else arrays, trace, launch.scalars)
+    kernel, arrays = launch.kernel, None
+    if memory is not None:
+        pairs = zip(kernel.arguments, launch.addresses, strict=True)
+        arrays = {each: Placed(address, each.as_tensor(launch.scalars)).array(memory) for each, address in pairs}
+    cores = run_cores(kernel, arrays, trace, launch.scalars)
     return timing_of(kernel.machine, cores, trace, launch.least_bytes / kernel.machine.memory_bandwidth)
 
 

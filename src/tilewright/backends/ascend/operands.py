@@ -128,6 +128,9 @@ class Argument:
     def shape(self, scalars: Mapping[str, Any]) -> Dims:
         return tuple(known(extent, scalars) for extent in self.extents)
 
+    def as_tensor(self, scalars: Mapping[str, Any]) -> Tensor:
+        return Tensor(self.tensor.dtype, self.shape(scalars), tuple(known(stride, scalars) for stride in self.strides))
+
 
 def with_strides(tensor: GlobalTensor, strides: Sequence[int]) -> GlobalTensor:
     """For a view within a model's buffer, whose batches may repeat or interleave."""

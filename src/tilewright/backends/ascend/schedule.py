@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 from tilewright.backends.ascend import cost
 from tilewright.backends.ascend.assembly import Assembled
 from tilewright.backends.ascend.choices import AscendChoices
-from tilewright.backends.ascend.feeds import feed_of
+from tilewright.backends.ascend.epilogue import SplitEpilogue, split_epilogue
+from tilewright.backends.ascend.feeds import Arrangement, feed_of
 from tilewright.backends.ascend.kernel import CubeBlocking, write_kernel
+from tilewright.backends.ascend.language.planner import AscendTileSchedule, cheapest
+from tilewright.backends.ascend.launches import Block, Launch, run_launches
 from tilewright.backends.ascend.program import assemble
 from tilewright.backends.ascend.rules import BUFFERS, MOST_SIDE, MULTIPLIED, STORED_AS
-from tilewright.backends.ascend.simulation import global_memory, run_cores, timing_of
 from tilewright.backends.ascend.source import kernel_source
 from tilewright.backends.ascend.tiles import as_part
 from tilewright.dtypes import EPSILON, FLOATS, DType, accumulator
@@ -24,11 +26,14 @@ from tilewright.errors import InputError, PlanError
 from tilewright.hardware.ascend import Ascend
 from tilewright.layout.formats import FRACTAL_ROWS, c0_of
 from tilewright.ops.contraction import Contraction
-from tilewright.ops.conv import Conv
+from tilewright.ops.conv import CHANNELS_LAST, Conv
+from tilewright.ops.sweep import Sweep
+from tilewright.ops.tensor import Tensor
 from tilewright.planning.assignment import Assignment, in_turns
 from tilewright.planning.schedule import Price, require
-from tilewright.runtime.simulated import SimulatedSchedule, Timing, activation_of
+from tilewright.runtime.simulated import SimulatedSchedule, Timing
 from tilewright.tile.parts import Group, Ring, Tile
+from tilewright.tile.sweeps import as_tile_program
 from tilewright.tile.trace import Trace
 
 # Each is a few minutes of simulating.
@@ -40,7 +45,7 @@ def _column_axis(problem: Contraction) -> int:
 
 
 @lru_cache(16)
-def fused_activation(problem: Contraction, machine: Ascend) -> str | None:
+def divided_epilogue(problem: Contraction, machine: Ascend) -> SplitEpilogue:
     """Also refuses whatever the cube and its store cannot do."""
     name, dtype, epilogue = machine.name, problem.dtype, problem.epilogue
     require(dtype in MULTIPLIED, f"{name} multiplies {', '.join(MULTIPLIED)}, not {dtype}; convert the operands")
@@ -49,25 +54,53 @@ def fused_activation(problem: Contraction, machine: Ascend) -> str | None:
         problem.out.dtype in stored, f"{name} stores sums of {dtype} as {', '.join(stored)}, not {problem.out.dtype}"
     )
     require(problem.precision is None, f"{name} has no precision={problem.precision!r}; leave it out")
-    only = f"{name} fuses a bias and relu, but not"
-    require(not epilogue.scalars, f"{only} alpha; scale an operand instead")
-    require(len(epilogue.tensors) <= 1, f"{only} a residual; add it afterwards")
-    for bias in epilogue.tensors:
-        others = [axis for index, axis in enumerate(bias.axes) if index != _column_axis(problem)]
-        is_row = not any(extent > 1 and stride for extent, stride in others)
-        require(is_row, f"{only} a residual, or a bias that differs between rows; add it afterwards")
-        fits = dtype in FLOATS or bias.dtype in (DType.i8, DType.u8, DType.i32)
-        require(fits, f"{name} adds a bias of i32 to sums of {dtype}, not one of {bias.dtype}")
-    activation = activation_of(epilogue)
-    require(activation in (None, "relu"), f"{only} {activation}; apply it afterwards")
-    return activation
+    rows = []
+    for index, side in enumerate(epilogue.tensors):
+        others = [axis for position, axis in enumerate(side.axes) if position != _column_axis(problem)]
+        fits = dtype in FLOATS or side.dtype in (DType.i8, DType.u8, DType.i32)
+        rows += [index] if fits and not any(extent > 1 and stride for extent, stride in others) else []
+    return split_epilogue(epilogue.expr, tuple(rows), problem.out.dtype)
+
+
+def _result_order(problem: Contraction) -> Sequence[int]:
+    return CHANNELS_LAST if isinstance(problem, Conv) else range(4)
+
+
+def _finished_tensors(problem: Contraction) -> list[Tensor]:
+    """As the host lays them out: the epilogue's own, the sums, and the output. All lie in the order of the sums."""
+
+    def dense(dtype: DType, like: Tensor) -> Tensor:
+        shape = [extent if stride else 1 for extent, stride in like.axes]
+        strides = Tensor.dense(dtype, shape, _result_order(problem)).strides
+        return Tensor(
+            dtype, like.shape, tuple(own if stride else 0 for own, stride in zip(strides, like.strides, strict=True))
+        )
+
+    sides = [dense(DType.f32 if side.dtype is DType.f64 else side.dtype, side) for side in problem.epilogue.tensors]
+    whole = (
+        Tensor.dense(dtype, problem.out.shape, _result_order(problem))
+        for dtype in (accumulator(problem.dtype), problem.out.dtype)
+    )
+    return [*sides, *whole]
+
+
+@lru_cache(16)
+def _finish(problem: Contraction, machine: Ascend) -> AscendTileSchedule | None:
+    epilogue = divided_epilogue(problem, machine)
+    if epilogue.rest is None or not problem.out.size:
+        return None
+    *inputs, out = _finished_tensors(problem)
+    sweep = Sweep.simplest(epilogue.reading(len(inputs) - 1), out, inputs)
+    return cheapest(as_tile_program(sweep, "epilogue"), machine)
 
 
 @dataclass(frozen=True)
 class AscendSchedule(SimulatedSchedule[Contraction, Ascend, AscendChoices]):
+    arrangement: Arrangement = Arrangement()  # noqa: RUF009  # it is immutable
+
     def __post_init__(self) -> None:
         choices, machine, c0 = self.choices, self.machine, c0_of(self.problem.dtype)
-        fused_activation(self.problem, machine)
+        _finish(self.problem, machine)
         for key, multiple in (("block_m", FRACTAL_ROWS), ("block_n", FRACTAL_ROWS), ("block_k", c0), ("chunk", c0)):
             value = getattr(choices, key)
             require(value % multiple == 0, f"{key}={value} must be a multiple of {multiple}, a fractal's side")
@@ -85,9 +118,15 @@ class AscendSchedule(SimulatedSchedule[Contraction, Ascend, AscendChoices]):
 
     @cached_property
     def blocking(self) -> CubeBlocking:
-        problem, relu = self.problem, fused_activation(self.problem, self.machine) is not None
-        feed = feed_of(problem, self.choices)
-        return CubeBlocking(self.machine, feed, problem.out.dtype, bool(problem.epilogue.tensors), relu)
+        problem, (bias, relu, rest) = self.problem, divided_epilogue(self.problem, self.machine)
+        stored = problem.out.dtype if rest is None else accumulator(problem.dtype)
+        feed = feed_of(problem, self.choices, self.arrangement)
+        return CubeBlocking(self.machine, feed, stored, bias is not None, relu, self.arrangement)
+
+    @property
+    def finish(self) -> AscendTileSchedule | None:
+        """The launch on the vector cores, if the epilogue needs one."""
+        return _finish(self.problem, self.machine)
 
     @property
     def name(self) -> str:
@@ -99,7 +138,9 @@ class AscendSchedule(SimulatedSchedule[Contraction, Ascend, AscendChoices]):
 
     @cached_property
     def price(self) -> Price:
-        return cost.price(self.blocking, self.problem.least_bytes)
+        seconds, limits = cost.price(self.blocking, self.problem.least_bytes)
+        more = {"the epilogue": self.finish.price.seconds} if self.finish else {}
+        return Price(seconds + sum(more.values()), {**limits, **more})
 
     @property
     def parts(self) -> Sequence[Tile | Ring | Group]:
@@ -122,7 +163,11 @@ class AscendSchedule(SimulatedSchedule[Contraction, Ascend, AscendChoices]):
         copies = [*blocking.feed.host_steps(), *(["widen and pad the bias"] if blocking.has_bias else [])]
         work = f"{blocking.tiles:,} tiles, each of {blocking.chunks:,} loads and {blocking.steps:,} cube steps"
         launch = f"launch {self.name} on {blocking.cores} cores, simulated: {work}"
-        return [*(f"on the host, untimed: {copy}" for copy in copies), launch]
+        return [
+            *(f"on the host, untimed: {copy}" for copy in copies),
+            launch,
+            *(self.finish.steps if self.finish else ()),
+        ]
 
     @property
     def output_tile(self) -> tuple[int, int]:
@@ -154,7 +199,8 @@ class AscendSchedule(SimulatedSchedule[Contraction, Ascend, AscendChoices]):
         return EPSILON.get(self.problem.out.dtype, 0.0) + drift
 
     def sources(self) -> dict[str, str]:
-        return {f"{self.name}.cpp": f"// {self.problem}\n// {self.choices}\n{kernel_source(self.program)}"}
+        own = f"// {self.problem}\n// {self.choices}\n{kernel_source(self.program)}"
+        return {f"{self.name}.cpp": own, **(self.finish.sources() if self.finish else {})}
 
     def check_simulable(self, with_data: bool) -> None:
         steps = self.blocking.tiles * self.blocking.steps
@@ -174,18 +220,38 @@ class AscendSchedule(SimulatedSchedule[Contraction, Ascend, AscendChoices]):
         (a, b, _, *sides), feed = arrays, self.blocking.feed
         dtype = feed.dtype.numpy
         inputs = dict(zip(feed.tensors, feed.operands(a.astype(dtype), b.astype(dtype)), strict=True))
-        for bias in sides:
-            inputs["bias"] = np.zeros(self.blocking.bias_shape, accumulator(feed.dtype).numpy)
-            row = np.moveaxis(bias, _column_axis(self.problem), -1)[0, 0, 0]
-            inputs["bias"][:, : feed.n] = row.reshape(feed.groups, feed.n)
+        if (index := divided_epilogue(self.problem, self.machine).bias) is not None:
+            inputs["bias"] = self.padded_bias(np.moveaxis(sides[index], _column_axis(self.problem), -1)[0, 0, 0])
         return inputs
+
+    def padded_bias(self, row: NDArray[Any]) -> NDArray[Any]:
+        feed = self.blocking.feed
+        padded = np.zeros(self.blocking.bias_shape, accumulator(feed.dtype).numpy)
+        padded[:, : feed.n] = row.reshape(feed.groups, feed.n)
+        return padded
 
     def simulate(
         self, arrays: Sequence[NDArray[Any]] | None, scalars: Sequence[float] = (), trace: Trace | None = None
     ) -> Timing:
-        machine, arguments = self.machine, self.program.arguments
-        memory = None if arrays is None else global_memory(arguments, self.inputs(arrays), self.blocking.sizes)
-        cores = run_cores(self.program, memory, trace, self.blocking.sizes)
-        if arrays is not None and memory is not None:
-            arrays[2][...] = self.blocking.feed.result(memory[arguments[-1]], arrays[2].shape)
-        return timing_of(machine, cores, trace, self.price.limits["memory"])
+        block, sizes, problem = Block(), self.blocking.sizes, self.problem
+        placed = {each.key: block.place(each.as_tensor(sizes)) for each in self.program.arguments}
+        launches = [Launch(self.program, [each.address for each in placed.values()], sizes, problem.least_bytes)]
+        *side_tensors, _, out_tensor = _finished_tensors(problem)
+        sides, out = [block.place(tensor) for tensor in side_tensors], block.place(out_tensor)
+        if self.finish:
+            launches += self.finish.launches([each.address for each in (*sides, placed["out"], out)], scalars, block)
+        if arrays is None:
+            return run_launches(launches, None, trace)
+        memory = np.zeros(block.nbytes, np.uint8)
+        for key, array in self.inputs(arrays).items():
+            placed[key].array(memory)[...] = array
+        for side, array in zip(sides, arrays[3:], strict=True):
+            side.array(memory)[...] = array
+        timing = run_launches(launches, memory, trace)
+        result = (
+            out.array(memory)
+            if self.finish
+            else self.blocking.feed.result(placed["out"].array(memory), arrays[2].shape)
+        )
+        arrays[2][...] = result
+        return timing

@@ -24,7 +24,8 @@ _RESERVED = """
     typename union unsigned using virtual void volatile while xor xor_eq assert errno main std pto half int8 uint8 int32
     int64 bfloat16 event_t core lvalue set_window set_flag wait_flag pipe_barrier get_block_idx AICORE Tile ConvTile
     GlobalTensor Shape Stride Layout TASSIGN TLOAD TSTORE TTRANS TIMG2COL TEXTRACT TMOV TMATMUL TMATMUL_ACC TMATMUL_BIAS
-    get_subblockid workspace ffts TPipe TPUSH TPOP TFREE TSUBVIEW
+    get_subblockid workspace ffts TPipe TPUSH TPOP TFREE TSUBVIEW Box matrix load_box store_box clear modulo
+    floor_divide
 """
 
 

@@ -176,10 +176,10 @@ def layout_of(tile: BufferTile, machine: Ascend, dims: Dims) -> Layout:
     return fractal_layout(order, dims if tile.location in L0 else tile.dims, _fractal(tile))
 
 
-def as_part(tile: BufferTile, machine: Ascend) -> Tile:
+def as_part(tile: BufferTile, machine: Ascend, name: str = "") -> Tile:
     """All that it takes of its buffer, as the Tile that every machine's schedules are made of."""
     layout = Layout(tile.buffer_size) if DYNAMIC in tile.dims else layout_of(tile, machine, tile.dims)
-    return Tile(tile.name or tile.location, BUFFERS[tile.location].name, tile.dtype, layout)
+    return Tile(name or tile.name or tile.location, BUFFERS[tile.location].name, tile.dtype, layout)
 
 
 @lru_cache(256)

@@ -5,7 +5,6 @@ The cycles are the slopes of PTO-ISA's cost model.
 
 from collections.abc import Callable
 from functools import partial
-from math import isinf, isnan
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -22,7 +21,8 @@ from tilewright.errors import InputError, unknown
 from tilewright.hardware.ascend import Ascend
 from tilewright.layout.formats import FRACTAL_ROWS, c0_of
 from tilewright.ops.tensor import ceil_div, round_up
-from tilewright.tile.values import Call, Instruction, IntValue
+from tilewright.tile.scalars import real
+from tilewright.tile.values import IntValue
 
 _REALS = (DType.f16, DType.f32)
 _NUMBERS = (*_REALS, DType.i32)
@@ -122,30 +122,15 @@ def _fits(role: str, dims: Dims, swept: Dims, dtype: DType) -> bool:
         case "row":
             return dims == (1, width)
         case "mask":  # a bit for each element
-            return rows == height and columns * 8 >= width
+            return rows == height and columns == ceil_div(width, 8)
         case "transpose":
             return dims == (width, height)
     return role == "scratch" or dims == swept
 
 
-def literal(value: float) -> Call:
-    """A float, as C++ spells it."""
-    with np.errstate(over="ignore"):
-        held = np.float32(value)
-    text = (
-        '__builtin_nanf("")'
-        if isnan(held)
-        else f"{'-' if held < 0 else ''}__builtin_inff()"
-        if isinf(held)
-        else f"{held!s}f"
-    )
-    return Instruction(lambda: text, lambda core: held)()
-
-
 def _read(held: Held, role: str, swept: Dims) -> NDArray[Any]:
     if role == "mask":
-        bits = held.read(held.offsets[:, : ceil_div(swept[1], 8)])
-        return np.unpackbits(bits, 1, swept[1], "little")
+        return np.unpackbits(held.read(), 1, swept[1], "little")
     if role != "block":
         return held.read(held.offsets[:, :1] if role == "column" else None)
     block = held.read()
@@ -181,7 +166,7 @@ def vector_step(machine: Ascend, name: str, target: Stage, *operands: Any) -> Pi
         elif role == "scalar":
             expect(isinstance(operand, Real | IntValue), f"operand {position + 1} of {name} must be a number")
             if isinstance(operand, Real):
-                everything[position] = literal(float(operand)) if dtype in FLOATS else int(float(operand))
+                everything[position] = real(float(operand)) if dtype in FLOATS else int(float(operand))
             fields[-1] = f"{CPP_TYPES[dtype]}({fields[-1]})"
         else:
             is_vec = (

@@ -1,0 +1,1 @@
+"""Tile programs on Ascend: products on the cube cores, and all else on the vector cores."""

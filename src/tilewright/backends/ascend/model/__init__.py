@@ -1,0 +1,1 @@
+"""Whole models on Ascend, a kernel at a time."""

@@ -1,0 +1,308 @@
+"""A tile program's scalars as a routine's values, for machines with a scalar processor beside their tile units.
+
+Loop bounds and addresses are computed there. So are a gather's indices, a row or an element at a time.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import reduce
+from itertools import count
+from math import isinf, isnan
+from typing import Any, NamedTuple, Protocol
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from tilewright.dtypes import FLOATS
+from tilewright.errors import PlanError
+from tilewright.ops.tensor import ceil_div
+from tilewright.tile.passes.ranges import integer_ranges
+from tilewright.tile.pipeline.order import TileOrder
+from tilewright.tile.program import LOOPS, NOWHERE, UNIT, TileNode, TileProgram
+from tilewright.tile.values import Call, Instruction, Int, IntValue, apply, maximum, minimum
+
+_DIVISIONS = """
+    // As in Python, but by zero both are zero.
+    static constexpr int64_t modulo(int64_t x, int64_t y) { return y ? (x % y + y) % y : 0; }
+    static constexpr int64_t floor_divide(int64_t x, int64_t y) { return y ? (x - modulo(x, y)) / y : 0; }
+"""
+
+
+def _spelled(spelling: str, meaning: Callable[..., Any], definition: str = "") -> Instruction:
+    return Instruction(spelling, lambda _, *values: meaning(*values), definition)
+
+
+choose = _spelled("(({}) ? ({}) : ({}))", lambda condition, first, second: first if condition else second)
+_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "less": "<", "at_most": "<=", "equal": "==", "min": "min", "max": "max"}
+_ON_INTEGERS = {
+    "and": _spelled("(({}) & ({}))", lambda x, y: x & y),
+    "or": _spelled("(({}) | ({}))", lambda x, y: x | y),
+    "xor": _spelled("(({}) ^ ({}))", lambda x, y: x ^ y),
+    "floor_divide": _spelled("floor_divide({}, {})", lambda x, y: x // y if y else 0, _DIVISIONS),
+    "modulo": _spelled("modulo({}, {})", lambda x, y: x % y if y else 0, _DIVISIONS),
+    "quotient": _spelled(
+        "(({1}) ? ({0}) / ({1}) : 0)", lambda x, y: int(abs(x) // abs(y) * np.sign(x * y)) if y else 0
+    ),
+    "remainder": _spelled("(({1}) ? ({0}) % ({1}) : 0)", lambda x, y: int(np.fmod(x, y)) if y else 0),
+    "abs": _spelled("(({0}) < 0 ? -({0}) : ({0}))", abs),
+    "to_real": _spelled("float({})", np.float32),
+}
+_ON_REALS = {
+    "div": _spelled("(({}) / ({}))", np.divide),
+    "min": _spelled("std::min<float>({}, {})", min),
+    "max": _spelled("std::max<float>({}, {})", max),
+    "abs": _ON_INTEGERS["abs"],
+    "to_int": _spelled("int64_t({})", lambda x: int(x) if np.isfinite(x) else -(2**63)),
+    "floor": _spelled("__builtin_floorf({})", np.floor),
+    "round": _spelled("__builtin_rintf({})", np.rint),
+}
+
+
+def real(value: float) -> Call:
+    """A float, as C++ spells it."""
+    with np.errstate(over="ignore"):
+        held = np.float32(value)
+    text = '__builtin_nanf("")' if isnan(held) else f"{held!s}f"
+    text = f"{'-' if held < 0 else ''}__builtin_inff()" if isinf(held) else text
+    return Instruction(lambda: text, lambda _: held)()
+
+
+def computable(program: TileProgram) -> set[int]:
+    """The nodes of which the scalar processor can compute any one element."""
+    found = set()
+    for position, node in enumerate(program.nodes):
+        on_reals = any(program[arg].dtype in FLOATS for arg in node.args)
+        if node.op in ("load", "carry"):
+            is_known = node.dtype not in FLOATS and (node.op == "load" or position in program.uniform)
+        else:
+            leaves = ("int", "size", "real", "scalar", "iota", "select", "broadcast", *LOOPS)
+            is_known = node.op in (*leaves, *_SYMBOLS, *(_ON_REALS if on_reals else _ON_INTEGERS))
+        if is_known:
+            found.add(position)
+    following = {carry: value for carried in program.carried.values() for carry, value in carried.items()}
+    while stray := {at for at in found if not found.issuperset((*program[at].args, following.get(at, at)))}:
+        found -= stray
+    return found
+
+
+def on_scalar_unit(program: TileProgram) -> set[int]:
+    return computable(program) & program.uniform
+
+
+def all_of(*conditions: Int) -> Int:
+    known = [each for each in conditions if not isinstance(each, IntValue)]
+    unknown: list[Int] = [each for each in conditions if isinstance(each, IntValue)]
+    return (
+        reduce(lambda first, second: apply("&&", first, second), unknown) if all(known) and unknown else int(all(known))
+    )
+
+
+class Cell:
+    """An integer variable that is assigned again. Each processor that runs the routine has its own."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self._held = name, WeakKeyDictionary[Any, int]()
+        self.value = Instruction(name, self._held.__getitem__)()
+
+    def declare(self, value: Int) -> Call:
+        return Instruction(f"int64_t {self.name} = {{}}", self._held.__setitem__)(value)
+
+    def assign(self, value: Int) -> Call:
+        return Instruction(f"{self.name} = {{}}", self._held.__setitem__)(value)
+
+
+class Code(Protocol):
+    def do(self, *calls: Call) -> None: ...
+    def let(self, name: str, value: Int) -> Int: ...
+    def loop(self, name: str, stop: Int, *, start: Int = 0, step: int = 1) -> AbstractContextManager[Any]: ...
+    def when(self, condition: Int) -> AbstractContextManager[None]: ...
+
+
+class Element(NamedTuple):
+    """Its index along each axis of a tensor, and whether those lie inside it."""
+
+    indices: Sequence[Int]
+    is_inside: Int
+
+
+class Box(NamedTuple):
+    """The first element of a slice, and how many of its rows and columns lie inside its loops and its tensor."""
+
+    indices: Sequence[Int]
+    rows: Int
+    columns: Int
+
+
+class Scalars:
+    """`given` is a call's scalar, by its position. `fetch` reads one integer of a tensor, or zero outside it."""
+
+    def __init__(
+        self, program: TileProgram, code: Code, given: Callable[[int], Int], fetch: Callable[[TileNode, Element], Int]
+    ) -> None:
+        self.program, self.code, self._given, self._fetch = program, code, given, fetch
+        self.computable, self.uniform = computable(program), on_scalar_unit(program)
+        self.ranges = integer_ranges(program)
+        self.values: dict[int, Int] = {}
+        self._cells = count()
+        for node in program.nodes:
+            needed = node.args if node.op in LOOPS else node.indices
+            if not self.computable.issuperset(needed):
+                raise PlanError(
+                    f"an index or a bound at line {node.line} comes from a product, a reduction or "
+                    "a float's function, which the scalar processor cannot follow; compute it in a kernel of its own"
+                )
+
+    def __getitem__(self, position: int) -> Int:
+        """A uniform one. It is named where it is first needed, for the rest of that block."""
+        if position not in self.values and self.program[position].op == "carry":
+            with self.sequential(self.program.scopes[position]):
+                pass  # a loop that has only scalars to compute
+        if position not in self.values:
+            node, value = self.program[position], self._computed(position, self.__getitem__, (0, 0))
+            self.values[position] = value if node.dtype in FLOATS else self.code.let(f"t{position}", value)
+        return self.values[position]
+
+    @contextmanager
+    def scope(self, opened: AbstractContextManager[Any]) -> Iterator[Any]:
+        """What is named in a block is forgotten after it."""
+        before = dict(self.values)
+        with opened as variable:
+            yield variable
+        self.values = before
+
+    def when(self, condition: Int) -> AbstractContextManager[None]:
+        return self.scope(
+            self.code.when(condition) if isinstance(condition, IntValue) or not condition else nullcontext()
+        )
+
+    def _computed(self, position: int, value: Callable[[int], Int], place: tuple[Int, Int]) -> Int:
+        node = self.program[position]
+        if node.op == "load":
+            return self._fetch(node, self._element(node, value, place))
+        args = [value(arg) for arg in node.args]
+        on_reals = any(self.program[arg].dtype in FLOATS for arg in node.args)
+        match node.op:
+            case "int" | "size":
+                return node.number
+            case "real":
+                return real(float(node.text))
+            case "scalar":
+                return self._given(node.number)
+            case "iota":
+                return place[node.axes[0] == UNIT]
+            case "broadcast":
+                return args[0]
+            case "select":
+                return choose(*args)
+            case "floor_divide" | "modulo" if self.ranges[node.args[0]].low >= 0 < self.ranges[node.args[1]].low:
+                return apply("/" if node.op == "floor_divide" else "%", *args)
+            case op if on_reals and op in _ON_REALS:
+                return _ON_REALS[op](*args)
+            case op if op in _SYMBOLS:
+                return apply(_SYMBOLS[op], *args)
+        return _ON_INTEGERS[node.op](*args)
+
+    def _element(self, access: TileNode, value: Callable[[int], Int], place: tuple[Int, Int]) -> Element:
+        indices, conditions = [], []
+        for arg, side, extent in zip(access.indices, access.along, self.program.extents(access), strict=True):
+            indices.append(index := value(arg) + (0 if side == NOWHERE else place[side]))
+            conditions += [index >= 0] if self.ranges[arg].low < 0 else []
+            conditions += [index < extent] if side != NOWHERE or self.ranges[arg].high >= extent else []
+        return Element(indices, all_of(*conditions))
+
+    def _at(self, place: tuple[Int, Int]) -> Callable[[int], Int]:
+        known: dict[int, Int] = {}
+
+        def value(position: int) -> Int:
+            node = self.program[position]
+            if position not in known and position not in self.uniform:
+                own = [0 if axis == UNIT else index for axis, index in zip(node.axes, place, strict=True)]
+                found = self._computed(position, value, (own[0], own[1]))
+                known[position] = found if node.dtype in FLOATS else self.code.let(f"t{position}", found)
+            return self[position] if position in self.uniform else known[position]
+
+        return value
+
+    def element(self, access: TileNode, row: Int, column: Int) -> Element:
+        """What a load or a store reaches at one place of its tile."""
+        return self._element(access, self._at((row, column)), (row, column))
+
+    def count(self, axis: int) -> Int:
+        """Of the present tile's indices, those that its loop covers."""
+        if axis < 0:
+            return -axis
+        loop = self.program[axis]
+        start, stop = (self.ranges[arg] for arg in loop.args)
+        if start.divisor % loop.number == stop.divisor % loop.number == 0:
+            return loop.number
+        return minimum(self[loop.args[1]] - self[axis], loop.number)
+
+    def box(self, access: TileNode, row: Int = 0, rows: int | None = None) -> Box:
+        """From `row` on, and at most so many `rows`. No index that counts along the tile may start below zero."""
+        value, counts = self._at((row, 0)), [self.count(access.axes[0]) - row, self.count(access.axes[1])]
+        counts[0] = counts[0] if rows is None else minimum(counts[0], rows)
+        indices, conditions = [], []
+        for arg, side, extent in zip(access.indices, access.along, self.program.extents(access), strict=True):
+            indices.append(index := value(arg) + (row if side == 0 else 0))
+            if side == NOWHERE or (side == 0 and rows == 1):
+                conditions += [index >= 0] if self.ranges[arg].low < 0 else []
+                conditions += [index < extent] if side == 0 or self.ranges[arg].high >= extent else []
+            elif not self._ends_within(access, arg, side, extent):
+                counts[side] = minimum(counts[side], extent - index)
+        is_inside = all_of(*conditions)
+        counts[0] = choose(is_inside, counts[0], 0) if isinstance(is_inside, IntValue) else counts[0] * is_inside
+        return Box(indices, self.code.let("rows", counts[0]), self.code.let("columns", counts[1]))
+
+    def _ends_within(self, access: TileNode, start: int, side: int, extent: int) -> bool:
+        axis = access.axes[side]
+        if axis < 0:
+            return self.ranges[start].high - axis <= extent
+        return start == axis and self.ranges[self.program[axis].args[1]].high <= extent
+
+    def starts_inside(self, access: TileNode, side: int) -> bool:
+        return all(
+            self.ranges[arg].low >= 0 for arg, along in zip(access.indices, access.along, strict=True) if along == side
+        )
+
+    @contextmanager
+    def sequential(self, loop: int, extra: int = 0) -> Iterator[Int]:
+        """With `extra` more iterations after its stop."""
+        node = self.program[loop]
+        start, stop = (self[arg] for arg in node.args)
+        stop = maximum(stop, start) + extra * node.number if extra else stop
+        carried = {carry: value for carry, value in self.program.carried[loop].items() if carry in self.uniform}
+        cells = {carry: Cell(f"carried{carry}_{next(self._cells)}") for carry in carried}
+        for carry, cell in cells.items():
+            self.code.do(cell.declare(self[self.program[carry].args[0]]))
+            self.values[carry] = cell.value
+        with self.scope(self.code.loop(node.text, stop, start=start, step=node.number)) as variable:
+            self.values[loop] = variable
+            yield variable
+            following = [self.code.let("following", self[value]) for value in carried.values()]
+            self.code.do(*map(Cell.assign, cells.values(), following))
+
+    @contextmanager
+    def parallel(self, order: TileOrder, worker: Int, workers: int) -> Iterator[Int]:
+        """A worker's tiles, as `TileOrder.taken_by` and `TileOrder.coordinates` give them. Yields the round."""
+        with self.scope(self.code.loop("round", ceil_div(order.tiles, workers))) as turn:
+            seat = choose(turn % 2, workers - 1 - worker, worker) if order.tiles > workers else worker
+            tile = self.code.let("tile", turn * workers + seat)
+            with self.when(tile < order.tiles if order.tiles % workers else 1):
+                axes = self.program.find("parallel")
+                for axis, index in zip(axes, _coordinates(order, tile), strict=True):
+                    self.values[axis] = self.code.let(self.program[axis].text, index * self.program[axis].number)
+                yield turn
+
+
+def _coordinates(order: TileOrder, tile: Int) -> list[Int]:
+    if not order.counts:
+        return []
+    length = order.counts[order.minor]
+    band, within = tile // (order.band * length), tile % (order.band * length)
+    height = order.band if order.majors % order.band == 0 else minimum(order.band, order.majors - band * order.band)
+    major = band * order.band + within % height
+    found = {order.minor: length - 1 - within // height if order.backwards else within // height}
+    for axis in reversed(range(len(order.counts))):
+        if axis != order.minor:
+            major, found[axis] = major // order.counts[axis], major % order.counts[axis]
+    return [found[axis] for axis in range(len(order.counts))]

@@ -1,0 +1,72 @@
+"""Tile programs on Ascend agree with their Python run, in our simulator and in PTO-ISA's."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from ascend_support import needs_headers, on_their_simulator
+from kernel_cases import ATTENTIONS, CASES, agree, check_attention
+from random_kernels import RandomKernel
+
+import tilewright as tw
+from tilewright import lang as tl
+from tilewright.backends.ascend.launches import Block
+from tilewright.errors import SimulationError
+
+MACHINES = ("ascend-a2", "ascend-a5")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_examples(name):
+    call, arguments = CASES[name]()
+    call(*arguments, machine=MACHINES[len(name) % 2])
+    agree(name, arguments)
+
+
+@pytest.mark.parametrize("seed", [0, 3, 4, 6, 7, 8])
+def test_random_programs(seed):
+    drawn = RandomKernel(seed)
+    memories = drawn.memories()
+    try:
+        drawn.kernel(*drawn.arguments(memories), machine=MACHINES[seed % 2])
+    except tw.PlanError as refusal:
+        pytest.skip(str(refusal))
+    drawn.check(memories, drawn.expected())
+
+
+@pytest.mark.parametrize("kind", ATTENTIONS)
+def test_attention(kind):
+    check_attention(kind, MACHINES[len(kind) % 2], 2e-2)
+
+
+def test_an_integer_that_f32_cannot_hold_is_an_error():
+    @tl.kernel
+    def twice(x, out):
+        for rows in tl.parallel(tl.tiles(x.shape[0])):
+            out[rows] = x[rows] * 2
+
+    with pytest.raises(SimulationError, match="exact only below 2\\^24"):
+        twice(np.array([2**23 + 1], np.int32), np.zeros(1, np.int32), machine="ascend-a2")
+
+
+@needs_headers
+@pytest.mark.parametrize("machine", MACHINES)
+def test_the_examples_on_the_vendors_simulator(tmp_path, machine):
+    block, launches, given = Block(), [], {}
+    for name, make in CASES.items():
+        call, arguments = make()
+        schedule = tw.plan(call, arguments, machine=machine)._schedule
+        arrays, scalars = (
+            [each for each in arguments if isinstance(each, np.ndarray) == wanted] for wanted in (True, False)
+        )
+        placed = [block.place(tensor) for tensor in schedule.laid_out.tensors]
+        given[name] = list(zip(placed, arrays, strict=True)), scalars
+        for launch in schedule.launches([each.address for each in placed], scalars, block):
+            routine = replace(launch.kernel.routine, name=f"{launch.kernel.routine.name}_{len(launches)}")
+            launches.append(launch._replace(kernel=replace(launch.kernel, routine=routine)))
+    memory = np.zeros(block.nbytes, np.uint8)
+    for placed, array in (pair for pairs, _ in given.values() for pair in pairs):
+        placed.array(memory)[...] = array
+    memory = on_their_simulator(tmp_path, launches, memory)
+    for name, (pairs, _) in given.items():
+        agree(name, [placed.array(memory) for placed, _ in pairs])
