@@ -1,13 +1,13 @@
 """Published models on a simulated n150, at a microbatch of 64, under every policy.
 
-    python benchmarks/mesh_models.py FOLDER [minilm] [resnet50] [bert-large] [--netlist FILE.yaml]
+    python benchmarks/mesh_models.py FOLDER [minilm] [resnet50] [bert-large] [--sweep] [--netlist FILE.yaml]
 
 FOLDER keeps the ONNX files, which are downloaded or exported if they are not there; that needs transformers.
-BERT-large is its 24 layers, with random weights. --netlist sums up a plan by TT-BUDA, to set beside `nlp`.
+BERT-large is its 24 layers, with random weights. --sweep gives each rival its best target_cycles.
+--netlist sums up a plan by TT-BUDA, to set beside `nlp`.
 """
 
 import argparse
-import gc
 import re
 import time
 from collections import Counter
@@ -16,19 +16,17 @@ from pathlib import Path
 from shutil import copyfile
 from statistics import geometric_mean, mean
 
-import numpy as np
-
 import tilewright as tw
-from tilewright.bench.mesh import rehearse_model
+from tilewright.api.mesh_plan import MeshPlan
+from tilewright.hardware.catalog import load_machine
 from tilewright.mesh.options import POLICIES
 
 MICROBATCH = 64
-RNG = np.random.default_rng(0)
-TOKENS = RNG.integers(1000, 30000, (1, 128))
-INPUTS = {
-    "minilm": {"input_ids": TOKENS, "attention_mask": 1 * (np.arange(128) < 100)[None], "token_type_ids": 0 * TOKENS},
-    "resnet50": {"pixels": RNG.standard_normal((1, 3, 224, 224), np.float32)},
-    "bert-large": {"hidden": RNG.standard_normal((1, 384, 1024), np.float32)},
+TARGETS = [1000 * thousands for thousands in (10, 15, 20, 25, 30, 35, 40, 45, 50, 60, 80, 100, 160)]
+SHAPES = {
+    "minilm": dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), (1, 128)),
+    "resnet50": {"pixels": (1, 3, 224, 224)},
+    "bert-large": {"hidden": (1, 384, 1024)},
 }
 
 
@@ -45,8 +43,8 @@ def obtain(name, path):
     else:
         sizes = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096}
         model = transformers.BertModel(transformers.BertConfig(**sizes, attn_implementation="eager")).encoder
-    example = tuple(map(torch.from_numpy, INPUTS[name].values()))
-    torch.onnx.export(model.eval(), example, path, input_names=list(INPUTS[name]), dynamo=False)
+    example = tuple(map(torch.randn, SHAPES[name].values()))
+    torch.onnx.export(model.eval(), example, path, input_names=list(SHAPES[name]), dynamo=False)
 
 
 def summary(epochs):
@@ -76,41 +74,47 @@ def ceiling(mapping):
     return mapping.machine.clock_hz * prod(mapping.machine.grid) / work
 
 
-def gain_of_optimal(name, path):
-    rates, shapes = {}, {key: array.shape for key, array in INPUTS[name].items()}
-    for policy in POLICIES:
+def best_mapping(graph, policy, sweeps):
+    """The simulated inputs a second, the plan and its target. Only the best few by prediction are simulated."""
+    plans = {}
+    for target in (None, *(TARGETS if sweeps and policy not in ("cnn", "optimal") else ())):
+        overrides = {"policy": policy, "microbatch": MICROBATCH, **({"target_cycles": target} if target else {})}
+        plans[target] = MeshPlan(graph, load_machine("n150"), overrides)
+        plans = dict(sorted(plans.items(), key=lambda pair: pair[1].predicted_seconds)[:3])
+    target, plan = min(plans.items(), key=lambda pair: pair[1]._simulated_seconds)
+    return MICROBATCH / plan._simulated_seconds, plan, target
+
+
+def gain_of_optimal(name, path, sweeps, policies=POLICIES):
+    rates, graph = {}, tw.plan(path, machine="n150", shapes=SHAPES[name], overrides={"policy": "window"})._graph
+    for policy in policies:
         start = time.perf_counter()
-        model = tw.compile(path, machine="n150", shapes=shapes, overrides={"policy": policy, "microbatch": MICROBATCH})
-        plan, seconds = model.plan, time.perf_counter() - start
-        rates[policy] = MICROBATCH / plan._simulated_seconds
+        rates[policy], plan, target = best_mapping(graph, policy, sweeps)
         print(
             f"{name:<11}{policy:<8}{rates[policy]:>6,.0f}/s simulated, {MICROBATCH / plan.predicted_seconds:>6,.0f}/s "
-            f"predicted, {len(plan.epochs):>2} epochs, mapped in {seconds:.1f} s",
+            f"predicted, {len(plan.epochs):>2} epochs, target {target}, {time.perf_counter() - start:.1f} s",
             flush=True,
         )
         if policy == "nlp":
             print(" " * 19 + summary([[(has_weights(op), op.model.grid) for op in e.ops] for e in plan.epochs]))
         if policy == "optimal":
             print(" " * 19 + f"no mapping could pass {ceiling(plan._mapping):,.0f}/s")
-        if policy == "optimal" and name != "bert-large":
-            print(" " * 19 + f"error {rehearse_model(model, INPUTS[name]).error:.1e} against ONNX Runtime")
-        del model, plan
-        gc.collect()  # or two copies of BERT-large's weights would be held
-    return rates.pop("optimal") / max(rates.values())
+    return rates.pop("optimal", 0) / max(rates.values(), default=1)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("models", nargs="*")
+    parser.add_argument("--sweep", action="store_true")
     parser.add_argument("--netlist", type=Path)
     arguments, gains = parser.parse_args(), {}
     if arguments.netlist:
         print("TT-BUDA:", summary(netlist_epochs(arguments.netlist)))
-    for name in arguments.models or INPUTS:
+    for name in arguments.models or SHAPES:
         if not (path := arguments.folder / f"{name}.onnx").exists():
             obtain(name, path)
-        gains[name] = gain_of_optimal(name, path)
+        gains[name] = gain_of_optimal(name, path, arguments.sweep)
     print(
         *(f"{name} {gain:.2f}×" for name, gain in gains.items()),
         f"mean {geometric_mean(gains.values()):.2f}×",

@@ -4,7 +4,9 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import product
+from numbers import Integral
 
+from tilewright.backends.tensix.device.dataflow import SPIN_LIMIT
 from tilewright.backends.tensix.device.matrix import Arithmetic
 from tilewright.backends.tensix.formats import BF16, FP32, phases_for
 from tilewright.backends.tensix.group.blocking import GroupBlocking
@@ -27,7 +29,7 @@ def plan_group(
     mt: int,
     kt: int,
     nt: int,
-    members: Iterable[Coordinate],
+    members: Iterable[Coordinate] | int,
     *,
     mode: Mode,
     machine: str | os.PathLike[str],
@@ -39,17 +41,28 @@ def plan_group(
     output: Operand | Coordinate | None = None,
     l1: L1Map | None = None,
     fidelity: str | None = None,
+    spin_limit: int = SPIN_LIMIT,
 ) -> GroupPlan:
     """Plans (mt × kt) @ (kt × nt), in tiles of 32 × 32, for the workers at the NoC coordinates `members`.
 
     `leader` is an index into `members`. `ragged` lets cooperating members have unequal panels. The block depth is
     the largest divisor of `kt` within `prefetch_tiles`. By default each operand is bf16, in a bank of its own.
-    A plan that would hang or corrupt the card raises PlanError.
+    Members that do not cooperate may be just a count, which takes the first workers, row by row. A wait for another
+    core ends after `spin_limit` spins. A plan that would hang or corrupt the card raises PlanError.
     """
     mt, kt, nt = (whole(tiles, f"the dimension {name}", 1) for name, tiles in (("mt", mt), ("kt", kt), ("nt", nt)))
     chip = load_machine(machine) if isinstance(machine, str | os.PathLike) else None
     if not isinstance(chip, Tensix):
         raise InputError(f"machine={machine!r} must name a Tenstorrent chip, such as 'n150'")
+    if isinstance(members, Integral) and mode in ("split", "independent"):
+        workers = chip.rectangle(*chip.grid)
+        require(
+            whole(members, "members", 1) <= len(workers),
+            f"{members} members are more than the {len(workers)} of {chip.name}'s grid",
+        )
+        members = workers[:members]
+    if whole(spin_limit, "spin_limit", 1) >= 2**32:
+        raise InputError(f"spin_limit={spin_limit} does not fit a kernel's argument; use less than 2**32")
     if not isinstance(members, Iterable) or not isinstance(l1, L1Map | None):
         raise InputError("members must be a list of NoC coordinates, such as [(1, 2), (2, 2)], and l1 an L1Map")
     team = Team(chip, tuple(coordinate(core, "member") for core in members), mode, whole(leader, "leader"))
@@ -77,7 +90,7 @@ def plan_group(
             break
     else:
         fitting = blocking(*smallest)
-    return GroupPlan(GroupProgram(fitting))
+    return GroupPlan(GroupProgram(fitting, int(spin_limit)))
 
 
 def _depths(kt: int, prefetch_tiles: int | None, chip: Tensix) -> list[int]:

@@ -18,8 +18,8 @@ from tilewright.graph.views import Constant, View
 from tilewright.hardware.tensix import Tensix
 from tilewright.mesh.epoch import Epoch
 from tilewright.mesh.mapping import map_graph
+from tilewright.mesh.program import MeshProgram
 from tilewright.mesh.simulator.timing import EpochTiming, time_epoch
-from tilewright.mesh.simulator.values import run_values
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.tensor import Tensor
 from tilewright.report.mesh import text
@@ -56,9 +56,14 @@ class MeshPlan(SimulatedPlan):
     def _simulated_seconds(self) -> float:
         return sum(timing.cycles for timing in self._timings) / self._mapping.machine.clock_hz
 
+    @cached_property
+    def _program(self) -> MeshProgram:
+        return MeshProgram(self._mapping)
+
     def _simulate(self, inputs: Mapping[str, NDArray[Any]]) -> Mapping[str, NDArray[Any]]:
         check_inputs(self._graph, inputs)
-        return run_values(self._mapping, inputs)
+        (outputs,), _ = self._program.run([inputs])
+        return outputs
 
     def _why(self, name: str) -> str:
         return text.why(self._mapping, name)
@@ -70,14 +75,21 @@ class MeshPlan(SimulatedPlan):
         return facts(self._mapping)
 
     def _sources(self) -> dict[str, str]:
-        raise InputError("a mapping onto the mesh is simulated, and has no source; explain shows it")
+        return self._program.sources()
+
+    def _files(self) -> dict[str, str]:
+        return super()._files() | self._program.script()
+
+    def _data(self) -> dict[str, bytes]:
+        return self._program.weights()
 
 
 def plan_product(lowered: Lowered, machine: Tensix, overrides: Mapping[str, Any]) -> MeshPlan:
     """One matmul as a model, whose weights are B and whatever its epilogue adds. They are random, if it is run."""
     problem = lowered.problem
-    if not isinstance(problem, Matmul) or lowered.repeats or problem.epilogue.scalars or problem.precision:
-        raise InputError("policy and dram apply to a model, or to a matmul with neither alpha nor precision")
+    if not isinstance(problem, Matmul) or lowered.repeats or problem.epilogue.scalars:
+        raise InputError("policy and dram apply to a model, or to a matmul with no alpha")
+    overrides = {"precision": problem.precision, **overrides} if problem.precision else overrides
     if problem.dtype not in FLOATS:
         raise InputError(f"the mesh multiplies floats, as bf16, not {problem.dtype}")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -47,9 +48,9 @@ class Plan:
         facts = {"predicted_seconds": self.predicted_seconds, "bound": price.bound, "limits": price.limits}
         return {**facts, "steps": self._schedule.steps, "plan": saved}
 
-    def _data(self) -> dict[str, bytes]:
-        """The weights that its emitted program reads."""
-        return {}
+    def _data(self) -> Mapping[str, str | bytes]:
+        """What else its emitted program needs in order to run."""
+        return self._schedule.harness()
 
     def _page(self) -> str:
         from tilewright.report.page import decision_page

@@ -11,7 +11,6 @@ from tilewright.dtypes import EPSILON, DType
 from tilewright.errors import SimulationError
 from tilewright.graph.constants import value_of
 from tilewright.graph.nodes import ContractionNode
-from tilewright.mesh.simulator.values import run_values
 from tilewright.scalar.meaning import evaluate
 
 if TYPE_CHECKING:
@@ -64,5 +63,5 @@ def rehearse_product(plan: MeshPlan) -> MeshOutcome:
     a = np.random.default_rng(0).standard_normal(node.a.shape).astype(node.a.dtype.numpy)
     b, *sides = (value_of(view).astype(np.float64) for view in (node.b.swap(), *node.operands))
     expected = evaluate(node.expr, a.astype(np.float64) @ b, sides)
-    difference = run_values(plan._mapping, {"a": a})["out"].astype(np.float64) - expected
+    difference = plan._simulate({"a": a})["out"].astype(np.float64) - expected
     return _outcome(plan, "float64", float(np.linalg.norm(difference) / (np.linalg.norm(expected) or 1)))

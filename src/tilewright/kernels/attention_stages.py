@@ -85,7 +85,7 @@ def _representative(op: Attention) -> Attention:
     return replace(op, q=_blurred(op.q), k=_blurred(op.k), v=_blurred(op.v), out=_blurred(op.out))
 
 
-def planners(tiles: Planner, link: Link) -> dict[type[Op], Planner]:
+def planners(tiles: Planner, link: Link | None = None) -> dict[type[Op], Planner]:
     """For a machine whose planner of tile programs is `tiles`."""
     return {
         Attention: staged_planner(tiles, link, forward_stages, _representative),

@@ -32,7 +32,7 @@ class StagedSchedule(Schedule[Any, Machine, Choices]):
     """Its problem names its tensors, in `named`."""
 
     schedules: Sequence[Any]  # of its tile programs
-    link: Link
+    link: Link | None  # a simulated machine has none
 
     @cached_property
     def _temporaries(self) -> tuple[dict[str, int], int]:
@@ -50,17 +50,25 @@ class StagedSchedule(Schedule[Any, Machine, Choices]):
         own: int = max(schedule.workspace_bytes for schedule in self.schedules)
         return self._temporaries[1] + own + _ALIGNMENT * bool(self._temporaries[1])
 
+    def _places(self, program: TileProgram) -> Places:
+        (offsets, end), slots = self._temporaries, list(self.problem.named)
+        places = [(WORKSPACE, offsets[name]) if name in offsets else (slots.index(name), 0) for name in program.names]
+        return Places(places, len(slots), end)
+
     def commands(self) -> list[Command]:
-        (offsets, end), slots, commands = self._temporaries, list(self.problem.named), []
-        for schedule in self.schedules:
-            names = schedule.problem.names
-            places = [(WORKSPACE, offsets[name]) if name in offsets else (slots.index(name), 0) for name in names]
-            commands += schedule.commands_at(Places(places, len(slots), end))
-        return commands
+        return [command for each in self.schedules for command in each.commands_at(self._places(each.problem))]
 
     def build(self, device: int) -> Kernel:
-        commands = self.commands()
-        return self.link(commands, device)([command.numbers for command in commands])
+        if self.link:
+            commands = self.commands()
+            return self.link(commands, device)([command.numbers for command in commands])
+        calls = [(each.build(device), self._places(each.problem).tensors) for each in self.schedules]
+
+        def run(addresses: tuple[int, ...], scalars: tuple[float, ...], stream: int) -> None:
+            for kernel, places in calls:
+                kernel(tuple(addresses[slot] + offset for slot, offset in places), (), stream)
+
+        return run
 
     @cached_property
     def price(self) -> Price:
@@ -90,7 +98,10 @@ class StagedSchedule(Schedule[Any, Machine, Choices]):
 
 
 def staged_planner(
-    tiles: Planner, link: Link, stages_of: Callable[[Any], Sequence[TileProgram]], representative: Callable[[Any], Op]
+    tiles: Planner,
+    link: Link | None,
+    stages_of: Callable[[Any], Sequence[TileProgram]],
+    representative: Callable[[Any], Op],
 ) -> Planner:
     """`tiles` is a machine's planner of tile programs."""
     traced: Callable[[Any], Sequence[TileProgram]] = lru_cache(16)(stages_of)

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from math import gcd, prod
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,18 +36,6 @@ class TileDeal(ABC):
     @abstractmethod
     def places(self) -> NDArray[np.int64]:
         """The layout as a table by (matrix, row, column), without the padding."""
-
-    def stored(self, tiles: NDArray[Any]) -> NDArray[Any]:
-        """From tiles by (matrix, row, column) to tiles by (buffer, place)."""
-        stored = np.zeros((self.buffers * self.buffer_tiles, tiles.shape[-1]), tiles.dtype)
-        stored[self.places] = tiles
-        return stored.reshape(self.buffers, self.buffer_tiles, -1)
-
-    def gathered(self, stored: NDArray[Any]) -> NDArray[Any]:
-        return stored.reshape(-1, stored.shape[-1])[self.places]
-
-    def converted(self, stored: NDArray[Any], other: "TileDeal") -> NDArray[Any]:
-        return other.stored(self.gathered(stored))
 
 
 @dataclass(frozen=True)

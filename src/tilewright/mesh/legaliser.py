@@ -12,6 +12,7 @@ from tilewright.mesh.op_model import (
     IN_L1,
     OpModel,
     Streaming,
+    WeightStorage,
     divisors,
     models_that_fit,
 )
@@ -43,11 +44,13 @@ def grids(op: Operator, machine: Tensix) -> Iterator[tuple[Pair, Pair]]:
             yield (r, c), split
 
 
-def _blockings(op: Operator, machine: Tensix, grid: Pair, split: Pair) -> list[OpModel]:
-    """Columns are sliced only if they must be, and weights stay in L1 if they can."""
+def _blockings(
+    op: Operator, machine: Tensix, grid: Pair, split: Pair, homes: Sequence[Sequence[WeightStorage]] = (IN_L1, IN_DRAM)
+) -> list[OpModel]:
+    """Columns are sliced only if they must be, and weights take the first of the `homes` that they can."""
     _, rows, columns = op.out.tiles
     widths = 1 if op.needs_whole_rows else ceil_div(columns, split[1]).bit_length()
-    for across, kinds in product((1 << power for power in range(widths)), (IN_L1, IN_DRAM)):
+    for across, kinds in product((1 << power for power in range(widths)), homes):
         models = []
         for down, storage in product(divisors(ceil_div(rows, split[0])), kinds):
             streaming = Streaming((down, across))
@@ -72,7 +75,7 @@ def _finest_first(op: Operator, models: Iterable[OpModel]) -> list[OpModel]:
 
 def best_blocking(op: Operator, machine: Tensix, grid: Pair, split: Pair) -> list[OpModel]:
     """One, if any fits. Of blockings that are nearly as fast, finer slices of rows make a shorter pipeline."""
-    models = [model for model in _blockings(op, machine, grid, split) if model.u_kt <= _DEEP_ENOUGH]
+    models = [model for model in _blockings(op, machine, grid, split) if op.u_kt or model.u_kt <= _DEEP_ENOUGH]
     limit = _NEARLY_AS_FAST * min((model.cycles for model in models), default=0)
     return _finest_first(op, (model for model in models if model.cycles <= limit))[:1]
 
@@ -82,13 +85,21 @@ def best_models(op: Operator, machine: Tensix) -> list[OpModel]:
 
 
 def unbeaten_models(op: Operator, machine: Tensix) -> Iterator[OpModel]:
-    """For each grid, every blocking that is faster than all those with finer slices or a shallower u_kt."""
+    """For each grid, every blocking that is faster than all those with finer slices or a shallower u_kt.
+
+    Those that stream their weights compete among themselves, as they also save the time of loading them.
+    """
+    has_weights = any(read.is_weights and read.can_preload for read in op.reads)
     for grid, split in grids(op, machine):
-        fastest = inf
-        for model in _finest_first(op, _blockings(op, machine, grid, split)):
-            if model.cycles < fastest:
-                fastest = model.cycles
-                yield model
+        lists = [_blockings(op, machine, grid, split)]
+        if has_weights and any(model.preloads_weights(op) for model in lists[0]):
+            lists.append(_blockings(op, machine, grid, split, [IN_DRAM]))
+        for models in lists:
+            fastest = inf
+            for model in _finest_first(op, models):
+                if model.cycles < fastest:
+                    fastest = model.cycles
+                    yield model
 
 
 def _as_overridden(op: Operator, models: Models, placer: Placer, options: Options) -> Models:
@@ -115,5 +126,6 @@ def legalise(operators: Sequence[Operator], lister: Lister, placer: Placer, opti
         known[op.likeness] = tuple(sorted(lister(op, placer.machine), key=lambda model: (model.cores, model.cycles)))
         if not known[op.likeness]:
             shape = "x".join(map(str, op.out.shape))
-            raise PlanError(f"{op.name} makes {shape}, and no grid holds a slice of that in L1; use shorter rows")
+            remedy = "a smaller u_kt" if op.u_kt else "shorter rows"
+            raise PlanError(f"{op.name} makes {shape}, and no grid holds a slice of that in L1; use {remedy}")
     return {op: _as_overridden(op, known[op.likeness], placer, options) for op in operators}

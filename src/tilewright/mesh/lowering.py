@@ -1,16 +1,15 @@
 """From a graph's nodes to operators. A convolution becomes a copy of its windows and a matmul."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, count
 from math import ceil, prod
 
-from tilewright.backends.tensix.formats import TILE
+from tilewright.backends.tensix.formats import TILE, Format
 from tilewright.errors import PlanError
 from tilewright.graph.nodes import ContractionNode, Graph, Map
 from tilewright.graph.views import Buffer, View
-from tilewright.mesh.compute import copy_windows, multiply, sweep
+from tilewright.mesh.jobs import Mapped, Windows, product_job
 from tilewright.mesh.operators import Dataflow, Kind, MeshTensor, Operator, Read, Role
 from tilewright.mesh.scheduler import breadth_first
 from tilewright.mesh.work import work_of
@@ -64,7 +63,8 @@ def _is_broadcast(view: View) -> bool:
 class _Lowering:
     """Several operators may write `parts` of one buffer. `z_major` is a matmul's output, walked in that order."""
 
-    def __init__(self) -> None:
+    def __init__(self, weight_formats: Mapping[str, Format]) -> None:
+        self.weight_formats = weight_formats
         self.operators: list[Operator] = []
         self.tensors: dict[str, MeshTensor] = {}
         self.parts: dict[Buffer, list[MeshTensor]] = defaultdict(list)
@@ -78,10 +78,18 @@ class _Lowering:
             self.parts[view.buffer].append(tensor)
         return tensor
 
-    def reads(self, view: View, role: Role, ordered: int, halo: float = 0, shape: Shape | None = None) -> list[Read]:
+    def reads(
+        self,
+        view: View,
+        role: Role,
+        ordered: int,
+        halo: float = 0,
+        shape: Shape | None = None,
+        format: Format | None = None,
+    ) -> list[Read]:
         """One for each part of the buffer. The operator walks the first `ordered` axes of `view` as it goes.
 
-        A weight comes with its `shape`.
+        A weight comes with its `shape`, and perhaps a `format`.
         """
         if not view.size:
             return []
@@ -90,6 +98,7 @@ class _Lowering:
         is_broadcast = role == "side" and _is_broadcast(view)
         if view.is_constant:
             tensor = self.tensor(view.buffer.name, *((view, shape) if shape else _as_matrix(view)))
+            tensor.format = format
             return [Read(tensor, role, ceil(tensor.nbytes * taken / distinct), is_broadcast=is_broadcast)]
         parts, reads = self.parts[view.buffer], []
         share = min(1, taken / sum(part.view.size for part in parts))
@@ -119,7 +128,7 @@ class _Lowering:
             reads += self.reads(walked, "table" if operand.rank > node.out.rank else "side", len(kept))
         work = work_of(node.expr, out.tiles[2] if row else 1, node.out.size / view.size)
         kind: Kind = "reduce" if node.row_axes else "map"
-        self.add(Operator(out.name, kind, out, reads, work, partial(sweep, node), needs_whole_rows=bool(row)))
+        self.add(Operator(out.name, kind, out, reads, work, Mapped(node), needs_whole_rows=bool(row)))
 
     def windows(self, node: ContractionNode, windows: Sequence[Window], shape: Shape) -> View:
         """The left operand: one row for each output pixel."""
@@ -130,12 +139,12 @@ class _Lowering:
         reach = node.b.shape[2] * windows[0].dilation / (images.shape[0] * images.shape[1])
         reads = self.reads(images, "side", images.rank, reach if node.groups == 1 else 1)
         out = self.tensor(f"{node.name}.windows", view, shape)
-        self.add(Operator(out.name, "windows", out, reads, {}, partial(copy_windows, node, windows, view)))
+        self.add(Operator(out.name, "windows", out, reads, {}, Windows(node, view)))
         return view
 
     def _matmul(self, node: ContractionNode, out: MeshTensor, left: View, right: View, reads: Sequence[Read]) -> None:
-        compute, depth = partial(multiply, node, left, right, out.shape), ceil_div(node.problem.extents[3], TILE)
-        self.add(Operator(out.name, "matmul", out, reads, work_of(node.expr), compute, depth or 1))
+        job, depth = product_job(node, left, right), ceil_div(node.problem.extents[3], TILE)
+        self.add(Operator(out.name, "matmul", out, reads, work_of(node.expr), job, depth or 1))
 
     def product(self, node: ContractionNode) -> None:
         """Its views have two axes of batch. The right operand is stored once, however often it is broadcast."""
@@ -144,7 +153,13 @@ class _Lowering:
         out = self.tensor(node.name, node.out, (batch, m, n))
         self.z_major[out] = node.out.permute((2, 0, 1, 3))
         reads = self.reads(left, "left", left.rank)
-        reads += self.reads(stored, "right", stored.rank, shape=(prod(stored.shape[:-2]), k, n))
+        reads += self.reads(
+            stored,
+            "right",
+            stored.rank,
+            shape=(prod(stored.shape[:-2]), k, n),
+            format=self.weight_formats.get(out.name),
+        )
         reads += [read for side in node.operands for read in self.reads(side, "side", side.rank)]
         self._matmul(node, out, left, right, reads)
 
@@ -155,14 +170,17 @@ class _Lowering:
         *pixels, (_, step) = node.out.permute(CHANNELS_LAST).axes
         out = self.tensor(node.name, node.out.with_axes([(groups, n * step), *pixels, (n, step)]), (groups, m, n))
         self.z_major[out] = out.view.permute((1, 2, 3, 0, 4))
-        reads = self.reads(left, "left", left.rank) + self.reads(right, "right", right.rank, shape=(1, k, groups * n))
+        reads = self.reads(left, "left", left.rank) + self.reads(
+            right, "right", right.rank, shape=(1, k, groups * n), format=self.weight_formats.get(out.name)
+        )
         for side in node.operands:
             reads += self.reads(side.permute(CHANNELS_LAST), "side", side.rank)
         self._matmul(node, out, left, right, reads)
 
 
-def lower(graph: Graph) -> Dataflow:
-    lowering = _Lowering()
+def lower(graph: Graph, weight_formats: Mapping[str, Format]) -> Dataflow:
+    """The formats go by the names of operators."""
+    lowering = _Lowering(weight_formats)
     inputs = [lowering.tensor(name, *_as_matrix(view)) for name, view in graph.inputs.items() if view.size]
     for node in graph.nodes:
         if not isinstance(node, Map | ContractionNode):

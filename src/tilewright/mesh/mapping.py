@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 from typing import Any
 
 from tilewright.graph.nodes import Graph
@@ -10,7 +11,7 @@ from tilewright.hardware.tensix import Tensix
 from tilewright.mesh.allocators import allocate
 from tilewright.mesh.balancer import Balancer
 from tilewright.mesh.buda.listing import every_model
-from tilewright.mesh.epoch import Epoch
+from tilewright.mesh.epoch import Epoch, PlacedOp
 from tilewright.mesh.legaliser import Lister, Models, best_models, unbeaten_models
 from tilewright.mesh.lowering import lower
 from tilewright.mesh.operators import Dataflow, MeshTensor, Operator
@@ -38,6 +39,12 @@ class MeshMapping:
     def predicted_seconds(self) -> float:
         return sum(epoch.cycles for epoch in self.epochs) / self.machine.clock_hz
 
+    @property
+    def over_target(self) -> list[PlacedOp]:
+        """The operators that take longer than `target_cycles`, the slowest first."""
+        ops = (op for epoch in self.epochs for op in epoch.ops if op.cycles > (self.options.target_cycles or inf))
+        return sorted(ops, key=lambda op: -op.cycles)
+
 
 def _lister(options: Options) -> Lister:
     if options.policy in BUDA_POLICIES:
@@ -46,8 +53,12 @@ def _lister(options: Options) -> Lister:
 
 
 def map_graph(graph: Graph, machine: Tensix, overrides: Mapping[str, Any]) -> MeshMapping:
-    flow = lower(graph)
+    flow = lower(graph, {})
     options = parse_options(overrides, flow, len(machine.dram.banks))
+    if options.weight_format:  # which could be read only once the operators had names
+        flow = lower(graph, options.weight_format)
+    for op in flow.operators:
+        op.phases, op.u_kt = options.precision.get(op.name, op.phases), options.u_kt.get(op.name)
     balancer = Balancer(flow.operators, machine, options, _lister(options))
     epochs = list(_POLICIES[options.policy](balancer))
     queues = queues_of(epochs, machine, options)

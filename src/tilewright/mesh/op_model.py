@@ -13,7 +13,6 @@ from tilewright.mesh.operators import BF16_TILE, Operator, Pair, Read
 from tilewright.ops.tensor import ceil_div
 
 Weights: TypeAlias = Literal["resident", "shared", "streamed"]
-PHASES = 4  # HiFi4, which multiplies every bit of bf16
 
 
 class WeightStorage(NamedTuple):
@@ -183,7 +182,7 @@ def _kernel_cycles(op: Operator, machine: Tensix, ublocks: int, ublock: Pair, u_
     fits = operator_weights(machine.architecture)
     fused = sum(count * fits[name][1] for name, count in op.work.items()) * ublocks * prod(ublock)
     if u_kt:
-        return fused + cycles(fits["matmul"], matmul_terms(ublocks, *ublock, op.depth // u_kt, u_kt, PHASES))
+        return fused + cycles(fits["matmul"], matmul_terms(ublocks, *ublock, op.depth // u_kt, u_kt, op.phases))
     return fused + cycles(fits["nop"], elementwise_terms(ublocks, *ublock))
 
 
@@ -238,7 +237,7 @@ def models_that_fit(
     needs += [Need("weights", *each) for each in weights.items()]
     room = usable_l1(machine) - sum(need.nbytes for need in needs) - sum(sides.values())
     room -= int(min(_waiting_bytes(op, cores, slices), max(0, room) / 2))  # up to half is left for the edges
-    for u_kt in reversed(divisors(op.depth)) if op.kind == "matmul" else [0]:
+    for u_kt in [op.u_kt] if op.u_kt else reversed(divisors(op.depth)) if op.kind == "matmul" else [0]:
         if (spare := room - u_kt * sum(steps.values())) < 0:
             continue
         kept = patterns if sum(nbytes - sides[index] for index, nbytes in patterns.items()) <= spare else {}

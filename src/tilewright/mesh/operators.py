@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
-from numpy.typing import NDArray
-
-from tilewright.backends.tensix.formats import TILE, TILE_VALUES
+from tilewright.backends.tensix.formats import FIDELITIES, TILE, TILE_VALUES, Format
 from tilewright.dtypes import FLOATS, DType
 from tilewright.graph.views import View
 from tilewright.hardware.tensix import Tensix
+from tilewright.mesh.jobs import Job
 from tilewright.ops.tensor import ceil_div, round_up
 
 TILE_HEADER = 32
 BF16_TILE = 2 * TILE_VALUES + TILE_HEADER
 
-Arrays: TypeAlias = Callable[[View], NDArray[Any]]
 Pair: TypeAlias = tuple[int, int]
 Kind: TypeAlias = Literal["matmul", "windows", "map", "reduce", "nop"]
 Role: TypeAlias = Literal["left", "right", "side", "table"]
@@ -35,6 +33,7 @@ class MeshTensor:
     producer: Operator | None = field(default=None, repr=False)
     consumers: list[Operator] = field(default_factory=list, repr=False)
     is_output: bool = False
+    format: Format | None = None  # of weights that are not bf16
 
     @cached_property
     def dtype(self) -> DType:
@@ -54,7 +53,7 @@ class MeshTensor:
 
     @cached_property
     def tile_bytes(self) -> int:
-        return TILE_VALUES * self.dtype.itemsize + TILE_HEADER
+        return (self.format.tile_bytes if self.format else TILE_VALUES * self.dtype.itemsize) + TILE_HEADER
 
     @cached_property
     def nbytes(self) -> int:
@@ -109,10 +108,12 @@ class Operator:
     out: MeshTensor
     reads: Sequence[Read] = field(repr=False)
     work: Mapping[str, float]
-    compute: Callable[[Arrays], None] = field(repr=False)
+    job: Job | None = field(repr=False)
     depth: int = 0
     needs_whole_rows: bool = False
     carries: Read | None = field(default=None, repr=False)
+    phases: int = len(FIDELITIES)
+    u_kt: int | None = None  # if an override fixes it
 
     @property
     def tile_products(self) -> int:
@@ -126,11 +127,20 @@ class Operator:
     def likeness(self) -> Hashable:
         """Equal for operators that can run in the same ways, such as those of a model's layers."""
         reads = tuple(
-            (r.tensor.shape, r.tensor.dtype, r.tensor.is_constant, r.role, r.nbytes, r.halo, r.z_halo, r.is_broadcast)
+            (
+                r.tensor.shape,
+                r.tensor.tile_bytes,
+                r.tensor.is_constant,
+                r.role,
+                r.nbytes,
+                r.halo,
+                r.z_halo,
+                r.is_broadcast,
+            )
             for r in self.reads
         )
         made = (self.out.shape, self.out.dtype, self.is_stacked)
-        return self.kind, made, self.depth, self.needs_whole_rows, reads, *self.work.items()
+        return self.kind, made, self.depth, self.phases, self.u_kt, self.needs_whole_rows, reads, *self.work.items()
 
 
 def inner_reads(ops: Collection[Operator]) -> dict[Operator, list[tuple[Operator, Read]]]:

@@ -4,8 +4,10 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from math import gcd
 from typing import Any
 
+from tilewright.backends.tensix.formats import FORMATS, Format, parse_fidelity
 from tilewright.errors import InputError, unknown
 from tilewright.mesh.operators import Dataflow
 
@@ -13,8 +15,10 @@ BUDA_POLICIES = ("nlp", "cnn", "ribbon")
 POLICIES = ("optimal", "window", *BUDA_POLICIES)
 ALLOCATORS = ("balanced", "round_robin", "flip_flop", "greatest_capacity", "closest")
 _OF_OPERATORS = ("grid", "position", "transpose", "epoch_break")
+_OF_MATMULS = ("weight_format", "precision", "u_kt")  # the first two may also hold for the whole model
 _OF_TENSORS = ("bank", "interleave")
-_KEYS = ("policy", "dram", "microbatch", "target_cycles", *_OF_OPERATORS, *_OF_TENSORS)
+_KEYS = ("policy", "dram", "microbatch", "target_cycles", *_OF_OPERATORS, *_OF_MATMULS, *_OF_TENSORS)
+_WEIGHT_FORMATS = ("bf16", "bfp8_b", "bfp4_b")
 _MOST_MICROBATCH, _MOST_CYCLES = 1024, 10**15
 
 
@@ -30,6 +34,9 @@ class Options:
     position: dict[str, tuple[int, int]] = field(default_factory=dict)
     transpose: dict[str, bool] = field(default_factory=dict)
     epoch_break: dict[str, bool] = field(default_factory=dict)
+    weight_format: dict[str, Format] = field(default_factory=dict)
+    precision: dict[str, int] = field(default_factory=dict)  # in phases
+    u_kt: dict[str, int] = field(default_factory=dict)
     bank: dict[str, int] = field(default_factory=dict)
     interleave: dict[str, bool] = field(default_factory=dict)
 
@@ -65,7 +72,18 @@ def _parsed(key: str, value: Any, banks: int) -> Any:
         if not (match := re.fullmatch(r"(\d{1,6})\s*[x×,]\s*(\d{1,6})", text)):
             raise InputError(f"{key}={value!r} must be rows and columns, such as {'2x4' if key == 'grid' else '0,4'}")
         return int(match[1]), int(match[2])
-    bounds = {"microbatch": (1, _MOST_MICROBATCH), "target_cycles": (1, _MOST_CYCLES), "bank": (0, banks - 1)}
+    if key == "weight_format":
+        if text not in _WEIGHT_FORMATS:
+            raise unknown(key, value, _WEIGHT_FORMATS)
+        return FORMATS[text]
+    if key == "precision":
+        return parse_fidelity(text)
+    bounds = {
+        "u_kt": (1, _MOST_CYCLES),
+        "microbatch": (1, _MOST_MICROBATCH),
+        "target_cycles": (1, _MOST_CYCLES),
+        "bank": (0, banks - 1),
+    }
     if key in bounds:
         least, most = bounds[key]
         if not re.fullmatch(r"\d{1,18}", text) or not least <= int(text) <= most:
@@ -77,6 +95,24 @@ def _parsed(key: str, value: Any, banks: int) -> Any:
     return {"true": True, "false": False}.get(text, text)
 
 
+def _set_of_matmuls(settings: dict[str, Any], key: str, owner: str, value: Any, flow: Dataflow) -> None:
+    """One that names its operator wins over one for the whole model."""
+    matmuls = {op.name: op for op in flow.operators if op.kind == "matmul"}
+    if not owner and key != "u_kt":
+        settings |= {name: settings.get(name, value) for name in matmuls}
+        return
+    if not owner and len(matmuls) != 1:
+        raise InputError(f"{key} belongs to one matmul; write NAME.{key}, with a name that explain shows")
+    op = matmuls[find_name("matmul", owner, matmuls)]
+    if key == "weight_format" and not any(read.is_weights for read in op.reads):
+        raise InputError(f"{op.name} multiplies two activations, so it has no weights to give a format")
+    if key == "u_kt" and op.depth % value:
+        raise InputError(
+            f"u_kt={value} must divide the {op.depth} tiles of K in {op.name}, as {gcd(value, op.depth)} does"
+        )
+    settings[op.name] = value
+
+
 def parse_options(overrides: Mapping[str, Any], flow: Dataflow, banks: int) -> Options:
     """{"NAME.grid": "2x4"} and {"NAME": {"grid": (2, 4)}} are the same. A lone operator needs no name."""
     options = Options()
@@ -85,7 +121,9 @@ def parse_options(overrides: Mapping[str, Any], flow: Dataflow, banks: int) -> O
         if key not in _KEYS:
             raise unknown("mesh override", key, _KEYS)
         value = _parsed(key, given, banks)
-        if key in (*_OF_OPERATORS, *_OF_TENSORS):
+        if key in _OF_MATMULS:
+            _set_of_matmuls(getattr(options, key), key, owner, value, flow)
+        elif key in (*_OF_OPERATORS, *_OF_TENSORS):
             kind, named = ("tensor", flow.tensors) if key in _OF_TENSORS else ("operator", flow.operators)
             if not owner and len(named) != 1:
                 raise InputError(f"{key} belongs to one {kind}; write NAME.{key}, with a name that explain shows")

@@ -77,6 +77,10 @@ class Schedule(ABC, Generic[P, M, C]):
     def sources(self) -> Mapping[str, str]:
         """The generated code, by file name."""
 
+    def harness(self) -> Mapping[str, str | bytes]:
+        """The files that test it on a machine that we cannot reach."""
+        return {}
+
     @abstractmethod
     def build(self, device: int) -> Kernel: ...
 

@@ -1,5 +1,6 @@
 """A sweep as a tile program, for machines that have no kernel of their own for one."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -32,14 +33,59 @@ def _tiled_axes(sweep: Sweep) -> tuple[int | None, int | None]:
     return max(others, key=merit, default=None), columns
 
 
-class _Builder:
+class ExprWriter(ABC):
+    """Writes settled expressions into a program. Those in `reduced` are there already."""
+
+    def __init__(self, name: str, tensors: Sequence[Tensor], names: Sequence[str], scalars: int) -> None:
+        self.new = Rewriter(TileProgram(name, "", (), tuple(tensors), tuple(names), scalars))
+        self.reduced: dict[Expr, int] = {}
+
+    @abstractmethod
+    def read(self, index: int, lookups: Sequence[int]) -> int: ...
+
+    def loop(self, op: str, extent: int, name: str, is_tiled: bool) -> int:
+        bounds = self.new.integer(0), self.new.integer(extent)
+        return self.new.add(TileNode(op, bounds, number=int(not is_tiled), text=name))
+
+    def access(self, op: str, slot: int, args: Sequence[int], along: Sequence[int], axes: Sequence[int]) -> int:
+        dtype = self.new.old.tensors[slot].dtype
+        held = dtype if dtype in (*FLOATS, DType.bool) else DType.i64
+        return self.new.add(TileNode(op, tuple(args), held, (axes[0], axes[1]), slot, along=tuple(along)))
+
+    def _literal(self, value: float, dtype: DType) -> int:
+        return (
+            self.new.add(TileNode("real", dtype=DType.f32, text=repr(value)))
+            if dtype in FLOATS
+            else self.new.integer(int(value))
+        )
+
+    def _visit(self, node: Expr, args: list[int]) -> int:
+        new, op = self.new, node.op
+        if op in READS:
+            return self.read(node.index, args)
+        if op in ("const", "int"):
+            return self._literal(*((node.value, DType.f32) if op == "const" else (node.index, DType.i64)))
+        if op == "scalar":
+            return new.add(TileNode("scalar", dtype=DType.f32, number=node.index))
+        if NARROWINGS.get(op) in FLOATS:
+            return new.apply("cast", *args, dtype=NARROWINGS[op])
+        operands = [new[arg] for arg in args[op == "select" :]]
+        are_truths = all(each.dtype is DType.bool or (each.op == "int" and each.number in (0, 1)) for each in operands)
+        is_real = op == "to_real" or (op != "to_int" and any(each.dtype in FLOATS for each in operands))
+        is_truth = op in COMPARISONS or (op in ("and", "or", "xor") and are_truths)
+        return new.apply(op, *args, dtype=DType.bool if is_truth else DType.f32 if is_real else DType.i64)
+
+    def value(self, expr: Expr) -> int:
+        return fold(expr, self._visit, dict(self.reduced))
+
+
+class _Builder(ExprWriter):
     def __init__(self, sweep: Sweep, name: str) -> None:
         names = (*(f"in{index}" for index in range(len(sweep.inputs))), "out")
         self.sweep, self.tiled = sweep, _tiled_axes(sweep)
-        self.new = Rewriter(TileProgram(name, "", (), sweep.tensors, names, sweep.scalars))
+        super().__init__(name, sweep.tensors, names, sweep.scalars)
         self.starts: dict[int, int] = {}  # the node that gives the present index along each axis of the sweep
         self.axes = [UNIT, UNIT]
-        self.reduced: dict[Expr, int] = {}
         for axis in range(sweep.kept_rank):
             self._open("parallel", axis)
         row = list(range(sweep.kept_rank, len(sweep.shape)))
@@ -51,8 +97,7 @@ class _Builder:
     def _open(self, op: str, axis: int) -> int:
         side = self.tiled.index(axis) if axis in self.tiled else None
         name = f"axis{axis}" if side is None else ("rows", "columns")[side]
-        bounds = self.new.integer(0), self.new.integer(self.sweep.shape[axis])
-        self.starts[axis] = loop = self.new.add(TileNode(op, bounds, number=int(side is None), text=name))
+        self.starts[axis] = loop = self.loop(op, self.sweep.shape[axis], name, side is not None)
         if side is not None:
             self.axes[side] = loop
         return loop
@@ -69,34 +114,10 @@ class _Builder:
         for side in 0, 1:
             if side in along or any(new[lookup].axes[side] != UNIT for lookup in lookups):
                 axes[side] = self.axes[side]
-        dtype = tensor.dtype if tensor.dtype in (*FLOATS, DType.bool) else DType.i64
-        return new.add(TileNode(op, (*indices, *value), dtype, (axes[0], axes[1]), slot, along=tuple(along)))
+        return self.access(op, slot, (*indices, *value), along, axes)
 
-    def _literal(self, value: float, dtype: DType) -> int:
-        return (
-            self.new.add(TileNode("real", dtype=DType.f32, text=repr(value)))
-            if dtype in FLOATS
-            else self.new.integer(int(value))
-        )
-
-    def _visit(self, node: Expr, args: list[int]) -> int:
-        new, op = self.new, node.op
-        if op in READS:
-            return self._access("load", node.index, args)
-        if op in ("const", "int"):
-            return self._literal(*((node.value, DType.f32) if op == "const" else (node.index, DType.i64)))
-        if op == "scalar":
-            return new.add(TileNode("scalar", dtype=DType.f32, number=node.index))
-        if NARROWINGS.get(op) in FLOATS:
-            return new.apply("cast", *args, dtype=NARROWINGS[op])
-        operands = [new[arg] for arg in args[op == "select" :]]
-        are_truths = all(each.dtype is DType.bool or (each.op == "int" and each.number in (0, 1)) for each in operands)
-        is_real = op == "to_real" or (op != "to_int" and any(each.dtype in FLOATS for each in operands))
-        is_truth = op in COMPARISONS or (op in ("and", "or", "xor") and are_truths)
-        return new.apply(op, *args, dtype=DType.bool if is_truth else DType.f32 if is_real else DType.i64)
-
-    def value(self, expr: Expr) -> int:
-        return fold(expr, self._visit, dict(self.reduced))
+    def read(self, index: int, lookups: Sequence[int]) -> int:
+        return self._access("load", index, lookups)
 
     def _reduction(self, node: Expr, dtype: DType, axes: Sequence[int]) -> int:
         """Over what remains of the row: a loop for each of `axes`, and then the tile's columns if they are of it."""

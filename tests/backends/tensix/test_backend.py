@@ -118,8 +118,6 @@ def test_what_the_machine_lacks_is_refused_by_name():
     a = integers(32, 32)
     with pytest.raises(tw.PlanError, match="not f16"):
         tw.matmul(a.astype(np.float16), a, machine="n150")
-    with pytest.raises(tw.PlanError, match="no kernel for conv"):
-        tw.conv2d(a[None, None], a[None, None], machine="n150")
     with pytest.raises(tw.PlanError, match="exceeds the 7x8 cores"):
         tw.plan("64x64x64", machine="n300", overrides={"grid": "8x8"})
     with pytest.raises(tw.PlanError, match="of a DRAM bank"):

@@ -10,6 +10,7 @@ from ml_dtypes import bfloat16
 
 from tilewright import InputError, PlanError
 from tilewright.backends.tensix.group.program import GroupProgram
+from tilewright.errors import SimulationError
 from tilewright.hardware.catalog import load_machine
 from tilewright.tensix import GroupPlan, L1Map, Operand, plan_group
 
@@ -108,6 +109,18 @@ def test_a_collision_names_a_better_port_and_a_bare_coordinate_is_not_counted():
 def test_what_would_hang_or_corrupt_is_refused(options, reason):
     with pytest.raises(PlanError, match=reason):
         plan(**options)
+
+
+def test_a_split_needs_no_coordinates_and_waits_take_a_limit():
+    counted = plan(members=3, mode="split")
+    assert [member.core for member in counted.members] == [(1, 1), (2, 1), (3, 1)]
+    assert (counted.simulate(np.ones((64, 128)), np.ones((128, 256))).output == 128).all()
+    assert plan(spin_limit=5000).members[1].reader["spin_limit"] == 5000
+    with pytest.raises(SimulationError, match="outlasts its spin limit"):
+        plan(spin_limit=1).simulate()
+    for options in ({"members": 4}, {"spin_limit": 0}, {"spin_limit": 2**32}):
+        with pytest.raises((InputError, PlanError)):
+            plan(**options)
 
 
 def test_malformed_arguments_are_refused():

@@ -10,7 +10,7 @@ from tilewright.backends.ascend.launches import Launch
 from tilewright.backends.ascend.rules import CPP_TYPES, VECTOR_CORES
 from tilewright.backends.ascend.source import kernel_source, parameters
 from tilewright.tile.cpp import expression
-from tilewright.tile.scalars import real
+from tilewright.tile.pipeline.scalars import real
 
 _ARCHITECTURES = {"a2a3": "dav-c220", "a5": "dav-c310"}
 

@@ -21,7 +21,7 @@ from tilewright.errors import InputError, unknown
 from tilewright.hardware.ascend import Ascend
 from tilewright.layout.formats import FRACTAL_ROWS, c0_of
 from tilewright.ops.tensor import ceil_div, round_up
-from tilewright.tile.scalars import real
+from tilewright.tile.pipeline.scalars import real
 from tilewright.tile.values import IntValue
 
 _REALS = (DType.f16, DType.f32)

@@ -7,6 +7,7 @@ from typing import get_args
 
 from tilewright.backends.tensix.device.vector import FUNCTIONS
 from tilewright.backends.tensix.group.team import ADDENDS, Mode, Team
+from tilewright.backends.tensix.language import planner as tile_planner
 from tilewright.backends.tensix.schedule import (
     FORMAT_OF,
     TensixChoices,
@@ -16,12 +17,15 @@ from tilewright.backends.tensix.schedule import (
     tile_counts,
 )
 from tilewright.hardware.tensix import Tensix
+from tilewright.kernels import attention_stages
+from tilewright.ops.conv import Conv
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.op import Op
 from tilewright.ops.tensor import ceil_div
 from tilewright.planning.backend import Planner
 from tilewright.planning.schedule import require
 from tilewright.runtime.simulated import activation_of, plain_copy
+from tilewright.tile.program import TileProgram
 
 CHOICES = TensixChoices
 _MODES: tuple[Mode, ...] = ("cooperative_2d", "cooperative", "cooperative_rows", "split")
@@ -98,5 +102,10 @@ def schedule(problem: Matmul, machine: Tensix, choices: TensixChoices) -> Tensix
     return TensixSchedule(_supported(problem, machine), machine, choices)
 
 
-PLANNERS: dict[type[Op], Planner] = {Matmul: Planner(candidates, schedule)}
+PLANNERS: dict[type[Op], Planner] = {
+    Matmul: Planner(candidates, schedule),
+    TileProgram: tile_planner.PLANNER,
+    Conv: tile_planner.PLANNER,
+    **attention_stages.planners(tile_planner.PLANNER),
+}
 prepack = plain_copy

@@ -15,7 +15,6 @@ from tilewright.backends.tensix.formats import FP32
 from tilewright.backends.tensix.group.blocking import CONTROL, CONTROL_BYTES
 from tilewright.backends.tensix.group.kernels import NOCS, PREFIXES
 from tilewright.backends.tensix.group.program import GroupProgram
-from tilewright.backends.tensix.group.team import SIDES
 from tilewright.errors import DeviceError, InputError
 from tilewright.hardware.catalog import load_machine
 from tilewright.hardware.tensix import Tensix
@@ -35,7 +34,7 @@ def machine_of(device: Any) -> Tensix:
     return replace(machine, grid=(min(grid.y, len(machine.worker_rows)), min(grid.x, len(machine.worker_columns))))
 
 
-def _ascending_corners(arguments: Mapping[str, Any]) -> dict[str, int]:
+def ascending_corners(arguments: Mapping[str, Any]) -> dict[str, int]:
     """Only translated coordinates have their multicast corners swapped on NoC 1."""
     pairs = [(name, name.replace("_start_", "_end_")) for name in arguments if "_start_" in name]
     return {name: at for pair in pairs for name, at in zip(pair, sorted(map(arguments.__getitem__, pair)), strict=True)}
@@ -110,7 +109,7 @@ class TtnnLaunch:
         for member, core in zip(self.program.members, self.cores, strict=True):
             own = {key: self._on_device(key, value) for key, value in getattr(member, name).items()}
             if not self.translates:
-                own |= _ascending_corners(own)
+                own |= ascending_corners(own)
             arguments[core.x][core.y] = argument_words(self.program.routines[name], {**own, **given})
         return ttnn.KernelDescriptor(
             kernel_source=self.program.sources[f"{name}.cpp"],
@@ -137,10 +136,9 @@ class TtnnLaunch:
             math_fidelity=getattr(ttnn.MathFidelity, arithmetic.fidelity),
             fp32_dest_acc_en=arithmetic.sums is FP32,
         )
-        if arithmetic.sums is FP32:  # or sums and addends would lose bits on their way through a source register
-            modes = [ttnn.UnpackToDestMode.Default] * _CIRCULAR_BUFFERS
-            for buffer in self.blocking.buffers:
-                if buffer.format is FP32 and buffer.name not in SIDES:
-                    modes[buffer.number] = ttnn.UnpackToDestMode.UnpackToDestFp32
-            config.unpack_to_dest_mode = modes
+        if exact := self.blocking.exact_buffers:
+            modes = ttnn.UnpackToDestMode
+            config.unpack_to_dest_mode = [
+                modes.UnpackToDestFp32 if n in exact else modes.Default for n in range(_CIRCULAR_BUFFERS)
+            ]
         return config

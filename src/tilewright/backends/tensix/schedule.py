@@ -1,7 +1,7 @@
 """A matmul of any size as one group's plan, from the few choices that define it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import prod
@@ -20,6 +20,7 @@ from tilewright.backends.tensix.group.operands import Operand
 from tilewright.backends.tensix.group.program import GroupProgram
 from tilewright.backends.tensix.group.simulation import check_size
 from tilewright.backends.tensix.group.team import INPUTS, SIDES, Mode, Side, Team, share
+from tilewright.backends.tensix.product_script import script
 from tilewright.dtypes import EPSILON, DType
 from tilewright.hardware.machine import Count
 from tilewright.hardware.tensix import Tensix
@@ -238,6 +239,9 @@ class TensixSchedule(SimulatedSchedule[Matmul, Tensix, TensixChoices]):
 
     def sources(self) -> dict[str, str]:
         return {**self.program.sources, "group.json": self.program.to_json()}
+
+    def harness(self) -> Mapping[str, str | bytes]:
+        return script(self.program, self.tolerance)
 
     def check_simulable(self, with_data: bool) -> None:
         check_size(self.blocking, self.launches if with_data else 1, with_data)

@@ -24,8 +24,10 @@ from tilewright.graph.checks import Bounds, NonZero
 from tilewright.graph.constants import array_of, elements_of, value_of
 from tilewright.graph.program import Target, prepacked
 from tilewright.graph.views import Buffer, Constant, View
+from tilewright.hardware.ascend import Ascend
 from tilewright.hardware.catalog import AnyMachine
 from tilewright.hardware.machine import Cpu, Gpu, Machine
+from tilewright.hardware.tensix import Tensix
 from tilewright.ops.tensor import Tensor
 from tilewright.planning.schedule import Command
 from tilewright.runtime import cache as kernel_cache
@@ -60,6 +62,7 @@ class _SourceRecord(Struct):
     dtype: DType | None
     overrides: dict[str, Any]
     shapes: dict[str, list[tuple[int, int, int]]]
+    simulated: Tensix | Ascend | None = None  # a machine that is present everywhere
 
 
 class _PlansRecord(Struct):
@@ -163,7 +166,13 @@ def _blocks(stages: Stages, declared: Declared | None) -> Iterator[tuple[str, by
     weights = {name: _Weight(view.dtype, view.shape, key_of(view, 0)) for name, view in source.constants.items()}
     extents = declared.extents if declared else {}
     shapes = {name: [(each.start, each.stop, each.step) for each in own] for name, own in extents.items()}
-    asked = machine.kind, stages.dtype, dict(stages.overrides), shapes
+    asked = (
+        machine.kind,
+        stages.dtype,
+        dict(stages.overrides),
+        shapes,
+        machine if isinstance(machine, Tensix | Ascend) else None,
+    )
     yield "source", msgpack.encode(_SourceRecord(source.kind, source.title, source.definition_bytes(), weights, *asked))
     if isinstance(machine, Cpu | Gpu):
         yield "release", _release()
@@ -216,6 +225,8 @@ class SavedModel:
         return self._record.title, self._record.definition, constants
 
     def _machine(self, name: MachineName) -> Machine:
+        if name is None and self._record.simulated:
+            return self._record.simulated
         if name is None and self._record.machine_kind == "cpu":
             name = "cpu"
         return find_machine(name)

@@ -21,7 +21,7 @@ def _nop(read: Read, number: int) -> Operator:
     tensor = read.tensor
     out = MeshTensor(f"{tensor.name}.nop{number}", tensor.view, tensor.shape)
     reads = [Read(tensor, "side", tensor.nbytes)]
-    out.producer = Operator(out.name, "nop", out, reads, {}, lambda arrays: None, carries=read)
+    out.producer = Operator(out.name, "nop", out, reads, {}, None, carries=read)
     return out.producer
 
 

@@ -23,6 +23,7 @@ from tilewright.mesh.placer import Seat
 _SHORT_EPOCH = 32  # operators
 _STRIDE = 4  # longer epochs are tried only from and to every so many operators
 _TARGETS_TRIED = 12
+_PATIENCE = 3  # targets that are no cheaper
 _ROUNDS = 6
 
 
@@ -31,16 +32,24 @@ class _Packing(NamedTuple):
     seats: Sequence[Seat]
 
 
-def _preferred(op: Operator, models: Models) -> list[OpModel]:
-    """The fewest cores first, and of those, the soonest to pass a slice on."""
-    return sorted(models, key=lambda model: (model.cores, model.cycles / fineness(op, model), model.l1_bytes))
+def _preferred(op: Operator, models: Models, streams: bool) -> list[OpModel]:
+    """The fewest cores first, then those that keep their weights as wanted, then the soonest to pass a slice on."""
+    return sorted(
+        models,
+        key=lambda model: (
+            model.cores,
+            model.preloads_weights(op) == streams,
+            model.cycles / fineness(op, model),
+            model.l1_bytes,
+        ),
+    )
 
 
 class _Candidate:
     """Any run of operators of one pattern, as an epoch. It takes no less than `floor` cycles."""
 
     def __init__(
-        self, balancer: Balancer, ops: Sequence[Operator], preferred: Mapping[Operator, list[OpModel]]
+        self, balancer: Balancer, ops: Sequence[Operator], preferred: Sequence[Mapping[Operator, list[OpModel]]]
     ) -> None:
         self._balancer, self._ops, self._preferred = balancer, ops, preferred
         self._targets, wanted = balancer.targets(ops)[:_TARGETS_TRIED], balancer.options.target_cycles
@@ -57,16 +66,18 @@ class _Candidate:
 
     @cached_property
     def _packed(self) -> _Packing:
-        """Tries targets from the tightest up, for as long as they do not pack, or get cheaper."""
-        best = _Packing(inf, ())
+        return min(map(self._packed_by, self._preferred), key=lambda packing: packing.cycles)
+
+    def _packed_by(self, preferred: Mapping[Operator, list[OpModel]]) -> _Packing:
+        """Tries targets from the tightest up, for as long as they could be cheaper, and one has lately been."""
+        best, misses = _Packing(inf, ()), 0
         for target in self._targets:
-            if self._floor(target) >= best.cycles:
+            if self._floor(target) >= best.cycles or misses > _PATIENCE:
                 break
-            within = {op: [model for model in self._preferred[op] if model.cycles <= target] for op in self._ops}
+            within = {op: [model for model in preferred[op] if model.cycles <= target] for op in self._ops}
             if seats := self._balancer.placer.pack(within):
-                if (cycles := self._balancer.estimate(Choice(seats)).cycles) >= best.cycles:
-                    break
-                best = _Packing(cycles, list(seats.values()))
+                packing = _Packing(self._balancer.estimate(Choice(seats)).cycles, list(seats.values()))
+                best, misses = (packing, 0) if packing.cycles < best.cycles else (best, misses + 1)
         return best
 
     @property
@@ -91,7 +102,9 @@ def _lengths(start: int, most: int) -> Iterator[int]:
 def _candidates(balancer: Balancer) -> dict[int, dict[int, _Candidate]]:
     """By the end of the run and its start."""
     known: dict[Hashable, _Candidate] = {}
-    preferred = {op: _preferred(op, models) for op, models in balancer.legal.items()}
+    preferred = [
+        {op: _preferred(op, models, streams) for op, models in balancer.legal.items()} for streams in (False, True)
+    ]
     found: dict[int, dict[int, _Candidate]] = {end + 1: {} for end in range(len(balancer.operators))}
     for start in reversed(range(len(balancer.operators))):
         run = balancer.run_from(start)

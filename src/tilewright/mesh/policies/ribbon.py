@@ -14,7 +14,7 @@ from tilewright.mesh.buda.solver import Chooser, Solver
 from tilewright.mesh.buffering import Choice
 from tilewright.mesh.epoch import Epoch
 from tilewright.mesh.legaliser import Models
-from tilewright.mesh.op_model import PHASES, OpModel
+from tilewright.mesh.op_model import OpModel
 from tilewright.mesh.operators import Operator
 from tilewright.mesh.placer import Seats, taken_by
 
@@ -139,7 +139,7 @@ class _Ribbon:
 
         def useful(op: Operator, model: OpModel) -> float:
             if op.kind == "matmul":
-                return op.tile_products * PHASES * self._balancer.machine.mesh.ideal_phase_cycles
+                return op.tile_products * op.phases * self._balancer.machine.mesh.ideal_phase_cycles
             return model.kernel_cycles * model.cores / _DISCOUNTS[op.kind]
 
         return sum(useful(op, trial.seats[op].model) for op in trial.cycles) / trial.worst

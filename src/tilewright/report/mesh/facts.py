@@ -27,6 +27,7 @@ def facts(mapping: MeshMapping) -> dict[str, Any]:
         "predicted_seconds": mapping.predicted_seconds,
         "machine": mapping.machine.name,
         **{key: getattr(mapping.options, key) for key in ("policy", "dram", "microbatch")},
+        "over_target": [op.name for op in mapping.over_target],
         "epochs": [{"cycles": epoch.cycles, "ops": list(map(_of_op, epoch.ops))} for epoch in mapping.epochs],
         "queues": {tensor.name: _of_queue(queue) for tensor, queue in mapping.queues.items()},
     }

@@ -10,7 +10,7 @@ from tilewright.backends.tensix.formats import TILE
 from tilewright.mesh.epoch import Epoch, PlacedOp
 from tilewright.mesh.l1 import Purpose, usable_l1
 from tilewright.mesh.mapping import MeshMapping
-from tilewright.mesh.op_model import PHASES, OpModel
+from tilewright.mesh.op_model import OpModel
 from tilewright.mesh.simulator.timing import EpochTiming
 from tilewright.planning.assignment import Assignment
 from tilewright.report.drawing import Figure, Span, lanes, legend_of
@@ -41,7 +41,8 @@ def _roofline(mapping: MeshMapping, timings: Sequence[EpochTiming]) -> Figure:
         flops = epoch.microbatch * sum(op.operator.tile_products for op in epoch.ops) * _TILE_FLOPS
         nbytes = sum(use.nbytes for use in uses if use.epoch == number)
         works.append(Work(f"epoch {number}", flops, nbytes, timing.cycles / machine.clock_hz, timing.bottleneck))
-    peak = _TILE_FLOPS / (PHASES * machine.mesh.ideal_phase_cycles) * prod(machine.grid) * machine.clock_hz
+    phases = min((op.phases for op in mapping.flow.operators if op.kind == "matmul"), default=1)
+    peak = _TILE_FLOPS / (phases * machine.mesh.ideal_phase_cycles) * prod(machine.grid) * machine.clock_hz
     caption = "Each epoch's simulated rate in matmuls of whole tiles, against FLOP for each byte to or from DRAM."
     return roofline_of(works, peak, machine.memory_bandwidth, caption)
 

@@ -1,8 +1,9 @@
 """A mapping in words: all of it, or why one operator or tensor is where it is."""
 
 from collections.abc import Iterator, Sequence
+from math import ceil
 
-from tilewright.backends.tensix.formats import TILE
+from tilewright.backends.tensix.formats import FIDELITIES, TILE
 from tilewright.mesh.blocking import MeshBlocking
 from tilewright.mesh.epoch import Epoch, PlacedOp
 from tilewright.mesh.l1 import L1Buffer, usable_l1
@@ -72,6 +73,14 @@ def _home(queue: Queue) -> str:
     return f"{panels} in {'banks' if len(banks) > 1 else 'bank'} {', '.join(map(str, banks))}; {hops}"
 
 
+def _arithmetic(mapping: MeshMapping) -> str:
+    matmuls = [op for op in mapping.flow.operators if op.kind == "matmul"]
+    formats = {read.tensor.format.name for op in matmuls for read in op.reads if read.tensor.format} - {"bf16"}
+    weights = f" with {' and '.join(sorted(formats))} weights" if formats else ""
+    fidelities = sorted({op.phases for op in matmuls}) or [len(FIDELITIES)]
+    return f"in bf16{weights} at {' and '.join(FIDELITIES[phases - 1] for phases in fidelities)}"
+
+
 def explain_mapping(mapping: MeshMapping) -> str:
     machine, options, seconds = mapping.machine, mapping.options, mapping.predicted_seconds
     in_dram = [queue for queue in mapping.queues.values() if not queue.is_on_host]
@@ -80,10 +89,16 @@ def explain_mapping(mapping: MeshMapping) -> str:
     hops = count(sum(queue.total_hops for queue in in_dram), "hop")
     lines = [
         f"mapping of {operators} in {epochs} on {machine.name}",
-        f"policy      {options.policy}, on {by(machine.grid)} cores, in bf16 at HiFi4",
+        f"policy      {options.policy}, on {by(machine.grid)} cores, {_arithmetic(mapping)}",
         f"predicted   {duration(seconds)} for a microbatch of {options.microbatch}{rate}",
         f"DRAM        {options.dram}: {count(len(in_dram), 'queue')}, {hops} in all",
     ]
+    if late := mapping.over_target:
+        least = ceil(min(model.cycles for model in mapping.legal.get(late[0].operator, [late[0].model])))
+        lines.append(
+            f"target      {options.target_cycles:,} cycles is not met by {count(len(late), 'operator')}: "
+            f"{late[0].name} takes {late[0].cycles:,}, and {least:,} on its fastest grid"
+        )
     for number, epoch in enumerate(mapping.epochs):
         bound = max(epoch.limits, key=epoch.limits.__getitem__)
         lines += [

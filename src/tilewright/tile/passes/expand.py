@@ -7,8 +7,9 @@ scalar processor computes them.
 import re
 from collections.abc import Callable, Collection, Sequence
 from functools import partial, reduce
-from math import factorial, log, nan, pi, sqrt
+from math import factorial, inf, log, nan, pi, sqrt
 
+import ml_dtypes
 from msgspec.structs import replace
 
 from tilewright.dtypes import FLOATS, DType
@@ -16,8 +17,8 @@ from tilewright.errors import PlanError
 from tilewright.scalar.expr import Expr, apply, const, fold, tensor
 from tilewright.tile.passes.ranges import IntegerRange, integer_ranges
 from tilewright.tile.passes.rewrite import Rewriter
+from tilewright.tile.passes.scalar_unit import computable, on_scalar_unit
 from tilewright.tile.program import UNIT, TileNode, TileProgram
-from tilewright.tile.scalars import computable, on_scalar_unit
 
 EXACT_INTEGERS = 2**24
 COMPARISONS = ("less", "at_most", "equal")
@@ -84,6 +85,20 @@ def _wrapped(bits: int, lowest: int, x: Expr) -> Expr:
     return x - _floor((x - lowest) / period) * period
 
 
+def _narrowed(dtype: DType, x: Expr) -> Expr:
+    """Veltkamp's split keeps the leading bits, on a value scaled so that it cannot overflow."""
+    if dtype is DType.f32:
+        return x + 0
+    limits = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
+    scale = _select(_less(_abs(x), 1), 1, 2.0**-20)
+    spread = x * scale * (2.0 ** (23 - limits.nmant) + 1)
+    kept = (spread - (spread - x * scale)) / scale
+    if dtype is DType.f16:
+        step = float(limits.smallest_subnormal)
+        kept = _select(_less(_abs(x), float(limits.smallest_normal)), apply("round", x / step) * step, kept)
+    return _select(apply("at_most", _abs(kept), float(limits.max)), kept, x * inf)
+
+
 _RECIPES: dict[str, Callable[..., Expr]] = {
     "sigmoid": lambda x: const(1) / (apply("exp", -x) + 1),
     "exp2": lambda x: apply("exp", x * log(2)),
@@ -116,7 +131,9 @@ def _expansion(new: Rewriter, node: TileNode, primitives: Collection[str], recip
         made = new.apply(step.op, *args, dtype=DType.bool if step.op in COMPARISONS else DType.f32)
         return made if step.op in primitives else _expansion(new, new[made], primitives)
 
-    if node.op not in _RECIPES:
+    if node.op == "cast":
+        recipe = _narrowed(node.dtype, tensor(0))
+    elif node.op not in _RECIPES:
         raise PlanError(f"the vector unit has no way to compute {node.op}, at line {node.line}")
     recipe = recipe or _RECIPES[node.op](*map(tensor, range(len(node.args))))
     if node.op == "remainder":  # by zero
@@ -125,13 +142,19 @@ def _expansion(new: Rewriter, node: TileNode, primitives: Collection[str], recip
     return result if new[result].dtype is node.dtype else new.apply("broadcast", result, dtype=node.dtype)
 
 
-def _thin_product(new: Rewriter, node: TileNode) -> int:
+def _thin_product(new: Rewriter, node: TileNode, primitives: Collection[str]) -> int:
     """One with a side of 1 is a sum of products on the vector unit."""
 
     def transposed(value: int) -> int:
         return new.add(TileNode("transpose", (value,), new[value].dtype, new[value].axes[::-1]))
 
-    a, b = (new.apply("cast", arg, dtype=DType(node.text)) for arg in node.args[:2])
+    def rounded(value: int) -> int:
+        if new[value].dtype is DType(node.text):
+            return value
+        cast = new.apply("cast", value, dtype=DType(node.text))
+        return cast if "cast" in primitives else _expansion(new, new[cast], primitives)
+
+    a, b = map(rounded, node.args[:2])
     if new[a].axes[1] == UNIT:
         result = new.apply("mul", a, b, dtype=DType.f32)
     else:
@@ -188,7 +211,7 @@ def expanded(program: TileProgram, primitives: Collection[str]) -> TileProgram:
         if position in indexing and position not in uniform:
             plain[position] = new.add(replace(node, args=tuple(plain.get(arg, new.moved[arg]) for arg in old.args)))
         if node.op == "dot" and UNIT in (*node.axes, new[node.args[0]].axes[1]):
-            new.moved[position] = _thin_product(new, node)
+            new.moved[position] = _thin_product(new, node, primitives)
         elif position not in uniform and (whole := _before_wrapping(program, old, ranges)) is not None:
             new.moved[position] = new.moved[whole]
         elif position in uniform or not node.is_elementwise or node.op in primitives:

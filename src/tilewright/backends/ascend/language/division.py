@@ -3,8 +3,6 @@
 from functools import cached_property
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from tilewright.backends.ascend.rules import MOST_GAP, VECTOR_CORES
 from tilewright.dtypes import DType
 from tilewright.planning.schedule import require
@@ -13,9 +11,9 @@ from tilewright.tile.passes.expand import COMPARISONS, expanded
 from tilewright.tile.passes.padding import known_extents
 from tilewright.tile.passes.products import Skew, resident_sums, skew_of, without_addends
 from tilewright.tile.passes.ranges import integer_ranges
-from tilewright.tile.passes.rewrite import Rewriter
+from tilewright.tile.passes.scalar_unit import on_scalar_unit
+from tilewright.tile.passes.transfers import by_rows, steps_along
 from tilewright.tile.program import NOWHERE, UNIT, TileNode, TileProgram
-from tilewright.tile.scalars import on_scalar_unit
 
 BINARY = {"add": "ADD", "sub": "SUB", "mul": "MUL", "div": "DIV", "max": "MAX", "min": "MIN"}
 UNARY = {"abs": "TABS", "exp": "TEXP", "log": "TLOG", "sqrt": "TSQRT"}
@@ -31,13 +29,6 @@ class Factor(NamedTuple):
     dtype: DType
 
 
-def steps_along(program: TileProgram, access: TileNode) -> tuple[int, int]:
-    """The elements of its tensor between the tile's rows, and between its columns."""
-    pairs = list(zip(access.along, program.tensors[access.number].strides, strict=True))
-    rows, columns = (sum(stride for along, stride in pairs if along == side) for side in (0, 1))
-    return rows, columns
-
-
 def _is_cube_load(program: TileProgram, factor: Factor) -> bool:
     node, ranges = program[factor.value], integer_ranges(program)
     if node.op != "load" or node.text or program.tensors[node.number].dtype is not factor.dtype:
@@ -51,29 +42,6 @@ def factors_of(dot: TileNode) -> list[Factor]:
     return [Factor(arg, DType(dot.text)) for arg in dot.args[:2]]
 
 
-def _by_rows(program: TileProgram) -> TileProgram:
-    """The vector cores move rows. A slice whose tensor is dense down its columns is moved as its transpose."""
-    new = Rewriter(program)
-    for position, old in enumerate(program.nodes):
-        node, users = new.translated(position), [program[user] for user in program.users[position]]
-        down, across = steps_along(program, old) if old.along else (0, 0)
-        is_box = not old.text and program.uniform.issuperset(old.indices)
-        is_factor = users and all(user.op == "dot" and position not in user.args[2:] for user in users)
-        if not (is_box and down == 1 < across and UNIT not in node.axes) or is_factor:
-            new.copy(position)
-            continue
-        turned = replace(
-            node, axes=node.axes[::-1], along=tuple(side if side == NOWHERE else 1 - side for side in node.along)
-        )
-        if node.op == "load":
-            new.moved[position] = new.add(TileNode("transpose", (new.add(turned),), node.dtype, node.axes))
-        else:
-            value = new[node.args[-1]]
-            flipped = new.add(TileNode("transpose", (node.args[-1],), value.dtype, value.axes[::-1]))
-            new.add(replace(turned, args=(*node.indices, flipped)))
-    return new.finish()
-
-
 def _extents(program: TileProgram) -> TileExtents:
     columns, has_dots = {node.axes[1] for node in program.nodes}, bool(program.find("dot"))
     return known_extents(program, lambda axis: _PRODUCT_MULTIPLE if has_dots else BLOCK if axis in columns else 1)
@@ -85,7 +53,7 @@ class Division:
     def __init__(self, program: TileProgram) -> None:
         for tensor, name in zip(program.tensors, program.names, strict=True):
             require(tensor.dtype is not DType.f64, f"{name} is f64, which Ascend does not have; convert it to f32")
-        program = _by_rows(expanded(program, _PRIMITIVES))
+        program = by_rows(expanded(program, _PRIMITIVES), spares_factors=True)
         self.extents = _extents(program)
         self.program, self.interiors = with_interiors(without_addends(masked(program, self.extents)), self.extents)
         self.dots = self.program.find("dot")

@@ -3,12 +3,13 @@
 from collections.abc import Collection, Mapping
 
 from tilewright.backends.ascend import cube, fifos
-from tilewright.backends.ascend.language.division import Factor, factors_of, steps_along
+from tilewright.backends.ascend.language.division import Factor, factors_of
 from tilewright.backends.ascend.language.side import Side
 from tilewright.backends.ascend.operands import Stage
 from tilewright.backends.ascend.rules import GENERATIONS
 from tilewright.dtypes import DType
 from tilewright.layout.formats import FRACTAL_ROWS
+from tilewright.tile.passes.transfers import steps_along
 from tilewright.tile.program import NOWHERE
 from tilewright.tile.values import Int, equal
 

@@ -5,15 +5,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tilewright.backends.ascend.language import slices
-from tilewright.backends.ascend.language.division import Division, steps_along
+from tilewright.backends.ascend.language.division import Division
 from tilewright.backends.ascend.operands import Argument, Stage
 from tilewright.backends.ascend.program import Program
 from tilewright.backends.ascend.steps import PipeStep
 from tilewright.backends.ascend.tiles import MatrixTile
 from tilewright.dtypes import DType
+from tilewright.tile.passes.transfers import steps_along
 from tilewright.tile.passes.work import visits
+from tilewright.tile.pipeline.scalars import Box, Element, Scalars, all_of
 from tilewright.tile.program import TileNode
-from tilewright.tile.scalars import Box, Element, Scalars, all_of, choose
 from tilewright.tile.values import Call, Int, equal
 
 
@@ -96,15 +97,7 @@ class Side:
         return offset
 
     def fetch(self, load: TileNode, element: Element) -> Int:
-        indices, argument = element.indices, self.arguments[load.number]
-        if not load.text:
-            return slices.fetch(argument, self.offset(load, indices), element.is_inside)
-        byte = self.p.let(
-            "byte",
-            slices.fetch(argument, self.offset(load, [*indices[:-1], indices[-1] // 2]), element.is_inside) + 256,
-        )
-        nibble = choose(indices[-1] % 2, byte // 16, byte) % 16
-        return (nibble + 8) % 16 - 8 if load.text == "int4" else nibble
+        return slices.fetch(self.arguments[load.number], self.offset(load, element.indices), element.is_inside)
 
     def move(self, stage: Stage, access: TileNode, box: Box, row: "Int | None" = None) -> None:
         down, across = steps_along(self.program, access)

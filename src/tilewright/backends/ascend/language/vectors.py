@@ -6,12 +6,13 @@ from contextlib import AbstractContextManager, nullcontext
 from tilewright.backends.ascend import fifos
 from tilewright.backends.ascend.language import slices
 from tilewright.backends.ascend.language.arithmetic import Arithmetic, Operand, Vec
-from tilewright.backends.ascend.language.division import BINARY, UNARY, Factor, factors_of, steps_along
+from tilewright.backends.ascend.language.division import BINARY, UNARY, Factor, factors_of
 from tilewright.backends.ascend.operands import Stage
 from tilewright.dtypes import FLOATS, DType
 from tilewright.tile.passes.expand import COMPARISONS
+from tilewright.tile.passes.transfers import steps_along
+from tilewright.tile.pipeline.scalars import Box, manner_of
 from tilewright.tile.program import NOWHERE, UNIT, TileNode
-from tilewright.tile.scalars import Box, Element, all_of
 from tilewright.tile.values import Int, equal
 
 _MASKED_SHARE = 0.1  # of a loop's iterations, for prices
@@ -306,18 +307,11 @@ class VectorSide(Arithmetic):
 
     def _manner(self, access: TileNode) -> str:
         """Whether it moves as one "box", as "rows", or as "elements"."""
-        program, scalars = self.program, self.scalars
-        down, across = steps_along(program, access)
-        in_rows = all(program[arg].axes[1] == UNIT for arg in access.indices) and not access.text
-        if not (in_rows and (access.axes[1] == UNIT or across == 1) and scalars.starts_inside(access, 1)):
+        manner, (down, across) = manner_of(self.scalars, access), steps_along(self.program, access)
+        if manner == "elements" or (access.axes[1] != UNIT and across != 1):
             return "elements"
-        is_even = scalars.uniform.issuperset(access.indices) and scalars.starts_inside(access, 0)
-        width = 1 if access.axes[1] == UNIT else program.extents(access)[access.along.index(1)]
-        return (
-            "box"
-            if is_even and (access.axes[0] == UNIT or down >= min(width, self.division.extent(access.axes[1])))
-            else "rows"
-        )
+        width = 1 if access.axes[1] == UNIT else self.program.extents(access)[access.along.index(1)]
+        return manner if access.axes[0] == UNIT or down >= min(width, self.division.extent(access.axes[1])) else "rows"
 
     def _stored_as(self, access: TileNode) -> DType:
         return (
@@ -327,11 +321,6 @@ class VectorSide(Arithmetic):
             if access.text
             else self.arguments[access.number].tensor.dtype
         )
-
-    def _element(self, access: TileNode, row: Int, column: Int) -> Element:
-        indices, is_inside = self.scalars.element(access, row, column)
-        counts = [self.scalars.count(axis) for axis in access.axes]
-        return Element(indices, all_of(is_inside, row < counts[0], column < counts[1]))
 
     def _load(self, node: TileNode, target: Vec) -> None:
         (rows, columns), first, dtype = (
@@ -360,7 +349,7 @@ class VectorSide(Arithmetic):
         else:
             with self.counting("row", rows) as row, self.counting("column", columns) as column:
                 place = first + row, 0 if is_column else column
-                value = place[0] if node.op == "iota" else self.fetch(node, self._element(node, *place))
+                value = place[0] if node.op == "iota" else self.scalars.loaded(node, self.scalars.element(node, *place))
                 self.do(slices.set_element(self.machine, staged, row, column, value))
         if is_column and manner != "elements":
             with self.borrowed((rows, columns)) as wide:
@@ -394,6 +383,6 @@ class VectorSide(Arithmetic):
                     self.counting("row", rows) as row,
                     self.counting("column", self.division.extent(node.axes[1])) as column,
                 ):
-                    indices, is_inside = self._element(node, first + row, column)
+                    indices, is_inside = self.scalars.element(node, first + row, column)
                     self.do(slices.pick_element(self.machine, alone, staged, row, column))
                     self.move(alone, node, Box(indices, is_inside, 1))

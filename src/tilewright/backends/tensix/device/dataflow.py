@@ -21,7 +21,8 @@ NocAddress: TypeAlias = tuple[Coordinate, int]
 MulticastAddress: TypeAlias = tuple[Rectangle, int]
 WORD_BYTES = 4
 _SLACK_CYCLES = 200  # how far out of order links may be booked
-_SPIN_CYCLES, _CLEAR_CYCLES = 10, 1000
+SPIN_LIMIT = 2**28  # some seconds
+_SPIN_CYCLES, CLEAR_CYCLES = 10, 1000
 
 
 class Status(IntEnum):
@@ -185,7 +186,7 @@ def flush(mover: Mover) -> None:
     """,
 )
 def clear_padding(mover: Mover, tile: int, rows: int, columns: int, exponent_bytes: int, value_bits: int) -> None:
-    mover.spend(_CLEAR_CYCLES, "clear padding")
+    mover.spend(CLEAR_CYCLES, "clear padding")
     if mover.chip.with_data:
         kept = np.repeat(tilize(np.ones((rows, columns))) > 0, value_bits)
         values = mover.core.l1.read(tile + exponent_bytes, TILE_VALUES * value_bits // 8)

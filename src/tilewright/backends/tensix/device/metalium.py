@@ -35,8 +35,9 @@ def argument_words(routine: Routine, arguments: Mapping[str, Any]) -> list[int]:
 def source(routine: Routine, summary: str, computes: bool = False) -> str:
     numbers, tables = _slots(routine)
     headers = [f"compute/{name}" for name in _COMPUTE_HEADERS] if computes else ["dataflow/dataflow_api"]
+    word = INTEGER if routine.integer == INTEGER else "int32_t"
     prologue = [
-        *(f"const {INTEGER} {name} = get_arg_val<{INTEGER}>({slot});" for slot, name in enumerate(numbers)),
+        *(f"const {routine.integer} {name} = get_arg_val<{word}>({slot});" for slot, name in enumerate(numbers)),
         *(f"const auto* {name} = reinterpret_cast<const {INTEGER}*>(get_arg_addr({len(numbers)}));" for name in tables),
     ]
     sections = [

@@ -97,12 +97,12 @@ class Network:
 
     def carry(self, path: Path, nbytes: int, booked: float, issued: float, bank: int | None = None) -> float:
         """When the last byte is under way. Bookings must come in order of time, so `booked` may precede `issued`."""
-        cycles, links = nbytes / self._link_rate, self.links
-        end = issued + cycles
+        # A packet holds every link on its way until its tail has passed, so a bank slows them to its own rate.
+        cycles = nbytes / (self._link_rate if bank is None else min(self._link_rate, self._bank_rate))
+        end, links = issued + cycles, self.links
         for number in path.links:
             if (free := links[number].book(booked, cycles)) > end:
                 end = free
         if bank is not None:
-            cycles = nbytes / self._bank_rate
-            end = max(end, issued + cycles, self.banks[bank].book(booked, cycles))
+            end = max(end, self.banks[bank].book(booked, nbytes / self._bank_rate))
         return end

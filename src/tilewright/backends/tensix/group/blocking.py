@@ -134,6 +134,12 @@ class GroupBlocking:
             return (self.mt, self.kt) if side == "activation" else (self.kt, self.nt)
         return 1 if self.is_row(side) else self.mt, self.nt
 
+    @property
+    def exact_buffers(self) -> list[int]:
+        """These are unpacked straight to DEST, or sums and addends would lose bits in a source register."""
+        wide = [each.number for each in self.buffers if each.format is FP32 and each.name not in SIDES]
+        return wide if self.arithmetic.sums is FP32 else []
+
     def is_row(self, side: Side) -> bool:
         return side in ADDENDS and self.added[side].is_row
 

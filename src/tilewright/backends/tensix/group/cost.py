@@ -79,9 +79,10 @@ class _Move(NamedTuple):
         # Reads are issued while others are under way, but each write must leave before its page is free.
         alone = issuing + streaming if side == "output" else max(issuing, streaming)
         bank = nbytes * flow.bank / machine.bank_bytes_per_cycle
+        at_bank = max(streaming, nbytes / machine.bank_bytes_per_cycle)  # for so long it holds the links
         return _Move(
             alone,
-            streaming * flow.link,
+            (streaming if blocking.operand(side).place == "l1" else at_bank) * flow.link,
             bank,
             (streaming + flow.multicast_latency) * blocking.team.shares(side),
             flow.latency,

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from tilewright.backends.tensix.device import metalium
+from tilewright.backends.tensix.device.dataflow import SPIN_LIMIT
 from tilewright.backends.tensix.device.noc import Rectangle
 from tilewright.backends.tensix.device.vector import float_bits
 from tilewright.backends.tensix.group import kernels, simulation
@@ -17,8 +18,6 @@ from tilewright.backends.tensix.group.storage import Storage
 from tilewright.backends.tensix.group.team import INPUTS, SIDES, Side
 from tilewright.hardware.tensix import Coordinate
 from tilewright.tile.trace import Trace
-
-SPIN_LIMIT = 2**28  # some seconds
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,8 @@ class Member:
 class GroupProgram:
     """What is printed, simulated and launched."""
 
-    def __init__(self, blocking: GroupBlocking) -> None:
+    def __init__(self, blocking: GroupBlocking, spin_limit: int = SPIN_LIMIT) -> None:
+        self.spin_limit = spin_limit
         self.blocking, self.storage, self.routines = blocking, Storage(blocking), kernels.routines(blocking)
         self.members = tuple(map(self._member, range(len(blocking.team.cores))))
 
@@ -111,7 +111,7 @@ class GroupProgram:
             "row_count": len(rows),
             "column_count": len(columns),
             "control": blocking.control.address,
-            "spin_limit": SPIN_LIMIT,
+            "spin_limit": self.spin_limit,
             "alpha": float_bits(1),
         }
         for side in blocking.sides:

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import reduce
 from itertools import count
 from math import isinf, isnan
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,45 +17,10 @@ from tilewright.dtypes import FLOATS
 from tilewright.errors import PlanError
 from tilewright.ops.tensor import ceil_div
 from tilewright.tile.passes.ranges import integer_ranges
+from tilewright.tile.passes.scalar_unit import ON_INTEGERS, ON_REALS, SYMBOLS, choose, computable, on_scalar_unit
 from tilewright.tile.pipeline.order import TileOrder
 from tilewright.tile.program import LOOPS, NOWHERE, UNIT, TileNode, TileProgram
 from tilewright.tile.values import Call, Instruction, Int, IntValue, apply, maximum, minimum
-
-_DIVISIONS = """
-    // As in Python, but by zero both are zero.
-    static constexpr int64_t modulo(int64_t x, int64_t y) { return y ? (x % y + y) % y : 0; }
-    static constexpr int64_t floor_divide(int64_t x, int64_t y) { return y ? (x - modulo(x, y)) / y : 0; }
-"""
-
-
-def _spelled(spelling: str, meaning: Callable[..., Any], definition: str = "") -> Instruction:
-    return Instruction(spelling, lambda _, *values: meaning(*values), definition)
-
-
-choose = _spelled("(({}) ? ({}) : ({}))", lambda condition, first, second: first if condition else second)
-_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "less": "<", "at_most": "<=", "equal": "==", "min": "min", "max": "max"}
-_ON_INTEGERS = {
-    "and": _spelled("(({}) & ({}))", lambda x, y: x & y),
-    "or": _spelled("(({}) | ({}))", lambda x, y: x | y),
-    "xor": _spelled("(({}) ^ ({}))", lambda x, y: x ^ y),
-    "floor_divide": _spelled("floor_divide({}, {})", lambda x, y: x // y if y else 0, _DIVISIONS),
-    "modulo": _spelled("modulo({}, {})", lambda x, y: x % y if y else 0, _DIVISIONS),
-    "quotient": _spelled(
-        "(({1}) ? ({0}) / ({1}) : 0)", lambda x, y: int(abs(x) // abs(y) * np.sign(x * y)) if y else 0
-    ),
-    "remainder": _spelled("(({1}) ? ({0}) % ({1}) : 0)", lambda x, y: int(np.fmod(x, y)) if y else 0),
-    "abs": _spelled("(({0}) < 0 ? -({0}) : ({0}))", abs),
-    "to_real": _spelled("float({})", np.float32),
-}
-_ON_REALS = {
-    "div": _spelled("(({}) / ({}))", np.divide),
-    "min": _spelled("std::min<float>({}, {})", min),
-    "max": _spelled("std::max<float>({}, {})", max),
-    "abs": _ON_INTEGERS["abs"],
-    "to_int": _spelled("int64_t({})", lambda x: int(x) if np.isfinite(x) else -(2**63)),
-    "floor": _spelled("__builtin_floorf({})", np.floor),
-    "round": _spelled("__builtin_rintf({})", np.rint),
-}
 
 
 def real(value: float) -> Call:
@@ -65,28 +30,6 @@ def real(value: float) -> Call:
     text = '__builtin_nanf("")' if isnan(held) else f"{held!s}f"
     text = f"{'-' if held < 0 else ''}__builtin_inff()" if isinf(held) else text
     return Instruction(lambda: text, lambda _: held)()
-
-
-def computable(program: TileProgram) -> set[int]:
-    """The nodes of which the scalar processor can compute any one element."""
-    found = set()
-    for position, node in enumerate(program.nodes):
-        on_reals = any(program[arg].dtype in FLOATS for arg in node.args)
-        if node.op in ("load", "carry"):
-            is_known = node.dtype not in FLOATS and (node.op == "load" or position in program.uniform)
-        else:
-            leaves = ("int", "size", "real", "scalar", "iota", "select", "broadcast", *LOOPS)
-            is_known = node.op in (*leaves, *_SYMBOLS, *(_ON_REALS if on_reals else _ON_INTEGERS))
-        if is_known:
-            found.add(position)
-    following = {carry: value for carried in program.carried.values() for carry, value in carried.items()}
-    while stray := {at for at in found if not found.issuperset((*program[at].args, following.get(at, at)))}:
-        found -= stray
-    return found
-
-
-def on_scalar_unit(program: TileProgram) -> set[int]:
-    return computable(program) & program.uniform
 
 
 def all_of(*conditions: Int) -> Int:
@@ -178,13 +121,13 @@ class Scalars:
     def _computed(self, position: int, value: Callable[[int], Int], place: tuple[Int, Int]) -> Int:
         node = self.program[position]
         if node.op == "load":
-            return self._fetch(node, self._element(node, value, place))
+            return self.loaded(node, self._element(node, value, place))
         args = [value(arg) for arg in node.args]
         on_reals = any(self.program[arg].dtype in FLOATS for arg in node.args)
         match node.op:
             case "int" | "size":
                 return node.number
-            case "real":
+            case "real" | "parameter":
                 return real(float(node.text))
             case "scalar":
                 return self._given(node.number)
@@ -196,11 +139,11 @@ class Scalars:
                 return choose(*args)
             case "floor_divide" | "modulo" if self.ranges[node.args[0]].low >= 0 < self.ranges[node.args[1]].low:
                 return apply("/" if node.op == "floor_divide" else "%", *args)
-            case op if on_reals and op in _ON_REALS:
-                return _ON_REALS[op](*args)
-            case op if op in _SYMBOLS:
-                return apply(_SYMBOLS[op], *args)
-        return _ON_INTEGERS[node.op](*args)
+            case op if on_reals and op in ON_REALS:
+                return ON_REALS[op](*args)
+            case op if op in SYMBOLS:
+                return apply(SYMBOLS[op], *args)
+        return ON_INTEGERS[node.op](*args)
 
     def _element(self, access: TileNode, value: Callable[[int], Int], place: tuple[Int, Int]) -> Element:
         indices, conditions = [], []
@@ -224,8 +167,18 @@ class Scalars:
         return value
 
     def element(self, access: TileNode, row: Int, column: Int) -> Element:
-        """What a load or a store reaches at one place of its tile."""
-        return self._element(access, self._at((row, column)), (row, column))
+        """What a load or a store reaches at one place of its tile. Past the edge of a loop, nothing is inside."""
+        indices, is_inside = self._element(access, self._at((row, column)), (row, column))
+        rows, columns = map(self.count, access.axes)
+        return Element(indices, all_of(is_inside, row < rows, column < columns))
+
+    def loaded(self, load: TileNode, element: Element) -> Int:
+        if not load.text:
+            return self._fetch(load, element)
+        *outer, last = element.indices
+        byte = self.code.let("byte", self._fetch(load, Element([*outer, last // 2], element.is_inside)) + 256)
+        nibble = choose(last % 2, byte // 16, byte) % 16
+        return (nibble + 8) % 16 - 8 if load.text == "int4" else nibble
 
     def count(self, axis: int) -> Int:
         """Of the present tile's indices, those that its loop covers."""
@@ -306,3 +259,11 @@ def _coordinates(order: TileOrder, tile: Int) -> list[Int]:
         if axis != order.minor:
             major, found[axis] = major // order.counts[axis], major % order.counts[axis]
     return [found[axis] for axis in range(len(order.counts))]
+
+
+def manner_of(scalars: Scalars, access: TileNode) -> Literal["box", "rows", "elements"]:
+    """The largest pieces in which its elements lie on even strides, from a start that is inside the tensor."""
+    in_rows = all(scalars.program[arg].axes[1] == UNIT for arg in access.indices) and not access.text
+    if not (in_rows and scalars.starts_inside(access, 1)):
+        return "elements"
+    return "box" if scalars.uniform.issuperset(access.indices) and scalars.starts_inside(access, 0) else "rows"
