@@ -41,3 +41,10 @@ def test_code_that_needs_a_real_number_fixes_the_size(needs_an_int):
     assert needs_an_int(trace.symbol(0)) == needs_an_int(7)
     admits = admission(trace.end())
     assert [size for size in range(20) if admits([size])] == [7]
+
+
+@pytest.mark.parametrize(("first", "second"), [(2**63 - 1, 5), (5, 2**63 - 1), (-(2**62), -5), (2**63 - 1, 2**62)])
+def test_a_huge_integer_is_told_from_others(first, second):
+    trace = Trace([first])
+    assert (trace.symbol(0) < 2**60) == (first < 2**60)
+    assert not admission(trace.end())([second])

@@ -22,7 +22,8 @@ Atom: TypeAlias = tuple[Any, ...]
 Polynomial: TypeAlias = tuple[tuple[tuple[Atom, ...], int], ...]  # products of atoms, each with its coefficient
 Numbers: TypeAlias = Sequence[int]
 
-_UNREACHABLE = 1 << 48  # no memory holds so many elements, so a bound beyond this needs no guard
+_LARGEST_SYMBOL = 1 << 44
+_UNREACHABLE = 1 << 48  # no memory holds so many elements, so staying below this needs no guard
 
 
 def _polynomial(terms: Iterable[tuple[tuple[Atom, ...], int]]) -> Polynomial:
@@ -164,10 +165,10 @@ class Trace:
         number, example = self.number(position), self.numbers[position]
         if position in self.solved and (solution := compute(self.solved[position], self.symbol, maximum)) == number:
             return solution
-        if position in self.fixed or abs(example) < 2:
+        if position in self.fixed or not 2 <= abs(example) <= _LARGEST_SYMBOL:
             return self.constant(position)
         self._symbols.add(position)
-        self.assume(number, *((2, None) if example > 0 else (None, -2)))
+        self.assume(number, *((2, _LARGEST_SYMBOL) if example > 0 else (-_LARGEST_SYMBOL, -2)))
         return number
 
     def adopt(self, x: Any) -> Any:
@@ -185,8 +186,12 @@ class Trace:
         terms, constant = (x.terms, 0) if x.terms[-1][0] else (x.terms[:-1], x.terms[-1][1])
         factor = math.gcd(*(coefficient for _, coefficient in terms)) * (1 if terms[0][1] > 0 else -1)
         lowest, highest = (lowest, highest) if factor > 0 else (highest, lowest)
-        lowest = None if lowest is None or abs(lowest - constant) > _UNREACHABLE else -((constant - lowest) // factor)
-        highest = None if highest is None or abs(highest - constant) > _UNREACHABLE else (highest - constant) // factor
+        if lowest is not None:
+            is_vacuous = (lowest - constant) * factor < -_UNREACHABLE * abs(factor)
+            lowest = None if is_vacuous else -((constant - lowest) // factor)
+        if highest is not None:
+            is_vacuous = (highest - constant) * factor > _UNREACHABLE * abs(factor)
+            highest = None if is_vacuous else (highest - constant) // factor
         excluded = () if unlike is None or (unlike - constant) % factor else ((unlike - constant) // factor,)
         if excluded or (lowest, highest) != (None, None):
             terms = _scaled(terms, 1, factor)
