@@ -22,7 +22,7 @@ from statistics import geometric_mean, median
 import msgspec
 import numpy as np
 import typer
-from drawn_workloads import drawn_workloads, suite_workloads
+from drawn_workloads import drawn_workloads, suite_workloads, survey_workloads
 
 from tilewright.backends.cuda import backend, nvrtc
 from tilewright.backends.cuda.contractions import PLANNER
@@ -43,14 +43,15 @@ MODELS = {
 NEAR_BEST = 1 / 3  # a candidate's weight falls by e for each such step in the logarithm of its time
 TOSS_UP = 0.012  # predictions this close count as equally likely to be chosen
 MIXING_SECONDS = 0.6e-6  # what that costs any launch on average, and the models leave out
-DOUBLED = ("public", "suite")  # real layers count twice
+DOUBLED = ("public", "suite", "survey")  # real layers count twice
 FORGIVEN = 0.6  # the share of a workload's common error that is ignored
 INERTIA, CHOOSING = 0.03, 6  # the weights of staying near today's constants, and of the time lost by a choice
 
 
 @cache
 def problems():
-    return {name: workload.lower().problem for name, workload in (suite_workloads() | drawn_workloads()).items()}
+    workloads = suite_workloads() | survey_workloads() | drawn_workloads()
+    return {name: workload.lower().problem for name, workload in workloads.items()}
 
 
 def spelt(schedule):
@@ -122,7 +123,7 @@ def fitted(model, costs, rows):
         error = np.log(model.cycles(demands, type(costs)(*np.exp(logs)))[0] + others) - measured
         # An error that a workload's candidates share does not mislead the search, so it counts for less.
         shared = (np.bincount(group, error * weights) / np.bincount(group, weights))[group]
-        chance = np.exp(-(error - shared + lost) / TOSS_UP)
+        chance = np.exp(np.clip(-(error - shared + lost) / TOSS_UP, -300, 300))
         expected_loss = np.bincount(group, chance * lost) / np.bincount(group, chance)
         return np.concatenate(
             [np.sqrt(weights) * (error - FORGIVEN * shared), choosing * expected_loss, INERTIA * (logs - start)]

@@ -4,6 +4,7 @@
     python benchmarks/cpu_products.py small --seed 7                  1 to 100 MFLOP, b either way round, against NumPy
 
 A library's threads spin for a while after its last call, so contenders take turns at several rows at once.
+A shared host is noisy, so the rows are shuffled, and each contender's best round counts.
 """
 
 import random
@@ -20,14 +21,21 @@ from tilewright.bench.drawn import drawn_products
 from tilewright.dtypes import EPSILON, parse_dtype
 from tilewright.ops.tensor import Tensor, round_up
 from tilewright.runtime.samples import normal_memory
-from tilewright.runtime.timing import host_stopwatch
 
 app = typer.Typer()
-ROWS_IN_A_TURN, LEAST_SECONDS = 10, 0.004
+ROWS_IN_A_TURN, LEAST_SECONDS = 30, 0.004
 
 
 def normal_values(dtype, count):
     return normal_memory(Tensor.dense(dtype, [count]), seed=0).view(dtype.numpy)
+
+
+def median_seconds(call):
+    marks = [time.perf_counter()]
+    while marks[-1] - marks[0] < LEAST_SECONDS:
+        call()
+        marks.append(time.perf_counter())
+    return median(np.diff(marks))
 
 
 def race(rows, dtype, rounds):
@@ -37,20 +45,21 @@ def race(rows, dtype, rounds):
         times = {name: ([], []) for name in names[first : first + ROWS_IN_A_TURN]}
         for turn in range(2 * rounds):
             time.sleep(PAUSE_SECONDS)
-            for name, seconds in times.items():
+            for name in random.sample(list(times), len(times)):
                 call = rows[name][turn % 2]
                 check(name, call(), dtype, first_results)
-                seconds[turn % 2].append(host_stopwatch(call, LEAST_SECONDS)())
+                times[name][turn % 2].append(median_seconds(call))
         for name, (ours, theirs) in times.items():
-            ratios[name] = median(theirs) / median(ours)
-            print(f"{name:24} {median(ours) * 1e6:10.1f} µs {ratios[name]:6.2f}×", flush=True)
+            ratios[name] = min(theirs) / min(ours)
+            print(f"{name:24} {min(ours) * 1e6:10.1f} µs {ratios[name]:6.2f}×", flush=True)
     print(f"{len(ratios)} rows: mean {geometric_mean(ratios.values()):.2f}×, lowest {min(ratios.values()):.2f}×")
 
 
 def check(name, result, dtype, first_results):
+    """It calls no BLAS, whose threads would spin through the next rows."""
     sample = np.array(result[::61, ::17].tolist())
     expected = first_results.setdefault(name, sample)
-    assert np.linalg.norm(sample - expected) <= EPSILON[dtype] ** 0.5 * np.linalg.norm(expected), name
+    assert abs(sample - expected).max() <= EPSILON[dtype] ** 0.5 * abs(expected).max(), name
 
 
 @app.command()

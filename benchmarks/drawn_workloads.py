@@ -3,7 +3,7 @@
 import random
 from dataclasses import replace
 
-from survey import layers, products
+from survey import FAMILIES, layers, products
 
 from tilewright.bench.drawn import drawn_products
 from tilewright.bench.tables import workloads_of
@@ -11,7 +11,7 @@ from tilewright.frontends.workload import parse_workload
 from tilewright.hardware.catalog import load_machine
 from tilewright.ops.tensor import Tensor, round_up
 
-FITTED_SEED = 2  # of `tilewright bench drawn`, whose figures must come from another
+FITTED_SEEDS = {2: 165, 7: 100, 8: 50}  # of the suite `drawn`, with their rows. Its figures must come from another
 HARD = "777x3584x18944 200x3584x18944 456x4544x4544 509x2048x512 122x4864x896 932x2304x768 1582x1536x1536"
 
 
@@ -25,6 +25,10 @@ def fused(workload):
 
 def rows(*suites, suffix=""):
     return [parse_workload(text + suffix, load_machine("h100")) for suite in suites for text in workloads_of(suite)]
+
+
+def survey_workloads():
+    return {f"survey {family} {each.name}": each for family, workloads in FAMILIES.items() for each in workloads}
 
 
 def suite_workloads():
@@ -57,7 +61,8 @@ def drawn_workloads(seed=6):
                 found.append((n, c, side, k, taps, stride))
         return found
 
-    public = [parse_workload(text, load_machine("h100")) for text in (*drawn_products(FITTED_SEED, 165), *HARD.split())]
+    texts = [text for seed, count in FITTED_SEEDS.items() for text in drawn_products(seed, count)]
+    public = [parse_workload(text, load_machine("h100")) for text in (*texts, *HARD.split())]
     kinds = {
         "public": [workload for workload in public if workload.lower().problem.flops < 9e11],
         "suite": rows("resnet", "unet"),

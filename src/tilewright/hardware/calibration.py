@@ -29,6 +29,7 @@ class HopperCosts(Record, frozen=True):
     step: float
     instruction: float
     box_row: float  # for TMA to issue it
+    narrow_row: float  # more, for one that is not a whole line of L2
     gathered_row: float
     patch_row: float
     straddling_row: float  # more, for one that lies across two lines of L2
@@ -59,6 +60,7 @@ class HopperCosts(Record, frozen=True):
     sm_per_kib: float  # for one SM to draw from memory
     # One tile's epilogue
     tile: float
+    producer_tile: float  # for the producer to find the next
     slot: float
     column_slot: float  # more, as its warps wait for each other
     staged_per_kib: float
@@ -75,9 +77,11 @@ class HopperCosts(Record, frozen=True):
     donation: float
     donated_per_kib: float
     l2_donated: float
-    # Under the power limit, as ratios to the peak rate's time and to L2's
+    # Under the power limit, as ratios to the times of the tensor cores, shared memory, L2 and memory
     power: float
+    power_shared: float
     power_l2: float
+    power_memory: float
     # How fully limits overlap: the p of a p-norm
     step_overlap: float
     kernel_overlap: float

@@ -79,7 +79,8 @@ class DotSchedule(SwappableSchedule[DotChoices]):
         (batch, _, _, k), (a, b, out) = self.problem.extents, (operand.tensor for operand in self.oriented[:3])
         m, n = out.shape[2:]
         loads = sum(rows * (1 if t.is_contiguous_along(-1) else 3 * self.lanes) for t, rows in ((a, mr), (b, columns)))
-        from_l2 = (mr + columns) * machine.vector_bytes * (min(m, self.choices.mc) * k * 8 > machine.l1.nbytes)
+        rows = min(m, self.choices.mc)  # b's are still in L1 for each later pass of these
+        from_l2 = (mr + columns / max(1, rows / mr)) * machine.vector_bytes * (rows * k * 8 > machine.l1.nbytes)
         step = max(fma_cycles(machine, mr * columns, loads), from_l2 / l2_bytes_per_cycle(machine))
         cycles = ceil_div(k, self.lanes) * step + mr * (25 + instructions(self.problem.epilogue.expr)) + 20
         multiply = batch * ceil_div(m, mr) * ceil_div(n, columns) * cycles / machine.clock_hz

@@ -27,7 +27,7 @@ _TALL = (64, True), (128, True), (128, False)  # block_m and pingpong, for block
 _SPLITS = (2, 3, 4, 6, 8)
 _FOURS = (4, 1), (2, 2), (1, 4)
 _STREAMED_WAVES, _MOST_DONATIONS, _FEWEST_DONATED_STEPS = 4, 3, 8
-_SHALLOW_STEPS = 16
+_SHALLOW_STEPS, _TINY = 16, 16
 _DEEP_STEPS = 64  # with fewer, shards cannot repay their second launch
 _ENOUGH_BYTES = 1536  # of each row, in flight
 
@@ -121,7 +121,10 @@ def _shapes(seen: Gemm, machine: Gpu, swap: bool) -> Iterator[WgmmaChoices]:
         slots = int(row_major and block_n % 16 == 0)
         base = WgmmaChoices(block_m=block_m, block_n=block_n, block_k=block_k, stages=2, slots=slots, swap=swap)
         base = replace(base, column_slots=int(by_columns))
-        yield from _along_k(base, tiles, steps, machine)
+        for cut in _along_k(base, tiles, steps, machine):
+            # Where the choice is free, a wide tile of shards is up to a fifth quicker than a tall one.
+            if cut.shards == 1 or block_n >= min(block_m, n):
+                yield cut
         if _idles(tiles, steps, machine) and block_n > 32:
             continue  # narrower tiles would at least make more blocks
         # Over many waves, multicast was never measured to lose, unless it leaves a block without a partner.
@@ -178,7 +181,9 @@ def _on_patches(seen: Gemm) -> Iterator[WgmmaChoices]:
 
 def candidates(problem: Contraction, machine: Gpu) -> Iterator[WgmmaChoices]:
     plain, dtypes = product(problem), (problem.dtype, problem.out.dtype)
-    _, m, n = plain.output.extents
+    batch, m, n = plain.output.extents
+    if max(m, n) <= _TINY and batch > machine.sms and not plain.gather:
+        return  # the producer takes longer to find such a tile than the portable kernel to multiply it
     may_swap = not plain.gather and (
         m < min(n, 129) or not plain.output.out.is_contiguous_along(-1) or suits_column_slots(product(problem, True))
     )

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tilewright.backends.cuda.hopper.stream_k import LastWave
 from tilewright.backends.cuda.hopper.tiling import HopperTiling
 from tilewright.backends.cuda.instructions import STEP_BYTES
+from tilewright.backends.cuda.operands import LINE_BYTES
 from tilewright.backends.cuda.pricing import (
     GATHER_OPERATIONS,
     KIB,
@@ -45,6 +46,7 @@ class HopperDemand(NamedTuple):
     shared: float
     instructions: int
     box_rows: float
+    narrow_rows: float  # those that are not a whole line of L2
     gathered_rows: int
     patch_rows: int
     straddling_rows: float  # those that lie across two lines of L2
@@ -85,7 +87,8 @@ def demand(schedule: HopperTiling) -> HopperDemand:
     (_, m, n), grid, group = output.extents, schedule.grid, block.group
     waves, steps = schedule.waves, ceil_div(schedule.steps_in_shard, c.split_k)
     taps, atoms = block.a.tile.shape[2] if patches else 1, c.block_m // 64
-    row_bytes = c.block_k * schedule.problem.dtype.itemsize
+    itemsize = schedule.problem.dtype.itemsize
+    row_bytes = c.block_k * itemsize
     instructions = taps * row_bytes // STEP_BYTES
     multiplied_bytes = instructions * atoms * (64 + c.block_n) * STEP_BYTES
     a_rows, b_rows = c.block_m // group.sharing_a, c.block_n // group.sharing_b
@@ -128,6 +131,10 @@ def demand(schedule: HopperTiling) -> HopperDemand:
         shared=(multiplied_bytes + block.ring.stage_bytes / 2) / SHARED_BYTES_PER_CYCLE,
         instructions=instructions * block.warps.atoms,
         box_rows=b_lines + a_lines * (not schedule.product.gather),
+        narrow_rows=sum(
+            lines for lines, tile in ((a_lines, block.a), (b_lines, block.b)) if tile.box[0] * itemsize < LINE_BYTES
+        )
+        * (not patches),
         gathered_rows=min(a_rows, m) * is_gathered,
         patch_rows=a_rows * bool(patches),
         straddling_rows=a_lines * a_straddles + b_lines * b_straddles,
@@ -165,7 +172,7 @@ def cycles(d: HopperDemand, k: HopperCosts) -> tuple[Any, dict[str, Any]]:
     tensor = longest(k.step_overlap, k.tensor_scale * d.tensor, k.shared_scale * d.shared)
     issue = k.step + k.instruction * d.instructions
     tma = k.box_row * d.box_rows + k.gathered_row * d.gathered_rows + k.patch_row * d.patch_rows
-    tma += k.straddling_row * d.straddling_rows
+    tma += k.straddling_row * d.straddling_rows + k.narrow_row * d.narrow_rows
     waits = k.memory_latency * d.cold + k.multicast_latency * d.multicast + k.latency_per_kib * d.stage_kib
     waits += k.wide_latency * d.wide_cluster
     latency = (k.l2_latency + waits) / (d.stages - 1)
@@ -178,20 +185,22 @@ def cycles(d: HopperDemand, k: HopperCosts) -> tuple[Any, dict[str, Any]]:
     reduction = k.reduction * (d.reduced_kib > 0) + k.reduction_per_kib * d.reduced_kib
     epilogue = k.tile + k.slot * d.slots + stores + k.operation * d.operations + reduction
     in_turns = longest(k.step_overlap, mainloop + k.pingpong_leak * epilogue, (mainloop + epilogue) / 2)
-    later_tiles = (d.waves - 1) * (d.pingpong * in_turns + (1 - d.pingpong) * (mainloop + epilogue))
+    consuming = d.pingpong * in_turns + (1 - d.pingpong) * (mainloop + epilogue)
+    later_tiles = (d.waves - 1) * longest(k.step_overlap, consuming, k.producer_tile + d.steps * issue)
 
     l2 = k.l2_a * d.l2_a + k.l2_b * d.l2_b + k.l2_multicast_a * d.l2_multicast_a + k.l2_multicast_b * d.l2_multicast_b
     l2 += k.l2_gathered * d.l2_gathered + k.l2_straddling * d.l2_straddling + k.l2_repeated * d.repeated_read
     l2 *= 1 + k.l2_split * (d.reduced_kib > 0) + k.l2_stream_k * (d.donations > 0)
     reading = d.memory_read * (k.memory_read + k.idle_sms * (1 - d.occupancy) * (1 - d.co_resident))
     reading += k.repeated_read * d.repeated_read + k.read_beside_l2 * l2
-    energy = (d.waves - 1 + d.last_share) * d.steps * d.occupancy * k.power * d.tensor
+    energy = (d.waves - 1 + d.last_share) * d.steps * d.occupancy * (k.power * d.tensor + k.power_shared * d.shared)
+    energy += k.power_l2 * (d.l2_a + d.l2_b + d.l2_multicast_a + d.l2_multicast_b) + k.power_memory * d.memory_read
     overlapping = {
         "SMs": d.last_share * mainloop + later_tiles,
         "L2": l2 + k.l2_write * d.l2_write + k.straddling_write * d.straddling_write,
         "one part of L2": hot_spot(d, k),
         "memory": reading + k.memory_write * d.memory_write,
-        "power": energy + k.power_l2 * l2,
+        "power": energy,
     }
     setup = k.launch + k.cluster_setup * d.clustered + k.late_setup * (1 - d.co_resident)
     setup += k.resident_per_kib * d.resident_kib + k.sharding * d.sharded + k.stage_setup * d.stages
