@@ -34,7 +34,7 @@ def tokens(batch, length):
 
 
 def save(folder, text, weights=None, opset=17, **options):
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}]> model {text}')
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}, "com.microsoft": 1]> model {text}')
     model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in (weights or {}).items())
     path = folder / "model.onnx"
     onnx.save(model, path, **options)

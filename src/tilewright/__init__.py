@@ -8,6 +8,7 @@ from tilewright.api.padding import advise_padding, pad_rows
 from tilewright.api.plan import Plan
 from tilewright.api.planning import plan
 from tilewright.api.prepack import prepack
+from tilewright.api.quantize import quantize
 from tilewright.errors import DeviceError, Error, InputError, PlanError, SimulationError
 
 __all__ = [
@@ -26,4 +27,5 @@ __all__ = [
     "pad_rows",
     "plan",
     "prepack",
+    "quantize",
 ]

@@ -56,6 +56,7 @@ _BY_NAME = {name: dtype for dtype, facts in _FACTS.items() for name in (dtype.va
 # The gap between 1 and the next number.
 EPSILON = {DType.bf16: 2.0**-7, DType.f16: 2.0**-10, DType.f32: 2.0**-23, DType.f64: 2.0**-52}
 FLOATS = tuple(EPSILON)
+BYTES = DType.i8, DType.u8
 
 
 def parse_dtype(value: object, argument: str = "dtype") -> DType:
@@ -68,8 +69,8 @@ def parse_dtype(value: object, argument: str = "dtype") -> DType:
 
 
 def promote(first: DType, second: DType) -> DType:
-    """The narrowest float type that holds both."""
-    if first == second:
+    """The narrowest float type that holds both. Bytes of either signedness are multiplied as they are."""
+    if first == second or (first in BYTES and second in BYTES):
         return first
     return DType.f64 if DType.f64 in (first, second) else DType.f32
 

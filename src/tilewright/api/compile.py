@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilewright.dtypes import FLOATS, DType, parse_dtype
 from tilewright.errors import InputError
+from tilewright.ops.quantized import checked_format
 from tilewright.runtime import container
 from tilewright.runtime.machines import MachineName, find_machine
 
@@ -60,6 +61,7 @@ def compile(
     dtype: Any = None,
     shapes: Mapping[str, Any] | None = None,
     overrides: Mapping[str, Any] | None = None,
+    quantize: str | None = None,
 ) -> "Model":
     """Takes an .onnx, .pt2 or saved file, an ONNX ModelProto or its bytes, or a torch.export program.
 
@@ -67,10 +69,13 @@ def compile(
     in; inputs and outputs keep the types that the model declares. `shapes` gives open sizes, as in {"ids": (8, 128)}.
     With a range among them, as in (8, range(1, 513)), every kernel is built now. A call may bring any others.
     `overrides` fix choices of every matmul and convolution or, on a Tenstorrent machine, of the mapping.
+    `quantize` rounds the products' weights to a format of `tilewright.quantize`.
     """
     for name, value in (("shapes", shapes), ("overrides", overrides)):
         if not isinstance(value, Mapping | None):
             raise InputError(f"{name}={value!r} must be a mapping by name")
+    if quantize is not None:
+        overrides = {**(overrides or {}), "quantize": checked_format(quantize)}
     element = None if dtype is None else parse_dtype(dtype)
     if element not in (None, *FLOATS):
         raise InputError(f"dtype={dtype!r} must be one of {', '.join(FLOATS)}")

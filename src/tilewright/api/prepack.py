@@ -5,7 +5,8 @@ from typing import Any
 
 from tilewright.dtypes import DType
 from tilewright.errors import InputError
-from tilewright.frontends.eager.packed import Packed, Packing
+from tilewright.frontends.eager.packed import Packed, Packing, host_copy, host_matrix, packed_codes
+from tilewright.ops.quantized import adopted
 from tilewright.ops.tensor import Tensor
 from tilewright.runtime.arrays import library_of
 from tilewright.runtime.machines import MachineName, backend_of, check_runs_on, find_machine
@@ -13,12 +14,29 @@ from tilewright.runtime.machines import MachineName, backend_of, check_runs_on, 
 _LINE_BYTES = 64  # a vector load that straddles two cache lines costs twice
 
 
-def prepack(w: Any, *, groups: int = 1, machine: MachineName = None) -> Packed:
+def prepack(
+    w: Any,
+    *,
+    groups: int = 1,
+    machine: MachineName = None,
+    scales: Any = None,
+    zeros: Any = None,
+    bits: int = 8,
+    group: int | None = None,
+) -> Packed:
     """Copies constant weights into the layout that the kernels read fastest.
 
     `w` is a (K, N) matrix, as `matmul` takes for `b`, or the filters of `conv2d` with their `groups`.
     The result stands in for `w` in those calls, and does not see later changes to it.
+
+    With `scales`, the matrix was quantised elsewhere to 8 or 4 `bits`, and means (w − zeros) · scales. Those have a
+    row for each `group` steps of K. Give `group` if the last one is short.
     """
+    if scales is not None:
+        parts = host_matrix("w", w), host_copy("scales", scales), host_copy("zeros", 0 if zeros is None else zeros)
+        return packed_codes(adopted(*parts, bits, group), library_of(type(w)))
+    if zeros is not None or bits != 8 or group is not None:
+        raise InputError("zeros, bits and group describe quantised values; give their scales too, or call quantize")
     library = library_of(type(w))
     w, address, signature = library.inspect(w)
     weights, device = library.describe(signature, "w")

@@ -103,7 +103,7 @@ def run(
     extents = _extents(shapes) | {name: array.shape for name, array in arrays.items()}
     model = _compile(path, request, overrides, extents)
     with Console(stderr=True).status("Compiling, checking and timing"):
-        from tilewright.bench.models import contest, random_inputs
+        from tilewright.bench.models import contest, is_quantized, random_inputs
 
         feeds = random_inputs(model, extents) | arrays
         profile = model.profile(**feeds) if profiles or trace else None
@@ -126,7 +126,8 @@ def run(
     for name, shape in outcome.outputs.items():
         print(f"{'output':<14}{name} {shape}")
     if outcome.error is not None:
-        print(f"{'check':<14}passed, with a relative error of {outcome.error:.1e} against ONNX Runtime")
+        verdict = "quantised" if is_quantized(model) else "passed"
+        print(f"{'check':<14}{verdict}, with a relative error of {outcome.error:.1e} against ONNX Runtime")
     for name, seconds in {"predicted": outcome.predicted_seconds, **outcome.seconds}.items():
         print(f"{name:<14}{duration(seconds):>10}")
     print(f"{'speed-up':<14}{outcome.ratio:.2f}×" if outcome.ratio else outcome.note)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tilewright.dtypes import FLOATS, DType, accumulator
+from tilewright.dtypes import BYTES, FLOATS, DType, accumulator
 from tilewright.errors import InputError
 from tilewright.graph.checks import Check
 from tilewright.graph.constants import constant, folded, value_of
@@ -284,7 +284,8 @@ class Builder:
             return self.matmul(a, b.unsqueeze(1), dtype).select(-1, 0)
         batch, (m, k), n = broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2:], b.shape[-1]
         a, b, dtype = a.broadcast((*batch, m, k)), b.swap().broadcast((*batch, n, k)), dtype or a.dtype
-        if a.dtype not in FLOATS or not (a.size and b.size):
+        is_bytes = a.dtype in BYTES and b.dtype in BYTES and dtype is DType.i32
+        if not (a.dtype in FLOATS or is_bytes) or not (a.size and b.size):
             products = self.map(Expr.__mul__, a.unsqueeze(-2), b.unsqueeze(-3), dtype=dtype)
             return self.reduce("row_sum", products, [-1]).select(-1, 0)
         if not any(b.strides[:-2]):  # one matrix for all, so the batch is only more rows

@@ -127,7 +127,9 @@ def absorb(producer: Producer, consumer: Map) -> Producer | None:
 
 def _as_epilogue(producer: Node, consumer: Map) -> Node | None:
     """Only what the contraction kernels do at full speed: reals, vectors, and one tensor laid out like the output."""
-    if not isinstance(producer, ContractionNode) or not (fused := absorb(producer, consumer)):
+    if not isinstance(producer, ContractionNode) or producer.a.dtype not in FLOATS:
+        return None  # epilogues compute in reals, and a sum of integers must stay exact
+    if not (fused := absorb(producer, consumer)):
         return None
     allowed = FLOATS if producer.a.dtype is DType.f64 else [dtype for dtype in FLOATS if dtype is not DType.f64]
     if any(view.dtype not in allowed for view in (fused.out, *fused.operands)):

@@ -6,20 +6,23 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
+from tilewright.dtypes import FLOATS
 from tilewright.errors import PlanError
 from tilewright.graph.arena import Arena, lifetimes, peak_bytes, place
 from tilewright.graph.nodes import ContractionNode, Foreign, Graph, Map, Node
 from tilewright.graph.padding import Padding, pad_rows
 from tilewright.graph.passes import optimise
+from tilewright.graph.quantization import quantize_weights, stored_codes, with_integer_products_in_f64
 from tilewright.graph.resizing import Resizer
 from tilewright.graph.views import View
 from tilewright.hardware.machine import Machine
 from tilewright.ops.contraction import Contraction
 from tilewright.ops.op import Op
+from tilewright.ops.quantized import checked_format, coded_tensor
 from tilewright.ops.tensor import Tensor
 from tilewright.planning.backend import Backend, planner_of
 from tilewright.planning.buckets import bucket_schedule, fewer_rows
-from tilewright.planning.schedule import AnySchedule
+from tilewright.planning.schedule import AnySchedule, require
 from tilewright.sizes import Numbers, Trace, example
 
 
@@ -61,6 +64,8 @@ def weights_of(node: Node) -> View | None:
     """The constant operand as `prepack` takes it: filters, or one (n, k) matrix."""
     if not isinstance(node, ContractionNode) or not node.b.buffer.constant or node.b.is_open:
         return None
+    if node.b.dtype not in FLOATS:
+        return None
     return node.b if node.windows else node.b.without((0, 1)) if node.b.shape[:2] == (1, 1) else None
 
 
@@ -81,13 +86,22 @@ class GraphLayout:
 
     @staticmethod
     def of(graph: Graph, target: Target, overrides: Mapping[str, object]) -> "GraphLayout":
-        graph, paddings = pad_rows(optimise(graph), target.machine)
+        """The key "quantize" among the `overrides` is for the weights, and all others are for the planner."""
+        graph = optimise(graph if target.machine.kind == "cpu" else with_integer_products_in_f64(graph))
+        overrides = dict(overrides)
+        if (format := overrides.pop("quantize", None)) is not None:
+            require(target.machine.kind == "cpu", f"quantize={format!r} runs only on the CPU; leave it out")
+            graph = quantize_weights(graph, checked_format(format))
+        graph, paddings = pad_rows(graph, target.machine)
         return GraphLayout(graph, target, overrides, paddings, place(lifetimes(graph)))
 
     def _problem(self, node: Map | ContractionNode, trace: Trace) -> Op:
         weights, problem = weights_of(node), Resizer(trace.adopt)(node).problem
         if weights and isinstance(node, ContractionNode) and isinstance(problem, Contraction):
-            packed = prepacked(self.target, weights.tensor, node.groups)
+            if coded := stored_codes(weights, self.target.machine):
+                packed = coded_tensor(coded.coding, weights.shape[0], weights.shape[1], weights.dtype)
+            else:
+                packed = prepacked(self.target, weights.tensor, node.groups)
             return replace(problem, b=packed.with_axes([(1, 0)] * (4 - len(packed.shape)) + packed.axes))
         op: Op = problem
         return op

@@ -10,6 +10,7 @@ from tilewright.graph.builder import Builder
 from tilewright.graph.constants import value_of
 from tilewright.graph.nodes import ContractionNode, Graph, Node, relocated
 from tilewright.graph.operators import along
+from tilewright.graph.quantization import coded_as
 from tilewright.graph.views import View, memory_order
 from tilewright.ops.tensor import MAX_ALIGNMENT
 from tilewright.scalar.expr import ACC, Expr, apply, const, nodes, substitute, tensor
@@ -39,6 +40,8 @@ def _affine_start(node: ContractionNode, vectors: dict[Expr, View]) -> tuple[Exp
 def _fold_scale(node: Node) -> Node:
     if not isinstance(node, ContractionNode) or not node.b.is_constant or node.b.is_open or node.b.dtype is DType.f16:
         return node  # f16 has too little range to take a scale
+    if coded_as(node.b):
+        return node
     vectors = _constant_vectors(node)
     part, scale = _affine_start(node, vectors)
     if not any(term in vectors for term in nodes(scale)):
@@ -89,6 +92,7 @@ def merge_products(graph: Graph) -> Graph:
             isinstance(node, ContractionNode)
             and node.b.is_constant
             and not node.b.is_open
+            and not coded_as(node.b)
             and node.groups == 1
             and len(_constant_vectors(node)) == len(node.operands)
             and node.out.buffer not in fixed

@@ -84,4 +84,4 @@ class Contraction(Record, frozen=True, tag_field="kind", omit_defaults=True):
             raise InputError(f"operands of shapes {shapes} do not fit each other")
 
     def _types(self) -> str:
-        return f"{self.a.dtype}×{self.b.dtype}→{self.out.dtype}"
+        return f"{self.a.dtype}×{self.b.coding.format if self.b.coding else self.b.dtype}→{self.out.dtype}"

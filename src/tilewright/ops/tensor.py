@@ -14,6 +14,7 @@ from tilewright.hardware.machine import Count, Record
 from tilewright.layout import Layout
 from tilewright.layout.core import ceil_div as ceil_div
 from tilewright.layout.core import round_up as round_up
+from tilewright.ops.coding import Coding
 from tilewright.sizes import gcd
 
 _ADDRESS_BITS = 58
@@ -28,6 +29,7 @@ class Tensor(Record, frozen=True, omit_defaults=True):
     """Strides count elements, and may be zero or negative. `alignment` divides the first element's address.
 
     Prepacked weights have a `panel`: that many rows are interleaved, and the strides hold within a panel.
+    Quantised ones also have a `coding`, which alone says where they lie. They take the `dtype` of what they multiply.
     """
 
     dtype: DType
@@ -35,6 +37,7 @@ class Tensor(Record, frozen=True, omit_defaults=True):
     strides: tuple[int, ...]
     alignment: Count = MAX_ALIGNMENT
     panel: int = 0
+    coding: Coding | None = None
 
     def __post_init__(self) -> None:
         if len(self.shape) != len(self.strides) or any(extent < 0 for extent in self.shape):
@@ -62,6 +65,8 @@ class Tensor(Record, frozen=True, omit_defaults=True):
     @property
     def distinct_bytes(self) -> int:
         """The bytes to read, counting a broadcast element once."""
+        if self.coding:
+            return self.coding.nbytes(*self.shape[-2:])
         extents = (extent if stride else min(extent, 1) for extent, stride in self.axes)
         return prod(extents) * self.dtype.itemsize
 

@@ -71,4 +71,6 @@ def planner_of(backend: Backend, op: Op, machine: Machine) -> Planner:
     if type(op) not in backend.PLANNERS:
         runs = " and ".join(kind.__name__.lower() for kind in backend.PLANNERS)
         raise PlanError(f"{machine.name} runs {runs}, but has no kernel for {op}")
+    if machine.kind != "cpu" and any(tensor.coding for tensor in op.tensors):
+        raise PlanError(f"quantised weights run only on the CPU, not on {machine.name}; pass w.dequantize()")
     return backend.PLANNERS[type(op)]

@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from tilewright.graph.nodes import Foreign, Map
+from tilewright.graph.nodes import ContractionNode, Foreign, Graph, Map
 from tilewright.graph.padding import Padding
 from tilewright.graph.program import GraphProgram, Step
+from tilewright.graph.quantization import coded_as, why_not_quantized
 from tilewright.graph.views import View
 from tilewright.report.text import section
 from tilewright.report.units import duration
@@ -69,6 +70,14 @@ def _ports(views: Mapping[str, View]) -> list[str]:
     return [*lines[:_SHOWN_PORTS], f"and {hidden} more"] if hidden > 0 else lines
 
 
+def _unquantized(graph: Graph) -> list[str]:
+    """In a model that has any quantised weights."""
+    layers = [node for node in graph.nodes if isinstance(node, ContractionNode) and node.b.buffer.constant]
+    plain = [node for node in layers if not coded_as(node.b)]
+    reasons = [f"{node.name}: {why_not_quantized(node) or 'the model gives them so'}" for node in plain]
+    return reasons if len(plain) < len(layers) else []
+
+
 def explain_program(program: GraphProgram) -> str:
     graph, arena = program.graph, program.arena
     foreign = Counter(node.operator for node in graph.nodes if isinstance(node, Foreign))
@@ -80,6 +89,7 @@ def explain_program(program: GraphProgram) -> str:
         *section("Outputs", _ports(graph.outputs)),
         *section("Steps", _step_lines(program)),
         *section("Padded tensors, written in place by their producers", padding_lines(program.paddings)),
+        *section("Weights left as they are", _unquantized(graph)),
         *section("Left to PyTorch", (f"{count} × {operator}" for operator, count in foreign.items())),
     ]
     return "\n".join(lines)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tilewright.graph.checks import Check
 from tilewright.graph.nodes import ContractionNode, Foreign, Map
 from tilewright.graph.program import GraphLayout, weights_of
+from tilewright.graph.quantization import coded_as
 from tilewright.graph.views import Buffer, View
 from tilewright.runtime.variants import Variant
 from tilewright.sizes import Numbers, Trace
@@ -61,7 +62,9 @@ def results_of(layout: GraphLayout) -> list[Buffer]:
 def _kind(node: Map | ContractionNode) -> tuple[object, ...]:
     """Equal for nodes that are the same op."""
     _, *fields = vars(node.remapped(lambda view: view.tensor)).values()  # type: ignore[arg-type, return-value]
-    return *fields, weights_of(node) is None
+    weights = weights_of(node)
+    coded = weights and coded_as(weights)
+    return *fields, weights is None, coded and coded.coding
 
 
 class Lowering:

@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from tilewright.backends.cpu.ir import F64, I64, POINTER, Function, Number, Type, Value, new_module
 from tilewright.backends.cpu.memory import Pointer
 from tilewright.dtypes import DType
+from tilewright.ops.coding import Coding
 from tilewright.ops.tensor import Tensor
 
 TASK_SYMBOL = "task"
@@ -18,6 +21,7 @@ class Form:
     dtype: DType
     strides: tuple[int | None, ...]
     panel: int = 0
+    coding: Coding | None = None  # but for the length of its groups
 
     @staticmethod
     def of(tensor: Tensor) -> "Form":
@@ -26,7 +30,8 @@ class Form:
         if tensor.is_contiguous_along(-1):
             columns = 1
         rows = 1 if rows == 1 and columns != 1 else None
-        return Form(tensor.dtype, (*[None] * len(batch), rows, columns), tensor.panel)
+        coding = tensor.coding and replace(tensor.coding, group=1)
+        return Form(tensor.dtype, (*[None] * len(batch), rows, columns), tensor.panel, coding)
 
 
 @dataclass(frozen=True)

@@ -19,15 +19,19 @@ from tilewright.backends.cpu.choices import (
     DotChoices,
     GemmChoices,
     ImplicitGemmChoices,
+    IntegerChoices,
     MatmulChoices,
     PlanarChoices,
+    StreamingChoices,
     WinogradChoices,
 )
+from tilewright.backends.cpu.integer import row_words
 from tilewright.backends.cpu.pool import SCRATCH_BYTES
 from tilewright.backends.cpu.prepack import panel_widths
 from tilewright.backends.cpu.schedule import factor_dtype, lanes_of
 from tilewright.dtypes import accumulator
 from tilewright.hardware.machine import Cpu
+from tilewright.ops.coding import PANEL
 from tilewright.ops.contraction import Contraction
 from tilewright.ops.conv import Conv
 from tilewright.ops.matmul import Matmul
@@ -117,7 +121,28 @@ def _amx_blocks(
             yield mr, nr, _even_block(m, max(most_rows, mr), mr, down), nc, kc, threads
 
 
+def _streaming(problem: Matmul, machine: Cpu) -> Iterator[StreamingChoices]:
+    (batch, m, n, k), lanes = problem.extents, lanes_of(machine, problem.dtype)
+    for vectors, (threads, down, across) in product((4, 2), _teams(machine, _LOAD_BOUND * problem.flops, batch)):
+        mr = _even_block(m, (machine.vector_registers - 3) // (vectors + 2), 1)
+        nc = _even_block(n, _TASK_FLOPS // 16 // max(m * k, 1), PANEL, down * across)
+        if m < 4 * lanes:
+            yield StreamingChoices(mr, vectors * lanes, max(m, 1), nc, threads)
+
+
+def for_integers(problem: Matmul, machine: Cpu) -> Iterator[IntegerChoices]:
+    (batch, m, n, k), lanes = problem.extents, lanes_of(machine, problem.dtype)
+    room = machine.l2.nbytes // 2 // (4 * row_words(k, lanes))
+    for nr, (threads, down, across) in product(
+        panel_widths(machine, problem.dtype), _teams(machine, problem.flops, batch)
+    ):
+        mr, nc = _even_block(m, 6, 1), _even_block(n, room, nr, across)
+        yield IntegerChoices(mr, nr, _even_block(m, _TASK_FLOPS // (nc * max(k, 1)), mr, down), nc, threads)
+
+
 def for_matmul(problem: Matmul, machine: Cpu) -> Iterator[CpuChoices]:
+    if problem.b.coding:
+        yield from _streaming(problem, machine)
     yield from _for_whole_depth(problem, machine)
     batch, m, n, k = problem.extents
     if suits_amx(problem, machine):

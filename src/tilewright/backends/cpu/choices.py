@@ -37,6 +37,25 @@ class DotChoices(Choices, frozen=True):
     split_k: Count = 1
 
 
+class StreamingChoices(Choices, frozen=True):
+    """The dot kernel's counterpart for quantised weights."""
+
+    SELECTED_BY: ClassVar = {"dot": True}
+    mr: Count
+    nr: Count
+    mc: Count
+    nc: Count
+    threads: Count
+
+
+class IntegerChoices(Choices, frozen=True):
+    mr: Count
+    nr: Count
+    mc: Count
+    nc: Count
+    threads: Count
+
+
 class ImplicitGemmChoices(GemmChoices, frozen=True):
     SELECTED_BY: ClassVar = {"winograd": False}
 
@@ -64,4 +83,4 @@ class DepthwiseChoices(Choices, frozen=True):
     threads: Count
 
 
-CpuChoices: TypeAlias = GemmChoices | DotChoices | PlanarChoices | DepthwiseChoices
+CpuChoices: TypeAlias = GemmChoices | DotChoices | StreamingChoices | IntegerChoices | PlanarChoices | DepthwiseChoices

@@ -19,17 +19,21 @@ from tilewright.backends.cpu.choices import (
     DotChoices,
     GemmChoices,
     ImplicitGemmChoices,
+    IntegerChoices,
     MatmulChoices,
     PlanarChoices,
+    StreamingChoices,
     WinogradChoices,
 )
 from tilewright.backends.cpu.depthwise import DepthwiseSchedule
 from tilewright.backends.cpu.dot import DotSchedule
+from tilewright.backends.cpu.integer import IntegerSchedule
 from tilewright.backends.cpu.planar import PlanarSchedule, suits_planar
 from tilewright.backends.cpu.prepack import has_narrow_groups, packed_filters
+from tilewright.backends.cpu.quantized.schedule import ExpandingSchedule, StreamingSchedule
 from tilewright.backends.cpu.schedule import CpuSchedule, Restated, lanes_of
 from tilewright.backends.cpu.split import SplitSchedule
-from tilewright.dtypes import FLOATS
+from tilewright.dtypes import BYTES, FLOATS
 from tilewright.hardware.machine import Count, Cpu
 from tilewright.ops.contraction import Contraction
 from tilewright.ops.conv import Conv
@@ -43,6 +47,8 @@ _SCHEDULES: dict[type[CpuChoices], Any] = {
     AmxMatmulChoices: AmxMatmulSchedule,
     AmxConvChoices: AmxConvSchedule,
     DotChoices: DotSchedule,
+    IntegerChoices: IntegerSchedule,
+    StreamingChoices: StreamingSchedule,
     ImplicitGemmChoices: ConvSchedule,
     WinogradChoices: WinogradSchedule,
     PlanarChoices: PlanarSchedule,
@@ -86,16 +92,19 @@ def _simplified(problem: Matmul | Conv, machine: Cpu) -> Matmul | Conv:
 def _candidates(problem: Matmul | Conv, machine: Cpu) -> Iterator[CpuChoices]:
     problem = _simplified(problem, machine)
     if isinstance(problem, Matmul):
-        return choose.for_matmul(problem, machine)
+        return (choose.for_integers if problem.a.dtype in BYTES else choose.for_matmul)(problem, machine)
     is_narrow = has_narrow_groups(problem.b, problem.groups, machine)
     usual = (choose.for_depthwise if is_narrow else choose.for_conv)(problem, machine)
     return chain(usual, choose.for_planar(problem, machine) if suits_planar(problem) else ())
 
 
 def _schedule(problem: Matmul | Conv, machine: Cpu, choices: CpuChoices) -> CpuSchedule[Contraction, CpuChoices]:
-    require_floats(*problem.tensors)
+    if not isinstance(choices, IntegerChoices):
+        require_floats(*problem.tensors)
     require(problem.precision is None, f"precision={problem.precision!r} means nothing on a CPU; leave it out")
     simple, family = _simplified(problem, machine), _SCHEDULES[type(choices)]
+    if problem.b.coding and isinstance(choices, MatmulChoices):
+        family = ExpandingSchedule
     if isinstance(choices, MatmulChoices | DotChoices) and choices.split_k > 1:
         family = partial(SplitSchedule, unsplit=family)
     schedule: CpuSchedule[Contraction, CpuChoices] = family(simple, machine, choices)
@@ -120,7 +129,8 @@ class _CpuSpelling(Spelling):
     def settings(self, op: Matmul | Conv, machine: Cpu, choices: CpuChoices) -> CpuSettings:
         # Sizes that this family lacks are those that another would start from, if an override selects it.
         lanes = lanes_of(machine, op.dtype)
-        depth = op.extents[3] // choices.split_k if isinstance(choices, DotChoices) else op.b.shape[1]
+        is_whole = isinstance(choices, DotChoices | StreamingChoices | IntegerChoices)
+        depth = op.extents[3] // getattr(choices, "split_k", 1) if is_whole else op.b.shape[1]
         kc = lanes if isinstance(choices, PlanarChoices) else max(depth, 1)
         spelt: dict[str, Any] = {"nr": lanes, "nc": max(op.out.shape[1], 1), "kc": kc, **choices.SELECTED_BY}
         return CpuSettings(**spelt | asdict(choices))
@@ -128,6 +138,10 @@ class _CpuSpelling(Spelling):
     def choices(self, op: Matmul | Conv, machine: Cpu, settings: CpuSettings) -> CpuChoices:
         op = _simplified(op, machine)
         if isinstance(op, Matmul):
+            if op.a.dtype in BYTES:
+                return IntegerChoices.taken_from(settings)
+            if op.b.coding and settings.dot:
+                return StreamingChoices.taken_from(settings)
             if op.b.panel:
                 settings = replace(settings, dot=False, swap=False, split_k=1)
             elif op.extents[0] != 1:
@@ -157,7 +171,7 @@ def _rows(problem: Matmul | Conv, choices: CpuChoices) -> int:
 def _stretched(schedule: CpuSchedule[Matmul | Conv, CpuChoices], problem: Matmul | Conv) -> CpuChoices:
     """As many blocks of rows as before, so that the threads still get equal shares."""
     c, machine = schedule.choices, schedule.machine
-    if not isinstance(c, GemmChoices | DotChoices):
+    if not isinstance(c, GemmChoices | DotChoices | StreamingChoices | IntegerChoices):
         return c
     before, after = (_rows(_simplified(each, machine), c) for each in (schedule.problem, problem))
     return replace(c, mc=round_up(ceil_div(after, ceil_div(before, c.mc)), c.mr)) if before else c

@@ -34,7 +34,7 @@ def lanes_of(machine: Cpu, dtype: DType) -> int:
 def factor_dtype(problem: Contraction, machine: Cpu) -> DType:
     """The type in which the blocked kernel reads its operands: bf16 if it can multiply that in pairs."""
     is_paired = machine.bf16_pairs and machine.vector_bytes == 64 and problem.a.dtype is problem.b.dtype is DType.bf16
-    return DType.bf16 if is_paired else accumulator(problem.dtype)
+    return DType.bf16 if is_paired and not problem.b.coding else accumulator(problem.dtype)
 
 
 def core_bandwidth(machine: Cpu, footprint: int, threads: int) -> float:
@@ -50,7 +50,7 @@ def l2_bytes_per_cycle(machine: Cpu) -> float:
     return machine.l2.line_bytes * 0.4
 
 
-def fma_cycles(machine: Cpu, sums: int, loads: int) -> float:
+def fma_cycles(machine: Cpu, sums: float, loads: int) -> float:
     """One step of an inner loop waits for its FMAs, for their latency, or for its loads from L1."""
     return max(max(sums, loads) * machine.vector_bytes / machine.fma_bytes_per_cycle, FMA_LATENCY)
 

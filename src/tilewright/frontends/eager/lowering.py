@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import mul
 
-from tilewright.dtypes import FLOATS, DType, parse_dtype, promote
+from tilewright.dtypes import BYTES, FLOATS, DType, parse_dtype, promote
 from tilewright.errors import InputError
 from tilewright.ops.op import Op
 from tilewright.ops.tensor import Axis, Tensor
@@ -46,7 +46,7 @@ def result_tensor(
     order: Sequence[int] = (),
 ) -> Tensor:
     """`out`, checked, or else a new tensor whose axes lie in `order`."""
-    if a.dtype != b.dtype and not (a.dtype in FLOATS and b.dtype in FLOATS):
+    if a.dtype != b.dtype and not any(a.dtype in kind and b.dtype in kind for kind in (FLOATS, BYTES)):
         raise InputError(f"operands of {a.dtype} and {b.dtype} do not mix; convert both to a float type")
     dtype = None if out_dtype is None else parse_dtype(out_dtype, "out_dtype")
     if out is None:

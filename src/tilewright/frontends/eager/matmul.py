@@ -7,6 +7,7 @@ from numbers import Real
 
 from msgspec.structs import replace
 
+from tilewright.dtypes import FLOATS
 from tilewright.errors import InputError
 from tilewright.frontends.eager.call import EagerCall
 from tilewright.frontends.eager.lowering import Lowered, addend, result_tensor
@@ -47,6 +48,8 @@ def lower_matmul(
 ) -> Lowered:
     if not (a.shape and b.shape):
         raise InputError(f"a has shape {a.shape} and b {b.shape}; each needs at least one axis")
+    if b.coding:
+        b = replace(b, dtype=a.dtype if a.dtype in FLOATS else b.dtype)
     # A vector is a matrix of one row or column, which the result then lacks.
     *a_batch, rows, depth = a.axes if len(a.shape) > 1 else [(1, a.shape[0]), *a.axes]
     *b_batch, b_depth, columns = b.axes if len(b.shape) > 1 else [*b.axes, (1, b.shape[0])]

@@ -3,9 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.dtypes import FLOATS
 from tilewright.errors import InputError
+from tilewright.ops.quantized import Codes
 from tilewright.ops.tensor import Tensor
-from tilewright.runtime.arrays import Device, Signature, library_of
+from tilewright.runtime.arrays import HOST, Device, Library, Signature, aligned_bytes, array_at, library_of
 
 
 @dataclass(frozen=True)
@@ -39,3 +44,46 @@ class Packed:
 
     def inspect(self) -> tuple[Any, int, Signature]:
         return self, library_of(type(self.storage)).address(self.storage) + self.offset, (self.packing,)
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized(Packed):
+    """What `quantize` returns, as does `prepack` when it is given scales."""
+
+    library: Library = field(repr=False)
+
+    def dequantize(self) -> Any:
+        """The (K, N) fp32 matrix that it stands for, as an array of the kind that it was made from."""
+        dense = Tensor.dense(self.packing.tensor.dtype, self.shape)
+        result = self.library.allocator(dense, HOST)()
+        if dense.size:
+            array_at(self.library.address(result), dense)[:] = Codes.unpacked(
+                self.storage, self.packing.tensor
+            ).values()
+        return result
+
+
+def packed_codes(codes: Codes, library: Library) -> Quantized:
+    storage = aligned_bytes(codes.coding.nbytes(*codes.codes.shape[::-1]))
+    codes.pack(storage)
+    return Quantized(Packing(codes.tensor, HOST), storage, 0, library)
+
+
+def host_copy(name: str, array: Any) -> NDArray[Any]:
+    """Of a number, or of an array of any library on the host. 16-bit floats are widened."""
+    if isinstance(array, int | float | np.generic):
+        return np.asarray(array)
+    library = library_of(type(array))
+    array, address, signature = library.inspect(array)
+    tensor, device = library.describe(signature, name)
+    if device != HOST:
+        raise InputError(f"{name} is on {device}, but quantised weights run only on the CPU; move it there")
+    values = array_at(address, tensor) if tensor.size else np.empty(tensor.shape, tensor.dtype.numpy)
+    return values.astype("f4" if tensor.dtype in FLOATS and tensor.dtype.itemsize == 2 else values.dtype)
+
+
+def host_matrix(name: str, array: Any) -> NDArray[Any]:
+    matrix = host_copy(name, array)
+    if matrix.ndim != 2:
+        raise InputError(f"{name} has shape {matrix.shape}; only a (K, N) matrix can be quantised")
+    return matrix

@@ -9,7 +9,7 @@ import torch
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 
-from tilewright.errors import unknown
+from tilewright.errors import InputError, unknown
 from tilewright.frontends.pytorch.aten.table import DECOMPOSED
 from tilewright.frontends.pytorch.attention import defer_masks
 from tilewright.frontends.pytorch.compiled import Compiled, graph_device
@@ -17,8 +17,10 @@ from tilewright.frontends.pytorch.frozen import forget_weights
 from tilewright.frontends.pytorch.importer import UPDATED_ALIASES, import_graph
 from tilewright.frontends.pytorch.traced import is_ours, known
 from tilewright.graph.nodes import Graph
+from tilewright.ops.quantized import checked_format
 from tilewright.runtime.arrays import Device, library_of
 
+_OPTIONS = "freeze", "quantize"
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
@@ -77,12 +79,15 @@ def backend(
 ) -> Any:
     if mode not in (None, *_MODES):
         raise unknown("mode", mode, _MODES)
-    for key in (options or {}).keys() - {"freeze"}:
-        raise unknown("option", key, ["freeze"])
+    for key in (options or {}).keys() - set(_OPTIONS):
+        raise unknown("option", key, _OPTIONS)
     freezes, may_capture = bool((options or {}).get("freeze")), "no-cudagraphs" not in (mode or "")
+    overrides = {"quantize": checked_format(format)} if (format := (options or {}).get("quantize")) else {}
+    if overrides and not freezes:
+        raise InputError(f"quantize={format!r} rounds the weights once, so it needs the option freeze=True too")
 
     def compile_graph(is_inference: bool, graph: Any, _: Sequence[Any]) -> Compiled:
-        return Compiled(graph, _weights() if freezes and is_inference else (), is_inference, may_capture)
+        return Compiled(graph, _weights() if freezes and is_inference else (), is_inference, may_capture, overrides)
 
     return _trace(module, example_inputs, partial(compile_graph, False), partial(compile_graph, True))
 

@@ -1,6 +1,6 @@
 """One traced graph as something to call. It is planned once for each region of sizes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 from itertools import accumulate, chain
 from operator import or_
@@ -47,10 +47,12 @@ class _Result(NamedTuple):
 class _Planned:
     """For a region of sizes."""
 
-    def __init__(self, imported: Imported, memory: TorchMemory, may_capture: bool) -> None:
+    def __init__(
+        self, imported: Imported, memory: TorchMemory, may_capture: bool, overrides: Mapping[str, object]
+    ) -> None:
         graph, results, self.opaque = imported
         machine = find_machine(None, memory.device if memory.device.kind in ("cpu", "cuda") else HOST)
-        layout = GraphLayout.of(graph, Target(machine, backend_of(machine)), {})
+        layout = GraphLayout.of(graph, Target(machine, backend_of(machine)), overrides)
         self.lowering, self.memory, nodes = Lowering(layout), memory, layout.graph.nodes
         log(CHOICES, f"a model of {len(nodes)} steps on {machine.name}")
         self.executable: Executable | None = None
@@ -133,8 +135,10 @@ def _made(result: _Result, arguments: Sequence[Any], owners: Sequence[Any]) -> A
 class Compiled:
     """`frozen` are the positions of the arguments that are parameters and buffers to fold."""
 
-    def __init__(self, module: Any, frozen: Sequence[int], is_inference: bool, may_capture: bool) -> None:
-        self.module, self.may_capture = module, may_capture and is_inference
+    def __init__(
+        self, module: Any, frozen: Sequence[int], is_inference: bool, may_capture: bool, overrides: Mapping[str, object]
+    ) -> None:
+        self.module, self.may_capture, self.overrides = module, may_capture and is_inference, overrides
         self._boxed_call = True  # AOTAutograd then passes one list
         self.memory = TorchMemory(graph_device(module))
         traced = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
@@ -162,7 +166,7 @@ class Compiled:
             imported = import_graph(
                 self.module, arguments, weights.constants, self.memory.native, Symbols(trace, firsts)
             )
-            return _Planned(imported, self.memory, self.may_capture)
+            return _Planned(imported, self.memory, self.may_capture, self.overrides)
 
         numbers = tuple(chain.from_iterable(parts.values()))
         return _Sized(regions.get(numbers, plan), numbers)

@@ -24,7 +24,8 @@ from tilewright.tile.parts import Tile
 
 
 def suits_amx(problem: Contraction, machine: Cpu) -> bool:
-    return machine.amx and machine.vector_bytes == 64 and problem.a.dtype is problem.b.dtype is DType.bf16
+    is_bf16 = problem.a.dtype is problem.b.dtype is DType.bf16 and not problem.b.coding
+    return machine.amx and machine.vector_bytes == 64 and is_bf16
 
 
 @dataclass(frozen=True)

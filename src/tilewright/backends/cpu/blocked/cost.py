@@ -68,7 +68,8 @@ def limits(
     packing = streaming = 0.0
     operands = (a, size.m * size.k, across, code.pack_a, -1), (b, size.n * depth, down, code.pack_b, -2)
     for form, matrix, readings, is_packed, along in operands:
-        nbytes, elements = matrix * form.dtype.itemsize, batch * matrix * readings
+        nbytes = problem.b.distinct_bytes if form.coding else matrix * form.dtype.itemsize
+        elements = batch * matrix * readings
         fetch = batch * nbytes * (1 / bandwidth + (readings - 1) / core_bandwidth(machine, nbytes, threads))
         if is_packed:
             dense = [stride == 1 for stride in form.strides[-2:]]

@@ -1,0 +1,159 @@
+"""The operators of models that are already quantised."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.dtypes import BYTES, DType
+from tilewright.frontends.onnx.context import Context, operator
+from tilewright.frontends.onnx.source import Unsupported, dtype_of
+from tilewright.graph.builder import Builder
+from tilewright.graph.constants import value_of
+from tilewright.graph.operators import along
+from tilewright.graph.quantization import coded_matrix
+from tilewright.graph.views import View
+from tilewright.ops.coding import Coding
+from tilewright.ops.quantized import Codes, adopted, checked_format
+from tilewright.ops.tensor import Tensor, ceil_div
+from tilewright.scalar.expr import Expr, apply
+from tilewright.scalar.functions import clamp, equal, select
+
+
+def _unpacked(packed: View, rows: int, bits: int) -> NDArray[Any]:
+    """Each row of bytes as a column of values."""
+    values = value_of(packed).reshape(rows, -1)
+    return (np.stack([values & 15, values >> 4], 2).reshape(rows, -1) if bits == 4 else values).T
+
+
+@operator("com.microsoft.MatMulNBits")
+def _matmul_nbits(
+    c: Context,
+    a: View,
+    b: View,
+    scales: View,
+    zeros: View | None = None,
+    g_idx: View | None = None,
+    bias: View | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> View:
+    """Activations stay floats, which is at least as accurate as any `accuracy_level` asks."""
+    parts = [view for view in (b, scales, zeros) if view]
+    if g_idx or bits not in (4, 8) or not all(view.is_constant for view in parts):
+        raise Unsupported("weights that are scattered, not constant, or of neither 4 nor 8 bits")
+    groups = ceil_div(K, block_size)
+
+    def codes() -> Codes:
+        if zeros is None:
+            centres = np.array(1 << bits - 1)
+        else:
+            centres = (
+                _unpacked(zeros, N, bits)[:groups] if zeros.dtype is DType.u8 else value_of(zeros).reshape(N, -1).T
+            )
+        values = _unpacked(b, N, bits)[:K]
+        if bits == 8:  # always, so that the zero points do not depend on the values
+            values, centres = values.astype(np.int16) - 128, centres - 128.0
+        return adopted(values, value_of(scales).reshape(N, groups).T, centres, bits, block_size)
+
+    key = repr([(view.buffer.constant and view.buffer.constant.key, view[1:]) for view in parts] + [N, K]).encode()
+    coding = Coding(checked_format(f"int{bits}"), min(block_size, K), has_zeros=zeros is not None)
+    weights = coded_matrix(b.buffer.name, key, Tensor.dense(a.dtype, (N, K)), coding, codes)
+    product = c.g.matmul(a, weights.swap())
+    return c.g.map(Expr.__add__, product, bias) if bias else product
+
+
+def _spread(c: Context, parameter: View, x: View, axis: int, block_size: int) -> View:
+    """A scale or a zero point, ready to broadcast over `x`."""
+    if not block_size:
+        return c.g.reshape(parameter, ()) if parameter.size == 1 else along(parameter, axis, x.rank)
+    axis = x.axis(axis)
+    blocks, shape = parameter.unsqueeze(axis + 1), list(x.shape)
+    shape[axis] = parameter.shape[axis] * block_size
+    repeated = blocks.broadcast((*blocks.shape[: axis + 1], block_size, *blocks.shape[axis + 2 :]))
+    return c.g.reshape(repeated, shape).slice(axis, 0, x.shape[axis])
+
+
+def _rounded(g: Builder, steps: View, zero: View | None, dtype: DType) -> View:
+    least, most = (0.0, 255.0) if dtype is DType.u8 else (-128.0, 127.0)
+    centre = g.cast(zero, DType.f32) if zero else 0.0
+    return g.map(lambda x, z: clamp(apply("round", x) + z, least, most), steps, centre, dtype=dtype)
+
+
+@operator("QuantizeLinear", only={"precision": 0})
+def _quantize(
+    c: Context,
+    x: View,
+    scale: View,
+    zero: View | None = None,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    saturate: int = 1,
+) -> View:
+    dtype = zero.dtype if zero else dtype_of(output_dtype) if output_dtype else DType.u8
+    if dtype not in BYTES:
+        raise Unsupported(f"a result of {dtype}")
+    steps = c.g.map(Expr.__truediv__, c.g.cast(x, DType.f32), _spread(c, scale, x, axis, block_size))
+    return _rounded(c.g, steps, zero and _spread(c, zero, x, axis, block_size), dtype)
+
+
+@operator("DequantizeLinear", only={"output_dtype": 0})
+def _dequantize(c: Context, x: View, scale: View, zero: View | None = None, axis: int = 1, block_size: int = 0) -> View:
+    centred = c.g.map(Expr.__sub__, x, _spread(c, zero, x, axis, block_size), dtype=DType.i32) if zero else x
+    return c.g.map(
+        Expr.__mul__, c.g.cast(centred, DType.f32), _spread(c, scale, x, axis, block_size), dtype=scale.dtype
+    )
+
+
+@operator("DynamicQuantizeLinear")
+def _quantize_dynamically(c: Context, x: View) -> list[View]:
+    g, f32 = c.g, DType.f32
+
+    def extreme(name: str) -> View:
+        """Of the values and zero. Rows go first, so that this can join the kernel that makes them."""
+        rows = g.reduce(f"row_{name}", x, [-1], f32)
+        return g.map(lambda value: apply(name, value, 0.0), g.reshape(g.reduce(f"row_{name}", rows, range(x.rank)), ()))
+
+    least, most = extreme("min"), extreme("max")
+    scale = g.map(lambda low, high: select(equal(low, high), 1.0, (high - low) / 255.0), least, most)
+    zero = _rounded(g, g.map(lambda low, step: -low / step, least, scale), None, DType.u8)
+    return [_rounded(g, g.map(Expr.__truediv__, x, scale, dtype=f32), zero, DType.u8), scale, zero]
+
+
+def _is_zero(zero: View) -> bool:
+    return zero.is_constant and not value_of(zero).any()
+
+
+def _for_each_row(vector: View) -> View:
+    return vector.unsqueeze(1) if vector.rank == 1 and vector.size > 1 else vector
+
+
+@operator("MatMulInteger")
+def _matmul_integer(c: Context, a: View, b: View, a_zero: View | None = None, b_zero: View | None = None) -> View:
+    """The bytes are multiplied as they stand. Sums of their rows and columns then take the zero points off."""
+    g, i32 = c.g, DType.i32
+    if min(a.rank, b.rank) < 2:
+        raise Unsupported("a vector")
+    result, depth = g.matmul(a, b, i32), a.shape[-1]
+    if a_zero and not _is_zero(a_zero):
+        sums = g.reduce("row_sum", b, [-2], i32)
+        if b_zero:
+            sums = g.map(lambda total, zero, k: total - zero * k, sums, b_zero, depth)
+        result = g.map(lambda x, zero, total: x - zero * total, result, _for_each_row(a_zero), sums)
+    if b_zero and not _is_zero(b_zero):
+        result = g.map(lambda x, zero, total: x - zero * total, result, b_zero, g.reduce("row_sum", a, [-1], i32))
+    return result
+
+
+@operator("QLinearMatMul")
+def _matmul_linear(
+    c: Context, a: View, a_scale: View, a_zero: View, b: View, b_scale: View, b_zero: View, scale: View, zero: View
+) -> View:
+    sums = c.g.cast(_matmul_integer(c, a, b, a_zero, b_zero), DType.f32)
+    steps = c.g.map(lambda x, p, q, r: x * (p * q / r), sums, _for_each_row(a_scale), b_scale, _for_each_row(scale))
+    return _rounded(c.g, steps, _for_each_row(zero), zero.dtype)

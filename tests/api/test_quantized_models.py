@@ -1,0 +1,109 @@
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from models import reference, run_graph, save
+
+import tilewright as tw
+from tilewright.api.model_plan import ModelPlan
+from tilewright.dtypes import DType
+from tilewright.frontends.pytorch.backend import backend
+from tilewright.graph.builder import Builder
+from tilewright.graph.constants import constant
+from tilewright.graph.quantization import with_integer_products_in_f64
+from tilewright.hardware.catalog import load_machine
+from tilewright.ops.tensor import Tensor
+
+RNG = np.random.default_rng(0)
+X = RNG.standard_normal((2, 9, 80), np.float32)
+
+
+def integers(dtype, *shape):
+    limits = np.iinfo(dtype)
+    return RNG.integers(limits.min, limits.max, shape, dtype, endpoint=True)
+
+
+@pytest.mark.parametrize(("a", "b"), [("i1", "i1"), ("u1", "i1"), ("u1", "u1")])
+@pytest.mark.parametrize(("m", "n", "k"), [(37, 150, 333), (1, 1, 1), (3, 9, 0)])
+def test_products_of_bytes_are_exact(a, b, m, n, k):
+    left, right = integers(a, 2, m, 2 * k), integers(b, n, k)
+    left[0, 0], right[0] = np.iinfo(a).max, np.iinfo(b).min or 255  # which would saturate 16 bits
+    for x, w in (left[..., :k], right.T), (left[..., ::2], right.T.copy()):
+        product = tw.matmul(x, w)
+        assert product.dtype == np.int32 and np.array_equal(product, x.astype(int) @ w.astype(int))
+
+
+def test_a_product_of_bytes_takes_an_epilogue_in_floats():
+    a, b, bias = integers("i1", 20, 64), integers("i1", 64, 21), X[0, 0, :21]
+    result = tw.matmul(a, b, alpha=1e-4, bias=bias, activation="relu", out_dtype="f32")
+    np.testing.assert_allclose(result, np.maximum(a.astype(int) @ b * 1e-4 + bias, 0), atol=1e-5)
+    with pytest.raises(tw.PlanError, match="give floats and out_dtype"):
+        tw.matmul(a, b, activation="relu")
+    with pytest.raises(tw.Error, match="u8"):
+        tw.matmul(a.view("u1"), b, machine="ascend-a2")
+
+
+WEIGHTS = {"w": integers("u1", 80, 40), "ws": RNG.random(40, np.float32) / 99, "wz": integers("u1", 40)}
+WEIGHTS |= {"s": np.float32(0.02), "z": np.uint8(120), "t": np.float32(0.3)}
+WEIGHTS |= {"nibbles": integers("u1", 40, 3, 16), "bytes": integers("u1", 40, 3, 32), "halves": integers("u1", 80)}
+WEIGHTS |= {"scales": RNG.random(120, np.float32), "blocks": RNG.random((3, 40), np.float32)}
+CASES = [
+    "q, qs, qz = DynamicQuantizeLinear(x)  p = MatMulInteger(q, w, qz, wz)  f = Cast<to=1>(p)  y = Mul(f, qs)",
+    "q = QuantizeLinear(x, s, z)  p = QLinearMatMul(q, s, z, w, ws, wz, t, z)  y = DequantizeLinear(p, t, z)",
+    "d = DequantizeLinear<axis=1>(w, ws, wz)  r = Relu(d)  y = MatMul(x, r)",
+    "d = DequantizeLinear<axis=0, block_size=32>(w, blocks)  r = Relu(d)  y = MatMul(x, r)",
+    "y = com.microsoft.MatMulNBits<K=80, N=40, bits=4, block_size=32>(x, nibbles, scales)",
+    "y = com.microsoft.MatMulNBits<K=80, N=40, bits=4, block_size=32>(x, nibbles, scales, halves, , ws)",
+    "y = com.microsoft.MatMulNBits<K=80, N=40, bits=8, block_size=32>(x, bytes, scales)",
+]
+
+
+def saved(folder, nodes, weights):
+    return save(folder, f"(float[b, 9, 80] x) => (float[b, 9, n] y) {{ {nodes} }}", weights, opset=21)
+
+
+@pytest.mark.parametrize("nodes", CASES, ids=range(len(CASES)))
+def test_quantised_operators_against_onnx_runtime(tmp_path, device, nodes):
+    model = tw.compile(path := saved(tmp_path, nodes, WEIGHTS), machine=device)
+    (expected,) = reference(path, {"x": X})
+    np.testing.assert_allclose(model(x=X)["y"], expected, atol=1e-5 * abs(expected).max())
+    assert "the host" not in model.plan.explain()
+    assert ("×int" in model.plan.explain()) == ("NBits" in nodes and device == "cpu")
+
+
+def test_a_model_is_quantised_explained_and_saved(tmp_path):
+    weights = {"w": RNG.standard_normal((80, 300), np.float32), "thin": RNG.standard_normal((300, 4), np.float32)}
+    model = tw.compile(
+        saved(tmp_path, "h = MatMul(x, w)  y = MatMul(h, thin)", weights), machine="cpu", quantize="int4"
+    )
+    result = model(x=X)["y"]
+    np.testing.assert_allclose(result, X @ tw.quantize(weights["w"], "int4").dequantize() @ weights["thin"], atol=1e-3)
+    assert "f32×int4" in model.plan.explain() and "a side under 32" in model.plan.explain()
+    model.save(tmp_path / "model.tw")
+    loaded = tw.load(tmp_path / "model.tw")
+    assert np.array_equal(loaded(x=X)["y"], result)
+    np.testing.assert_allclose(loaded(x=X[:1])["y"], result[:1], atol=1e-3)
+
+
+@torch.no_grad()
+def test_a_module_is_quantised():
+    layer, x = torch.nn.Linear(80, 64), torch.from_numpy(X)
+    compiled = torch.compile(layer, backend=backend, options={"freeze": True, "quantize": "int8"})
+    expected = x @ tw.quantize(layer.weight.T, "int8").dequantize() + layer.bias
+    torch.testing.assert_close(compiled(x), expected)
+    assert not torch.allclose(expected, layer(x), atol=1e-4)
+
+
+def test_the_checkpoints_example(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "quantized_checkpoints.py"), run_name="__main__")
+    assert "AWQ" in capsys.readouterr().out
+
+
+def test_other_machines_multiply_bytes_in_f64():
+    g, a, b = Builder(), integers("u1", 5, 3000), integers("i1", 3000, 7)
+    product = g.matmul(g.input("a", Tensor.dense(DType.u8, a.shape)), constant(b), DType.i32)
+    graph = g.graph({"y": g.output(product, Tensor.dense(DType.i32, (5, 7)))})
+    assert "f64×f64" in ModelPlan.of(graph, load_machine("h100")).explain()
+    assert np.array_equal(run_graph(with_integer_products_in_f64(graph), "cpu", [a])["y"], a.astype(int) @ b)
