@@ -95,6 +95,11 @@ def test_results_that_share_storage_go_on_sharing_it(device):
     assert tail.tolist() == [12, 14, 16] and tail.data_ptr() == x[6:].data_ptr()
 
 
+def test_a_strided_view_is_not_made_the_base_of_its_tensor():
+    whole, sparse = compiled(lambda x: (y := x + 1, y[::2]))(torch.zeros(9))
+    assert sparse._base is whole
+
+
 def test_lazy_negation_is_not_lost(device):
     z = torch.tensor([1 + 2j, 3 - 4j], device=device)
     assert compiled(lambda z: z.conj().imag * 2)(z).tolist() == [-4, 8]

@@ -54,7 +54,8 @@ class TracedOutput:
 
     @property
     def is_whole(self) -> bool:
-        return self.layout.span_bytes == self.view.buffer.nbytes
+        """With no gaps, for PyTorch takes the tensor that others are views of to cover them."""
+        return self.layout.span_bytes == self.layout.distinct_bytes == self.view.buffer.nbytes and not self.view.repeats
 
 
 class Alias(NamedTuple):
