@@ -65,7 +65,7 @@ def minilm():
 
 
 @app.command()
-def perplexity(windows: int = 8, length: int = 256):
+def perplexity(windows: int = 4, length: int = 256):
     """On the start of the reference manual that comes with Python, in windows that share no context."""
     import torch
     import transformers

@@ -107,3 +107,8 @@ def test_other_machines_multiply_bytes_in_f64():
     graph = g.graph({"y": g.output(product, Tensor.dense(DType.i32, (5, 7)))})
     assert "f64×f64" in ModelPlan.of(graph, load_machine("h100")).explain()
     assert np.array_equal(run_graph(with_integer_products_in_f64(graph), "cpu", [a])["y"], a.astype(int) @ b)
+
+
+def test_a_head_over_a_vocabulary_keeps_eight_bits(tmp_path):
+    path = saved(tmp_path, "y = MatMul(x, w)", {"w": np.ones((80, 400), np.float32)})
+    assert "f32×int8" in tw.compile(path, machine="cpu", shapes={"x": X.shape}, quantize="int4").plan.explain()

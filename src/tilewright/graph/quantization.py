@@ -14,6 +14,7 @@ from tilewright.ops.coding import Coding, Format
 from tilewright.ops.quantized import Codes, coding_for, quantized
 from tilewright.ops.tensor import Tensor
 
+_HEAD_WIDTH = 4  # a last layer that is so many times wider than deep spans a vocabulary
 _LEAST_SIDE = 32  # a smaller matrix would hardly shrink, beside its scales and its padding
 
 
@@ -62,14 +63,19 @@ def why_not_quantized(node: ContractionNode) -> str | None:
 
 
 def quantize_weights(graph: Graph, format: Format) -> Graph:
+    """A language model's head takes int8 whatever the format, as outliers in its input magnify every error."""
+    outputs = {view.buffer for view in graph.outputs.values()}
+
     def converted(node: Node) -> Node:
         if not isinstance(node, ContractionNode) or why_not_quantized(node) or coded_as(node.b):
             return node
         matrix, known = node.b.without((0, 1)), node.b.buffer.constant
         assert known
-        key, coding = known.key + repr(matrix[1:]).encode(), coding_for(format, matrix.shape[1])
+        n, k = matrix.shape
+        own: Format = "int8" if node.out.buffer in outputs and n > _HEAD_WIDTH * k else format
+        key, coding = known.key + repr(matrix[1:]).encode(), coding_for(own, k)
         dense = Tensor.dense(matrix.dtype, matrix.shape)
-        weights = coded_matrix(matrix.buffer.name, key, dense, coding, lambda: quantized(value_of(matrix).T, format))
+        weights = coded_matrix(matrix.buffer.name, key, dense, coding, lambda: quantized(value_of(matrix).T, own))
         return replace(node, b=weights.unsqueeze(0, 1))
 
     return replace(graph, nodes=list(map(converted, graph.nodes)))
