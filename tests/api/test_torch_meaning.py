@@ -248,3 +248,12 @@ def test_a_strided_scatter_leaves_the_rest_of_the_graph_to_us(device, dynamic, m
     monkeypatch.setattr("tilewright.frontends.pytorch.importer._whole", None)
     x = torch.randn(2, 8, 3, 5, device=device).contiguous(memory_format=torch.channels_last).requires_grad_()
     torch.testing.assert_close(*(torch.autograd.grad(f(x), x) for f in (compiled(function, dynamic=dynamic), function)))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_the_gradient_of_cross_entropy(device, reduction):
+    def loss(x, target):
+        return F.cross_entropy(F.gelu(x), target, ignore_index=2, reduction=reduction).square().sum()
+
+    x, target = torch.randn(5, 11, device=device).requires_grad_(), torch.tensor([0, 2, 10, 3, 3], device=device)
+    torch.testing.assert_close(*(torch.autograd.grad(f(x, target), x) for f in (compiled(loss), loss)))

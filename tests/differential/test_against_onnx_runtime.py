@@ -75,7 +75,8 @@ class Graph:
         result = reference(model_of([node], inputs, [helper.make_empty_tensor_value_info(node.output[0])]), feeds)[0]
         if not 0 < result.size < 50_000:
             raise Refused
-        values[node.output[0]] = result
+        # ONNX Runtime's Where loses the sign of a zero.
+        values[node.output[0]] = np.where(*map(values.get, node.input)) if node.op_type == "Where" else result
 
     def node(self, op, *inputs, **attributes):
         node = helper.make_node(op, inputs, [f"v{len(self.nodes)}"], **attributes)

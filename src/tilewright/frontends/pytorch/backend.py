@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from tilewright.errors import InputError, unknown
 from tilewright.frontends.pytorch.aten.table import DECOMPOSED
@@ -71,7 +72,9 @@ def _trace(
         "bw_compiler": lambda *traced: training(*traced),
         "inference_compiler": partial(forward, inference),
     }
-    return aot_autograd(**compilers, decompositions=_decompositions())(module, example_inputs)
+    return aot_autograd(
+        **compilers, decompositions=_decompositions(), partition_fn=min_cut_rematerialization_partition
+    )(module, example_inputs)
 
 
 def backend(

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct, msgpack, structs
@@ -63,6 +63,18 @@ class _SourceRecord(Struct):
     overrides: dict[str, Any]
     shapes: dict[str, list[tuple[int, int, int]]]
     simulated: Tensix | Ascend | None = None  # a machine that is present everywhere
+
+
+class _StageRecord(NamedTuple):
+    guards: Any
+    recipe: Any
+    interface: Any
+    calls: Any
+    faults: Any
+    block_keys: list[bytes]
+    arena_bytes: int
+    ops: int
+    variants: bytes  # those of each op, which are decoded only if the stage is used
 
 
 class _PlansRecord(Struct):
@@ -131,20 +143,9 @@ class _Writer:
             (name, (own.extent, own.from_end) if isinstance(own, Bounds) else None) for name, own in launches.faults
         ]
         variants = [[self._variant(each) for each in own.regions] for own in stage.kernels.variants]
-        calls = [call[:3] for call in launches.calls]
-        return self.encode(
-            (
-                self._guards(region),
-                stage.recipe,
-                stage.interface,
-                calls,
-                faults,
-                keys,
-                launches.arena_bytes,
-                launches.ops,
-                self.encode(variants),
-            )
-        )
+        calls, sizes = [call[:3] for call in launches.calls], (launches.arena_bytes, launches.ops)
+        head = self._guards(region), stage.recipe, stage.interface
+        return self.encode(_StageRecord(*head, calls, faults, keys, *sizes, self.encode(variants)))
 
     def plans(self) -> _PlansRecord:
         """Those of whole models. For one in several stages, only the machine code is kept."""
@@ -210,14 +211,14 @@ class SavedModel:
         self.kind = record.kind
         self.shapes = {name: tuple(range(*each) for each in own) for name, own in record.shapes.items()}
 
-    def _constant(self, name: str, key: bytes, dtype: DType) -> Buffer:
+    def constant(self, name: str, key: bytes, dtype: DType) -> Buffer:
         elements = np.frombuffer(self._blocks[key.hex()], dtype.numpy)
         return Buffer(name, dtype, elements.size, constant=Constant(key, elements.view))
 
     def source(self) -> tuple[str, bytes, dict[str, View]]:
         """Its title, its definition and its constants."""
         constants = {
-            name: View(self._constant(name, own.key, own.dtype), (), ()).with_axes(
+            name: View(self.constant(name, own.key, own.dtype), (), ()).with_axes(
                 Tensor.dense(own.dtype, own.shape).axes
             )
             for name, own in self._record.weights.items()
@@ -278,14 +279,13 @@ class _Reader:
         ]
 
     def stage(self, stages: Stages, form: Form, content: bytes) -> Region[Stage]:
-        guards, recipe, (inputs, outputs), calls, faults, keys, arena_bytes, ops, variants = self.decode(content)
-        blocks = [Stored(View(self.saved._constant("weights", key, DType.u8), (), ())) for key in keys]
-        checks = [Fault(name, Bounds(*bounds) if bounds else NonZero()) for name, bounds in faults]
-        launches = LaunchList([Call(*call) for call in _tuples(calls)], ops, checks, blocks, arena_bytes)
-        interface = Interface(_tuples(inputs), tuple((name, DType(own), tuple(shape)) for name, own, shape in outputs))
-        lowering = stages.lowering_again(0, form, recipe := Recipe(*_tuples(recipe)))
-        region = Region(
-            self._guards(guards), Stage(recipe, stages.source.length, None, interface, (), launches, lowering)
-        )
-        region.value.saved_variants = partial(self._variants, variants)
-        return region
+        saved = _StageRecord(*self.decode(content))
+        blocks = [Stored(View(self.saved.constant("weights", key, DType.u8), (), ())) for key in saved.block_keys]
+        faults = [Fault(name, Bounds(*bounds) if bounds else NonZero()) for name, bounds in saved.faults]
+        calls, (inputs, outputs) = [Call(*call) for call in _tuples(saved.calls)], _tuples(saved.interface)
+        launches = LaunchList(calls, saved.ops, faults, blocks, saved.arena_bytes)
+        interface = Interface(inputs, tuple((name, DType(dtype), shape) for name, dtype, shape in outputs))
+        lowering = stages.lowering_again(0, form, recipe := Recipe(*_tuples(saved.recipe)))
+        variants = partial(self._variants, saved.variants)
+        stage = Stage(recipe, stages.source.length, None, interface, (), launches, lowering, variants)
+        return Region(self._guards(saved.guards), stage)

@@ -12,9 +12,27 @@ from tilewright.graph.views import Sizes, View
 from tilewright.graph.windows import conv_transpose, pool
 from tilewright.ops.conv import Window
 from tilewright.scalar.activations import ACTIVATIONS, NUMBERED
+from tilewright.scalar.expr import Expr
+from tilewright.scalar.functions import equal, select
+
+_MEAN = 1  # among a loss's reductions
 
 operator("_softmax")(lambda c, x, dim, _: operators.softmax(c.g, x, [dim], c.dtype))
 operator("_log_softmax")(lambda c, x, dim, _: operators.softmax(c.g, x, [dim], c.dtype, log=True))
+
+
+@operator("nll_loss_backward")
+def _nll_loss_gradient(
+    c: AtenCall, gradient: View, x: View, target: View, weight: View | None, reduction: int, ignored: int, total: View
+) -> View:
+    """As a map, it fuses into the gradient of the log-softmax, and the one-hot matrix is never stored."""
+    require(weight is None and x.rank == 2)
+    share = c.g.map(lambda gradient, total: -gradient / total, gradient, total if reduction == _MEAN else 1.0)
+
+    def at_target(share: Expr, column: Expr, target: Expr, ignored: Expr) -> Expr:
+        return select(equal(target, ignored), 0, select(equal(column, target), share, 0))
+
+    return c.g.map(at_target, share.unsqueeze(-1), operators.counting(x.shape[1]), target.unsqueeze(1), ignored)
 
 
 @operator("native_layer_norm")

@@ -21,6 +21,7 @@ DECOMPOSED = """
     pixel_shuffle _prelu_kernel roll rsub _safe_softmax softplus stack threshold unbind
     cudnn_batch_norm _fused_rms_norm native_batch_norm _native_batch_norm_legit_functional
     upsample_bilinear2d upsample_nearest1d upsample_nearest2d
+    native_dropout_backward
     gelu_backward _log_softmax_backward_data native_batch_norm_backward native_layer_norm_backward select_backward
     sigmoid_backward silu_backward slice_backward _softmax_backward_data tanh_backward threshold_backward
 """
