@@ -41,9 +41,26 @@ _MEANINGS = {
     "chunk": "The depth of one load into L1",
     "cores": "How many cores share the tiles",
     "within_row": "A tile's pixels lie in one row, so that L1 need not hold whole rows",
+    "amx": "Multiply on the CPU's matrix tiles",
+    "column_slots": "Each warpgroup's staging tiles for an output that is dense down its columns",
+    "stream_k": "How many pieces of each tile of the last wave go to idle blocks",
+    "batch_invariant": "Sum in one order at every M, so that a row's bits do not depend on the batch",
+    "splits": "The parts of a loop that has a merge",
+    "consumers": "Warpgroups that share a tile by rows",
+    "across": "The threads that share a row",
+    "blocks_per_sm": "The blocks that stay resident on each SM",
+    "rotate": "A loop's last product overlaps the next iteration's arithmetic",
+    "turns": "The consumers issue their products in turn",
+    "pair": "Two blocks take neighbouring rows, and multicast the operands that they share",
+    "prefetch": "The producer also fetches what epilogues and masks read",
+    "repack": "Factors that are not aligned to 16 bytes are copied first",
+    "share": "The axis along which a row of cores takes adjacent tiles, and multicasts what they have in common",
 }
 
 
 def meaning(setting: str) -> str:
     """Of `key=value`."""
-    return _MEANINGS.get(setting.partition("=")[0], "One of this kernel's choices, which --set overrides")
+    key = setting.partition("=")[0]
+    if key.startswith("block_") and key not in _MEANINGS:
+        return f"A tile's size along {key.removeprefix('block_')}"
+    return _MEANINGS.get(key, "One of this kernel's choices, which --set overrides")

@@ -23,13 +23,16 @@ from tilewright.mesh.placer import Seat
 _SHORT_EPOCH = 32  # operators
 _STRIDE = 4  # longer epochs are tried only from and to every so many operators
 _TARGETS_TRIED = 12
-_PATIENCE = 3  # targets that are no cheaper
+_PATIENCE = 3  # targets that pack, but are no cheaper
 _ROUNDS = 6
 
 
 class _Packing(NamedTuple):
     cycles: float
     seats: Sequence[Seat]
+
+
+_NONE = _Packing(inf, ())
 
 
 def _preferred(op: Operator, models: Models, streams: bool) -> list[OpModel]:
@@ -66,19 +69,34 @@ class _Candidate:
 
     @cached_property
     def _packed(self) -> _Packing:
-        return min(map(self._packed_by, self._preferred), key=lambda packing: packing.cycles)
+        lean = min(map(self._packed_by, self._preferred), key=lambda packing: packing.cycles)
+        return min(lean, self._spread(lean), key=lambda packing: packing.cycles)
+
+    def _packing(self, choices: Mapping[Operator, Sequence[OpModel]]) -> _Packing:
+        seats = self._balancer.placer.pack(choices)
+        return _Packing(self._balancer.estimate(Choice(seats)).cycles, list(seats.values())) if seats else _NONE
 
     def _packed_by(self, preferred: Mapping[Operator, list[OpModel]]) -> _Packing:
         """Tries targets from the tightest up, for as long as they could be cheaper, and one has lately been."""
-        best, misses = _Packing(inf, ()), 0
+        best, misses = _NONE, 0
         for target in self._targets:
             if self._floor(target) >= best.cycles or misses > _PATIENCE:
                 break
-            within = {op: [model for model in preferred[op] if model.cycles <= target] for op in self._ops}
-            if seats := self._balancer.placer.pack(within):
-                packing = _Packing(self._balancer.estimate(Choice(seats)).cycles, list(seats.values()))
-                best, misses = (packing, 0) if packing.cycles < best.cycles else (best, misses + 1)
+            packing = self._packing({op: [m for m in preferred[op] if m.cycles <= target] for op in self._ops})
+            best, misses = (packing, 0) if packing.cycles < best.cycles else (best, misses + bool(packing.seats))
         return best
+
+    def _spread(self, lean: _Packing) -> _Packing:
+        """Cores that the pace leaves idle are shared out, as they shorten the fill and read queues faster."""
+        spare = self._balancer.cores - sum(seat.model.cores for seat in lean.seats)
+        if not lean.seats or spare < len(self._ops) or self._balancer.options.target_cycles:
+            return lean
+        pace, choices = max(seat.model.cycles for seat in lean.seats), {}
+        for op, seat in zip(self._ops, lean.seats, strict=True):
+            most = seat.model.cores + spare // len(self._ops)
+            models = (model for model in self._preferred[0][op] if model.cores <= most and model.cycles <= pace)
+            choices[op] = sorted(models, key=lambda model: (sum(each.passes for each in model.intakes), model.cycles))
+        return self._packing(choices)
 
     @property
     def cycles(self) -> float:
