@@ -194,9 +194,15 @@ def plain_call(operation: EagerCall, options: tuple[object, ...]) -> Callable[[A
     @lru_cache(_REMEMBERED_CALLS)
     def parts(*signatures: Signature) -> tuple[Any, ...] | None:
         prepared = _prepared(operation, signatures + absent, options, None, None)
-        if prepared.new_workspace or prepared.offsets:
+        if prepared.offsets:
             return None
-        return prepared.outputs[0][1], prepared.library.address, prepared.kernel, prepared.stream
+        return (
+            prepared.outputs[0][1],
+            prepared.new_workspace,
+            prepared.library.address,
+            prepared.kernel,
+            prepared.stream,
+        )
 
     def run(a: Any, b: Any) -> Any:
         try:
@@ -207,9 +213,13 @@ def plain_call(operation: EagerCall, options: tuple[object, ...]) -> Callable[[A
             found = parts(of_a, of_b)
         if found is None:
             return call(operation, (a, b, *absent), options, (), None, None)
-        allocate, address, kernel, stream = found
+        allocate, new_workspace, address, kernel, stream = found
         out = allocate()
-        kernel((a_address, b_address, address(out)), (), stream())
+        if new_workspace:
+            workspace = new_workspace()
+            kernel((a_address, b_address, address(out), address(workspace)), (), stream())
+        else:
+            kernel((a_address, b_address, address(out)), (), stream())
         return out
 
     return run
