@@ -1,6 +1,7 @@
 """A mapping's printed program, in our simulator and through its own script on Metalium's."""
 
 import json
+import runpy
 from functools import partial
 
 import numpy as np
@@ -10,6 +11,7 @@ from small_models import cnn, encoder, error_of, mlp
 from typer.testing import CliRunner
 
 import tilewright as tw
+from tilewright.backends.tensix.formats import BF16, untilize
 from tilewright.cli import app
 from tilewright.hardware.catalog import load_machine
 
@@ -90,6 +92,24 @@ def test_a_saved_model_keeps_its_mapping(tmp_path):
 def test_optimal_streams_weights_that_one_input_would_only_wait_for(problem):
     ours, theirs = (tw.plan(problem, machine="n150", overrides={"policy": each}) for each in ("optimal", "nlp"))
     assert ours._simulated_seconds <= theirs._simulated_seconds * 1.001
+
+
+def test_the_script_lays_out_pages_as_the_kernels_read_them(tmp_path):
+    path, inputs = MODELS["cnn"](tmp_path)
+    port = emit(tmp_path / "out", path, "n150", {})["inputs"]["x"]
+    script = runpy.run_path(str(tmp_path / "out" / "run.py"))
+    pages, (ours, _) = script["to_pages"](port, inputs["x"]), tw.plan(path, machine="n150")._program.ports
+    assert pages.tobytes() == ours["x"].encode("x", inputs["x"]).tobytes()
+    np.testing.assert_allclose(script["from_pages"](port, pages), inputs["x"], 2**-8)
+
+
+def test_an_emitted_matmul_expects_the_product_of_its_patterns(tmp_path):
+    emit(tmp_path, "32x32x32", "n150", {"weight": "interleaved"})
+    a, b = (
+        untilize(BF16.decode(np.fromfile(tmp_path / f"{side}.bin", np.uint8, 2048))[None, None])
+        for side in ("activation", "weight")
+    )
+    np.testing.assert_allclose(np.load(tmp_path / "expected.npz")["out"][0], a @ b, 0, 1e-5)
 
 
 @needs_metalium
