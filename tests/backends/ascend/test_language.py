@@ -70,3 +70,18 @@ def test_the_examples_on_the_vendors_simulator(tmp_path, machine):
     memory = on_their_simulator(tmp_path, launches, memory)
     for name, (pairs, _) in given.items():
         agree(name, [placed.array(memory) for placed, _ in pairs])
+
+
+@needs_headers
+@pytest.mark.parametrize("machine", MACHINES)
+def test_attention_on_the_vendors_simulator(tmp_path, machine):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 2, 100, 64)).astype(np.float16)
+    options, block = {"causal": True, "lengths": np.array([77], "i4")}, Block()
+    (schedule,) = tw.plan(tw.attention, (q, k, v), options, machine=machine)._schedule.schedules
+    placed = dict(zip(schedule.problem.names, map(block.place, schedule.laid_out.tensors), strict=True))
+    launches = list(schedule.launches([each.address for each in placed.values()], (), block))
+    memory = np.zeros(block.nbytes, np.uint8)
+    for name, array in {"q": q, "k": k, "v": v, "lengths": options["lengths"]}.items():
+        placed[name].array(memory)[...] = array
+    ours = placed["out"].array(on_their_simulator(tmp_path, launches, memory))
+    np.testing.assert_allclose(ours, tw.attention(q, k, v, **options, machine="cpu"), 0, 5e-3)
