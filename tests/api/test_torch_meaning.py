@@ -49,6 +49,14 @@ def test_an_operator_computes_in_its_own_types(device, function, given, dtype, r
     assert compiled(function)(torch.tensor(given, dtype=dtype, device=device)).tolist() == right
 
 
+def test_a_scalar_tensor_is_narrowed_where_eager_mode_narrows_it():
+    def function(s, x):
+        return s * x, x * s, s / x, x / s
+
+    s, x = torch.tensor(1.0004), torch.linspace(1, 2, 50).half()
+    torch.testing.assert_close(compiled(function)(s, x), function(s, x), rtol=0, atol=0)
+
+
 def test_a_stored_maximum_equals_one_of_the_products(device):
     def function(x, y):
         top = (x * y).amax(1, keepdim=True)

@@ -45,9 +45,11 @@ class AtenCall:
         return map_as(self.g, function, operands, [common or self.dtype] * len(operands), self.dtype)
 
     def arithmetic(self, function: Callable[..., Expr], *operands: Operand) -> View:
-        """Beside 16-bit tensors, a scalar keeps the precision of f32."""
+        """Beside 16-bit tensors, a scalar keeps the precision of f32. On the host, one that comes first does not."""
         scalar = accumulator(self.dtype) if self.dtype in FLOATS else self.dtype
         types = [self.dtype if isinstance(x, View) and x.rank else scalar for x in operands]
+        if self.on_host and isinstance(operands[0], View):
+            types[0] = self.dtype
         return map_as(self.g, function, operands, types, self.dtype)
 
 
