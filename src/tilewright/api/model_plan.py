@@ -28,6 +28,9 @@ class GraphPlan(Plan):
     def __repr__(self) -> str:
         return f"<Plan for a {self.explain().splitlines()[0]}>"
 
+    def _data(self) -> Mapping[str, str | bytes]:
+        return {}
+
     def _files(self) -> dict[str, str]:
         return self._sources() | {"plan.txt": self.explain()}
 
