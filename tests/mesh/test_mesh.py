@@ -17,6 +17,7 @@ from tilewright.cli import app
 from tilewright.errors import InputError, PlanError, SimulationError
 from tilewright.hardware.catalog import load_machine, machine_file
 from tilewright.mesh import arranger, queues
+from tilewright.mesh.compute import compute_outputs
 from tilewright.mesh.options import ALLOCATORS, POLICIES
 from tilewright.mesh.simulator.timing import _fair_speeds, time_epoch
 
@@ -95,6 +96,7 @@ def test_random_graphs_are_legal_right_and_never_stall(tmp_path, monkeypatch, se
     model = tw.compile(path, machine=("n150", "e150", "p150")[seed % 3] if seed < 25 else cramped, overrides=overrides)
     check(model.plan)
     assert seed not in range(25, 30) or "interleaved" in model.plan.explain()
+    assert error(compute_outputs(model.plan._mapping.flow, inputs), reference(path, inputs)) < 0.03
     assert seed not in range(0, 25, 6) or error(model(**inputs), reference(path, inputs)) < 0.03
     for epoch, timing in zip(model.plan.epochs, model.plan._timings, strict=True):
         assert timing.cycles > epoch.microbatch * max(op.model.kernel_cycles for op in epoch.ops)
@@ -115,6 +117,7 @@ def test_convolutions(tmp_path, policy):
     inputs = {"x": rng.standard_normal((2, 3, 33, 30)).astype(np.float32)}
     model = tw.compile(path, machine="n150", overrides={"policy": policy, "microbatch": 4})
     check(model.plan)
+    assert error(compute_outputs(model.plan._mapping.flow, inputs), reference(path, inputs)) < 0.01
     assert policy != "optimal" or error(model(**inputs), reference(path, inputs)) < 0.01
     assert 0.5 < model.plan._simulated_seconds / model.plan.predicted_seconds < 2
 
@@ -126,6 +129,16 @@ def test_a_wide_product_streams_columns_and_weights(policy):
     (op,) = plan.epochs[0].ops
     assert op.model.t[1] > 1
     assert "streamed from DRAM" in plan._why("matmul")
+
+
+def test_a_row_that_fits_the_mapping_but_not_the_kernels_runs_in_numpy(tmp_path):
+    rng = np.random.default_rng(0)
+    text = "(float[32,640] x) => (float[32,640] y) { y = LayerNormalization(x, g, g) }"
+    path = save(tmp_path, text, {"g": rng.standard_normal(640, np.float32)})
+    inputs = {"x": rng.standard_normal((32, 640), np.float32)}
+    model = tw.compile(path, machine=small_machine(tmp_path, l1_bytes=360_000))
+    assert error(model(**inputs), reference(path, inputs)) < 0.01
+    assert "bytes of L1" in model.plan.explain()
 
 
 def test_other_types_are_refused(block):

@@ -8,14 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.api.simulated_plan import SimulatedPlan
+from tilewright.backends.tensix.language.stores import InexactIntegerError
 from tilewright.dtypes import FLOATS
-from tilewright.errors import InputError
+from tilewright.errors import InputError, PlanError
 from tilewright.frontends.eager.lowering import Lowered
 from tilewright.graph.constants import check_inputs
 from tilewright.graph.nodes import ContractionNode, Graph
 from tilewright.graph.passes import optimise
 from tilewright.graph.views import Constant, View
 from tilewright.hardware.tensix import Tensix
+from tilewright.mesh.compute import compute_outputs
 from tilewright.mesh.epoch import Epoch
 from tilewright.mesh.mapping import map_graph
 from tilewright.mesh.program import MeshProgram
@@ -27,6 +29,8 @@ from tilewright.report.mesh.facts import facts
 from tilewright.report.mesh.figures import mesh_figures
 from tilewright.report.page import page
 
+_MOST_STEPS = 1_000_000  # about half a minute of simulating
+
 
 class MeshPlan(SimulatedPlan):
     """Times are those of a whole microbatch."""
@@ -34,6 +38,7 @@ class MeshPlan(SimulatedPlan):
     def __init__(self, graph: Graph, machine: Tensix, overrides: Mapping[str, Any]) -> None:
         self._graph = optimise(graph)
         self._mapping = map_graph(self._graph, machine, overrides)
+        self._why_numpy: str | None = None  # of the last call
 
     @property
     def epochs(self) -> Sequence[Epoch]:
@@ -46,7 +51,7 @@ class MeshPlan(SimulatedPlan):
 
     def explain(self) -> str:
         """Every epoch with its operators, and every queue."""
-        return text.explain_mapping(self._mapping)
+        return text.explain_mapping(self._mapping, self._why_numpy)
 
     @cached_property
     def _timings(self) -> list[EpochTiming]:
@@ -62,8 +67,28 @@ class MeshPlan(SimulatedPlan):
 
     def _simulate(self, inputs: Mapping[str, NDArray[Any]]) -> Mapping[str, NDArray[Any]]:
         check_inputs(self._graph, inputs)
+        if not self._mapping.has_full_precision:  # only the kernels round as the cheaper formats and fidelities do
+            return self._run_kernels(inputs)
+        self._why_numpy = self._obstacle
+        if not self._why_numpy:
+            try:
+                return self._run_kernels(inputs)
+            except (InexactIntegerError, PlanError) as refusal:
+                self._why_numpy = str(refusal)
+        return compute_outputs(self._mapping.flow, inputs)
+
+    def _run_kernels(self, inputs: Mapping[str, NDArray[Any]]) -> Mapping[str, NDArray[Any]]:
         (outputs,), _ = self._program.run([inputs])
         return outputs
+
+    @cached_property
+    def _obstacle(self) -> str | None:
+        """What keeps the kernels from every call, whatever its inputs."""
+        try:
+            steps = self._program.steps
+        except PlanError as refusal:
+            return str(refusal)
+        return f"the kernels take some {steps:,.0f} instructions, over {_MOST_STEPS:,}" if steps > _MOST_STEPS else None
 
     def _why(self, name: str) -> str:
         return text.why(self._mapping, name)

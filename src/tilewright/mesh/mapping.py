@@ -6,6 +6,7 @@ from functools import partial
 from math import inf
 from typing import Any
 
+from tilewright.backends.tensix.formats import BF16, FIDELITIES
 from tilewright.graph.nodes import Graph
 from tilewright.hardware.tensix import Tensix
 from tilewright.mesh.allocators import allocate
@@ -38,6 +39,12 @@ class MeshMapping:
     @property
     def predicted_seconds(self) -> float:
         return sum(epoch.cycles for epoch in self.epochs) / self.machine.clock_hz
+
+    @property
+    def has_full_precision(self) -> bool:
+        """Whether every matmul takes bf16 weights, at HiFi4."""
+        formats, phases = self.options.weight_format.values(), self.options.precision.values()
+        return all(each == BF16 for each in formats) and all(each == len(FIDELITIES) for each in phases)
 
     @property
     def over_target(self) -> list[PlacedOp]:

@@ -195,6 +195,11 @@ class MeshProgram:
         """Of these kernels, for a microbatch: each epoch fills, and then goes at the pace of its slowest operator."""
         return sum(map(partial(programs.pipelined_seconds, inputs=self.inputs), self.programs))
 
+    @property
+    def steps(self) -> float:
+        """The instructions that one input takes."""
+        return sum(operator.steps for program in self.programs for operator in program.operators)
+
     def run(self, inputs: Sequence[Mapping[str, NDArray[Any]]]) -> tuple[list[dict[str, NDArray[Any]]], float]:
         """Up to a microbatch of inputs. Gives their outputs, and the simulated seconds."""
         programs.check_simulable(self.programs, len(inputs))

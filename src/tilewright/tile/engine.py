@@ -125,7 +125,7 @@ class Engine:
         try:
             yield from steps
         except SimulationError as fault:
-            raise SimulationError(f"{actor}, at cycle {actor.now:,.0f}: {fault}") from None
+            raise type(fault)(f"{actor}, at cycle {actor.now:,.0f}: {fault}") from None
 
     def _who_waits(self) -> list[str]:
         """Actors that wait alike share a line, and the rarest waits, which tell the most, come first."""

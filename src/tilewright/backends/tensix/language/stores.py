@@ -8,10 +8,14 @@ from numpy.typing import NDArray
 
 from tilewright.backends.tensix.formats import FACE, TILE, TILE_VALUES, Format, tilize, untilize
 from tilewright.dtypes import FLOATS
-from tilewright.errors import InputError
+from tilewright.errors import InputError, SimulationError
 from tilewright.ops.tensor import Tensor, ceil_div
 from tilewright.tile.memory import Bytes
 from tilewright.tile.passes.expand import EXACT_INTEGERS
+
+
+class InexactIntegerError(InputError, SimulationError):
+    """An integer, given or computed, is too large for the f32 that holds it."""
 
 
 class Cores(NamedTuple):
@@ -86,7 +90,9 @@ class Stored(NamedTuple):
             and array.size
             and max(-int(array.min()), int(array.max())) >= EXACT_INTEGERS
         ):
-            raise InputError(f"{name} holds integers past 2^24, which are not exact in the f32 that a Tensix core uses")
+            raise InexactIntegerError(
+                f"{name} holds integers past 2^24, which are not exact in the f32 that a Tensix core uses"
+            )
         elements = np.zeros(self.store.height * self.store.width, np.float32)
         with np.errstate(over="ignore"):
             self.within(elements)[...] = array

@@ -11,6 +11,7 @@ import numpy as np
 
 from tilewright.backends.tensix.device.matrix import Compute
 from tilewright.backends.tensix.formats import TILE, Floats, tilize, untilize
+from tilewright.backends.tensix.language.stores import InexactIntegerError
 from tilewright.errors import SimulationError
 from tilewright.tile.meaning import ELEMENTWISE
 from tilewright.tile.passes.expand import EXACT_INTEGERS
@@ -238,4 +239,6 @@ FOLD = {(op, side): _fold(op, side) for op in ("add", "max", "min") for side in 
 def check_exact(compute: TileCompute, register: int) -> None:
     """Prints nothing. Only the simulator can tell that an integer has outgrown its f32."""
     if compute.chip.with_data and (largest := np.abs(compute.dest[register]).max()) >= EXACT_INTEGERS:
-        raise SimulationError(f"an integer tile holds {largest:.0f}, but the vector unit's are exact only below 2^24")
+        raise InexactIntegerError(
+            f"an integer tile holds {largest:.0f}, but the vector unit's are exact only below 2^24"
+        )
