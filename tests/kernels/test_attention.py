@@ -1,5 +1,6 @@
 """Attention against float64, with random shapes and options."""
 
+import json
 import os
 import random
 from math import inf, nan
@@ -7,8 +8,11 @@ from math import inf, nan
 import pytest
 import torch
 from tile_engine import run_on_engine
+from typer.testing import CliRunner
 
 import tilewright as tw
+from tilewright.bench.tables import workloads_of
+from tilewright.cli import app
 
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 2e-5}
 
@@ -170,3 +174,11 @@ def test_it_traces_whole_with_its_gradients():
 
     found = torch.autograd.grad(torch.compile(loss, backend="aot_eager", fullgraph=True)(q, k, v), (q, k, v))
     assert all(map(torch.equal, found, torch.autograd.grad(loss(q, k, v), (q, k, v))))
+
+
+def test_a_workload_string_runs_beside_its_peer():
+    result = CliRunner().invoke(app, ["run", "attention:b=1,h=4,hk=2,q=20,k=90,d=32,causal=1,window=50", "--json"])
+    assert set(json.loads(result.stdout)["seconds"]) == {"Tilewright", "PyTorch"}
+    with pytest.raises(tw.InputError, match="lacks k, d"):
+        tw.plan("attention:b=1,h=4,q=20")
+    assert all(tw.plan(text, machine="a100").source() for text in workloads_of("decode")[:1])

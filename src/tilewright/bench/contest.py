@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from tilewright.bench import peers
 from tilewright.bench.reference import relative_error, tolerance
 from tilewright.errors import DeviceError, InputError
 from tilewright.frontends.workload import Workload
+from tilewright.ops.attention import Attention
 from tilewright.ops.contraction import OUT_SLOT, Contraction
 from tilewright.ops.conv import Conv
 from tilewright.runtime.arrays import HOST, aligned_bytes, array_over
@@ -22,6 +23,7 @@ from tilewright.runtime.samples import POISON, check_fits_in_memory, check_has_w
 from tilewright.runtime.simulated import SimulatedSchedule
 from tilewright.runtime.timing import Stopwatch, host_stopwatch, interleaved_medians
 
+Checked: TypeAlias = Contraction | Attention
 OURS = "Tilewright"
 _BETWEEN, _MIXED = "the kernel between", "mixed "
 _SMALL_KERNEL_SECONDS = 1e-6
@@ -74,6 +76,8 @@ def contest(
         raise InputError(f"{plan._schedule.machine.name} is simulated, so it has no peer; use `tilewright run`")
     check_has_work(problem)
     check_fits_in_memory(problem)
+    if prepacked and isinstance(problem, Attention):
+        raise InputError("attention has no weights to prepack; leave --prepack out")
     if device == HOST:
         error, stopwatches = _on_host(workload, plan if pinned else None, machine, prepacked)
     elif prepacked:
@@ -89,10 +93,10 @@ def contest(
     return Outcome(workload.name, problem.flops, plan.predicted_seconds, error, seconds, apart)
 
 
-def _checked(name: str, problem: Contraction, memories: Mapping[int, Any], out: Any) -> float:
+def _checked(name: str, problem: Checked, memories: Mapping[int, Any], out: Any) -> float:
     """The error of `out`, which is shaped as the user sees it."""
     arrays = [
-        out.reshape(t.shape) if slot == OUT_SLOT else array_over(memories[slot], t)
+        out.reshape(t.shape) if slot in problem.output_slots else array_over(memories[slot], t)
         for slot, t in enumerate(problem.tensors)
     ]
     error, limit = relative_error(problem, arrays), tolerance(problem) * (1 if name == OURS else 4)
@@ -106,21 +110,26 @@ def _from_torch(tensor: Any) -> Any:
 
 
 def _inputs(workload: Workload, view: Callable[[Any, Any], Any], memories: Any) -> list[Any]:
-    tensors = {0: workload.operands[0], 1: workload.operands[1], OUT_SLOT + 1: workload.bias}
+    tensors = {**dict(enumerate(workload.operands)), OUT_SLOT + 1: workload.bias}
     return [view(memories[slot], tensor) for slot, tensor in tensors.items() if tensor]
 
 
 def _on_host(
     workload: Workload, plan: Plan | None, machine: MachineName, prepacked: bool
 ) -> tuple[float, dict[str, Stopwatch]]:
-    problem = cast(Contraction, workload.lower().problem)
+    problem = cast(Checked, workload.lower().problem)
     memories = {
-        slot: normal_memory(tensor, seed=slot) for slot, tensor in enumerate(problem.tensors) if slot != OUT_SLOT
+        slot: normal_memory(tensor, seed=slot)
+        for slot, tensor in enumerate(problem.tensors)
+        if slot not in problem.output_slots
     }
-    a, b, *bias = arrays = _inputs(workload, array_over, memories)
-    weights = prepack(b, groups=workload.options.get("groups", 1), machine=machine) if prepacked else b
-    options = {**workload.options, "bias": bias[0] if bias else None, "machine": machine, "plan": plan}
-    calls = {OURS: partial(getattr(tilewright, workload.call.name), a, weights, **options)}
+    arrays = _inputs(workload, array_over, memories)
+    operands, options = arrays[: len(workload.operands)], {**workload.options, "machine": machine, "plan": plan}
+    if workload.bias:
+        options["bias"] = arrays[-1]
+    if prepacked:
+        operands[1] = prepack(operands[1], groups=workload.options.get("groups", 1), machine=machine)
+    calls = {OURS: partial(getattr(tilewright, workload.call.name), *operands, **options)}
     poisoned = aligned_bytes(len(problem.out.span))
     poisoned[:] = POISON
     error = _checked(OURS, problem, memories, calls[OURS](out=array_over(poisoned, workload.lower().results[0])))
@@ -139,7 +148,7 @@ def _on_host(
 def _on_gpu(workload: Workload, plan: Plan, mixed: bool) -> tuple[float, dict[str, Stopwatch]]:
     from tilewright.runtime.cuda.testbed import Testbed
 
-    problem = cast(Contraction, plan._schedule.problem)
+    problem = cast(Checked, plan._schedule.problem)
     bed = Testbed(problem, device=0)
     ours = bed.calls(plan._schedule)
     (out,) = bed.outputs.values()
@@ -148,7 +157,7 @@ def _on_gpu(workload: Workload, plan: Plan, mixed: bool) -> tuple[float, dict[st
     error = _checked(OURS, problem, bed.memories, array_over(out.read(), problem.out))
     stopwatches = {OURS: bed.stopwatch(ours, plan.predicted_seconds)}
     if peer := peers.torch_peer(workload, on_gpu=True):
-        cuda, name = peers.installed_torch().cuda, "cuDNN" if isinstance(problem, Conv) else "cuBLAS"
+        cuda, name = peers.installed_torch().cuda, "cuDNN" if isinstance(problem, Conv | Attention) else "cuBLAS"
         theirs: list[Callable[[], object]] = [
             partial(peer, *_inputs(workload, peers.torch_view, each)) for each in bed.copies
         ]

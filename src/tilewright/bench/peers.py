@@ -1,18 +1,21 @@
 """Each peer's quickest way to do a workload."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, cast
 
 from tilewright.dtypes import DType
+from tilewright.frontends.eager.attention import ATTENTION
 from tilewright.frontends.eager.matmul import MATMUL
 from tilewright.frontends.workload import Workload
+from tilewright.ops.attention import Attention
 from tilewright.ops.conv import Conv
 from tilewright.ops.tensor import Tensor
 
-# Takes the two operands and the bias, if there is one.
+# Takes the operands and the bias, if there is one.
 Peer = Callable[..., Any]
 
 
@@ -38,15 +41,17 @@ def small_kernel() -> Callable[[], object]:
 
 
 def numpy_peer(workload: Workload) -> Peer | None:
-    a, b = workload.operands
+    a, b, *_ = workload.operands
     is_plain = workload.call is MATMUL and not (workload.bias or workload.options) and a.dtype == b.dtype
     return (lambda a, b: a @ b) if is_plain and a.dtype in (DType.f32, DType.f64) else None
 
 
 def torch_peer(workload: Workload, on_gpu: bool) -> Peer | None:
-    torch, (a, b) = installed_torch(), workload.operands
+    torch, (a, b, *_) = installed_torch(), workload.operands
     if not torch or a.dtype != b.dtype or (on_gpu and not torch.cuda.is_available()):
         return None
+    if workload.call is ATTENTION:
+        return _attention(cast(Attention, workload.lower().problem), on_gpu)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = (
         workload.options.get("precision") == "tf32"
     )
@@ -65,6 +70,29 @@ def torch_peer(workload: Workload, on_gpu: bool) -> Peer | None:
     if len(b.shape) > 2:
         return None if workload.bias else lambda a, b: activate(a @ b)
     return lambda a, b, bias=None: activate(functional.linear(a, b.t(), bias))
+
+
+def _attention(problem: Attention, on_gpu: bool) -> Peer:
+    """On a GPU, cuDNN if it can. PyTorch's diagonal starts at the first key, so another one takes a mask."""
+    torch, seen, queries, keys = installed_torch(), problem.visibility, problem.q.shape[2], problem.keys
+    options = {"enable_gqa": problem.q.shape[1] != problem.k.shape[1]}
+    if seen.left is None and (seen.right is None or queries in (1, keys)):
+        options["is_causal"] = seen.right == 0 and queries > 1
+    else:
+        mask, diagonal = torch.ones(queries, keys, dtype=torch.bool, device="cuda" if on_gpu else "cpu"), keys - queries
+        mask = mask if seen.right is None else mask.tril(diagonal + seen.right)
+        options["attn_mask"] = mask if seen.left is None else mask.triu(diagonal - seen.left)
+    kernels = import_module("torch.nn.attention")
+    order = [
+        getattr(kernels.SDPBackend, name)
+        for name in ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH")
+    ]
+
+    def attend(*operands: Any) -> Any:
+        with kernels.sdpa_kernel(order, set_priority=True) if on_gpu else nullcontext():
+            return torch.nn.functional.scaled_dot_product_attention(*operands, **options)
+
+    return attend
 
 
 def _convolution(workload: Workload, activate: Peer, on_gpu: bool) -> Peer | None:

@@ -1,12 +1,14 @@
 """Checks a result against float64, at a sample of its elements."""
 
 from collections.abc import Sequence
+from math import inf
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.dtypes import EPSILON, DType, accumulator
+from tilewright.ops.attention import Attention
 from tilewright.ops.contraction import Contraction
 from tilewright.ops.conv import Conv
 from tilewright.scalar.meaning import evaluate
@@ -19,8 +21,10 @@ def _sample(extent: int, seed: int) -> NDArray[np.int64]:
     return np.unique([0, extent - 1, *np.random.default_rng(seed).integers(extent, size=_SAMPLES)])
 
 
-def tolerance(problem: Contraction) -> float:
+def tolerance(problem: Contraction | Attention) -> float:
     """One rounding of the result, and the drift of a long sum."""
+    if isinstance(problem, Attention):  # its weights are rounded too
+        return 2 * EPSILON[problem.out.dtype] + (16 + problem.keys**0.5) * EPSILON[DType.f32]
     summed_in = DType.f16 if problem.precision == "tf32" else accumulator(problem.dtype)  # the same mantissa
     drift = 2 if problem.precision == "tf32" else 4 + problem.extents[3] ** 0.5
     return EPSILON.get(problem.out.dtype, 0.0) + drift * EPSILON.get(summed_in, 0.0)
@@ -45,14 +49,30 @@ def _conv_sums(problem: Conv, images: NDArray[Any], filters: NDArray[Any]) -> tu
     return (n, slice(None), p, q), sums.reshape(len(n), -1)
 
 
-def relative_error(problem: Contraction, arrays: Sequence[NDArray[Any]]) -> float:
+def _attended(problem: Attention, q: NDArray[Any], k: NDArray[Any], v: NDArray[Any]) -> tuple[Any, NDArray[Any]]:
+    """A sample of the last head's rows."""
+    seen, rows = problem.visibility, _sample(q.shape[2], 0)
+    distance = np.arange(problem.keys) - (rows[:, None] + problem.keys - q.shape[2])
+    is_seen = (distance >= -(inf if seen.left is None else seen.left)) & (
+        distance <= (inf if seen.right is None else seen.right)
+    )
+    scores = q[-1, -1, rows].astype(float) @ k[-1, -1].astype(float).T * problem.scale
+    weights = np.exp(scores - scores.max(1, keepdims=True)) * is_seen
+    return (-1, -1, rows), weights @ v[-1, -1].astype(float) / np.maximum(weights.sum(1, keepdims=True), 1e-300)
+
+
+def relative_error(problem: Contraction | Attention, arrays: Sequence[NDArray[Any]]) -> float:
     """‖out − reference‖ / ‖reference‖ for arrays shaped as the problem's tensors; infinite if any is NaN.
 
     Operands are of size 1, so a smaller reference counts as 1: a lone sum may cancel, or an activation flatten it.
     """
-    a, b, out, *sides = arrays
+    out = arrays[problem.output_slots[0]]
     if (out != out).any():
         return float("inf")
-    where, sums = _conv_sums(problem, a, b) if isinstance(problem, Conv) else _matmul_sums(a, b)
-    expected = evaluate(problem.epilogue.expr, sums, [side[where].astype(float) for side in sides])
+    if isinstance(problem, Attention):
+        where, expected = _attended(problem, *arrays[:3])
+    else:
+        a, b, _, *sides = arrays
+        where, sums = _conv_sums(problem, a, b) if isinstance(problem, Conv) else _matmul_sums(a, b)
+        expected = evaluate(problem.epilogue.expr, sums, [side[where].astype(float) for side in sides])
     return float(np.linalg.norm(out[where].astype(float) - expected) / np.maximum(np.linalg.norm(expected), 1))

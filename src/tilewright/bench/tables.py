@@ -27,7 +27,7 @@ def _is_file(source: str) -> bool:
 
 def is_workload(source: str) -> bool:
     """Whether it is meant as one, well formed or not."""
-    return bool(re.fullmatch(r"(?i)\s*(mmt_|conv:|-?\d)[^./]*", source)) and not _is_file(source)
+    return bool(re.fullmatch(r"(?i)\s*(mmt_|conv:|attention:|-?\d)[^./]*", source)) and not _is_file(source)
 
 
 def workloads_of(source: str, batch: int | None = None, seed: int = 0, rows: int = 100) -> list[str]:

@@ -23,7 +23,7 @@ def bench(
         list[str],
         Argument(
             metavar="SUITE or FILE...",
-            help="drawn, sdxl, square, llm, ragged, resnet, unet, grouped, a table or a workload.",
+            help="drawn, sdxl, square, llm, ragged, resnet, unet, grouped, prefill, decode, a table or a workload.",
         ),
     ],
     *,

@@ -14,6 +14,7 @@ from typer import Argument, Option
 from tilewright.api.plan import Plan
 from tilewright.api.planning import plan_lowered
 from tilewright.errors import InputError
+from tilewright.frontends.eager.attention import ATTENTION
 from tilewright.frontends.workload import Workload, parse_workload
 from tilewright.hardware.catalog import read_toml
 from tilewright.ops.tensor import Tensor
@@ -23,7 +24,8 @@ from tilewright.runtime.machines import find_machine
 WorkloadText = Annotated[
     str,
     Argument(
-        metavar="WORKLOAD", help="MxNxK for A (M, K) times B (N, K) transposed, conv:n=1,c=64,..., or a model's file."
+        metavar="WORKLOAD",
+        help="MxNxK for A (M, K) times B (N, K) transposed, conv:..., attention:..., or a model's file.",
     ),
 ]
 MachineName = Annotated[
@@ -51,6 +53,8 @@ class Request:
         workload = parse_workload(text, find_machine(self.machine), self.dtype)
         names = {"activation": self.activation, "precision": self.precision}
         options = {key: name.lower() for key, name in names.items() if name}
+        if workload.call is ATTENTION and (options or self.bias):
+            raise InputError("--bias, --activation and --precision do not apply to attention; leave them out")
         result = workload.lower().results[0]
         bias = Tensor.dense(result.dtype, [result.shape[1]]) if self.bias else None
         return replace(workload, options={**workload.options, **options}, bias=bias)
