@@ -159,6 +159,11 @@ class Builder:
         expr = settle(expr, tuple(view.dtype for view in operands), out.dtype)
         return Map(self.name, out, expr, (), row_axes).computing(expr, operands)
 
+    def compute(self, out: View, expr: Expr, operands: Sequence[View]) -> View:
+        """Fills a new buffer from an expression over operands that have its shape already."""
+        self._add(self._map(out, expr, operands))
+        return out
+
     def map(self, function: Callable[..., Expr], *operands: Operand, dtype: DType | None = None) -> View:
         """An elementwise function of broadcast operands. The result has the first view's dtype by default."""
         given = [operand for operand in operands if isinstance(operand, View)]

@@ -189,6 +189,10 @@ def _fuse(graph: Graph, join: Callable[[Node, Map], Node | None]) -> Graph:
     return replace(graph, nodes=[kept[place] for place in sorted(kept)])
 
 
+def fuse_sweeps(graph: Graph) -> Graph:
+    return _fuse(_fuse(graph, _as_one_map), _as_one_sweep)
+
+
 def fuse(graph: Graph) -> Graph:
     """Epilogues go first, so that a bias or a residual is not swept into a map that no epilogue could take."""
     for join in (_as_epilogue, _as_one_map, _as_epilogue, _as_one_sweep):

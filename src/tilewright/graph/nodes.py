@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
 
 from tilewright.graph.views import Buffer, View
+from tilewright.ops.attention import Attention, Visibility
 from tilewright.ops.contraction import Epilogue
 from tilewright.ops.conv import Conv, Window
 from tilewright.ops.matmul import Matmul
@@ -111,6 +112,42 @@ class ContractionNode(Computation):
 
 
 @dataclass(frozen=True, eq=False)
+class AttentionNode:
+    """Over (batch, heads, length, width). `mask` has the shape of the scores, and the diagonal starts at key 0."""
+
+    name: str
+    q: View
+    k: View
+    v: View
+    out: View
+    mask: View | None
+    scale: float
+    is_causal: bool = False
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return (self.q, self.k, self.v, *([self.mask] if self.mask else []))
+
+    @property
+    def writes(self) -> tuple[View, ...]:
+        return (self.out,)
+
+    def remapped(self, remap: Remap) -> Self:
+        q, k, v, out = map(remap, (self.q, self.k, self.v, self.out))
+        return replace(self, q=q, k=k, v=v, out=out, mask=self.mask and remap(self.mask))
+
+    @property
+    def arguments(self) -> tuple[View, ...]:
+        return (*self.reads[:3], self.out, *self.reads[3:])
+
+    @property
+    def problem(self) -> Attention:
+        mask = self.mask.tensor if self.mask else None
+        seen = Visibility(right=0 if self.is_causal else None, top_left=self.is_causal, mask=mask)
+        return Attention(self.q.tensor, self.k.tensor, self.v.tensor, self.out.tensor, self.scale, None, seen)
+
+
+@dataclass(frozen=True, eq=False)
 class Foreign:
     """An operator that is left to the front end's library, which also allocates what it writes.
 
@@ -128,7 +165,8 @@ class Foreign:
         return replace(self, reads=tuple(map(remap, self.reads)))
 
 
-Node: TypeAlias = Map | ContractionNode | Foreign
+KernelNode: TypeAlias = Map | ContractionNode | AttentionNode
+Node: TypeAlias = KernelNode | Foreign
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from tilewright.dtypes import FLOATS
 from tilewright.errors import PlanError
 from tilewright.graph.arena import Arena, lifetimes, peak_bytes, place
-from tilewright.graph.nodes import ContractionNode, Foreign, Graph, Map, Node
+from tilewright.graph.attention import with_attention
+from tilewright.graph.nodes import ContractionNode, Foreign, Graph, KernelNode, Node
 from tilewright.graph.padding import Padding, pad_rows
 from tilewright.graph.passes import optimise
 from tilewright.graph.quantization import quantize_weights, stored_codes, with_integer_products_in_f64
@@ -87,6 +88,7 @@ class GraphLayout:
     @staticmethod
     def of(graph: Graph, target: Target, overrides: Mapping[str, object]) -> "GraphLayout":
         """The key "quantize" among the `overrides` is for the weights, and all others are for the planner."""
+        graph = with_attention(graph, target.machine)
         graph = optimise(graph if target.machine.kind == "cpu" else with_integer_products_in_f64(graph))
         overrides = dict(overrides)
         if (format := overrides.pop("quantize", None)) is not None:
@@ -95,7 +97,7 @@ class GraphLayout:
         graph, paddings = pad_rows(graph, target.machine)
         return GraphLayout(graph, target, overrides, paddings, place(lifetimes(graph)))
 
-    def _problem(self, node: Map | ContractionNode, trace: Trace) -> Op:
+    def _problem(self, node: KernelNode, trace: Trace) -> Op:
         weights, problem = weights_of(node), Resizer(trace.adopt)(node).problem
         if weights and isinstance(node, ContractionNode) and isinstance(problem, Contraction):
             if coded := stored_codes(weights, self.target.machine):
@@ -106,20 +108,18 @@ class GraphLayout:
         op: Op = problem
         return op
 
-    def _question(
-        self, node: Map | ContractionNode, trace: Trace
-    ) -> tuple[Backend, Op, Op, Machine, Mapping[str, object]]:
+    def _question(self, node: KernelNode, trace: Trace) -> tuple[Backend, Op, Op, Machine, Mapping[str, object]]:
         op, overrides = self._problem(node, trace), self.overrides if isinstance(node, ContractionNode) else {}
         return self.target.backend, op, Resizer(example)(op), self.target.machine, overrides
 
-    def schedule(self, node: Map | ContractionNode, trace: Trace) -> AnySchedule:
+    def schedule(self, node: KernelNode, trace: Trace) -> AnySchedule:
         """It serves the sizes that the trace then admits, with the choices that are best for their bucket."""
         try:
             return bucket_schedule(*self._question(node, trace))
         except PlanError as error:
             raise PlanError(f"{node.name}: {error}") from None
 
-    def likely_schedules(self, node: Map | ContractionNode, numbers: Numbers) -> list[AnySchedule]:
+    def likely_schedules(self, node: KernelNode, numbers: Numbers) -> list[AnySchedule]:
         """Those that other calls may well need, where sizes vary."""
         return fewer_rows(*self._question(node, Trace(numbers, pricing=True)))
 

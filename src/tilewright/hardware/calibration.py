@@ -124,6 +124,7 @@ class TileCosts(Record, frozen=True):
     """Likewise, for the kernels of tile programs. benchmarks/kernels/calibration.py fits them."""
 
     launch: float
+    pairing: float  # more in each tile, as paired blocks wait for each other
     tile: float
     # Ratios to the times at the peak rates
     tensor_scale: float

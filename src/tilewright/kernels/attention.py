@@ -147,7 +147,7 @@ class Sequence:
 def mask_bounds(mask: TensorRef, bounds: TensorRef) -> None:
     """For each few rows, the first key that any of them sees, and the one after the last."""
     batches, heads, queries, length = mask.shape
-    for batch, head, rows in tl.parallel(batches, heads, tl.tiles(queries, size=min(MASK_ROWS, queries))):
+    for batch, head, rows in tl.parallel(batches, heads, tl.tiles(queries, size=MASK_ROWS if queries > 1 else 1)):
         first, stop = tl.full((rows, 1), length, "i64"), tl.zeros((rows, 1), "i64")
         for keys in tl.tiles(length):
             entries = mask[batch, head, rows, keys]

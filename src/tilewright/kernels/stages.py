@@ -11,7 +11,7 @@ from tilewright.ops.tensor import Tensor, round_up
 from tilewright.planning.backend import Planner
 from tilewright.planning.schedule import Choices, Command, Kernel, Price, Schedule
 from tilewright.planning.search import default
-from tilewright.planning.tile_programs import WORKSPACE, Places
+from tilewright.planning.tile_programs import WORKSPACE, Places, at_example
 from tilewright.tile.lang.binding import Binding
 from tilewright.tile.parts import Group, Ring, Tile
 from tilewright.tile.program import TileProgram
@@ -42,7 +42,7 @@ class StagedSchedule(Schedule[Any, Machine, Choices]):
             for slot in program.output_slots:
                 if program.names[slot] not in self.problem.named:
                     offsets[program.names[slot]] = end
-                    end += round_up(len(program.tensors[slot].span), _ALIGNMENT)
+                    end += round_up(program.tensors[slot].span_bytes, _ALIGNMENT)
         return offsets, end
 
     @property
@@ -108,7 +108,9 @@ def staged_planner(
 
     def schedule(op: Op, machine: Machine, choices: Choices) -> StagedSchedule:
         *others, last = traced(op)
-        schedules = [default(tiles, program, machine).schedule for program in others]
+        schedules = [
+            tiles.schedule(each, machine, default(tiles, at_example(each), machine).schedule.choices) for each in others
+        ]
         return StagedSchedule(op, machine, choices, [*schedules, tiles.schedule(last, machine, choices)], link)
 
     return Planner(lambda op, machine: tiles.candidates(traced(op)[-1], machine), schedule, representative)

@@ -2,8 +2,13 @@
 
 from msgspec.structs import astuple
 
+from tilewright.dtypes import DType
 from tilewright.hardware.machine import Record
 from tilewright.ops.tensor import Tensor
+from tilewright.sizes import maximum
+
+DTYPES = (DType.bf16, DType.f16, DType.f32)
+WIDEST = 512
 
 
 class Visibility(Record, frozen=True, omit_defaults=True):
@@ -70,7 +75,7 @@ class Attention(Record, frozen=True, omit_defaults=True, tag_field="kind", tag="
 
         def before(shift: int) -> int:
             """Σ clip(query + shift, 0, keys), over the queries."""
-            ramps = (max(end, 0) for end in (shift + queries, shift, shift + queries - keys, shift - keys))
+            ramps = (maximum(end, 0) for end in (shift + queries, shift, shift + queries - keys, shift - keys))
             return sum(sign * end * (end - 1) // 2 for sign, end in zip((1, -1, -1, 1), ramps, strict=True))
 
         diagonal = 0 if top_left else keys - queries

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from tilewright.errors import PlanError
 from tilewright.hardware.machine import Machine
+from tilewright.ops.attention import Attention
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.op import Op, outputs_of
 from tilewright.ops.tensor import Tensor
@@ -53,6 +54,8 @@ def _typical(planner: Planner, op: Op, given: Op) -> Op:
     if not isinstance(op, Matmul) or not isinstance(given, Matmul):
         elements = outputs_of(op)[0].size
         _ = _power_of_two(elements) if op.flops else sum(elements >= start for start in _ELEMENTS)
+        if isinstance(op, Attention):
+            _power_of_two(op.keys)
         return given
     *batch, m, n = op.out.shape
     if _has_narrow_buckets(planner, op):

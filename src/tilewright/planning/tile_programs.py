@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from tilewright.hardware.machine import Count
 from tilewright.ops.tensor import Tensor, round_up
 from tilewright.planning.schedule import Choices
+from tilewright.sizes import example
 from tilewright.tile.passes.rewrite import free_loops, sized
 from tilewright.tile.passes.split import split, split_loop, whole
 from tilewright.tile.program import TileProgram
@@ -88,6 +89,15 @@ _whole = lru_cache(8)(whole)
 
 def launches(program: TileProgram, choices: Any) -> Launches:
     return _launches(program, tuple(blocks_of(choices).items()), choices.splits)
+
+
+def at_example(program: TileProgram) -> TileProgram:
+    """With any sizes that a model leaves open fixed, and no guards left."""
+    nodes = (replace(node, number=example(node.number)) for node in program.nodes)
+    tensors = (
+        each.with_axes([(example(extent), example(step)) for extent, step in each.axes]) for each in program.tensors
+    )
+    return replace(program, nodes=tuple(nodes), tensors=tuple(tensors))
 
 
 def _blurred(size: int, kept: Collection[int]) -> int:

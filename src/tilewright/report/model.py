@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from tilewright.graph.nodes import ContractionNode, Foreign, Graph, Map
+from tilewright.graph.nodes import AttentionNode, ContractionNode, Foreign, Graph, Map
 from tilewright.graph.padding import Padding
 from tilewright.graph.program import GraphProgram, Step
 from tilewright.graph.quantization import coded_as, why_not_quantized
@@ -25,6 +25,8 @@ def describe(step: Step) -> list[str]:
     node, schedule = step.node, step.schedule
     if isinstance(node, Foreign) or schedule is None:
         return [f"PyTorch's {getattr(node, 'operator', '')}"]
+    if isinstance(node, AttentionNode):
+        return [str(schedule.problem), *(schedule.steps if schedule.steps[1:] else ())]
     operations = " ".join(dict.fromkeys(term.op for term in nodes(node.expr) if term.args))
     if isinstance(node, Map):
         return [f"{schedule.problem}: {operations or 'copy'}"]

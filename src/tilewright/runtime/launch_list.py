@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewright.graph.checks import Check
-from tilewright.graph.nodes import ContractionNode, Foreign, Map
+from tilewright.graph.nodes import ContractionNode, Foreign, KernelNode
 from tilewright.graph.program import GraphLayout, weights_of
 from tilewright.graph.quantization import coded_as
 from tilewright.graph.views import Buffer, View
@@ -59,7 +59,7 @@ def results_of(layout: GraphLayout) -> list[Buffer]:
     return list(dict.fromkeys(view.buffer for view in layout.graph.outputs.values()))
 
 
-def _kind(node: Map | ContractionNode) -> tuple[object, ...]:
+def _kind(node: KernelNode) -> tuple[object, ...]:
     """Equal for nodes that are the same op."""
     _, *fields = vars(node.remapped(lambda view: view.tensor)).values()  # type: ignore[arg-type, return-value]
     weights = weights_of(node)
@@ -80,7 +80,7 @@ class Lowering:
         self._first_block = len(given) + 2 + len(faults)
         self._blocks: list[Stored | None] = []
         self._kinds: dict[tuple[object, ...], int] = {}
-        self.nodes: list[Map | ContractionNode] = []
+        self.nodes: list[KernelNode] = []
 
         users, spent, calls = graph.users(), defaultdict[int, list[int]](list), []
         for position, node in enumerate(graph.nodes):
@@ -96,7 +96,7 @@ class Lowering:
         checks = [Fault(buffer.name, buffer.fault) for buffer in faults if buffer.fault]
         self.launches = LaunchList(calls, len(self.nodes), checks, self._blocks, layout.arena.nbytes)
 
-    def _op(self, node: Map | ContractionNode) -> int:
+    def _op(self, node: KernelNode) -> int:
         if (number := self._kinds.setdefault(_kind(node), len(self.nodes))) == len(self.nodes):
             self.nodes.append(node)
         return number
@@ -114,7 +114,7 @@ class Lowering:
         slot, offset = self._start(view.buffer)
         return slot, offset + view.offset * view.dtype.itemsize
 
-    def _arguments(self, node: Map | ContractionNode) -> tuple[Place, ...]:
+    def _arguments(self, node: KernelNode) -> tuple[Place, ...]:
         if isinstance(node, ContractionNode) and (weights := weights_of(node)):
             a, _, *others = node.arguments
             packed = self._keep(Stored(weights, node.groups))

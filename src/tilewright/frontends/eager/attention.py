@@ -9,11 +9,9 @@ from tilewright.dtypes import FLOATS, DType
 from tilewright.errors import InputError
 from tilewright.frontends.eager.call import EagerCall
 from tilewright.frontends.eager.lowering import Lowered, result_tensor
-from tilewright.ops.attention import Attention, AttentionGradients, Visibility
+from tilewright.ops.attention import DTYPES, WIDEST, Attention, AttentionGradients, Visibility
 from tilewright.ops.tensor import Tensor
 
-DTYPES = (DType.bf16, DType.f16, DType.f32)
-WIDEST = 512
 _SHORTEST_PAGE = 16
 _LARGEST = 2.0**127
 TOP_LEFT = "top-left"  # as `causal`, for the front ends whose diagonal starts at the first key

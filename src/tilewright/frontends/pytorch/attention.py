@@ -1,22 +1,18 @@
-"""Attention stays with PyTorch, but its mask need not.
+"""PyTorch's scaled_dot_product_attention, kept whole until the importer can decide who runs it.
 
-PyTorch picks a kernel while tracing, before we know whether the mask is a constant that hides nothing, or only
-the future. So masked calls are traced as one opaque operator, and the kernel is picked when the graph runs.
+PyTorch would pick a kernel while tracing, before we know whether the mask is a constant that hides nothing, or is
+causal. So calls that need no gradient are traced as one opaque operator.
 """
 
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch._subclasses import FakeTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from tilewright.dtypes import DType
-from tilewright.graph.constants import value_of
-from tilewright.graph.views import View, memory_order
-from tilewright.sizes import is_open
+from tilewright.graph.views import memory_order
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 
@@ -44,28 +40,28 @@ ATTENTION = torch.ops.tilewright.scaled_dot_product_attention.default
 
 def _deferred(q: Any, k: Any, v: Any, mask: Any, *options: Any, dtype: Any, order: list[int]) -> Any:
     """The result has the type and the order of axes that Dynamo saw, on which later views may rely."""
-    if mask.dtype is not torch.bool and torch.is_autocast_enabled(q.device.type):
+    if mask is not None and mask.dtype is not torch.bool and torch.is_autocast_enabled(q.device.type):
         mask = mask.to(dtype)
-    mask = mask if mask.stride(-1) == 1 else mask.contiguous()  # or no fused kernel would take it
+    mask = mask if mask is None or mask.stride(-1) == 1 else mask.contiguous()  # or no fused kernel would take it
     result = ATTENTION(q.to(dtype), k.to(dtype), v.to(dtype), mask, *options)
     return result.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
 
 
-def _may_defer(result: Any, q: Any, k: Any, v: Any, mask: Any) -> bool:
-    is_plain = all(type(each) is FakeTensor and not each.is_nested for each in (result, q, k, v, mask))
+def _may_defer(result: Any, q: Any, k: Any, v: Any, *mask: Any) -> bool:
+    is_plain = all(type(each) is FakeTensor and not each.is_nested for each in (result, q, k, v, *mask))
     if not is_plain or result.requires_grad or any(each.dim() != 4 for each in (q, k, v)):
         return False
     return str(q.shape[:3]) == str(result.shape[:3])  # as text, for comparing symbolic sizes would add a guard
 
 
-def defer_masks(module: Any) -> None:
-    """Rewrites, in Dynamo's graph, the masked calls that need neither gradients nor dropout."""
+def defer_attention(module: Any) -> None:
+    """Rewrites, in Dynamo's graph, the calls that need neither gradients nor dropout."""
     for node in module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
         given = dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs
         tensors = [given.get(name) for name in _PARAMETERS[:4]]
-        if None in tensors or given.get("dropout_p", 0) != 0:
+        if None in tensors[:3] or given.get("dropout_p", 0) != 0:
             continue
-        result, *operands = (each.meta.get("example_value") for each in (node, *tensors))
+        result, *operands = (each.meta.get("example_value") for each in (node, *tensors) if each is not None)
         if not _may_defer(result, *operands):
             continue
         strides = [stride if isinstance(stride, int) else stride.node.hint for stride in result.stride()]
@@ -74,17 +70,3 @@ def defer_masks(module: Any) -> None:
             node.args = (*tensors, given.get("is_causal", False), given.get("scale"), given.get("enable_gqa", False))
             node.kwargs = {"dtype": result.dtype, "order": memory_order(strides)}
     module.recompile()
-
-
-def hides_only(mask: View, queries: int, keys: int) -> str | None:
-    """Whether a constant mask hides "nothing", or is "causal"."""
-    if not mask.is_constant:
-        return None
-    values = value_of(mask.with_axes([(extent if stride else 1, stride) for extent, stride in mask.axes]))
-    shown, hidden = (values, ~values) if mask.dtype is DType.bool else (values == 0, values == -np.inf)
-    if shown.all():
-        return "nothing"
-    if is_open(queries, keys):
-        return None
-    past = np.tri(queries, keys, dtype=bool)
-    return "causal" if queries == keys and (shown == past).all() and (hidden != past).all() else None

@@ -12,7 +12,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from tilewright.errors import InputError, unknown
 from tilewright.frontends.pytorch.aten.table import DECOMPOSED
-from tilewright.frontends.pytorch.attention import defer_masks
+from tilewright.frontends.pytorch.attention import defer_attention
 from tilewright.frontends.pytorch.compiled import Compiled, graph_device
 from tilewright.frontends.pytorch.frozen import forget_weights
 from tilewright.frontends.pytorch.importer import UPDATED_ALIASES, import_graph
@@ -66,7 +66,7 @@ def _trace(
         graph.meta[UPDATED_ALIASES] = _updated_aliases()
         return compiler(graph, inputs)
 
-    defer_masks(module)
+    defer_attention(module)
     compilers = {
         "fw_compiler": partial(forward, training),
         "bw_compiler": lambda *traced: training(*traced),

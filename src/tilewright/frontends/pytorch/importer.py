@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from tilewright.dtypes import DType
 from tilewright.frontends.pytorch.aten.table import OPERATORS, AtenCall, Declined
-from tilewright.frontends.pytorch.attention import ATTENTION, attend, attend_at_any_size, hides_only
+from tilewright.frontends.pytorch.attention import ATTENTION, attend, attend_at_any_size
 from tilewright.frontends.pytorch.foreign import TracedArgument, caller, is_attention, is_plain, is_pure, may_alias
 from tilewright.frontends.pytorch.memory import host_tensor
 from tilewright.frontends.pytorch.precision import precisions
@@ -28,9 +28,12 @@ from tilewright.frontends.pytorch.traced import (
     storage_of,
     used_results,
 )
+from tilewright.graph.attention import fits, hides_only, is_quick
 from tilewright.graph.builder import Builder, Precisions
-from tilewright.graph.nodes import Foreign, Graph
+from tilewright.graph.nodes import AttentionNode, Foreign, Graph
 from tilewright.graph.views import Constant, View
+from tilewright.hardware.host import host_cpu
+from tilewright.ops.attention import DTYPES
 from tilewright.ops.tensor import Tensor
 from tilewright.runtime.log import CHOICES, log
 from tilewright.sizes import Trace, is_open
@@ -205,12 +208,30 @@ class _Importer:
 
     def _attention(self, node: Any) -> Any:
         q, k, v, mask, is_causal, *options = node.args
-        if isinstance(view := self.values[mask], View):
+        if mask is not None and isinstance(view := self.values[mask], View):
             lengths = (self.size(each.meta["val"].shape[2]) for each in (q, k))
             if hidden := self._hides_only(view, *lengths):
                 mask, is_causal = None, hidden == "causal" or is_causal
+        if ours := self._own_attention(node, [self.values[each] for each in (q, k, v, mask) if each], is_causal):
+            return ours
         varies = any(isinstance(view := self.values[each], View) and view.is_open for each in (q, k))
         return self._foreign(node, attend_at_any_size if varies else attend, (q, k, v, mask, is_causal, *options))
+
+    def _own_attention(self, node: Any, views: Sequence[Any], is_causal: bool) -> View | None:
+        if not all(isinstance(view, View) for view in views) or not is_ours(node.meta["val"], self.device):
+            return None
+        (q, k, v, *masks), scale, layout = views, node.args[5], self.layout(node.meta["val"])
+        cpu = host_cpu() if self.device.type == "cpu" else None
+        is_plain = isinstance(scale, float | None) and all(mask.dtype in (DType.bool, *DTYPES) for mask in masks)
+        if not (is_plain and fits(q, k, v) and is_quick(q.dtype, cpu) and k.shape[0] == q.shape[0]):
+            return None
+        mask, out = (
+            masks[0].broadcast((*q.shape[:3], k.shape[2])) if masks else None,
+            View.allocate(self.g.name, layout),
+        )
+        scale = q.shape[3] ** -0.5 if scale is None else scale
+        self.g.append(AttentionNode(self.g.name, q, k, v, out, mask, scale, is_causal))
+        return out
 
     def _foreign(self, node: Any, function: Any, args: Sequence[Any]) -> Any:
         reads: list[View] = []

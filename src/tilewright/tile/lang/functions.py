@@ -11,6 +11,7 @@ from typing import Any
 from tilewright.dtypes import FLOATS, DType
 from tilewright.scalar import expr
 from tilewright.scalar.functions import FUNCTIONS
+from tilewright.sizes import Size
 from tilewright.tile.lang.session import current, refuse
 from tilewright.tile.lang.values import (
     Operand,
@@ -84,7 +85,9 @@ def parallel(*axes: int | LoopRange) -> Iterator[Any]:
         raise refuse("a kernel has one parallel loop, outside all others; list all of its axes in one tl.parallel")
     session.has_parallel = True
     steps = [axis if isinstance(axis, LoopRange) else range(axis) for axis in axes]
-    if not all(isinstance(each.stop, Integral) and isinstance(each.start, int) and not each.start for each in steps):
+    if not all(
+        isinstance(each.stop, Integral | Size) and isinstance(each.start, int) and not each.start for each in steps
+    ):
         raise refuse("a parallel axis runs from 0 to an extent that follows from the tensors' shapes")
     return _loop("parallel", steps)
 

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilewright.dtypes import FLOATS, DType, parse_dtype
+from tilewright.sizes import Size
 from tilewright.tile.lang.session import current, refuse
 from tilewright.tile.program import NOWHERE, SCALAR, UNIT, Axes, TileNode
 
@@ -36,6 +37,8 @@ def as_tile(value: Any) -> TileValue:
         return value
     if isinstance(value, bool | np.bool_):
         return new("int", (), DType.bool, SCALAR, 0, number=int(value))
+    if isinstance(value, Size):
+        return new("size", (), DType.i64, SCALAR, 0, number=value)
     if isinstance(value, Integral):
         if not -(2**63) <= int(value) < 2**63:
             raise refuse(f"{value} does not fit in 64 bits; write it as a float")

@@ -8,9 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.dtypes import FLOATS, DType
+from tilewright.sizes import factor_of, is_open
 from tilewright.tile.program import LOOPS, TileProgram
 
 _WIDEST_TILE = 1 << 20
+_OPEN_REACH = 1 << 26  # small enough that a few of them add up within 32 bits
 
 
 class IntegerRange(NamedTuple):
@@ -28,6 +30,9 @@ def _range(program: TileProgram, position: int, args: list[IntegerRange]) -> Int
     if node.dtype is DType.bool:
         return IntegerRange(0, 1)
     match node.op:
+        case "size" if is_open(node.number):  # the comparisons leave guards
+            reach = _OPEN_REACH if -_OPEN_REACH <= node.number <= _OPEN_REACH else 2**62
+            return IntegerRange(1 if node.number > 0 else -reach, reach, factor_of(node.number))
         case "int" | "size":
             return IntegerRange(node.number, node.number, abs(node.number))
         case "iota":

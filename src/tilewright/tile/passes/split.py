@@ -113,7 +113,7 @@ def split(program: TileProgram, block: int, count: int) -> Split:
     partials = [_partial_tensor(program, program[carry], count) for carry in slots]
     offsets = [0]
     for tensor in partials:
-        offsets.append(offsets[-1] + round_up(len(tensor.span), _ALIGNMENT))
+        offsets.append(offsets[-1] + round_up(tensor.span_bytes, _ALIGNMENT))
     names = (*program.names, *(f"partial{number}" for number in range(len(slots))))
     common = {"tensors": (*program.tensors, *partials), "names": names}
     nodes = (*program.nodes[:loop], replace(program[loop], number=block), *program.nodes[loop + 1 :])

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.dtypes import FLOATS
+from tilewright.sizes import example
 from tilewright.tile.meaning import ELEMENTWISE, Array
 from tilewright.tile.passes.rewrite import free_loops, sized
 from tilewright.tile.program import NOWHERE, TileNode, TileProgram
@@ -31,17 +32,17 @@ def grid(program: TileProgram) -> list[int]:
 
 
 def _largest(program: TileProgram) -> int:
-    sizes = (program[position].number for position in program.find("size"))
-    return max([1, *sizes, *(extent for tensor in program.tensors for extent in tensor.shape)])
+    sizes = (example(program[position].number) for position in program.find("size"))
+    return max([1, *sizes, *(example(extent) for tensor in program.tensors for extent in tensor.shape)])
 
 
 def reach(program: TileProgram, loop: int) -> int:
     """The extent that a loop is likely to cover: a known bound, or else that of the tensors along it."""
     start, stop = (program[arg] for arg in program[loop].args)
     if stop.op in ("int", "size"):
-        return max(stop.number - (start.number if start.op in ("int", "size") else 0), 0)
+        return max(example(stop.number - (start.number if start.op in ("int", "size") else 0)), 0)
     extents = [
-        extent
+        example(extent)
         for access in (program[position] for position in program.find("load", "store"))
         for extent, axis in zip(program.extents(access), access.along, strict=True)
         if axis != NOWHERE and access.axes[axis] == loop
@@ -55,7 +56,7 @@ def visits(program: TileProgram) -> dict[int, Array]:
 
     Values that are known only on the device are taken to make a loop long, and an enclosing loop to be halfway.
     """
-    parallel, counts = program.find("parallel"), grid(program)
+    parallel, counts = program.find("parallel"), [*map(example, grid(program))]
     found: dict[int, Array] = {NOWHERE: np.ones((1,) * len(parallel))}
     values: dict[int, Any] = {}  # each twice, along a new first axis: as it would be in a start, and in a stop
     unknown = np.array([0, _largest(program)]).reshape(2, *found[NOWHERE].shape)
@@ -72,7 +73,7 @@ def visits(program: TileProgram) -> dict[int, Array]:
             found[position] = found[program.scopes[position]] * -(-length // node.number)
             values[position] = args[0] + length // 2
         elif node.op in ("int", "size"):
-            values[position] = node.number + 0 * unknown
+            values[position] = example(node.number) + 0 * unknown
         elif node.is_elementwise and node.dtype not in FLOATS:
             with np.errstate(all="ignore"):
                 values[position] = ELEMENTWISE[node.op](*args)
@@ -100,4 +101,4 @@ def flops(program: TileProgram) -> int:
     for dot in fine.find("dot"):
         axes = (*fine[dot].axes, fine[fine[dot].args[0]].axes[1])
         total += 2 * prod(elements(fine, axis) for axis in axes) * counts[fine.scopes[dot]].mean()
-    return int(total * prod(grid(fine)))
+    return int(total * example(prod(grid(fine))))

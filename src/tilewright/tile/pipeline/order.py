@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.ops.tensor import ceil_div
+from tilewright.sizes import example
 from tilewright.tile.passes.work import grid, visits
 from tilewright.tile.program import TileProgram
 
@@ -79,18 +80,25 @@ def _balanced(order: TileOrder, work: Any, workers: int, cached: float) -> TileO
 @lru_cache(64)
 def tile_order(program: TileProgram, workers: int, cache_bytes: int, paired: int | None) -> TileOrder:
     """Uneven iterations go longest first, as many abreast as the cache holds. Even ones cover a square."""
-    axes, counts = program.find("parallel"), grid(program)
+    counts = grid(program)
     if paired is not None:
         counts[paired] = ceil_div(counts[paired], 2)
+    return _order(program, tuple(map(example, counts)), workers, cache_bytes, paired)._replace(counts=tuple(counts))
+
+
+def _order(
+    program: TileProgram, counts: tuple[int, ...], workers: int, cache_bytes: int, paired: int | None
+) -> TileOrder:
+    axes = program.find("parallel")
     tiled = [number for number, axis in enumerate(axes) if program[axis].number > 1]
-    order = TileOrder(tuple(counts), tiled[-1] if tiled else len(axes) - 1, paired=paired)
+    order = TileOrder(counts, tiled[-1] if tiled else len(axes) - 1, paired=paired)
     work: Any = sum(visits(program).values())
     for number in tiled:
         first, last = (np.take(work, end, number).sum() for end in (0, -1))
         if first != last:
             order = order._replace(minor=number, backwards=bool(last > first))
             streamed = {program[load].number for load in program.find("load") if axes[number] not in program[load].axes}
-            nbytes = sum(program.tensors[slot].distinct_bytes for slot in streamed)
+            nbytes = example(sum(program.tensors[slot].distinct_bytes for slot in streamed))
             return _balanced(order, work, workers, (order.majors + 1) * cache_bytes / 3 / (nbytes + 1))
     if len(tiled) > 1:
         down, across = (program[axes[number]].number * (2 if number == paired else 1) for number in tiled[-2:])

@@ -15,6 +15,7 @@ from tilewright.ops.tensor import ceil_div
 from tilewright.planning import tile_programs
 from tilewright.planning.backend import Planner
 from tilewright.planning.schedule import Choices, Command, require
+from tilewright.sizes import example
 from tilewright.tile.parts import Tile
 from tilewright.tile.passes.fusion import swept_axes
 from tilewright.tile.passes.rewrite import free_loops
@@ -37,7 +38,7 @@ class CpuTileChoices(Choices, frozen=True, kw_only=True):
 def _limits(homes: Homes, machine: Cpu, threads: int) -> dict[str, float]:
     """The seconds that one thread would take."""
     program, counts = homes.program, visits(homes.program)
-    runs = {scope: float(count.mean()) * prod(grid(program)) for scope, count in counts.items()}
+    runs = {scope: float(count.mean()) * example(prod(grid(program))) for scope, count in counts.items()}
     issue = machine.vector_bytes / machine.fma_bytes_per_cycle
     products = vectors = traffic = 0.0
     for position, node in enumerate(program.nodes):
@@ -96,7 +97,11 @@ class CpuTileSchedule(JobSchedule[TileProgram, CpuTileChoices]):
         job = Job("tiles", program.name, code, operands, sizes(program), tasks, threads, limits, program.scalars)
         if merging is None:
             return [job]
-        return [job, _cheapest(merging, self.machine).launches[0]._replace(name="merge", operands=operands)]
+        choices = _cheapest(tile_programs.at_example(merging), self.machine)
+        return [
+            job,
+            CpuTileSchedule(merging, self.machine, choices).launches[0]._replace(name="merge", operands=operands),
+        ]
 
     @property
     def parts(self) -> list[Tile]:
@@ -111,9 +116,9 @@ _homes = lru_cache(128)(Homes)
 
 
 @lru_cache(16)
-def _cheapest(program: TileProgram, machine: Cpu) -> CpuTileSchedule:
+def _cheapest(program: TileProgram, machine: Cpu) -> CpuTileChoices:
     schedules = (CpuTileSchedule(program, machine, choices) for choices in _candidates(program, machine))
-    return min(schedules, key=lambda schedule: schedule.price.seconds)
+    return min(schedules, key=lambda schedule: schedule.price.seconds).choices
 
 
 def _sizes(program: TileProgram, loop: int) -> list[int]:

@@ -13,6 +13,7 @@ from tilewright.dtypes import FLOATS, DType
 from tilewright.hardware.machine import Gpu
 from tilewright.ops.tensor import MAX_ALIGNMENT, round_up
 from tilewright.planning.schedule import require
+from tilewright.sizes import maximum
 from tilewright.tile.passes.edges import TileExtents, divided_loops, ends_with_tensor
 from tilewright.tile.passes.ranges import IntegerRange, integer_ranges
 from tilewright.tile.passes.work import elements
@@ -98,7 +99,7 @@ class TileBlock:
         require(order.tiles < 2**30, f"{order.tiles:,} tiles are over the limit of 2^30; make them larger")
         self.plan = scheduled(program, self.extents, workers, order)
         self.program, self.ranges = self.plan.program, _ranges(self.plan.program)
-        self.workers = min(self.workers, order.tiles) if self.has_products else order.tiles
+        self.workers = -maximum(-self.workers, -order.tiles) if self.has_products else order.tiles
         self._check_registers()
         self.slots = 2 if self.plan.shared_bytes + 2 * self._slot_bytes <= self.room else 1
         needed = self.barriers_offset

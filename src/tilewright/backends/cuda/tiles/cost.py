@@ -190,7 +190,7 @@ class Demand:
         workers = max(block.workers if block.has_products else self.resident * machine.sms, 1)
         blocks = max(plan.order.tiles * plan.group.size, 1)
         together = min(self.resident, ceil_div(blocks, machine.sms))
-        tile: Any = costs.tile
+        tile: Any = costs.tile + costs.pairing * block.choices.pair
         for scope, work in self.passes.items():
             masking = np.minimum(self.visits[scope], work.boundary_steps) * work.masks * costs.mask_scale
             tile = tile + self.visits[scope] * self._step(scope, together, costs) + masking

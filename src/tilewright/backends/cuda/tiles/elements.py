@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from math import gcd
 from typing import NamedTuple
 
 from tilewright.backends.cuda import codegen
@@ -11,6 +10,7 @@ from tilewright.backends.cuda.tiles.shared import SharedTiles
 from tilewright.backends.cuda.tiles.transfers import aligned_run
 from tilewright.dtypes import FLOATS, DType
 from tilewright.layout import size
+from tilewright.sizes import gcd
 from tilewright.tile.passes.ranges import IntegerRange
 from tilewright.tile.program import NOWHERE, SCALAR, UNIT, Axes, TileNode
 

@@ -15,6 +15,7 @@ from tilewright.backends.cuda.tiles.registers import resident
 from tilewright.backends.cuda.tiles.shared import SharedTiles
 from tilewright.backends.cuda.tiles.traffic import Traffic, map_name
 from tilewright.dtypes import DType
+from tilewright.sizes import maximum
 from tilewright.tile.pipeline.form import Action, Actions, PipelinedLoop, Versions
 from tilewright.tile.program import SCALAR
 
@@ -273,7 +274,7 @@ class _Printer:
             whole_bands, rest = divmod(order.majors, order.band)
             divisors = {"band": order.band, "last_band": rest, "band_tiles": order.band * order.counts[order.minor]}
             divisors |= {f"count{axis}": order.counts[axis] for axis in self._major_axes()[:-1]}
-            fields |= {name: params.divisor(max(value, 1)) for name, value in divisors.items()}
+            fields |= {name: params.divisor(maximum(value, 1)) for name, value in divisors.items()}
             fields |= {
                 "whole_bands": params.int32(whole_bands),
                 "last_along": params.int32(order.counts[order.minor] - 1),

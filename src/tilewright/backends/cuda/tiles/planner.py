@@ -25,13 +25,13 @@ from tilewright.tile.program import TileProgram
 
 
 @lru_cache(32)
-def _cheapest(program: TileProgram, machine: Gpu) -> TileBlock:
+def _cheapest(program: TileProgram, machine: Gpu) -> GpuTileChoices:
     legal = []
     for choices in candidates(program, machine):
         with suppress(PlanError):
             legal.append(GpuTileSchedule(program, machine, choices))
     require(legal, "the merge's tiles are too large; cut their long axes with tl.tiles")
-    return min(legal, key=lambda schedule: schedule.price.seconds).blocks[0]
+    return min(legal, key=lambda schedule: schedule.price.seconds).choices
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,10 @@ class GpuTileSchedule(LaunchSchedule[TileProgram, GpuTileChoices]):
     @cached_property
     def blocks(self) -> list[TileBlock]:
         main, merging = TileBlock(self.pieces.main, self.machine, self.choices), self.pieces.merging
-        return [main] if merging is None else [main, _cheapest(merging, self.machine)]
+        if merging is None:
+            return [main]
+        choices = _cheapest(tile_programs.at_example(merging), self.machine)
+        return [main, *GpuTileSchedule(merging, self.machine, choices).blocks]
 
     def launches(self) -> list[Launch]:
         return self._launches_at(tile_programs.Places.own(self.problem))

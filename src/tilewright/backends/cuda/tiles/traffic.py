@@ -1,6 +1,5 @@
 """What moves between global memory and a block in bulk: the fills of rings, and stores."""
 
-from math import gcd
 from typing import NamedTuple
 
 from tilewright.backends.cuda.hopper.tiles import WARP_ROWS, output_slot
@@ -9,6 +8,7 @@ from tilewright.backends.cuda.tiles.elements import Elements, Place, stored_type
 from tilewright.backends.cuda.tiles.threads import WARPGROUP
 from tilewright.layout import size
 from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor
+from tilewright.sizes import gcd
 from tilewright.tile.pipeline.form import RingLoad
 from tilewright.tile.program import SCALAR, UNIT, TileNode
 

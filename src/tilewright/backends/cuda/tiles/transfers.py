@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from math import gcd
 from typing import NamedTuple
 
 from tilewright.backends.cuda.hopper.tiles import WIDEST_ROW_BYTES, operand_tile
@@ -12,6 +11,7 @@ from tilewright.dtypes import DType
 from tilewright.layout import Layout
 from tilewright.layout.core import concatenate
 from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor
+from tilewright.sizes import gcd
 from tilewright.tile.parts import Tile
 from tilewright.tile.passes.ranges import IntegerRange
 from tilewright.tile.program import SCALAR, UNIT, TileNode, TileProgram
@@ -92,7 +92,7 @@ def tma_view(program: TileProgram, ranges: Sequence[IntegerRange], access: TileN
     steps = [step if step is None else step + (side == slow) for step, side in zip(own, access.along, strict=True)]
     running = [access.along.index(dense), *(axis for axis, step in enumerate(steps) if step)]
     is_regular = set(steps) <= {0, 1} and len(running) == 1 + (access.axes[slow] != UNIT)
-    is_small = max(tensor.shape) < 2**30 and tensor.span_bytes < 2**40
+    is_small = all(extent < 2**30 for extent in tensor.shape) and tensor.span_bytes < 2**40
     if not (is_regular and is_small and all(tensor.strides[axis] for axis in running)):
         return None
     if why_unaddressable(tensor, running[0], distinct_from=len(tensor.shape)):

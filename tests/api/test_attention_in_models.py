@@ -1,0 +1,111 @@
+"""Models run their attention as one node, however they spell it."""
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from onnx import TensorProto, helper, numpy_helper
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+import tilewright as tw
+
+HEADS, WIDTH = 4, 16
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+def repeat_kv(x):
+    return x[:, :, None].expand(-1, -1, 2, -1, -1).reshape(x.shape[0], HEADS, -1, WIDTH)
+
+
+def spelt_out(q, k, v, bias, seen):
+    scores = (q @ repeat_kv(k).mT / 4 + bias).masked_fill(~seen, torch.finfo(torch.bfloat16).min)
+    return scores.softmax(-1, dtype=torch.float32).to(q.dtype) @ repeat_kv(v)
+
+
+FORMS = {
+    "top left": lambda q, k, v, bias, seen: sdpa(q, k, v, is_causal=True, enable_gqa=True, scale=0.3),
+    "repeat_kv": lambda q, k, v, bias, seen: sdpa(q, repeat_kv(k), repeat_kv(v), seen),
+    "bias": lambda q, k, v, bias, seen: sdpa(q, k, v, bias, enable_gqa=True),
+    "spelt out": spelt_out,
+}
+
+
+def operands(device, batch=2, queries=21, keys=50):
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    q, k, v = (
+        torch.randn(batch, length, heads, WIDTH).transpose(1, 2)
+        for length, heads in ((queries, HEADS), (keys, 2), (keys, 2))
+    )
+    seen = torch.arange(keys) < torch.arange(keys, keys - batch, -1)[:, None, None, None] // 2 + 1
+    return *(each.to(device, dtype) for each in (q, k, v, torch.randn(HEADS, queries, keys))), seen.to(device)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_pytorch(form, device):
+    arguments, tolerance = operands(device), 1e-5 if device == "cpu" else 5e-2
+    with torch.no_grad():
+        explanation = tw.plan(FORMS[form], arguments).explain()
+        assert (
+            "attention 2 × 4 (2) heads" in explanation
+            and "PyTorch's" not in explanation
+            and "matmul" not in explanation
+        )
+        compiled = torch.compile(FORMS[form], backend="tilewright", dynamic=True)
+        for sizes in (2, 21, 50), (3, 23, 61), (2, 150, 131), (2, 1, 700):
+            arguments = operands(device, *sizes)
+            torch.testing.assert_close(compiled(*arguments), FORMS[form](*arguments), atol=tolerance, rtol=tolerance)
+
+
+def test_weights_that_are_returned_too_are_still_written():
+    def both(q, k, v):
+        weights = (q @ k.mT).softmax(-1)
+        return weights @ v, weights
+
+    arguments = torch.randn(3, 2, 2, 9, 8).unbind()
+    with torch.no_grad():
+        assert "attention" not in tw.plan(both, arguments).explain()
+        torch.testing.assert_close(torch.compile(both, backend="tilewright")(*arguments), both(*arguments))
+
+
+def exported(shape):
+    nodes = [
+        helper.make_node("Transpose", ["k"], ["kt"], perm=[0, 1, 3, 2]),
+        helper.make_node("MatMul", ["q", "kt"], ["products"]),
+        helper.make_node("Div", ["products", "root"], ["scaled"]),
+        helper.make_node("Add", ["scaled", "mask"], ["scores"]),
+        helper.make_node("Softmax", ["scores"], ["weights"], axis=-1),
+        helper.make_node("MatMul", ["weights", "v"], ["out"]),
+    ]
+    shapes = {"q": shape, "k": shape, "v": shape, "mask": [shape[0], 1, 1, shape[2]], "out": shape}
+    *inputs, out = (helper.make_tensor_value_info(name, TensorProto.FLOAT, each) for name, each in shapes.items())
+    graph = helper.make_graph(nodes, "attention", inputs, [out], [numpy_helper.from_array(np.float32(4), "root")])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+
+
+def test_onnx_at_open_sizes_and_from_a_file(tmp_path):
+    source = exported(["batch", HEADS, "length", WIDTH])
+    peer, model, rng = (
+        onnxruntime.InferenceSession(source.SerializeToString()),
+        tw.compile(source, machine="cpu"),
+        np.random.default_rng(0),
+    )
+    for batch, length in (2, 40), (2, 47), (3, 300), (1, 1):
+        feeds = {name: rng.standard_normal((batch, HEADS, length, WIDTH), np.float32) for name in "qkv"}
+        feeds["mask"] = np.where(rng.random((batch, 1, 1, length)) < 0.3, np.float32(-1e4), np.float32(0))
+        np.testing.assert_allclose(model.run(None, feeds)[0], peer.run(None, feeds)[0], atol=2e-3)
+    fixed = tw.compile(exported([1, HEADS, 9, WIDTH]), machine="cpu")
+    fixed.save(tmp_path / "model")
+    feeds = {name: np.ones((1, HEADS, 9, WIDTH), np.float32) for name in "qkv"} | {
+        "mask": np.zeros((1, 1, 1, 9), np.float32)
+    }
+    np.testing.assert_allclose(tw.load(tmp_path / "model").run(None, feeds)[0], 1, rtol=1e-6)
+
+
+@pytest.mark.parametrize("machine", ["cpu", "h100"])
+def test_long_scores_are_never_written(machine):
+    explanation = tw.compile(exported([1, 16, 4096, 64]), machine=machine).plan.explain()
+    assert "attention 1 × 16 (16) heads, 4096 × 4096" in explanation and "matmul" not in explanation
