@@ -222,7 +222,9 @@ class RandomKernel:
         rng, parallel = self.rng, {}
         if self._chance(0.4):
             self.extents["batch"] = parallel["batch"] = rng.randint(1, 3)
-        parallel["rows"] = f"tl.tiles({self._range('rows', (64, 64, 128) if self.has_products else (1, 4, 32))})"
+        parallel["rows"] = (
+            f"tl.tiles({self._range('rows', (64, 64, 128, 128, 3) if self.has_products else (1, 4, 32))})"
+        )
         if self._chance(0.5):
             parallel["columns"] = f"tl.tiles({self._range('columns', (16, 32, 64, 96))})"
         self.extents["width"] = rng.choice([8, 20, 32, 64, 72])

@@ -36,6 +36,7 @@ class Form:
     softcap: float | None
     scales_late: bool  # scores stay raw until their exponential, which then takes one FMA
     mask_has_rows: bool
+    has_whole_tiles: bool  # the machine computes past a tile's edge, and has to mask that
 
 
 class Scores:
@@ -83,7 +84,7 @@ class Sequence:
             self.length = tl.minimum(tl.maximum(given["lengths"][batch], 0), form.keys)
         self.diagonal = 0 if form.top_left else self.length - queries
         # Dense keys and values are zero past their end, so one mask does for the edge. A cache may hold anything there.
-        self.overruns = "lengths" not in given and "pages" not in given
+        self.overruns = form.has_whole_tiles and "lengths" not in given and "pages" not in given
 
     def keys_seen(self, head: TileValue, first: Any, stop: Any) -> tl.LoopRange:
         """By the queries from `first` to `stop`."""

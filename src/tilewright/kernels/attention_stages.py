@@ -1,5 +1,7 @@
 """Which tile programs run an attention, and in what form."""
 
+from functools import partial
+
 from msgspec.structs import replace
 
 from tilewright.dtypes import DType
@@ -21,7 +23,7 @@ def _varies(mask: Tensor, axis: int) -> bool:
     return mask.shape[axis] > 1 and mask.strides[axis] != 0
 
 
-def _form(op: Attention, may_pack: bool) -> Form:
+def _form(op: Attention, may_pack: bool, has_whole_tiles: bool) -> Form:
     seen, (_, heads, queries, _), mask = op.visibility, op.q.shape, op.visibility.mask
     is_packed = may_pack and queries <= _MOST_PACKED_QUERIES and (heads > op.k.shape[1] or queries == 1)
     is_additive = mask is not None and mask.dtype is not DType.bool
@@ -31,6 +33,7 @@ def _form(op: Attention, may_pack: bool) -> Form:
         right=None if sees_to_the_end else seen.right,
         top_left=seen.top_left,
         keys=op.keys,
+        has_whole_tiles=has_whole_tiles,
         is_packed=is_packed,
         scale=op.scale,
         softcap=op.softcap,
@@ -51,14 +54,14 @@ def _bounds(op: Attention, form: Form) -> tuple[list[TileProgram], dict[str, Ten
     return [stage(programs.mask_bounds, {"mask": distinct, "bounds": bounds})], {"bounds": stretched}
 
 
-def forward_stages(op: Attention) -> list[TileProgram]:
-    form = _form(op, may_pack=True)
+def forward_stages(op: Attention, has_whole_tiles: bool = True) -> list[TileProgram]:
+    form = _form(op, may_pack=True, has_whole_tiles=has_whole_tiles)
     before, bounds = _bounds(op, form)
     return [*before, stage(programs.attention, op.named | bounds, form=form)]
 
 
-def backward_stages(op: AttentionGradients) -> list[TileProgram]:
-    forward, form = op.forward, _form(op.forward, may_pack=False)
+def backward_stages(op: AttentionGradients, has_whole_tiles: bool = True) -> list[TileProgram]:
+    forward, form = op.forward, _form(op.forward, may_pack=False, has_whole_tiles=has_whole_tiles)
     before, bounds = _bounds(forward, form)
     statistics = dict.fromkeys(("tops", "means"), Tensor.dense(DType.f32, forward.q.shape[:3], pitch_multiple=4))
 
@@ -85,9 +88,10 @@ def _representative(op: Attention) -> Attention:
     return replace(op, q=_blurred(op.q), k=_blurred(op.k), v=_blurred(op.v), out=_blurred(op.out))
 
 
-def planners(tiles: Planner, link: Link | None = None) -> dict[type[Op], Planner]:
+def planners(tiles: Planner, link: Link | None = None, has_whole_tiles: bool = True) -> dict[type[Op], Planner]:
     """For a machine whose planner of tile programs is `tiles`."""
+    forward, backward = (partial(each, has_whole_tiles=has_whole_tiles) for each in (forward_stages, backward_stages))
     return {
-        Attention: staged_planner(tiles, link, forward_stages, _representative),
-        AttentionGradients: staged_planner(tiles, link, backward_stages, lambda op: op),
+        Attention: staged_planner(tiles, link, forward, _representative),
+        AttentionGradients: staged_planner(tiles, link, backward, lambda op: op),
     }

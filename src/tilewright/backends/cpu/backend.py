@@ -22,7 +22,7 @@ PLANNERS: dict[type[Op], Planner] = {
     Sweep: sweep.PLANNER,
     TileProgram: tile_programs.PLANNER,
 }
-PLANNERS |= attention_stages.planners(tile_programs.PLANNER, link)
+PLANNERS |= attention_stages.planners(tile_programs.PLANNER, link, has_whole_tiles=False)
 CHOICES = contractions.CpuSettings
 
 

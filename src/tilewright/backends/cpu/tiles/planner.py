@@ -8,8 +8,9 @@ from math import prod
 from tilewright.backends.cpu.launch import Job, JobOperand, commands
 from tilewright.backends.cpu.pool import SCRATCH_BYTES
 from tilewright.backends.cpu.schedule import JobSchedule, core_bandwidth, fma_cycles, shared_among
-from tilewright.backends.cpu.tiles.emit import sizes, source
+from tilewright.backends.cpu.tiles.emit import source
 from tilewright.backends.cpu.tiles.homes import Homes
+from tilewright.backends.cpu.tiles.vectors import sizes
 from tilewright.hardware.machine import Count, Cpu
 from tilewright.ops.tensor import ceil_div
 from tilewright.planning import tile_programs
@@ -25,6 +26,7 @@ from tilewright.tile.program import TileProgram
 
 _MOST_CANDIDATES = 64
 _ROWS, _COLUMNS = (192, 96, 384, 48, 24), (256, 128, 512, 64)  # of products
+_FEW_ROWS = (1, 2, 4, 6)  # as in decoding
 _LINES, _LENGTHS = (8, 1, 32), (4096, 512)  # of other tiles
 _ROW_CYCLES = 12  # to start on a row of a tile
 _MICROTILE_CYCLES = 40  # to load and store its sums
@@ -125,7 +127,7 @@ def _sizes(program: TileProgram, loop: int) -> list[int]:
     """Those that would cover all of the loop count as the least of them."""
     dots = [program[dot] for dot in program.find("dot")]
     if any(dot.axes[0] == loop for dot in dots):
-        options: tuple[int, ...] = _ROWS
+        options: tuple[int, ...] = (*_ROWS, *(rows for rows in _FEW_ROWS if rows >= reach(program, loop)))
     elif any(loop in program[dot.args[1]].axes for dot in dots):
         options = _COLUMNS
     else:
