@@ -81,6 +81,11 @@ def test_the_python_run_prints_tiles(capsys):
     assert capsys.readouterr().out == "0:2 [1. 2.] 1.0\n2:3 [3.] 2.0\n"
 
 
+def test_arrays_of_two_libraries():
+    times_factor(torch.ones(4), out := np.zeros(4, np.float32))
+    assert out.tolist() == [2] * 4
+
+
 def test_a_changed_global_is_seen(monkeypatch):
     x, out = np.ones(4, np.float32), np.zeros(4, np.float32)
     times_factor(x, out)

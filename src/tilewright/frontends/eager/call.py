@@ -116,7 +116,16 @@ class _Prepared:
         self.offsets = cache(lowered.offsets) if lowered.repeats else None
         # Prepacked weights are ours alone, and their strides do not give their span.
         given = [tensor for slot, tensor in enumerate(tensors) if tensor or slot in operation.outputs]
-        self.spans = [tensor.span if tensor and not tensor.panel else range(0) for tensor in given]
+        spans = [tensor.span if tensor and not tensor.panel else range(0) for tensor in given]
+        # For each output: another slot, and the gaps between their addresses at which the two would overlap
+        self.collisions = {
+            out: [
+                (slot, spans[out].start - span.stop, spans[out].stop - span.start)
+                for slot, span in enumerate(spans)
+                if span and spans[out] and slot != out
+            ]
+            for out in self.written
+        }
         # An epilogue's tensor that is the output itself is read just before each element is written.
         op = lowered.problem
         addends = (
@@ -126,16 +135,11 @@ class _Prepared:
 
     def overlapping(self, addresses: list[int], out: int) -> list[int]:
         """The other slots that writing to the slot `out` could change."""
-        spans = [
-            range(address + span.start, address + span.stop)
-            for address, span in zip(addresses, self.spans, strict=True)
-        ]
+        target = addresses[out]
         return [
             slot
-            for slot, span in enumerate(spans)
-            if slot != out
-            and max(span.start, spans[out].start) < min(span.stop, spans[out].stop)
-            and not (slot in self.in_place and addresses[slot] == addresses[out])
+            for slot, low, high in self.collisions[out]
+            if low < (gap := addresses[slot] - target) < high and (gap or slot not in self.in_place)
         ]
 
 
@@ -175,7 +179,7 @@ def call(
             )
             return call(operation, copies, options, scalars, machine, plan)
         else:
-            prepared.library.claim(used[slot])
+            library_of(type(used[slot])).claim(used[slot])
     if prepared.new_workspace:
         workspace = prepared.new_workspace()
         addresses.append(prepared.library.address(workspace))

@@ -1,8 +1,10 @@
 """From a call of a kernel's function to its tile program."""
 
+import dis
 import inspect as python
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +21,7 @@ from tilewright.tile.lang.binding import Binding
 
 PYTHON_TILE = 64  # the size of the Python run's tiles, where the kernel leaves it open
 _EXACT_INTEGERS = 2**53  # scalars travel as f64
-_PLAIN = (int, float, str, tuple, type(None))
+_PLAIN = frozenset((bool, int, float, str, tuple))
 
 
 class _Roles(NamedTuple):
@@ -35,6 +37,11 @@ def _is_array(kind: type) -> bool:
     return hasattr(kind, "shape") and not issubclass(kind, np.generic)
 
 
+def _codes(code: CodeType) -> list[CodeType]:
+    """With those of the functions and comprehensions inside it."""
+    return [code, *(inner for each in code.co_consts if isinstance(each, CodeType) for inner in _codes(each))]
+
+
 class KernelFunction:
     def __init__(self, function: Callable[..., None]) -> None:
         if not python.isfunction(function):
@@ -46,6 +53,8 @@ class KernelFunction:
             if name in ("machine", "plan"):
                 raise InputError(f"kernel {self.name} has a parameter `{name}`, which its callers need; rename it")
         self.names, self.positional = list(self.signature.parameters), function.__code__.co_argcount
+        loads = (step for code in _codes(function.__code__) for step in dis.get_instructions(code))
+        self._globals = list(dict.fromkeys(step.argval for step in loads if step.opname == "LOAD_GLOBAL"))
         self._roles: dict[tuple[type, ...], _Roles] = {}
 
     def _values(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -60,10 +69,9 @@ class KernelFunction:
 
     def _captured(self) -> list[object]:
         """The plain values that it reads from outside. When one changes, the function is traced again."""
-        function = self.function
-        values = [*map(function.__globals__.get, function.__code__.co_names)]
-        values += (cell.cell_contents for cell in function.__closure__ or ())
-        return [value for value in values if value is not None and type(value) in _PLAIN]
+        scope, cells = self.function.__globals__, self.function.__closure__ or ()
+        values = [*map(scope.get, self._globals), *[cell.cell_contents for cell in cells]]
+        return [value for value in values if type(value) in _PLAIN]
 
     def binding(self, kinds: tuple[type, ...], constants: tuple[Any, ...]) -> Binding:
         roles, names = self._roles[kinds], self.names
