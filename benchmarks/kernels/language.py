@@ -53,6 +53,9 @@ def example(name: str, module: str = "") -> Any:
     return getattr(import_module(module or name), name)
 
 
+_sinks = example("attention_sinks")
+
+
 def returning(slot: int, kernel: Callable[..., None]) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
         kernel(*arguments)
@@ -90,6 +93,10 @@ def _with_sinks(row: tuple[int, ...], window: int) -> tuple[Any, ...]:
     return *inputs, normal(row[1], dtype=torch.float32), out, scale, window
 
 
+def _windowed(*arguments: Any) -> None:
+    _sinks(*arguments[:-1], window=arguments[-1])
+
+
 def _with_epilogue(m: int, n: int, k: int) -> tuple[Any, ...]:
     scale, bias = normal(2, n, dtype=torch.float32)
     return normal(m, k), normal(k, n), scale * k**-0.5, bias, normal(m, n), normal(m, n)
@@ -109,7 +116,12 @@ def against_triton() -> dict[str, list[Case]]:
     def cases(name: str, slot: int, configs: list[Any], make: Callable[..., Any], *shapes: Any) -> list[Case]:
         theirs = {f"Triton {tuple(each)}": returning(slot, partial(getattr(rivals, name), each)) for each in configs}
         return [
-            Case(str(shape), partial(make, *shape), {OURS: returning(slot, example(name))} | theirs) for shape in shapes
+            Case(
+                str(shape),
+                partial(make, *shape),
+                {OURS: returning(slot, _windowed if name == "attention_sinks" else example(name))} | theirs,
+            )
+            for shape in shapes
         ]
 
     examples = [

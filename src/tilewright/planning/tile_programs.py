@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from itertools import product
-from math import prod
+from math import gcd, prod
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -21,7 +21,7 @@ C = TypeVar("C", bound=Choices)
 WORKSPACE = -1  # the slot of its address
 _PREFIX = "block_"
 _SIZES_IN_AN_OCTAVE = 8
-_ALIGNED = 16  # elements: no kernel depends on more
+_ALIGNED, _LINE = 16, 128  # elements: no kernel depends on more in a size, and no price in a stride
 
 
 @cache
@@ -109,7 +109,7 @@ def _blurred(size: int, kept: Collection[int]) -> int:
 
 def blurred(tensor: Tensor, kept: Collection[int]) -> Tensor:
     """Like those of neighbouring lengths, in all that a price or a rule depends on."""
-    strides = (stride if stride < _ALIGNED else _ALIGNED + stride % _ALIGNED for stride in tensor.strides)
+    strides = (stride if stride < _LINE else _LINE + gcd(stride, _LINE) for stride in tensor.strides)
     return replace(tensor, shape=tuple(_blurred(extent, kept) for extent in tensor.shape), strides=tuple(strides))
 
 

@@ -13,6 +13,7 @@ from tilewright.tile.passes.rewrite import free_loops, sized
 from tilewright.tile.program import NOWHERE, TileNode, TileProgram
 
 _MOST_SAMPLES = 256  # along one parallel axis
+_MOST_UNKNOWNS = 7
 # About how many simple vector instructions each takes. Others take one.
 _INSTRUCTIONS = {"broadcast": 0, "div": 4, "exp": 8, "exp2": 7, "sqrt": 4, "sigmoid": 12, "tanh": 14, "erf": 18}
 _INSTRUCTIONS |= dict.fromkeys(("log", "sin", "cos", "pow", "floor_divide", "modulo"), 24)
@@ -54,26 +55,29 @@ def reach(program: TileProgram, loop: int) -> int:
 def visits(program: TileProgram) -> dict[int, Array]:
     """For each scope, how often its body runs, as an array that broadcasts over samples of the parallel axes.
 
-    Values that are known only on the device are taken to make a loop long, and an enclosing loop to be halfway.
+    Each value that is known only on the device is taken to be 0 or large, whichever makes a loop longest. An
+    enclosing loop is taken to be halfway.
     """
     parallel, counts = program.find("parallel"), [*map(example, grid(program))]
     found: dict[int, Array] = {NOWHERE: np.ones((1,) * len(parallel))}
-    values: dict[int, Any] = {}  # each twice, along a new first axis: as it would be in a start, and in a stop
-    unknown = np.array([0, _largest(program)]).reshape(2, *found[NOWHERE].shape)
-    for position in sorted(program.sources(program.find("loop"))):
+    sources = sorted(program.sources(program.find("loop")))
+    unknown = [at for at in sources if program[at].op in ("load", "scalar", "carry")][-_MOST_UNKNOWNS:]
+    guesses = np.arange(1 << len(unknown)).reshape(-1, *found[NOWHERE].shape)  # along a new first axis
+    values: dict[int, Any] = {at: (guesses >> bit & 1) * _largest(program) for bit, at in enumerate(unknown)}
+    for position in sources:
         node = program[position]
-        args = [values.get(arg, unknown) for arg in node.args]
+        args = [values.get(arg, 0) for arg in node.args]
         if node.op == "parallel":
             count = counts[axis := parallel.index(position)]
             samples = np.linspace(0, max(count - 1, 0), min(max(count, 1), _MOST_SAMPLES)).astype(np.int64)
-            shape = [-1 if each == axis else 1 for each in range(len(counts))]
-            values[position] = node.number * samples.reshape(shape) + 0 * unknown
+            values[position] = node.number * samples.reshape([-1 if each == axis else 1 for each in range(len(counts))])
         elif node.op == "loop":
-            length = np.clip(args[1][1] - args[0][0], 0, reach(program, position))
+            lengths = np.clip(args[1] - args[0] + 0 * guesses, 0, reach(program, position))
+            length = lengths[lengths.reshape(len(guesses), -1).sum(1).argmax()]
             found[position] = found[program.scopes[position]] * -(-length // node.number)
             values[position] = args[0] + length // 2
         elif node.op in ("int", "size"):
-            values[position] = example(node.number) + 0 * unknown
+            values[position] = np.int64(example(node.number))
         elif node.is_elementwise and node.dtype not in FLOATS:
             with np.errstate(all="ignore"):
                 values[position] = ELEMENTWISE[node.op](*args)

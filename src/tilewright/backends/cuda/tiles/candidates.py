@@ -20,7 +20,7 @@ from tilewright.tile.passes.work import elements, grid, reach
 from tilewright.tile.program import UNIT, TileProgram
 
 _MOST_TILINGS = 24  # for one arrangement of warps
-_COLUMNS, _F32_COLUMNS, _DEPTH = (128, 256, 64, 192), (64, 128, 32), 64
+_COLUMNS, _F32_COLUMNS, _DEPTH = (128, 256, 64, 192, 160), (64, 128, 32), 64
 _OVERLAPPED_COLUMNS = (128, 64, 160, 80, 192, 256)  # of a product whose result is the next one's operand
 _LEAST = 16
 _MOST_SUMS, _FEW_SUMS = 200, 48  # in a thread
@@ -90,15 +90,17 @@ def _plain_size(program: TileProgram, down: int, width: int, runs: int, loop: in
     is_rows, is_columns = (any(node.axes[side] == loop for node in program.nodes) for side in (0, 1))
     if is_rows and is_columns:
         return [32]
-    return [width] if is_columns else [down, down * max(4 // runs, 1)]
+    return [width] if is_columns else [down, down * max(4 // runs, 1) if down > 1 else 1]
 
 
 def _without_products(program: TileProgram) -> Iterator[GpuTileChoices]:
     run, columns = longest_run(program), {node.axes[1] for node in program.nodes} - {UNIT}
     runs = 1 << (ceil_div(max((_extent(program, axis) for axis in columns), default=1), run) - 1).bit_length()
     fixed_rows = max(elements(program, node.axes[0]) for node in program.nodes)
+    # Larger blocks are slower, and are only for rows that would not fit otherwise.
+    widest = min(max(runs // 8, 256), 1024) if max(columns, default=-1) < 0 else 256
     for each in (4, 2, 1, 8):  # runs to a thread
-        across = min(max(runs // each, min(runs, _COALESCED)), 1024 if max(columns, default=-1) < 0 else 256)
+        across = min(max(runs // each, min(runs, _COALESCED)), widest)
         threads = max(across, WARPGROUP)
         if fixed_rows > 1 and max(columns, default=-1) >= 0:  # a loop can take narrow tiles, so spread the rows first
             threads = 2 * WARPGROUP
