@@ -8,6 +8,8 @@ from onnx import TensorProto, helper, numpy_helper
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import tilewright as tw
+from tilewright.frontends.pytorch.backend import backend
+from tilewright.kernels.stages import StagedSchedule
 
 HEADS, WIDTH = 4, 16
 
@@ -45,7 +47,7 @@ def operands(device, batch=2, queries=21, keys=50):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_pytorch(form, device):
+def test_pytorch(form, device, monkeypatch):
     arguments, tolerance = operands(device), 1e-5 if device == "cpu" else 5e-2
     with torch.no_grad():
         explanation = tw.plan(FORMS[form], arguments).explain()
@@ -54,10 +56,13 @@ def test_pytorch(form, device):
             and "PyTorch's" not in explanation
             and "matmul" not in explanation
         )
-        compiled = torch.compile(FORMS[form], backend="tilewright", dynamic=True)
+        linked, commands = [], StagedSchedule.commands
+        monkeypatch.setattr(StagedSchedule, "commands", lambda own: linked.append(own) or commands(own))
+        compiled = torch.compile(FORMS[form], backend=backend, dynamic=True)
         for sizes in (2, 21, 50), (3, 23, 61), (2, 150, 131), (2, 1, 700):
             arguments = operands(device, *sizes)
             torch.testing.assert_close(compiled(*arguments), FORMS[form](*arguments), atol=tolerance, rtol=tolerance)
+        assert 2 <= len(linked) <= 4
 
 
 def test_weights_that_are_returned_too_are_still_written():
@@ -68,7 +73,7 @@ def test_weights_that_are_returned_too_are_still_written():
     arguments = torch.randn(3, 2, 2, 9, 8).unbind()
     with torch.no_grad():
         assert "attention" not in tw.plan(both, arguments).explain()
-        torch.testing.assert_close(torch.compile(both, backend="tilewright")(*arguments), both(*arguments))
+        torch.testing.assert_close(torch.compile(both, backend=backend)(*arguments), both(*arguments))
 
 
 def exported(shape):

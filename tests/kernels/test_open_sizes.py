@@ -27,8 +27,12 @@ def attention(batch, queries, keys, has_mask):
 def test_neighbouring_sizes_pass_the_guards(name, first, other, has_mask):
     machine, trace = find_machine(name), Trace(first, pricing=True)
     op = attention(*map(trace.symbol, range(3)), has_mask)
-    variant = Variant.of(bucket_schedule(backend_of(machine), op, Resizer(example)(op), machine, {}))
+    variant = Variant.of(schedule := bucket_schedule(backend_of(machine), op, Resizer(example)(op), machine, {}))
     guards = trace.end()
     assert admission(guards)(other), [str(guard) for guard in guards if not admission([guard])(other)]
-    numbers = evaluator([command.numbers for command in variant.commands])
-    assert numbers(other) != numbers(first)
+    fixed = backend_of(machine).PLANNERS[Attention].schedule(attention(*other, has_mask), machine, schedule.choices)
+    for ours, theirs in zip(variant.commands, fixed.commands(), strict=True):
+        found, expected = evaluator(ours.numbers)(other), theirs.numbers
+        # How many tasks a thread claims at once is only a guess, which stays that of the example.
+        assert (found[1:], ours.form[0]) == (expected[1:], theirs.form[0])
+        assert found[0] == expected[0] or found[0][:2] == expected[0][:2]

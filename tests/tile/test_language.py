@@ -10,6 +10,7 @@ import torch
 import tilewright as tw
 from tilewright import lang as tl
 from tilewright.backends.cuda import nvrtc
+from tilewright.frontends.pytorch.backend import backend as own_backend
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "kernels"
 FACTOR = 2.0
@@ -153,7 +154,7 @@ def test_neighbouring_sizes_and_any_scalar_share_a_kernel(machine):
     assert len(sources) == 1
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "tilewright"])
+@pytest.mark.parametrize("backend", ["aot_eager", own_backend], ids=["aot_eager", "tilewright"])
 def test_inside_torch_compile_with_no_graph_break(backend, device):
     def layer(a, b, scale):
         out = a.new_empty(a.shape[0], b.shape[1])

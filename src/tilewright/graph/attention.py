@@ -34,7 +34,7 @@ def is_quick(dtype: DType, cpu: Cpu | None) -> bool:
 def fits(q: View, k: View, v: View) -> bool:
     widths = q.shape[-1], v.shape[-1]
     is_alike = q.dtype in DTYPES and q.dtype is k.dtype is v.dtype and k.shape[:-1] == v.shape[:-1]
-    return is_alike and not is_open(*widths) and max(widths) <= WIDEST and bool(q.size and k.size and v.size)
+    return is_alike and max(widths) <= WIDEST and bool(q.size and k.size and v.size)
 
 
 def hides_only(mask: View, queries: int, keys: int) -> str | None:
@@ -77,11 +77,17 @@ def _writers(graph: Graph) -> dict[Buffer, list[Node]]:
     return writers
 
 
+def _with_fixed_width(x: View) -> View:
+    """Kernels are compiled for it, so an open one is fixed by a guard."""
+    return x.with_axes([*x.axes[:-1], (int(x.shape[-1]), x.strides[-1])])
+
+
 def _direct(node: AttentionNode, writers: dict[Buffer, list[Node]]) -> AttentionNode:
     k, v = (_uncopied(each, writers, may_share=True) for each in (node.k, node.v))
     if k.shape[1] != v.shape[1]:
         k, v = (_uncopied(each, writers, may_share=False) for each in (node.k, node.v))
-    node = replace(node, q=_uncopied(node.q, writers, may_share=False), k=k, v=v)
+    q, k, v, out = map(_with_fixed_width, (_uncopied(node.q, writers, may_share=False), k, v, node.out))
+    node = replace(node, q=q, k=k, v=v, out=out)
     if node.mask and (hidden := hides_only(node.mask, node.q.shape[2], k.shape[2])):
         return replace(node, mask=None, is_causal=node.is_causal or hidden == "causal")
     return node

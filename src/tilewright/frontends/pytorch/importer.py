@@ -229,7 +229,7 @@ class _Importer:
             masks[0].broadcast((*q.shape[:3], k.shape[2])) if masks else None,
             View.allocate(self.g.name, layout),
         )
-        scale = q.shape[3] ** -0.5 if scale is None else scale
+        scale = int(q.shape[3]) ** -0.5 if scale is None else scale
         self.g.append(AttentionNode(self.g.name, q, k, v, out, mask, scale, is_causal))
         return out
 

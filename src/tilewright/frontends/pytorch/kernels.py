@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from tilewright.dtypes import parse_dtype
 from tilewright.frontends.eager.kernel import KernelFunction
@@ -53,9 +52,14 @@ def _register(function: KernelFunction, names: tuple[str, ...], constants: Any, 
     return call
 
 
+def _hint(extent: Any) -> int:
+    """It leaves no guard."""
+    return extent if isinstance(extent, int) else int(extent.node.hint)
+
+
 def _stand_in(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return Tensor.dense(parse_dtype(value.dtype), [optimization_hint(extent) for extent in value.shape])
+        return Tensor.dense(parse_dtype(value.dtype), [_hint(extent) for extent in value.shape])
     return 0.0 if isinstance(value, float | torch.SymFloat) else 0
 
 
