@@ -97,7 +97,14 @@ class TileProgram(Record, frozen=True, dict=True, cache_hash=True, tag_field="ki
         return self.nodes[position]
 
     def find(self, *ops: str) -> list[int]:
-        return [position for position, node in enumerate(self.nodes) if node.op in ops]
+        return sorted(position for op in ops for position in self._by_op.get(op, ()))
+
+    @cached_property
+    def _by_op(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        for position, node in enumerate(self.nodes):
+            found.setdefault(node.op, []).append(position)
+        return found
 
     @cached_property
     def output_slots(self) -> tuple[int, ...]:

@@ -24,6 +24,9 @@ class TileExtents:
     extents: Mapping[str | int, int]
     divided: frozenset[str] = frozenset()  # the loops whose last tile is known to be full too
 
+    def __hash__(self) -> int:
+        return hash((frozenset(self.extents.items()), self.divided))
+
     def of(self, program: TileProgram | Rewriter, axis: int) -> int:
         return 1 if axis == UNIT else self.extents[-axis if axis < 0 else program[axis].text]
 

@@ -45,8 +45,9 @@ class Rewriter:
 
     def translated(self, position: int) -> TileNode:
         node = self.old[position]
-        rows, columns = (self.moved[axis] if axis >= 0 else axis for axis in node.axes)
-        return replace(node, args=tuple(self.moved[arg] for arg in node.args), axes=(rows, columns))
+        moved, (rows, columns) = self.moved, node.axes
+        axes = rows if rows < 0 else moved[rows], columns if columns < 0 else moved[columns]
+        return replace(node, args=tuple([moved[arg] for arg in node.args]), axes=axes)
 
     def copy(self, position: int, **changes: Any) -> int:
         self.moved[position] = self.add(replace(self.translated(position), **changes))

@@ -5,15 +5,21 @@ operands have landed, and drained only when its result is needed; a stage is rel
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from tilewright.errors import PlanError
 from tilewright.tile.parts import Group
-from tilewright.tile.passes.edges import TileExtents, ends_with_tensor, masked, with_interiors
+from tilewright.tile.passes.edges import Interior, TileExtents, ends_with_tensor, masked, with_interiors
 from tilewright.tile.passes.fusion import accumulators
 from tilewright.tile.pipeline.form import Action, Actions, PipelinedLoop, ScheduledProgram, Versions
 from tilewright.tile.pipeline.order import TileOrder
 from tilewright.tile.pipeline.placement import Placement, Workers
 from tilewright.tile.program import NOWHERE, TileProgram
+
+
+@lru_cache(16)  # candidates differ in much else
+def _with_edges(program: TileProgram, extents: TileExtents) -> tuple[TileProgram, dict[int, Interior]]:
+    return with_interiors(masked(program, extents), extents)
 
 
 class _Consumer:
@@ -76,7 +82,7 @@ class _Consumer:
 
 class _Synchroniser:
     def __init__(self, program: TileProgram, extents: TileExtents, workers: Workers) -> None:
-        self.program, self.interiors = with_interiors(masked(program, extents), extents)
+        self.program, self.interiors = _with_edges(program, extents)
         self.workers, self.placement = workers, Placement(self.program, extents, workers)
         self.accumulators, self.is_rotated = accumulators(self.program), False
         self.scrubbed: dict[int, list[int]] = {}

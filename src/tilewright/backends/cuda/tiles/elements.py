@@ -9,7 +9,6 @@ from tilewright.backends.cuda.tiles.block import TileBlock
 from tilewright.backends.cuda.tiles.shared import SharedTiles
 from tilewright.backends.cuda.tiles.transfers import aligned_run
 from tilewright.dtypes import FLOATS, DType
-from tilewright.layout import size
 from tilewright.sizes import gcd
 from tilewright.tile.passes.ranges import IntegerRange
 from tilewright.tile.program import NOWHERE, SCALAR, UNIT, Axes, TileNode
@@ -88,7 +87,7 @@ class Elements:
     def sweep(self, axes: Axes) -> Iterator[None]:
         """Over the elements that a thread holds."""
         (rows, columns), self._sweep_line = self.block.values(axes), len(self.out.lines)
-        place = Place(("row(thread, i)", "column(thread, j)"), size(self.block.sides[1].run), is_held=True)
+        place = Place(("row(thread, i)", "column(thread, j)"), self.block.sides[1].run_length, is_held=True)
         with self.out.block(f"{unrolled('i', rows)} {unrolled('j', columns)}"), self.at(place):
             yield
 

@@ -24,10 +24,14 @@ class SideLayout:
         """From (thread, value). Its last mode runs on."""
         return concatenate(self.threads, concatenate(self.run, Layout(2, self.period)))
 
-    def values(self, extent: int) -> int:
-        return ceil_div(extent, self.period) * size(self.run)
+    @cached_property
+    def run_length(self) -> int:
+        return size(self.run)
 
-    @property
+    def values(self, extent: int) -> int:
+        return ceil_div(extent, self.period) * self.run_length
+
+    @cached_property
     def shuffles(self) -> list[int]:
         """The bits of a lane's number that move it along this side."""
         return [1 << bit for bit in range(5) if self.threads(1 << bit)]

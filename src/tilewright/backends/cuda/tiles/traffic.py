@@ -6,7 +6,6 @@ from tilewright.backends.cuda.hopper.tiles import WARP_ROWS, output_slot
 from tilewright.backends.cuda.tiles import transfers
 from tilewright.backends.cuda.tiles.elements import Elements, Place, stored_type, unrolled
 from tilewright.backends.cuda.tiles.threads import WARPGROUP
-from tilewright.layout import size
 from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor
 from tilewright.sizes import gcd
 from tilewright.tile.pipeline.form import RingLoad
@@ -144,7 +143,7 @@ class Traffic:
     def _store_width(self, node: TileNode) -> int:
         """A vector must not cross the tile's edge either."""
         width, axis, ranges = (
-            self.elements.vector_width(node, size(self.block.sides[1].run)),
+            self.elements.vector_width(node, self.block.sides[1].run_length),
             node.axes[1],
             self.elements.ranges,
         )
