@@ -1,7 +1,7 @@
 """The language's examples on small ragged arrays, for the simulated machines."""
 
 import runpy
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import ml_dtypes
@@ -27,10 +27,14 @@ def _blank(*shape, dtype=np.float32):
     return np.full(shape, 7, dtype)
 
 
-def _attention(file, *more):
+def _attention(call, *sinks):
     q, k, v = _arrays((1, 2, 70, 32), (1, 1, 70, 32), (1, 1, 70, 32))
-    sinks = _arrays(2, dtype=np.float32) if more else []
-    return _example(file, file), [q, k, v, *sinks, _blank(*q.shape, dtype=q.dtype), 0.2, *more]
+    return call, [q, k, v, *sinks, _blank(*q.shape, dtype=q.dtype), 0.2]
+
+
+@tl.kernel
+def attention_sinks(q, k, v, sinks, out, scale):
+    _example("attention_sinks", "attention_sinks").__wrapped__(q, k, v, sinks, out, scale, window=20)
 
 
 @tl.kernel
@@ -43,8 +47,8 @@ def assorted(table, ids, x, offsets, out):
 
 
 CASES = {
-    "causal_attention": partial(_attention, "causal_attention"),
-    "attention_sinks": partial(_attention, "attention_sinks", 20),
+    "causal_attention": lambda: _attention(_example("causal_attention", "causal_attention")),
+    "attention_sinks": lambda: _attention(attention_sinks, *_arrays(2, dtype=np.float32)),
     "matmul_epilogue": lambda: (
         _example("matmul_epilogue", "matmul_epilogue"),
         [

@@ -87,7 +87,7 @@ def test_declared_ranges_leave_nothing_to_plan(encoder, device, plannings):
         agrees(model, encoder, *shape)
     assert not plannings
     agrees(model, encoder, 5, 40)
-    assert "reduce 400 rows of 40" in model.plan.explain()
+    assert "attention 5 × 2 (2) heads, 40 × 40 × 8" in model.plan.explain()
 
 
 def test_ranges_that_fit_only_in_pairs(tmp_path, plannings):
@@ -215,7 +215,7 @@ def test_the_habits_of_onnx_runtime(encoder):
 def test_a_profile_names_the_layers(encoder, device):
     profile = tw.compile(encoder, machine=device).profile(**tokens(2, 8))
     names = [layer.name for layer in profile.layers]
-    assert {"projected", "scores", "weights", "mixed"} <= set(names) and "scores: matmul" in str(profile)
+    assert {"projected", "mixed"} <= set(names) and "mixed: attention" in str(profile)
     assert all(layer.measured_seconds > 0 and layer.predicted_seconds > 0 for layer in profile.layers)
     assert [event["name"] for event in json.loads(profile.to_json())["traceEvents"] if event["ph"] == "X"] == names * 2
 
@@ -228,8 +228,8 @@ def test_the_commands_write_and_take_a_saved_model(encoder, tmp_path, monkeypatc
     assert "wrote" in command(
         "compile", encoder, "--machine=cpu", "--shape=ids=2x3..9", "-o", path := tmp_path / "saved"
     )
-    assert "reduce 36 rows of 9" in command("explain", path)
-    assert "scores: matmul" in command("run", path, "--profile", "--trace", tmp_path / "trace.json")
+    assert "attention 2 × 2 (2) heads, 9 × 9 × 8" in command("explain", path)
+    assert "mixed: attention" in command("run", path, "--profile", "--trace", tmp_path / "trace.json")
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     shutil.copy(encoder, tmp_path / "before")
     with pytest.raises(tw.InputError, match="other than the model"):

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 import tilewright as tw
 from tilewright.graph.builder import Builder
+from tilewright.graph.nodes import AttentionNode
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
 BACKEND = resolve_name(PROJECT["entry-points"]["torch_dynamo_backends"]["tilewright"])
@@ -84,9 +85,10 @@ def test_replays_see_new_inputs_and_keep_old_results(kind, shape):
 
 def test_plans_list_fused_launches_and_what_is_left():
     text = tw.plan(Block().eval(), (torch.randn(2, 9, 32),), overrides={"freeze": True}).explain()
-    assert "model of 5 launches" in text
+    assert "model of 6 launches" in text
     assert "matmul 18x96x32" in text
-    assert "Left to PyTorch\n  1 × aten._scaled_dot_product" in text
+    assert "Left to PyTorch" not in text
+    assert "Left to PyTorch\n  1 × aten.sort" in tw.plan(lambda x: x.exp().sort(1), (torch.randn(2, 9),)).explain()
     plan = tw.plan(Residual().eval().bfloat16(), (torch.randn(2, 3, 16, 16).bfloat16(),), machine="h100")
     assert "wait_for_previous_kernel" in plan.source()
 
@@ -260,7 +262,7 @@ def test_constant_masks_are_dropped_and_others_kept(device):
     args = torch.randn(2, 3, 6, 8, device=device), torch.tensor([1, 1, 0, 1, 0, 1], device=device).bool()
     check(function, *args, calls=3)
     steps = tw.plan(function, args)._program.steps
-    assert [len(step.node.reads) for step in steps if not step.schedule] == [3, 3, 4, 4, 4]
+    assert [len(step.node.reads) for step in steps if isinstance(step.node, AttentionNode)] == [3, 3, 4, 4, 4]
 
 
 def test_a_detour_through_f64_keeps_its_precision(device):
