@@ -24,7 +24,7 @@ def _sample(extent: int, seed: int) -> NDArray[np.int64]:
 def tolerance(problem: Contraction | Attention) -> float:
     """One rounding of the result, and the drift of a long sum."""
     if isinstance(problem, Attention):  # its weights are rounded too
-        return 2 * EPSILON[problem.out.dtype] + (16 + problem.keys**0.5) * EPSILON[DType.f32]
+        return 2 * EPSILON[problem.out.dtype] + (16 + float(np.sqrt(problem.keys))) * EPSILON[DType.f32]
     summed_in = DType.f16 if problem.precision == "tf32" else accumulator(problem.dtype)  # the same mantissa
     drift = 2 if problem.precision == "tf32" else 4 + problem.extents[3] ** 0.5
     return EPSILON.get(problem.out.dtype, 0.0) + drift * EPSILON.get(summed_in, 0.0)

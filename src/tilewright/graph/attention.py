@@ -207,7 +207,7 @@ def _spelt_out(graph: Graph, machine: Machine) -> dict[Buffer, list[Node]]:
 
 def with_attention(graph: Graph, machine: Machine) -> Graph:
     """What is no longer read afterwards is left for fusion to drop."""
-    found, work = _spelt_out(graph, machine), []
+    found, work = _spelt_out(graph, machine), list[Node]()
     for node in graph.nodes:
         work += found.get(node.out.buffer, [node]) if isinstance(node, ContractionNode) else [node]
     writers = _writers(replace(graph, nodes=work))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 from tilewright.graph.views import Buffer, View
 from tilewright.ops.attention import Attention, Visibility
@@ -123,6 +123,8 @@ class AttentionNode:
     mask: View | None
     scale: float
     is_causal: bool = False
+
+    operator: ClassVar[str] = "attention"
 
     @property
     def reads(self) -> tuple[View, ...]:

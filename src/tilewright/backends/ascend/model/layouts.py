@@ -10,7 +10,7 @@ from tilewright.backends.ascend.feeds import image_axes
 from tilewright.backends.ascend.rules import GENERATIONS, MOST_GAP, STORED_AS
 from tilewright.dtypes import FLOATS, DType, accumulator
 from tilewright.errors import PlanError
-from tilewright.graph.nodes import ContractionNode, Foreign, Graph, Map
+from tilewright.graph.nodes import ContractionNode, Graph, Map
 from tilewright.graph.views import Buffer, View
 from tilewright.hardware.ascend import Ascend
 from tilewright.layout.formats import FRACTAL_ROWS
@@ -102,7 +102,7 @@ def laid_out(graph: Graph, machine: Ascend) -> tuple[list[Step], dict[Buffer, Vi
     """The steps, and for each image that stays in NC1HWC0, its blocks. Maps are rewritten to follow those."""
     steps: list[Step] = []
     for node in graph.nodes:
-        if isinstance(node, Foreign):
+        if not isinstance(node, Map | ContractionNode):
             raise PlanError(f"{node.name} is {node.operator}, which {machine.name} has no kernel for")
         if node.out.size and not node.out.buffer.fault:
             steps += [node] if isinstance(node, Map) else _for_the_cube(node)
