@@ -79,18 +79,19 @@ class Library(ABC):
 
 
 # NumPy's ABI puts an array's address straight after the object's header. `.ctypes.data` takes ten times as long.
-_DATA_OFFSET, _word_at = object.__basicsize__, ctypes.c_size_t.from_address
+# An array's address is thus `NUMPY_ADDRESSES[id(array) >> 3]`.
+NUMPY_ADDRESSES = memoryview((ctypes.c_char * (1 << 60)).from_address(object.__basicsize__)).cast("B").cast("Q")
 
 
 class _NumPy(Library):
     def inspect(self, array: Any) -> tuple[Any, int, Signature]:
         if not (array.flags.aligned and array.dtype.isnative):
             array = array.astype(array.dtype.newbyteorder("="))
-        address = _word_at(id(array) + _DATA_OFFSET).value
+        address = NUMPY_ADDRESSES[id(array) >> 3]
         return array, address, (self, array.shape, array.strides, array.dtype, None, address % MAX_ALIGNMENT)
 
     def address(self, array: Any) -> int:
-        return _word_at(id(array) + _DATA_OFFSET).value
+        return NUMPY_ADDRESSES[id(array) >> 3]
 
     def device(self, native: Any) -> Device:
         return HOST

@@ -23,7 +23,7 @@ from tilewright.tile.parts import Group
 
 _MOST_COLUMNS = 4
 _UNHIDDEN = 0.3  # the share of the shorter of fetching and multiplying that the longer does not hide
-_SHORT_ROW_BYTES = 2048  # the hardware prefetches longer rows better than we can
+_SHORT_ROW_BYTES = 3072  # the hardware prefetches longer rows better than we can
 _ROW_START, _RUN_START_BYTES = 20, 512  # in cycles, and in bytes that could have been read
 
 

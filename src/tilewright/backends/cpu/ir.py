@@ -206,15 +206,17 @@ class Function:
         return self.constant(list(range(lanes)), element, lanes)
 
     def intrinsic(self, name: str, overloads: Sequence[Type], result: Type, *arguments: Value) -> Value:
-        name = ".".join(["llvm", name, *map(_mangled, overloads)])
+        return self.call_named(".".join(["llvm", name, *map(_mangled, overloads)]), result, *arguments)
+
+    def call_named(self, name: str, result: Type, *arguments: Value) -> Value:
         signature = ir.FunctionType(result, [argument.raw.type for argument in arguments])
         callee = self.raw.module.globals.get(name) or ir.Function(self.raw.module, signature, name)
         return self.emit("call", callee, [argument.raw for argument in arguments])
 
-    def call_address(self, address: Value, *arguments: Value) -> None:
-        signature = ir.FunctionType(VOID, [argument.raw.type for argument in arguments])
+    def call_address(self, address: Value, *arguments: Value, result: Type = VOID) -> Value:
+        signature = ir.FunctionType(result, [argument.raw.type for argument in arguments])
         callee = self.emit("inttoptr", address, signature.as_pointer())
-        self.emit("call", callee, [argument.raw for argument in arguments])
+        return self.emit("call", callee, [argument.raw for argument in arguments])
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

@@ -10,8 +10,9 @@ from typing import Any
 
 from msgspec import msgpack
 
-from tilewright.backends.cpu import jit, pool
+from tilewright.backends.cpu import jit, launcher, pool
 from tilewright.backends.cpu.arguments import TASK_SYMBOL
+from tilewright.backends.cpu.launcher import Patch
 from tilewright.hardware.host import host_cpu
 from tilewright.hardware.machine import Cpu
 from tilewright.ops.tensor import round_up
@@ -26,9 +27,15 @@ def _bound(task: int, form: tuple[Any, ...], numbers: tuple[Any, ...]) -> Kernel
     (_, slots, count), (terms, offsets, words) = form, numbers
     run, pack = pool.runner(pool.Terms(task, *terms)), struct.Struct(f"{len(slots)}Q{count}d").pack
     fixed, places = struct.pack(f"{len(words)}q", *words), list(zip(slots, offsets, strict=True))
-    if not any(offsets) and slots == tuple(range(len(slots))):
-        return lambda addresses, scalars, _: run(pack(*addresses[: len(places)], *scalars[:count]) + fixed)
     return lambda addresses, scalars, _: run(pack(*[addresses[s] + at for s, at in places], *scalars[:count]) + fixed)
+
+
+def _brief(task: int, form: tuple[Any, ...], numbers: tuple[Any, ...]) -> launcher.BriefJob:
+    (tensors, slots, count), (terms, offsets, words) = form, numbers
+    places = zip(slots, offsets, strict=True)
+    patches = [Patch(tensors, LINE_BYTES, at) if slot < 0 else Patch(slot, 1, at) for slot, at in places]
+    patches += [Patch(index, launcher.SCALAR) for index in range(count)]
+    return launcher.BriefJob(pool.Terms(task, *terms), patches, words)
 
 
 def link(commands: Sequence[Command], device: int) -> Callable[[Sequence[Any]], Kernel]:
@@ -37,6 +44,9 @@ def link(commands: Sequence[Command], device: int) -> Callable[[Sequence[Any]], 
     tasks = [(jit.address_of(TASK_SYMBOL, command.source), command.form) for command in commands]
 
     def bind(numbers: Sequence[Any]) -> Kernel:
+        jobs = [_brief(*task, own) for task, own in zip(tasks, numbers, strict=True)]
+        if all(job.terms.tasks <= job.terms.quota for job in jobs):
+            return launcher.brief_kernel(jobs)
         kernels = [_bound(*task, own) for task, own in zip(tasks, numbers, strict=True)]
         if len(kernels) == 1:  # the workspace only carries data from one launch to another
             return kernels[0]
@@ -79,7 +89,7 @@ def compile_all(sources: Sequence[str], machine: Cpu, advance: Callable[[int], o
         for source in missing:
             jit.binary(source)
             advance(1)
-    return {cache.key_of(source, target): jit.binary(source) for source in (*sources, pool.source())}
+    return {cache.key_of(each, target): jit.binary(each) for each in (*sources, pool.source(), launcher.source())}
 
 
 if __name__ == "__main__":

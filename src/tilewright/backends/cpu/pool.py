@@ -23,8 +23,8 @@ from tilewright.runtime.arrays import aligned_bytes
 
 SCRATCH_BYTES = 15 << 20  # for each thread; pages that no kernel touches are never committed
 _MOST_THREADS = 1024
-_IDLE_POLLS = 2000  # each yields the processor; together they take about a millisecond
-_DONE, _PAUSED, _TAKEN = range(3)
+_SPINS, _IDLE_POLLS = 4000, 500  # each poll spins and then yields; together they take about a millisecond
+_DONE, _PAUSED, TAKEN = range(3)
 _NO_QUOTA = 1 << 62
 
 # The pool's memory is blocks of words, far enough apart that a write to one disturbs no reader of another:
@@ -43,6 +43,13 @@ class Terms(NamedTuple):
     threads: int
     grain: int
     quota: int
+
+    @property
+    def team(self) -> int:
+        return min(self.threads, self.tasks, _MOST_THREADS)
+
+    def uninterrupted(self) -> "Terms":
+        return Terms(self.task, self.tasks, self.team, self.grain, _NO_QUOTA)
 
 
 class _Shared(NamedTuple):
@@ -96,6 +103,16 @@ def _emit_claims(job: _Shared, rank: Value, scratch: Value, quota: Value) -> Non
                     ran.set(ran.get() + claimed)
 
 
+def _emit_wait(job: _Shared, must_wait: Callable[[], Value]) -> None:
+    """Spins for a moment, and then yields the processor. What happens during a yield is seen a microsecond late."""
+    f = job.start.function
+    spins = Variable(f.constant(0))
+    with f.loop_while(lambda: must_wait() & (spins.get() < _SPINS)):
+        spins.set(spins.get() + 1)
+    with f.when(must_wait()):
+        f.call_address(job.read("yield"))
+
+
 def _emit_work(module: Any) -> None:
     """`work(job, rank, scratch)` is a worker's whole life."""
     with Function(module, "work", [POINTER, I64, I64], I64) as f:
@@ -105,7 +122,7 @@ def _emit_work(module: Any) -> None:
             with f.when(seat.read("unclaimed") > 0):
                 _emit_claims(job, rank, scratch, f.constant(_NO_QUOTA))
                 idle.set(f.constant(0))
-            f.call_address(job.read("yield"))
+            _emit_wait(job, lambda: seat.read("unclaimed") < 1)
             idle.set(idle.get() + 1)
             with f.when(idle.get() > _IDLE_POLLS):
                 seat.update("xchg", "asleep", 1)
@@ -122,7 +139,7 @@ def _emit_serve(module: Any) -> Any:
         job, (scratch, quota) = _Shared(f.arguments[0], _JOB), f.arguments[1:]
         _emit_claims(job, f.constant(0), scratch, quota)
         with f.loop_while(lambda: job.read("unfinished") > 0):
-            f.call_address(job.read("yield"))
+            _emit_wait(job, lambda: job.read("unfinished") > 0)
         job.write("owner", 0)
         f.emit("ret", I64(_DONE))
     return f.raw
@@ -148,7 +165,7 @@ def _emit_offer(module: Any, serve: Any) -> None:
                 with f.when(seat.read("asleep") > 0), f.when(seat.update("xchg", "asleep", 0) > 0):
                     f.call_address(job.read("wake"), seat.address("semaphore"))
             f.emit("ret", f.emit("call", serve, [job.start.raw, scratch.raw, quota.raw]))
-        f.emit("ret", I64(_TAKEN))
+        f.emit("ret", I64(TAKEN))
 
 
 @cache
@@ -193,45 +210,45 @@ class _Pool:
                 threading.Thread(target=self._work, args=[work, rank], name=f"tilewright-{rank}", daemon=True).start()
 
     def _work(self, work: Any, rank: int) -> None:
-        work(self.address, rank, _scratch.address)
+        work(self.address, rank, scratch.address)
 
     def abandon(self, arguments: bytes) -> None:
         """Workers still hold the operands' addresses: turns what is left into no-ops, and waits."""
         # The arguments tell this call from one that a signal handler interrupted in order to make it.
-        ours = _scratch.address, ctypes.cast(arguments, ctypes.c_void_p).value  # type: ignore[arg-type]
+        ours = scratch.address, ctypes.cast(arguments, ctypes.c_void_p).value  # type: ignore[arg-type]
         if (self.words[_JOB["owner"]], self.words[_JOB["arguments"]]) == ours:
             self.words[_JOB["task"]] = self.words[_JOB["yield"]]
-            _native("serve", 3)(self.address, _scratch.address, _NO_QUOTA)
+            _native("serve", 3)(self.address, scratch.address, _NO_QUOTA)
 
 
-_scratch, _pool = _Scratch(), _Pool()
-system.around_fork(before=lambda: None, parent=lambda: None, child=lambda: _Pool.__init__(_pool))
+scratch, workers = _Scratch(), _Pool()
+system.around_fork(before=lambda: None, parent=lambda: None, child=lambda: _Pool.__init__(workers))
 
 
 def runner(terms: Terms) -> Callable[[bytes], None]:
     """What runs the tasks on a block of arguments."""
     task, count, _, _, quota = terms
-    threads = min(terms.threads, count, _MOST_THREADS)
+    threads = terms.team
     packed, starts = struct.pack(f"{len(terms)}q", *terms._replace(threads=threads)), range(0, count, quota)
     alone, offer, serve = _native("alone", 5), _native("offer", 4), _native("serve", 3)
 
     def run_alone(arguments: bytes) -> None:
         for start in starts:
-            alone(task, arguments, start, min(start + quota, count), _scratch.address)
+            alone(task, arguments, start, min(start + quota, count), scratch.address)
 
     def run_shared(arguments: bytes) -> None:
-        if _pool.threads < threads:
-            _pool.hire(threads)
+        if workers.threads < threads:
+            workers.hire(threads)
         try:
-            state = offer(_pool.address, packed, arguments, _scratch.address)
+            state = offer(workers.address, packed, arguments, scratch.address)
             while state == _PAUSED:
-                state = serve(_pool.address, _scratch.address, quota)
+                state = serve(workers.address, scratch.address, quota)
         except BaseException:
-            _pool.abandon(arguments)
+            workers.abandon(arguments)
             raise
-        if state == _TAKEN:  # by another caller, so the cores are busy anyway
+        if state == TAKEN:  # by another caller, so the cores are busy anyway
             run_alone(arguments)
 
     if threads > 1:
         return run_shared
-    return run_alone if count > quota else lambda arguments: alone(task, arguments, 0, count, _scratch.address)
+    return run_alone if count > quota else lambda arguments: alone(task, arguments, 0, count, scratch.address)

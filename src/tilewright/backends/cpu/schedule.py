@@ -24,6 +24,7 @@ AnyOp = TypeVar("AnyOp", bound=Op, covariant=True)
 AnyChoices = TypeVar("AnyChoices", bound=Choices, covariant=True)
 FMA_LATENCY = 4  # cycles
 _BLOCK_BITS = 62  # kernels add a block to an extent in a signed 64-bit word
+_CLAIM_SECONDS = 1.5e-6  # a task that follows another starts with cold prefetchers
 _STRAGGLER = 0.16  # of a task, for each doubling of the threads: they start late and run unevenly
 
 
@@ -58,7 +59,7 @@ def fma_cycles(machine: Cpu, sums: float, loads: int) -> float:
 def shared_among(machine: Cpu, tasks: int, threads: int, limits: dict[str, float]) -> dict[str, float]:
     """The seconds that the busiest thread spends, given those that one thread would."""
     share = (ceil_div(tasks, threads) + _STRAGGLER * log2(threads)) / max(tasks, 1)
-    overhead = machine.call_seconds + machine.wake_seconds * (threads > 1)
+    overhead = machine.call_seconds + (machine.wake_seconds + _CLAIM_SECONDS * min(tasks / threads, 8)) * (threads > 1)
     return {name: seconds * share for name, seconds in limits.items()} | {"calling and waking threads": overhead}
 
 

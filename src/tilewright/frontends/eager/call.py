@@ -5,6 +5,8 @@ from functools import cache, lru_cache
 from operator import add
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tilewright.dtypes import DType
 from tilewright.errors import InputError
 from tilewright.frontends.eager.any_rows import shared_kernel
@@ -14,8 +16,9 @@ from tilewright.hardware.catalog import is_machine_file
 from tilewright.hardware.machine import Machine
 from tilewright.ops.contraction import FIRST_SIDE_SLOT, Contraction
 from tilewright.ops.tensor import Tensor
+from tilewright.planning.schedule import Kernel
 from tilewright.planning.search import Decision, search
-from tilewright.runtime.arrays import HOST, Device, Library, Signature, library_of
+from tilewright.runtime.arrays import HOST, NUMPY_ADDRESSES, Device, Library, Signature, library_of
 from tilewright.runtime.log import CHOICES, log
 from tilewright.runtime.machines import MachineName, backend_of, check_runs_on, find_machine
 from tilewright.runtime.plans import pinned
@@ -208,17 +211,36 @@ def plain_call(operation: EagerCall, options: tuple[object, ...]) -> Callable[[A
             prepared.stream,
         )
 
+    # Pairs of NumPy's arrays that need no copy. The CPU's kernels take any alignment, so that is no part of the key.
+    on_host: dict[tuple[Any, ...], tuple[Callable[[], Any], Kernel, int]] = {}
+    ndarray, empty, data = np.ndarray, np.empty, NUMPY_ADDRESSES
+
     def run(a: Any, b: Any) -> Any:
+        if type(a) is not ndarray or type(b) is not ndarray:
+            return inspected(a, b)
+        key = a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype
+        if (found := on_host.get(key)) is None:
+            return inspected(a, b, key)
+        allocate, kernel, spare = found
+        out, workspace = allocate(), empty(spare, "u1") if spare else a
+        kernel((data[id(a) >> 3], data[id(b) >> 3], data[id(out) >> 3], data[id(workspace) >> 3]), (), 0)
+        return out
+
+    def inspected(left: Any, right: Any, key: tuple[Any, ...] | None = None) -> Any:
         try:
-            (a, a_address, of_a), (b, b_address, of_b) = _inspectors[type(a)](a), _inspectors[type(b)](b)
+            (a, a_address, of_a), (b, b_address, of_b) = _inspectors[type(left)](left), _inspectors[type(right)](right)
         except InputError:
             found = None  # `call` says which argument is wrong
         else:
             found = parts(of_a, of_b)
         if found is None:
-            return call(operation, (a, b, *absent), options, (), None, None)
+            return call(operation, (left, right, *absent), options, (), None, None)
         allocate, new_workspace, address, kernel, stream = found
         out = allocate()
+        if key and a is left and b is right:
+            if len(on_host) >= _REMEMBERED_CALLS:
+                on_host.clear()
+            on_host[key] = allocate, kernel, new_workspace().size if new_workspace else 0
         if new_workspace:
             workspace = new_workspace()
             kernel((a_address, b_address, address(out), address(workspace)), (), stream())

@@ -11,6 +11,7 @@ from tilewright.ops.tensor import ceil_div
 
 # In cycles.
 _MICROTILE, _TAP, _TASK = 100, 12, 300
+_REREAD = 150  # of a shallow microtile whose panel is read in place yet again
 _COPY_VECTOR, _TRANSPOSE_VECTOR, _SINGLE_ELEMENT = 4, 7, 1.5
 _LOOP_OVERHEAD = 2.0  # of each step: counting, and prefetching
 _INTERLEAVE = 1.5  # two vectors of bf16, between the FMAs
@@ -35,6 +36,12 @@ def _finish(code: Code, in_registers: bool) -> float:
     """For each vector of the output."""
     scattered = code.lanes * _SINGLE_ELEMENT * sum(form.strides[-1] is None for form in code.forms[2:])
     return (1 if in_registers else 5) + len(code.forms) - 2 + instructions(code.epilogue) + scattered
+
+
+def _whole_block(code: Code, size: TaskSizes[int]) -> float:
+    """Its microtiles."""
+    panels = min(size.nc / code.nr, ceil_div(size.n, code.nr) - code.halves_last_panel / 2)
+    return min(size.mc / code.mr, ceil_div(size.m, code.mr) * 1.0) * panels
 
 
 def false_sharing(code: Code, size: TaskSizes[int], threads: int) -> float:
@@ -62,6 +69,9 @@ def limits(
         step *= 1 + _STRIDED * min(1, size.n / code.nr / STREAMS)
     finish = _finish(code, code.finishes_in_registers)
     cycles = depth * step + depths * (_MICROTILE + _TAP * size.taps) + sums * (3 * (depths - 1) + finish)
+    cycles += _REREAD * (b_in_place and size.k <= 4 * STREAMS and passes > 2)
+    if batch * down * across * 1.0 <= threads:  # all wait for a whole block, however little the last one holds
+        microtiles = max(microtiles, batch * down * across * _whole_block(code, size))
     multiply = (microtiles * cycles + batch * down * across * _TASK) / machine.clock_hz
 
     # Packing waits for its source, unless that is dense rows of a. All else is fetched while the FMAs run.
@@ -80,7 +90,8 @@ def limits(
         else:
             streaming += fetch
     packing += code.interleaves * batch * down * size.n * depth / code.lanes * _COPY_VECTOR / machine.clock_hz
-    if b_in_place and size.n > code.nr and size.kc > STREAMS * (4 if code.prefetch_b else 1):
+    is_near = code.prefetch_b or problem.least_bytes <= machine.l3_bytes // 4
+    if b_in_place and size.n > code.nr and size.kc > STREAMS * (4 if is_near else 1):
         # Too many rows of b for the hardware to prefetch: each is a miss of its own.
         packing += fetch * (1 + 0.25 * passes / max(down, 1))
     waiting = 2 * (depths - 1) * batch * size.m * size.n * itemsize
