@@ -156,10 +156,26 @@ def for_matmul(problem: Matmul, machine: Cpu) -> Iterator[CpuChoices]:
             yield replace(choices, threads=threads, split_k=threads)
 
 
+def _panel_by_panel(problem: Matmul, machine: Cpu, plain: list[MatmulChoices]) -> list[MatmulChoices]:
+    """While `a` stays in the cache, a task is best one prepacked panel, under which the next is fetched."""
+    (_, m, n, k), a, b = problem.extents, problem.a, problem.b
+    is_in_place = a.dtype is accumulator(a.dtype) and a.is_contiguous_along(-1)
+    if not b.panel or b.coding or not is_in_place or n < 4 * machine.cores * b.panel or k < _FEW // 2:
+        return []
+    if not 6 < m <= 2 * _FEW or m * k * a.dtype.itemsize > min(4 * machine.l2.nbytes, machine.l3_bytes // 4):
+        return []
+    kc = _even_block(k, _MOST_DEPTH, lanes_of(machine, problem.dtype))
+    threads = max(choices.threads for choices in plain)
+    return [MatmulChoices(c.mr, c.nr, round_up(m, c.mr), c.nr, kc, threads) for c in plain[:1] if c.nr == b.panel]
+
+
 def _for_whole_depth(problem: Matmul, machine: Cpu) -> Iterator[CpuChoices]:
     batch, m, n, k = problem.extents
     lanes, size = lanes_of(machine, problem.dtype), accumulator(problem.dtype).itemsize
     plain = list(_blocks(MatmulChoices, machine, problem, m, n, k))
+    if by_panels := _panel_by_panel(problem, machine, plain):
+        yield from by_panels
+        return
     yield from plain
     if preferred_pitch(machine, problem.a.dtype, abs(problem.a.strides[2]), m, n).pad_bytes:
         yield from (replace(choices, pack_a=True) for choices in plain)  # onto a pitch that spreads over the sets

@@ -48,6 +48,8 @@ def false_sharing(code: Code, size: TaskSizes[int], threads: int) -> float:
     """The seconds lost where blocks meet within a line of one output matrix."""
     down, across = ceil_div(size.m, size.mc), ceil_div(size.n, size.nc)
     seams = size.n * (down - 1) if code.forms[2].strides[-2] == 1 else size.m * (across - 1)
+    if code.streams_b:  # a thread's panels are neighbours
+        seams = size.m * (threads - 1)
     return max(seams, 0) * _SHARED_LINE_SECONDS * (threads > 1)
 
 

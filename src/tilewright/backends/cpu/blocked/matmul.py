@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tilewright.backends.cpu.blocked.loops import Multiply, Task
 from tilewright.backends.cpu.blocked.microkernel import UNROLL, Microtile, Panel
 from tilewright.backends.cpu.ir import Value
+from tilewright.backends.cpu.launch import LINE_BYTES
 from tilewright.backends.cpu.memory import Pointer
 from tilewright.backends.cpu.packing import carrier, pack
 
@@ -58,6 +59,15 @@ class MatmulTask(Task):
         start = self.b.at(*self.batch, self.left + j, k).unless(is_partial, self.edge)
         return Panel(start, is_partial.select(k.like(self.code.nr), self.b.strides[3]))
 
+    def _prefetch_next_block(self, i: Value, j: Value, k: Value, depth: Value, step: Value) -> None:
+        """Each pass of rows asks for its share of a panel: of the next depth, or else of the next task's first."""
+        code, is_last = self.code, k + depth >= self.size.k
+        start = self.prepacked_panel(is_last.select(j + self.size.nc, j), is_last.select(k.like(0), k + depth)).start
+        pace = k.like(code.forms[1].panel).blocks_of(self.height.blocks_of(code.mr))
+        line_elements = LINE_BYTES // start.dtype.itemsize
+        for line in range(code.streams_b):
+            (start + (i // code.mr * depth + step) * pace + line * line_elements).prefetch(level=2)
+
     def rows(self, i: Value, count: Value, k: Value, depth: Value) -> Multiply:
         a, code = self.a, self.code
         first, pitch = a.at(*self.batch, self.top + i, k), a.strides[2]
@@ -72,7 +82,9 @@ class MatmulTask(Task):
 
         def multiply(tile: Microtile, j: Value) -> None:
             def prefetch(step: Value) -> None:
-                if a.strides[3] == 1:  # the next rows, in turns, so that each line is asked for once
+                if code.streams_b:
+                    self._prefetch_next_block(i, j, k, depth, step)
+                elif a.strides[3] == 1:  # the next rows, in turns, so that each line is asked for once
                     for row in range(0, code.mr, UNROLL):
                         (upcoming + (step // UNROLL % UNROLL + row) * a.strides[2] + step).prefetch(level=2)
                 if code.prefetch_b:  # each pass of rows asks for one vector of every row of the next depth

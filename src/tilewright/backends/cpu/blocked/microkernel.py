@@ -30,6 +30,7 @@ class Code:
     pack_a: bool = False
     pack_b: bool = False
     prefetch_b: bool = False
+    streams_b: int = 0  # lines of the next prepacked block that are asked for in each UNROLL steps
     dense_taps: bool = False
     pairs: bool = False  # the operands stay bf16, and one instruction takes two steps
     interleaves: bool = False  # the block of b is put in pairs once, in place of each time that it is read

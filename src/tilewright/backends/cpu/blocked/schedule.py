@@ -11,9 +11,9 @@ from tilewright.backends.cpu.arguments import Form
 from tilewright.backends.cpu.blocked import cost
 from tilewright.backends.cpu.blocked.loops import Task, TaskSizes, source
 from tilewright.backends.cpu.blocked.matmul import MatmulTask
-from tilewright.backends.cpu.blocked.microkernel import Code
+from tilewright.backends.cpu.blocked.microkernel import UNROLL, Code
 from tilewright.backends.cpu.choices import DotChoices, GemmChoices, MatmulChoices
-from tilewright.backends.cpu.launch import Job, JobOperand
+from tilewright.backends.cpu.launch import LINE_BYTES, Job, JobOperand
 from tilewright.backends.cpu.pool import SCRATCH_BYTES
 from tilewright.backends.cpu.schedule import CpuSchedule, P, factor_dtype
 from tilewright.dtypes import DType
@@ -86,6 +86,10 @@ class BlockedSchedule(CpuSchedule[P, Blocks]):
         """Where that saves enough to be worth compiling a second microkernel."""
         n, nr = self.extents[2], self.choices.nr
         return nr % (2 * self.lanes) == 0 and 0 < n % nr <= nr // 2 and nr < n < _FEW_PANELS * nr
+
+    @property
+    def streams_b(self) -> int:
+        return 0
 
     @property
     def dense_taps(self) -> bool:
@@ -169,6 +173,7 @@ class BlockedSchedule(CpuSchedule[P, Blocks]):
             pack_a=self.pack_a,
             pack_b=self.pack_b,
             prefetch_b=prefetch_b,
+            streams_b=self.streams_b,
             dense_taps=self.dense_taps,
             pairs=self.factors is DType.bf16,
             interleaves=self.interleaves,
@@ -224,6 +229,15 @@ class MatmulSchedule(SwappableSchedule[MatmulChoices], BlockedSchedule[Matmul, M
     def pack_b(self) -> bool:
         b = self.operands[1].tensor
         return not b.panel and (self.choices.pack_b or Form.of(b).strides[-2] != 1)
+
+    @property
+    def streams_b(self) -> int:
+        """A model's weights come from memory. Unless they are asked for early, the first pass waits for them."""
+        c, b = self.choices, self.operands[1].tensor
+        if c.nc != b.panel or self.pack_b or self.interleaves or c.mc <= c.mr:
+            return 0
+        passes = 2 if c.mc <= 3 * c.mr else 4  # or more
+        return ceil_div(UNROLL * b.panel * b.dtype.itemsize, LINE_BYTES * passes)
 
     @cached_property
     def a_block(self) -> Tile:
