@@ -23,10 +23,11 @@ def _varies(mask: Tensor, axis: int) -> bool:
     return mask.shape[axis] > 1 and mask.strides[axis] != 0
 
 
-def _form(op: Attention, may_pack: bool, has_whole_tiles: bool) -> Form:
+def _form(op: Attention, may_pack: bool, has_whole_tiles: bool, has_fma: bool) -> Form:
     seen, (_, heads, queries, _), mask = op.visibility, op.q.shape, op.visibility.mask
     is_packed = may_pack and queries <= _MOST_PACKED_QUERIES and (heads > op.k.shape[1] or queries == 1)
     is_additive = mask is not None and mask.dtype is not DType.bool
+    is_moderate = _LATE_SCALES[0] < op.scale < _LATE_SCALES[1]
     sees_to_the_end = not seen.top_left and seen.right is not None and seen.right >= queries - 1
     return Form(
         left=seen.left,
@@ -37,7 +38,7 @@ def _form(op: Attention, may_pack: bool, has_whole_tiles: bool) -> Form:
         is_packed=is_packed,
         scale=op.scale,
         softcap=op.softcap,
-        scales_late=_LATE_SCALES[0] < op.scale < _LATE_SCALES[1] and op.softcap is None and not is_additive,
+        scales_late=has_fma and is_moderate and op.softcap is None and not is_additive,
         mask_has_rows=mask is not None and (_varies(mask, 2) or (is_packed and _varies(mask, 1))),
     )
 
@@ -54,14 +55,14 @@ def _bounds(op: Attention, form: Form) -> tuple[list[TileProgram], dict[str, Ten
     return [stage(programs.mask_bounds, {"mask": distinct, "bounds": bounds})], {"bounds": stretched}
 
 
-def forward_stages(op: Attention, has_whole_tiles: bool = True) -> list[TileProgram]:
-    form = _form(op, may_pack=True, has_whole_tiles=has_whole_tiles)
+def forward_stages(op: Attention, has_whole_tiles: bool = True, has_fma: bool = True) -> list[TileProgram]:
+    form = _form(op, may_pack=True, has_whole_tiles=has_whole_tiles, has_fma=has_fma)
     before, bounds = _bounds(op, form)
     return [*before, stage(programs.attention, op.named | bounds, form=form)]
 
 
-def backward_stages(op: AttentionGradients, has_whole_tiles: bool = True) -> list[TileProgram]:
-    forward, form = op.forward, _form(op.forward, may_pack=False, has_whole_tiles=has_whole_tiles)
+def backward_stages(op: AttentionGradients, has_whole_tiles: bool = True, has_fma: bool = True) -> list[TileProgram]:
+    forward, form = op.forward, _form(op.forward, may_pack=False, has_whole_tiles=has_whole_tiles, has_fma=has_fma)
     before, bounds = _bounds(forward, form)
     statistics = dict.fromkeys(("tops", "means"), Tensor.dense(DType.f32, forward.q.shape[:3], pitch_multiple=4))
 
@@ -88,9 +89,13 @@ def _representative(op: Attention) -> Attention:
     return replace(op, q=_blurred(op.q), k=_blurred(op.k), v=_blurred(op.v), out=_blurred(op.out))
 
 
-def planners(tiles: Planner, link: Link | None = None, has_whole_tiles: bool = True) -> dict[type[Op], Planner]:
+def planners(
+    tiles: Planner, link: Link | None = None, has_whole_tiles: bool = True, has_fma: bool = True
+) -> dict[type[Op], Planner]:
     """For a machine whose planner of tile programs is `tiles`."""
-    forward, backward = (partial(each, has_whole_tiles=has_whole_tiles) for each in (forward_stages, backward_stages))
+    forward, backward = (
+        partial(each, has_whole_tiles=has_whole_tiles, has_fma=has_fma) for each in (forward_stages, backward_stages)
+    )
     return {
         Attention: staged_planner(tiles, link, forward, _representative),
         AttentionGradients: staged_planner(tiles, link, backward, lambda op: op),

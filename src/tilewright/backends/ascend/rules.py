@@ -72,6 +72,7 @@ class Generation:
     img2col_types: tuple[DType, ...]
     img2col_needs_pitch: bool
     orders_vectors: bool  # otherwise a vector instruction needs a barrier after one that it depends on
+    fuses_exp_difference: bool  # otherwise TROWEXPANDEXPDIF is a subtraction, a barrier and an exponential
     hands_over_on_chip: bool  # between cube and vector cores; otherwise through global memory
 
 
@@ -83,6 +84,7 @@ GENERATIONS = {
         img2col_types=MULTIPLIED,
         img2col_needs_pitch=False,
         orders_vectors=False,
+        fuses_exp_difference=False,
         hands_over_on_chip=False,
     ),
     "a5": Generation(
@@ -97,6 +99,7 @@ GENERATIONS = {
         img2col_types=tuple(CPP_TYPES),
         img2col_needs_pitch=True,
         orders_vectors=True,
+        fuses_exp_difference=True,
         hands_over_on_chip=True,
     ),
 }

@@ -13,7 +13,12 @@ from tilewright.tile import cpp
 from tilewright.tile.names import free_name
 from tilewright.tile.tree import walk
 
-_CPP_ORDERS = {"NZ": ("ColMajor", "RowMajor"), "ZN": ("RowMajor", "ColMajor"), "ND": ("RowMajor", "NoneBox")}
+_CPP_ORDERS = {
+    "NZ": ("ColMajor", "RowMajor"),
+    "ZN": ("RowMajor", "ColMajor"),
+    "ND": ("RowMajor", "NoneBox"),
+    "DN": ("ColMajor", "NoneBox"),
+}
 # The words of C++, and those of PTO that a kernel uses.
 _RESERVED = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl concept const consteval

@@ -25,7 +25,7 @@ _MATRIX_LAYOUTS = {  # the first is the default
     "Right": ("ZN",),
     "Acc": ("NZ",),
     "Bias": ("ND",),
-    "Vec": ("ND", "NZ"),
+    "Vec": ("ND", "NZ", "DN"),
 }
 
 
@@ -142,7 +142,7 @@ class MatrixTile(BufferTile):
         self.shape = self.dims = tuple(whole("a side of a MatrixTile", side) for side in shape)
         self.buffer_size = prod(self.shape)
         rows, columns = map(round_up, self.shape, _fractal(self))
-        fitting = (1 if location == "Bias" else rows, columns)
+        fitting = (1 if location == "Bias" else rows, 1 if self.layout == "DN" else columns)
         if fitting != self.shape:
             raise InputError(
                 f"illegal layout: {self.dtype} in {location} lies in {self.layout} blocks of {_fractal(self)}, "
@@ -155,7 +155,7 @@ class MatrixTile(BufferTile):
 
 def _fractal(tile: BufferTile) -> Dims:
     c0 = FRACTAL_ROWS if tile.location in ("Acc", "Bias") else c0_of(tile.dtype)
-    return {"NZ": (FRACTAL_ROWS, c0), "ZN": (c0, FRACTAL_ROWS), "ND": (1, c0)}[tile.layout]
+    return {"NZ": (FRACTAL_ROWS, c0), "ZN": (c0, FRACTAL_ROWS), "ND": (1, c0), "DN": (c0, 1)}[tile.layout]
 
 
 def resized(tile: BufferTile, values: Sequence[int]) -> Dims:

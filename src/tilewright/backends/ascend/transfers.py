@@ -73,7 +73,7 @@ def tload(machine: Ascend, stage: Stage, tensor: GlobalTensor, source: GlobalVie
         sources = loads[tile.layout]
     else:
         one_of("location", tile.location, ["Mat", "Vec"], "a tile that TLOAD fills")
-        expect(tile.location == "Mat" or tile.layout == "ND", "illegal layout NZ for a Vec tile that TLOAD fills")
+        expect(tile.location == "Mat" or tile.layout == "ND", f"illegal layout {tile.layout} for TLOAD into Vec")
         sources = ("DN",) if tile.layout == "ZN" else ("ND",)
     one_of("layout", tensor.layout, sources, f"the source of TLOAD into {tile.layout} on {machine.name}")
     converts = isinstance(tile, ConvTile) and tensor.layout != tile.layout
@@ -102,6 +102,7 @@ def tstore(machine: Ascend, tensor: GlobalTensor, target: GlobalView, stage: Sta
         "illegal layout for TSTORE: no device stores a ConvTile; assign a Vec MatrixTile to its address and store that",
     )
     one_of("location", tile.location, ["Acc"] if relu else ["Acc", "Vec"], "the source of TSTORE" + " with relu" * relu)
+    expect(tile.layout != "DN", "illegal layout DN for TSTORE; spread the column with TROWEXPAND")
     from_acc = tile.location == "Acc"
     layouts = GENERATIONS[machine.generation].acc_stores if from_acc else ("ND",)
     one_of("layout", tensor.layout, layouts, f"the target of TSTORE from {tile.location} on {machine.name}")

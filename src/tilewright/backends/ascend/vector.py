@@ -18,7 +18,7 @@ from tilewright.backends.ascend.steps import PipeStep, expect, step
 from tilewright.backends.ascend.tiles import Dims, MatrixTile
 from tilewright.dtypes import FLOATS, DType
 from tilewright.errors import InputError, unknown
-from tilewright.hardware.ascend import Ascend
+from tilewright.hardware.ascend import Ascend, VectorUnit
 from tilewright.layout.formats import FRACTAL_ROWS, c0_of
 from tilewright.ops.tensor import ceil_div, round_up
 from tilewright.tile.pipeline.scalars import real
@@ -27,6 +27,8 @@ from tilewright.tile.values import IntValue
 _REALS = (DType.f16, DType.f32)
 _NUMBERS = (*_REALS, DType.i32)
 _MOVED = tuple(dtype for dtype in CPP_TYPES if dtype is not DType.i64)
+_TREE_SHAPES, _TREE_LEVELS, _TREE_CYCLES = ((64, 128), (32, 256), (16, 512), (8, 1024)), 4, 156
+_FETCH_CYCLES = 13  # of a row's value, for TROWEXPAND
 _FLAT = {"tile", "scalar", "rounding"}
 _COMPARISONS = {
     "EQ": np.equal,
@@ -82,6 +84,7 @@ def _table() -> dict[str, VectorOp]:
         "TCI": VectorOp("scalar", np.asarray, 8, (DType.i32,), "row"),
         "TROWEXPAND": VectorOp("column", np.asarray, 1, _MOVED),
         "TCOLEXPAND": VectorOp("row", np.asarray, 1, _MOVED),
+        "TROWEXPANDEXPDIF": VectorOp("tile block", lambda x, y: np.exp(x - y), 2, _REALS),
         "TCMP": VectorOp("tile tile comparison", lambda x, y, mode: _COMPARISONS[mode](x, y), 2, _REALS, "mask"),
         "TCMPS": VectorOp("tile scalar comparison", lambda x, y, mode: _COMPARISONS[mode](x, y), 2, _REALS, "mask"),
         "TSEL": VectorOp("mask tile tile scratch", np.where, 2),
@@ -103,7 +106,7 @@ def _table() -> dict[str, VectorOp]:
         table[f"TROWEXPAND{name}"] = VectorOp("tile block", function, cycles, dtypes)
         table[f"TCOLEXPAND{name}"] = VectorOp("tile row", function, cycles, dtypes)
     for name, function in ("SUM", np.sum), ("MAX", np.max), ("MIN", np.min):
-        table[f"TROW{name}"] = VectorOp("tile scratch", partial(function, axis=1, keepdims=True), 2, gives="column")
+        table[f"TROW{name}"] = VectorOp("tile scratch", partial(function, axis=1, keepdims=True), 7, gives="column")
         table[f"TCOL{name}"] = VectorOp("tile", partial(function, axis=0, keepdims=True), 2, gives="row")
     return table
 
@@ -147,6 +150,23 @@ def _scratch_elements(name: str, swept: Dims) -> int:
     return swept[0] * swept[1] if name.startswith("TROW") else FRACTAL_ROWS
 
 
+def _reduction_cycles(unit: VectorUnit, swept: Dims, dtype: DType, is_packed: bool) -> float:
+    """PTO folds a row a repeat at a time, and reduces that. For a few shapes it has a tree of block reductions."""
+    rows, repeats = swept[0], ceil_div(swept[1] * dtype.itemsize, unit.repeat_bytes)
+    latency = unit.start_cycles + unit.drain_cycles
+    if is_packed and dtype is DType.f32 and swept in _TREE_SHAPES:
+        return _TREE_LEVELS * latency + _TREE_CYCLES
+    return repeats * latency + rows * (VECTOR_OPS["TADD"].cycles * (repeats - 1) + VECTOR_OPS["TROWSUM"].cycles)
+
+
+def _expansion_cycles(unit: VectorUnit, swept: Dims, dtype: DType, is_packed: bool) -> float:
+    """From a packed column to one block a row is one instruction. Otherwise each row goes through the scalar unit."""
+    rows, repeats = swept[0], ceil_div(swept[1] * dtype.itemsize, unit.repeat_bytes)
+    if is_packed and dtype.itemsize > 1 and swept[1] == c0_of(dtype):
+        return unit.start_cycles + rows // 8
+    return unit.start_cycles + rows * (_FETCH_CYCLES + repeats)
+
+
 def vector_step(machine: Ascend, name: str, target: Stage, *operands: Any) -> PipeStep:
     if name not in VECTOR_OPS:
         raise unknown("vector instruction", name, VECTOR_OPS)
@@ -173,8 +193,8 @@ def vector_step(machine: Ascend, name: str, target: Stage, *operands: Any) -> Pi
                 isinstance(operand, Stage) and isinstance(operand.tile, MatrixTile) and operand.tile.location == "Vec"
             )
             expect(is_vec, f"illegal location: operand {position + 1} of {name} must be a MatrixTile in Vec")
-            is_moved_to = name == "TMOV" and position == 0
-            one_of("layout", operand.tile.layout, ["ND", "NZ"] if is_moved_to else ["ND"], f"a tile of {name}")
+            others = ["NZ"] if (name, position) == ("TMOV", 0) else ["DN"] if role == "column" else []
+            one_of("layout", operand.tile.layout, ["ND", *others], f"a tile of {name}")
             wanted = (
                 CONVERSIONS[dtype] if (name, position) == ("TCVT", 0) else [DType.u8] if role == "mask" else [dtype]
             )
@@ -187,12 +207,20 @@ def vector_step(machine: Ascend, name: str, target: Stage, *operands: Any) -> Pi
             fields[-1] = "RoundMode::CAST_NONE"
     if name in ("TROWEXPAND", "TCOLEXPAND", "TTRANS") or op.gives in ("column", "row"):
         expect(target not in operands, f"{name} cannot write over its own source")
+    if name == "TROWEXPAND" and operands[0].tile.layout == "ND":  # A5 refuses a static width other than 1
+        operands[0].declaration.is_resized = True
     itemsize, unit = max(dtype.itemsize, target.tile.dtype.itemsize), machine.vector
+    generation = GENERATIONS[machine.generation]
+    is_two_steps = name == "TROWEXPANDEXPDIF" and not (generation.fuses_exp_difference and dtype is DType.f32)
 
     def cycles(swept: Dims, pitch: int) -> float:
         """Whole rows run on from one to the next. Each part row is a repeat of its own."""
+        if "column" in roles:
+            is_packed = everything[roles.index("column")].tile.layout == "DN"
+            return (_reduction_cycles if op.gives == "column" else _expansion_cycles)(unit, swept, dtype, is_packed)
         rows, columns = (1, swept[0] * swept[1]) if swept[1] == pitch and set(roles) <= _FLAT else swept
-        return unit.start_cycles + op.cycles * rows * ceil_div(columns * itemsize, unit.repeat_bytes)
+        once = unit.start_cycles + op.cycles * rows * ceil_div(columns * itemsize, unit.repeat_bytes)
+        return 2 * once + unit.drain_cycles if is_two_steps else once
 
     def effect(core: AiCore, *states: Any) -> float:
         swept, values = states[main].dims, []
@@ -227,7 +255,7 @@ def vector_step(machine: Ascend, name: str, target: Stage, *operands: Any) -> Pi
         spelling=f"{name}{template}({', '.join(fields)})",
         writes=[0, *(position for position, role in enumerate(roles) if role == "scratch")],
         cycles=cycles(full, full[1]),
-        overtakes=None if GENERATIONS[machine.generation].orders_vectors else lambda _: True,
+        overtakes=None if generation.orders_vectors else lambda _: True,
     )
 
 

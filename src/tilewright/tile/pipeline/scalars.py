@@ -238,13 +238,19 @@ class Scalars:
     def parallel(self, order: TileOrder, worker: Int, workers: int) -> Iterator[Int]:
         """A worker's tiles, as `TileOrder.taken_by` and `TileOrder.coordinates` give them. Yields the round."""
         with self.scope(self.code.loop("round", ceil_div(order.tiles, workers))) as turn:
-            seat = choose(turn % 2, workers - 1 - worker, worker) if order.tiles > workers else worker
-            tile = self.code.let("tile", turn * workers + seat)
+            tile = self.tile_in_round(order, worker, workers, turn)
             with self.when(tile < order.tiles if order.tiles % workers else 1):
-                axes = self.program.find("parallel")
-                for axis, index in zip(axes, _coordinates(order, tile), strict=True):
-                    self.values[axis] = self.code.let(self.program[axis].text, index * self.program[axis].number)
+                self.enter(order, tile)
                 yield turn
+
+    def tile_in_round(self, order: TileOrder, worker: Int, workers: int, turn: Int) -> Int:
+        seat = choose(turn % 2, workers - 1 - worker, worker) if order.tiles > workers else worker
+        return self.code.let("tile", turn * workers + seat)
+
+    def enter(self, order: TileOrder, tile: Int) -> None:
+        """Gives the parallel loops their values for that tile."""
+        for axis, index in zip(self.program.find("parallel"), _coordinates(order, tile), strict=True):
+            self.values[axis] = self.code.let(self.program[axis].text, index * self.program[axis].number)
 
 
 def _coordinates(order: TileOrder, tile: Int) -> list[Int]:

@@ -29,19 +29,21 @@ class Vec(NamedTuple):
 
 
 Operand: TypeAlias = Vec | IntValue | int
+_Kind: TypeAlias = tuple[DType, tuple[int, int], str]  # of a tile: its type, shape and layout
 
 
 class Arithmetic(Side):
     def start_pool(self) -> None:
-        self._free: dict[tuple[DType, tuple[int, int]], list[Stage]] = defaultdict(list)
-        self._keys: dict[Stage, tuple[DType, tuple[int, int]]] = {}
+        self._free: dict[_Kind, list[Stage]] = defaultdict(list)
+        self._keys: dict[Stage, _Kind] = {}
 
     def apply(self, name: str, target: Stage, *operands: Any) -> None:
         self.do(vector_step(self.machine, name, target, *operands))
 
     def own_tile(self, dtype: DType, shape: tuple[int, int], name: str, layout: str = "ND") -> Stage:
         """Rows are whole blocks of 32 bytes, so it may be wider than `shape`."""
-        stage = self.tile("Vec", dtype, (shape[0], round_up(shape[1], c0_of(dtype))), name, layout)
+        width = 1 if layout == "DN" else round_up(shape[1], c0_of(dtype))
+        stage = self.tile("Vec", dtype, (shape[0], width), name, layout)
         self._fit(stage, shape)
         return stage
 
@@ -49,12 +51,12 @@ class Arithmetic(Side):
         if stage.tile.dims != shape:
             self.p.bind(stage, *shape)
 
-    def take(self, shape: tuple[int, int], dtype: DType = DType.f32) -> Stage:
+    def take(self, shape: tuple[int, int], dtype: DType = DType.f32, layout: str = "ND") -> Stage:
         """A tile that only the vector unit touches, from those that are free."""
-        if not self._free[dtype, shape]:
-            self._keys[stage := self.own_tile(dtype, shape, "v")] = dtype, shape
+        if not self._free[kind := (dtype, shape, layout)]:
+            self._keys[stage := self.own_tile(dtype, shape, "v", layout)] = kind
             return stage
-        self._fit(stage := self._free[dtype, shape].pop(), shape)
+        self._fit(stage := self._free[kind].pop(), shape)
         return stage
 
     def is_pooled(self, stage: Stage) -> bool:
@@ -67,8 +69,8 @@ class Arithmetic(Side):
         return Vec(self.take(self.division.vector_shape(axes)), axes)
 
     @contextmanager
-    def borrowed(self, shape: tuple[int, int], dtype: DType = DType.f32) -> Iterator[Stage]:
-        yield (stage := self.take(shape, dtype))
+    def borrowed(self, shape: tuple[int, int], dtype: DType = DType.f32, layout: str = "ND") -> Iterator[Stage]:
+        yield (stage := self.take(shape, dtype, layout))
         self.give(stage)
 
     def copy(self, target: Vec, source: Operand) -> None:
@@ -151,8 +153,10 @@ class Arithmetic(Side):
         elif side == 0:
             self.apply(f"TCOL{_REDUCTIONS[op]}", target.stage, source.stage)
         else:
-            shapes = map(self.division.vector_shape, (target.axes, source.axes))
-            with self.borrowed(next(shapes)) as column, self.borrowed(next(shapes)) as scratch:
+            rows, _ = shape = self.division.vector_shape(source.axes)
+            # PTO reduces into a packed column, and spreads one, far faster. Its rows must fill whole blocks.
+            width, layout = (BLOCK, "ND") if rows % BLOCK else (1, "DN")
+            with self.borrowed((rows, width), layout=layout) as column, self.borrowed(shape) as scratch:
                 self.apply(f"TROW{_REDUCTIONS[op]}", column, source.stage, scratch)
                 self.apply("TROWEXPAND", target.stage, column)
 

@@ -11,6 +11,7 @@ from tilewright.tile.passes.expand import COMPARISONS, expanded
 from tilewright.tile.passes.padding import known_extents
 from tilewright.tile.passes.products import Skew, resident_sums, skew_of, without_addends
 from tilewright.tile.passes.ranges import integer_ranges
+from tilewright.tile.passes.rewrite import Rewriter
 from tilewright.tile.passes.scalar_unit import on_scalar_unit
 from tilewright.tile.passes.transfers import by_rows, steps_along
 from tilewright.tile.program import NOWHERE, UNIT, TileNode, TileProgram
@@ -38,6 +39,20 @@ def _is_cube_load(program: TileProgram, factor: Factor) -> bool:
     return on_scalar_unit(program).issuperset(node.args) and min(starts) >= 0 and dense == 1 and pitch <= MOST_GAP
 
 
+def _with_exp_differences(program: TileProgram) -> TileProgram:
+    """exp(tile - column) is one instruction."""
+    new = Rewriter(program)
+    for position, node in enumerate(program.nodes):
+        inner = program[node.args[0]] if node.op == "exp" else None
+        if inner and inner.op == "sub" and program.users[node.args[0]] == [position] and UNIT not in node.axes:
+            is_near = program.scopes[node.args[0]] == program.scopes[position]
+            if is_near and [program[arg].axes for arg in inner.args] == [node.axes, (node.axes[0], UNIT)]:
+                new.copy(position, op="exp_difference", args=tuple(new.moved[arg] for arg in inner.args))
+                continue
+        new.copy(position)
+    return new.finish()
+
+
 def factors_of(dot: TileNode) -> list[Factor]:
     return [Factor(arg, DType(dot.text)) for arg in dot.args[:2]]
 
@@ -53,7 +68,7 @@ class Division:
     def __init__(self, program: TileProgram) -> None:
         for tensor, name in zip(program.tensors, program.names, strict=True):
             require(tensor.dtype is not DType.f64, f"{name} is f64, which Ascend does not have; convert it to f32")
-        program = by_rows(expanded(program, _PRIMITIVES), spares_factors=True)
+        program = by_rows(_with_exp_differences(expanded(program, _PRIMITIVES)), spares_factors=True)
         self.extents = _extents(program)
         self.program, self.interiors = with_interiors(without_addends(masked(program, self.extents)), self.extents)
         self.dots = self.program.find("dot")
@@ -92,3 +107,17 @@ class Division:
         early = [dot for dot in self.dots if all(factor in self.loaded for factor in factors_of(self.program[dot]))]
         found = {loop: skew_of(self.program, loop, early) for loop in self.program.find("loop")}
         return {loop: skew for loop, skew in found.items() if skew}
+
+    @cached_property
+    def spanning_loop(self) -> int | None:
+        """A skewed loop that is all of the cube's work, and whose tail needs nothing from outside it but scalars.
+
+        The tail of its last iterations can then wait for the next parallel iteration to start.
+        """
+        program = self.program
+        for loop, skew in self.skews.items():
+            late = (factor for dot in self.dots if dot in skew.tail for factor in factors_of(program[dot]))
+            is_all = program.scopes[loop] == NOWHERE and all(program.scopes[dot] == loop for dot in self.dots)
+            if is_all and not self.resident and all(program.scopes[factor.value] == loop for factor in late):
+                return loop
+        return None

@@ -102,8 +102,7 @@ def _write(division: Division, machine: Ascend, choices: AscendTileChoices, name
         *[CubeSide(division, p, p._arguments, given)] * is_mixed,
     ]
     for side in sides if order.tiles else ():
-        with side.scalars.parallel(order, side.p.core, workers) as side.turn:
-            side.write(links, in_place if isinstance(side, VectorSide) else choices.stages)  # type: ignore[attr-defined]
+        side.write(order, links, in_place if isinstance(side, VectorSide) else choices.stages)  # type: ignore[attr-defined]
         core = "vector" if isinstance(side, VectorSide) else "cube"
         cycles |= {_PIPES.get(pipe, f"{pipe} of the {core} cores"): spent for pipe, spent in side.cycles.items()}
     if in_place and order.tiles:  # the vector unit waits while the next sums land

@@ -65,12 +65,14 @@ class Side:
         with self.repeated(count), self.scalars.scope(self.p.loop(name, count)) as index:
             yield index
 
+    def trips(self, loop: int) -> float:
+        return self._visits[loop] / (self._visits[self.program.scopes[loop]] or 1)
+
     @contextmanager
     def loop(self, loop: int, lag: int = 0) -> Iterator[None]:
         """A skewed one runs on, until its tail has caught up the `lag`."""
         node, outer = self.program[loop], self.turn
-        trips = self._visits[loop] / (self._visits[self.program.scopes[loop]] or 1)
-        with self.repeated(trips), self.scalars.sequential(loop, extra=lag) as variable:
+        with self.repeated(self.trips(loop)), self.scalars.sequential(loop, extra=lag) as variable:
             self.turn = (variable - self.scalars[node.args[0]]) // node.number
             yield
         self.turn = outer

@@ -11,6 +11,7 @@ from tilewright.backends.ascend.operands import Stage
 from tilewright.dtypes import FLOATS, DType
 from tilewright.tile.passes.expand import COMPARISONS
 from tilewright.tile.passes.transfers import steps_along
+from tilewright.tile.pipeline.order import TileOrder
 from tilewright.tile.pipeline.scalars import Box, manner_of
 from tilewright.tile.program import NOWHERE, UNIT, TileNode
 from tilewright.tile.values import Int, equal
@@ -21,7 +22,7 @@ _MAY_GROW = ("load", "add", "sub", "mul", "reduce", "broadcast")  # the ways to 
 
 
 class VectorSide(Arithmetic):
-    def write(self, links: Mapping[object, fifos.Fifo], in_place: bool) -> None:
+    def write(self, order: TileOrder, links: Mapping[object, fifos.Fifo], in_place: bool) -> None:
         """With `in_place`, sums are worked on where they land, which saves a tile but holds up the next ones."""
         self.start_pool()
         self._links, self._in_place = links, in_place
@@ -33,7 +34,8 @@ class VectorSide(Arithmetic):
             for select, value in each.shortcuts.items()
         }
         self._needed = self._find_needed()
-        self._body(NOWHERE, self.program.body(NOWHERE))
+        with self.scalars.parallel(order, self.p.core, self.p._cores) as self.turn:
+            self._body(NOWHERE, self.program.body(NOWHERE))
 
     # What each statement reads
 
@@ -258,6 +260,9 @@ class VectorSide(Arithmetic):
         self._values[position] = target = self._target(position, dying, heir)
         if node.op in BINARY:
             self.binary(node.op, target, *args)
+        elif node.op == "exp_difference":
+            with self.spread(args[0], node.axes) as tile, self.spread(args[1], (node.axes[0], UNIT)) as column:
+                self.apply("TROWEXPANDEXPDIF", target.stage, tile, column)
         elif node.op in ("select", *COMPARISONS):
             self._select(position, target, node if comparison is None else program[comparison], args)
         elif node.op in _COPIES or (node.op, node.dtype) == ("cast", DType.f32):
