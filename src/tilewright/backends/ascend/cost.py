@@ -27,22 +27,22 @@ def price(blocking: CubeBlocking, least_bytes: int) -> Price:
         multiply += machine.cube.start_cycles * (steps - 1)  # the barriers
     store = routes.from_l0c.cycles(feed.line / down * feed.n / across * blocking.out_dtype.itemsize)
 
-    doubled = {key for key, (_, stages) in blocking.rings.items() if stages == 2}
-    compute = max(extract, multiply) if {"left", "right"} <= doubled else extract + multiply
-    if "a" in doubled:
+    rings = blocking.rings
+    compute = max(extract, multiply) if min(rings.left.stages, rings.right.stages) > 1 else extract + multiply
+    if rings.l1.stages > 1:
         fed = max(load, compute)
         alone = fed + min(load, compute) / chunks
     else:
         fed = alone = load + compute
     alone += (extract + multiply - compute) / steps + store
-    if "acc" in doubled:
+    if rings.acc.stages > 1:
         period = max(fed, store)
     else:  # the cube waits for the store, while L1 fills no more than its stages
-        spent = compute / chunks if "a" in doubled else 0
-        ahead = min(store, feed.choices.stages * load / chunks - spent)
+        spent = compute / chunks if rings.l1.stages > 1 else 0
+        ahead = min(store, rings.l1.stages * load / chunks - spent)
         period = max(compute + store, fed + store - max(ahead, 0))
 
-    turns = ceil_div(blocking.tiles, blocking.cores)
+    turns = ceil_div(blocking.tiles, blocking.group.size)
     pipes = {"MTE2 loads": load, "MTE1 extracts": extract, "cube": multiply, "FIX stores": store}
     limits = {name: turns * cycles / machine.clock_hz for name, cycles in pipes.items()}
     limits |= {"memory": least_bytes / machine.memory_bandwidth, "launch": machine.launch_seconds}

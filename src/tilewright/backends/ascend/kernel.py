@@ -1,24 +1,36 @@
 """The one kernel that the planner writes: tiles of the output dealt to cores, over chunks in L1 and steps in L0."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from math import gcd
+from typing import NamedTuple, cast
 
 from tilewright.backends.ascend.feeds import Arrangement, Feed, MatmulFeed, OutputBlock, clipped, fit
 from tilewright.backends.ascend.operands import GlobalTensor, Stage, TileRing, with_strides
 from tilewright.backends.ascend.program import Program
-from tilewright.backends.ascend.tiles import DYNAMIC, BufferTile, MatrixTile
+from tilewright.backends.ascend.tiles import DYNAMIC, MatrixTile, PtoTile
 from tilewright.dtypes import DType, accumulator
 from tilewright.hardware.ascend import Ascend
 from tilewright.layout.formats import FRACTAL_ROWS
 from tilewright.ops.tensor import ceil_div, round_up
+from tilewright.tile.parts import Group, Ring
 from tilewright.tile.values import Int
+
+
+class Rings(NamedTuple):
+    """From pipe to pipe: MTE2 fills `l1`, MTE1 `left` and `right`, and the cube `acc`, which FIX drains."""
+
+    l1: Ring
+    left: Ring
+    right: Ring
+    acc: Ring
 
 
 @dataclass(frozen=True)
 class CubeBlocking:
-    """Every count and tile of the kernel."""
+    """The kernel's counts, and the Tiles, Rings and Group from which it is written, checked and priced."""
 
     machine: Ascend
     feed: Feed
@@ -39,9 +51,12 @@ class CubeBlocking:
     def tiles(self) -> int:
         return self.feed.batches * self.feed.lines * self.tiles_in_line * self.tiles_across
 
-    @property
-    def cores(self) -> int:
-        return min(self.feed.choices.cores, self.tiles)
+    @cached_property
+    def group(self) -> Group:
+        """Tiles are dealt in turn, so cores a whole row of the group apart take the same columns."""
+        cores = min(self.feed.choices.cores, self.tiles)
+        across = gcd(cores, self.tiles_across)
+        return Group("cube cores", cores // across, across)
 
     @property
     def chunks(self) -> int:
@@ -57,22 +72,33 @@ class CubeBlocking:
         return whole * self.steps_in(self.feed.choices.chunk) + self.steps_in(rest)
 
     @cached_property
-    def rings(self) -> Mapping[str, tuple[BufferTile, int]]:
-        """Each tile with its stages. One in L0 has two if they fit."""
+    def rings(self) -> Rings:
         choices, dtype, buffers = self.feed.choices, self.feed.dtype, self.machine.buffers
-        m, n, k, sums = choices.block_m, choices.block_n, choices.block_k, accumulator(dtype)
-        a, b = self.feed.l1_tiles
-        rings: dict[str, tuple[BufferTile, int]] = {"a": (a, choices.stages), "b": (b, choices.stages)}
-        for tile, capacity in (
-            (MatrixTile("Left", dtype, (m, k), name="left"), buffers.l0a),
-            (MatrixTile("Right", dtype, (k, n), name="right"), buffers.l0b),
-            (MatrixTile("Acc", sums, (m, n), name="acc"), buffers.l0c),
-        ):
-            rings[str(tile.name)] = tile, 2 if 2 * tile.nbytes <= capacity else 1
-        if self.has_bias:
-            rings["bias_l1"] = MatrixTile("Mat", sums, (1, n), "ND", name="bias_l1"), 1
-            rings["bias_row"] = MatrixTile("Bias", sums, (1, n), name="bias_row"), 1
-        return rings
+        m, n, k = choices.block_m, choices.block_n, choices.block_k
+
+        def in_l0(declared: MatrixTile, capacity: int) -> Ring:
+            tile = PtoTile.of(declared, self.machine)
+            return Ring(f"{tile.memory} ring", (tile,), 2 if 2 * tile.nbytes <= capacity else 1)
+
+        return Rings(
+            Ring("L1 ring", tuple(PtoTile.of(tile, self.machine) for tile in self.feed.l1_tiles), choices.stages),
+            in_l0(MatrixTile("Left", dtype, (m, k), name="left"), buffers.l0a),
+            in_l0(MatrixTile("Right", dtype, (k, n), name="right"), buffers.l0b),
+            in_l0(MatrixTile("Acc", accumulator(dtype), (m, n), name="acc"), buffers.l0c),
+        )
+
+    @cached_property
+    def bias_tiles(self) -> tuple[PtoTile, ...]:
+        """A row of the bias in L1, and then in the cube's table."""
+        sums, shape = accumulator(self.feed.dtype), (1, self.feed.choices.block_n)
+        places = (("Mat", "bias_l1"), ("Bias", "bias_row")) if self.has_bias else ()
+        return tuple(
+            PtoTile.of(MatrixTile(place, sums, shape, "ND", name=name), self.machine) for place, name in places
+        )
+
+    def nbytes(self, memory: str) -> int:
+        staged = sum(ring.nbytes for ring in self.rings if ring.tiles[0].memory == memory)
+        return staged + sum(tile.nbytes for tile in self.bias_tiles if tile.memory == memory)
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -93,6 +119,10 @@ def _repeat(p: Program, name: str, count: Int) -> Iterator[Int]:
     else:
         with p.loop(name, count) as index:
             yield index
+
+
+def _declare(p: Program, ring: Ring) -> list[TileRing]:
+    return [p.ring(cast(PtoTile, tile).declared, ring.stages) for tile in ring.tiles]
 
 
 def _stages(p: Program, name: str, turn: Int, *rings: TileRing) -> list[Stage]:
@@ -118,7 +148,7 @@ def _block(p: Program, blocking: CubeBlocking, tile: Int, line_length: Int, tile
 
 def write_kernel(blocking: CubeBlocking, name: str) -> Program:
     feed, choices, groups = blocking.feed, blocking.feed.choices, blocking.feed.groups
-    p = Program(blocking.machine, "auto", flags="auto", cores=blocking.cores, name=name)
+    p = Program(blocking.machine, "auto", flags="auto", cores=blocking.group.size, name=name)
     sizes = {key: p.scalar(key) for key in blocking.sizes}
     batches, line = sizes["batch"] * groups, sizes.get("m", feed.line)
     strides, in_blocks = dict(blocking.arrangement.strides), blocking.arrangement.out_in_blocks
@@ -138,23 +168,24 @@ def write_kernel(blocking: CubeBlocking, name: str) -> Program:
             blocking.out_dtype, (DYNAMIC, feed.n // FRACTAL_ROWS, 1, shape[1], FRACTAL_ROWS), None, "NC1HWC0"
         )
     out = p.output("out", arranged("out", result), list(sizes.values()))
-    rings = {key: p.ring(*ring) for key, ring in blocking.rings.items()}
+    l1, l0a, l0b, l0c = (_declare(p, ring) for ring in blocking.rings)
+    bias_tiles = [p.ring(tile.declared, stages=1)[0] for tile in blocking.bias_tiles]
 
     tiles_in_line = p.let("tiles_down", (line + (choices.block_m - 1)) // choices.block_m)
     tiles = p.let("tiles", batches * tiles_in_line * (feed.lines * blocking.tiles_across))
-    with p.loop("tile", tiles, start=p.core, step=blocking.cores) as tile:
+    with p.loop("tile", tiles, start=p.core, step=blocking.group.size) as tile:
         block = _block(p, blocking, tile, line, tiles_in_line)
-        tile_turn = p.let("tile_turn", tile // blocking.cores)
-        (acc,) = _stages(p, "l0c", tile_turn, rings["acc"])
+        tile_turn = p.let("tile_turn", tile // blocking.group.size)
+        (acc,) = _stages(p, "l0c", tile_turn, *l0c)
         fit(p, acc, block.rows, block.columns)
         with _repeat(p, "chunk", blocking.chunks) as chunk:
-            a, b = _stages(p, "l1", tile_turn * blocking.chunks + chunk, rings["a"], rings["b"])
+            a, b = _stages(p, "l1", tile_turn * blocking.chunks + chunk, *l1)
             channels = p.let("channels", clipped(feed.depth, choices.chunk, chunk * choices.chunk))
             feed.load(p, (a, b), sources, block, chunk, channels)
             depth = channels * feed.taps
             with _repeat(p, "step", (depth + (choices.block_k - 1)) // choices.block_k) as step:
                 done = p.let("done", chunk * blocking.steps_in(choices.chunk) + step)
-                left, right = _stages(p, "l0", tile_turn * blocking.steps + done, rings["left"], rings["right"])
+                left, right = _stages(p, "l0", tile_turn * blocking.steps + done, *l0a, *l0b)
                 k = p.let("k", step * choices.block_k)
                 rest = p.let("depth", clipped(depth, choices.block_k, k))
                 fit(p, left, block.rows, rest)
@@ -165,7 +196,7 @@ def write_kernel(blocking: CubeBlocking, name: str) -> Program:
                     if bias is None:
                         p.tmatmul(acc, left, right)
                     else:
-                        staged, row = rings["bias_l1"][0], rings["bias_row"][0]
+                        staged, row = bias_tiles
                         width = clipped(blocking.bias_shape[1], choices.block_n, block.column)
                         fit(p, staged, 1, width)
                         fit(p, row, 1, width)

@@ -20,7 +20,6 @@ from tilewright.backends.ascend.launches import Block, Launch, run_launches
 from tilewright.backends.ascend.program import assemble
 from tilewright.backends.ascend.rules import BUFFERS, MOST_SIDE, MULTIPLIED, STORED_AS
 from tilewright.backends.ascend.source import kernel_source
-from tilewright.backends.ascend.tiles import as_part
 from tilewright.dtypes import EPSILON, FLOATS, DType, accumulator
 from tilewright.errors import InputError, PlanError
 from tilewright.hardware.ascend import Ascend
@@ -108,11 +107,10 @@ class AscendSchedule(SimulatedSchedule[Contraction, Ascend, AscendChoices]):
         require(choices.cores <= machine.cores, f"cores={choices.cores} is more than the machine's {machine.cores}")
         require(isinstance(self.problem, Conv) or not choices.within_row, "within_row applies to convolutions")
         try:
-            rings = self.blocking.rings.values()
+            taken = {buffer: self.blocking.nbytes(buffer.name) for buffer in reversed(BUFFERS.values())}
         except InputError as reason:
             raise PlanError(str(reason)) from None
-        for location, buffer in reversed(BUFFERS.items()):
-            needed = sum(tile.nbytes * stages for tile, stages in rings if tile.location == location)
+        for buffer, needed in taken.items():
             capacity = buffer.capacity(machine)
             require(needed <= capacity, f"the tiles take {needed:,} bytes of {buffer.name}, which has {capacity:,}")
 
@@ -144,14 +142,9 @@ class AscendSchedule(SimulatedSchedule[Contraction, Ascend, AscendChoices]):
 
     @property
     def parts(self) -> Sequence[Tile | Ring | Group]:
-        parts: list[Tile | Ring | Group] = []
-        for held, stages in self.blocking.rings.values():
-            parts.append(tile := as_part(held, self.machine))
-            if stages > 1:
-                parts.append(Ring(f"{tile.memory} ring", (tile,), stages))
-        cores = self.blocking.cores
-        across = max(count for count in range(1, cores + 1) if cores % count == self.blocking.tiles_across % count == 0)
-        return [*parts, Group("cube cores", cores // across, across)]
+        blocking = self.blocking
+        tiles = [tile for ring in blocking.rings for tile in ring.tiles]
+        return [*tiles, *blocking.bias_tiles, *blocking.rings, blocking.group]
 
     @property
     def capacities(self) -> Mapping[str, int]:
@@ -162,7 +155,7 @@ class AscendSchedule(SimulatedSchedule[Contraction, Ascend, AscendChoices]):
         blocking = self.blocking
         copies = [*blocking.feed.host_steps(), *(["widen and pad the bias"] if blocking.has_bias else [])]
         work = f"{blocking.tiles:,} tiles, each of {blocking.chunks:,} loads and {blocking.steps:,} cube steps"
-        launch = f"launch {self.name} on {blocking.cores} cores, simulated: {work}"
+        launch = f"launch {self.name} on {blocking.group.size} cores, simulated: {work}"
         return [
             *(f"on the host, untimed: {copy}" for copy in copies),
             launch,
@@ -181,7 +174,7 @@ class AscendSchedule(SimulatedSchedule[Contraction, Ascend, AscendChoices]):
             tops = [line * feed.line + top for line in range(feed.lines) for top in tops]
 
         def taker(down: int, across: int) -> tuple[int, int]:
-            return in_turns(down * blocking.tiles_across + across, blocking.cores)
+            return in_turns(down * blocking.tiles_across + across, blocking.group.size)
 
         return Assignment(
             "core", (feed.lines * feed.line, feed.n), tops, range(0, feed.n, columns), taker, "through L2"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 from typing import Any, TypeAlias
@@ -176,10 +177,18 @@ def layout_of(tile: BufferTile, machine: Ascend, dims: Dims) -> Layout:
     return fractal_layout(order, dims if tile.location in L0 else tile.dims, _fractal(tile))
 
 
-def as_part(tile: BufferTile, machine: Ascend, name: str = "") -> Tile:
-    """All that it takes of its buffer, as the Tile that every machine's schedules are made of."""
-    layout = Layout(tile.buffer_size) if DYNAMIC in tile.dims else layout_of(tile, machine, tile.dims)
-    return Tile(name or tile.name or tile.location, BUFFERS[tile.location].name, tile.dtype, layout)
+@dataclass(frozen=True, kw_only=True)
+class PtoTile(Tile):
+    """The Tile that every machine's schedules are made of, with the type by which a PTO kernel declares it."""
+
+    declared: BufferTile
+
+    @staticmethod
+    def of(tile: BufferTile, machine: Ascend, name: str = "") -> PtoTile:
+        """Its layout spans all that it takes of its buffer."""
+        layout = Layout(tile.buffer_size) if DYNAMIC in tile.dims else layout_of(tile, machine, tile.dims)
+        memory = BUFFERS[tile.location].name
+        return PtoTile(name or tile.name or tile.location, memory, tile.dtype, layout, declared=tile)
 
 
 @lru_cache(256)

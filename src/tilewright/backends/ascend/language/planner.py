@@ -21,7 +21,7 @@ from tilewright.backends.ascend.placement import stage_pitch
 from tilewright.backends.ascend.program import Program, assemble
 from tilewright.backends.ascend.rules import BUFFERS, MOST_SIDE, VECTOR_CORES
 from tilewright.backends.ascend.source import kernel_source
-from tilewright.backends.ascend.tiles import MatrixTile, as_part
+from tilewright.backends.ascend.tiles import MatrixTile, PtoTile
 from tilewright.dtypes import EPSILON, FLOATS, DType
 from tilewright.errors import InputError, PlanError
 from tilewright.hardware.ascend import Ascend
@@ -207,7 +207,7 @@ class AscendTileSchedule(SimulatedSchedule[TileProgram, Ascend, AscendTileChoice
     def parts(self) -> Sequence[Tile | Ring | Group]:
         parts: list[Tile | Ring | Group] = []
         for declared in self.written[0].declarations:
-            parts.append(tile := as_part(declared.tile, self.machine, declared.name))
+            parts.append(tile := PtoTile.of(declared.tile, self.machine, declared.name))
             if declared.stages > 1:
                 parts.append(Ring(f"{tile.memory} ring", (tile,), declared.stages))
         return parts
