@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self, TypeAlias
 
 from tilewright.graph.views import Buffer, View
@@ -162,6 +162,7 @@ class Foreign:
     operator: str
     call: Callable[..., Sequence[Any]]
     is_plain: bool  # it reads any pitch, and can be captured in a CUDA graph
+    in_place: Callable[..., Sequence[Any]] | None = None  # if it changes a copy of its first operand: that operand
 
     def remapped(self, remap: Remap) -> Self:
         return replace(self, reads=tuple(map(remap, self.reads)))
@@ -173,11 +174,15 @@ Node: TypeAlias = KernelNode | Foreign
 
 @dataclass(frozen=True)
 class Graph:
-    """Only a concatenation's buffer has several writers. The caller lays out `inputs` and `outputs`."""
+    """Only a concatenation's buffer has several writers. The caller lays out `inputs` and `outputs`.
+
+    `updates` names the outputs that are new values of inputs, and those inputs.
+    """
 
     inputs: Mapping[str, View]
     outputs: Mapping[str, View]
     nodes: Sequence[Node]
+    updates: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def fixed(self) -> set[Buffer]:

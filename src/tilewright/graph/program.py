@@ -15,6 +15,7 @@ from tilewright.graph.padding import Padding, pad_rows
 from tilewright.graph.passes import optimise
 from tilewright.graph.quantization import quantize_weights, stored_codes, with_integer_products_in_f64
 from tilewright.graph.resizing import Resizer
+from tilewright.graph.updates import update_in_place
 from tilewright.graph.views import View
 from tilewright.hardware.machine import Machine
 from tilewright.ops.contraction import Contraction
@@ -94,7 +95,7 @@ class GraphLayout:
         if (format := overrides.pop("quantize", None)) is not None:
             require(target.machine.kind == "cpu", f"quantize={format!r} runs only on the CPU; leave it out")
             graph = quantize_weights(graph, checked_format(format))
-        graph, paddings = pad_rows(graph, target.machine)
+        graph, paddings = pad_rows(update_in_place(graph), target.machine)
         return GraphLayout(graph, target, overrides, paddings, place(lifetimes(graph)))
 
     def _problem(self, node: KernelNode, trace: Trace) -> Op:

@@ -15,7 +15,7 @@ from tilewright.frontends.pytorch.aten.table import DECOMPOSED
 from tilewright.frontends.pytorch.attention import defer_attention
 from tilewright.frontends.pytorch.compiled import Compiled, graph_device
 from tilewright.frontends.pytorch.frozen import forget_weights
-from tilewright.frontends.pytorch.importer import UPDATED_ALIASES, import_graph
+from tilewright.frontends.pytorch.importer import UPDATED_ALIASES, UPDATES, import_graph
 from tilewright.frontends.pytorch.traced import is_ours, known
 from tilewright.graph.nodes import Graph
 from tilewright.ops.quantized import checked_format
@@ -53,7 +53,18 @@ def _updated_aliases() -> dict[int, tuple[int, int]]:
     return {
         first + len(mutated) + at: (first + output.base_idx, first + mutated.index(output.base_idx))
         for at, output in enumerate(facts.output_info)
-        if output.output_type.name == "alias_of_input" and output.base_idx in mutated
+        if output.output_type.name in ("alias_of_input", "is_input") and output.base_idx in mutated
+    }
+
+
+def _updates() -> dict[int, int]:
+    """For each result that is a mutated argument's new elements, that argument."""
+    facts = torch._guards.TracingContext.get().fw_metadata
+    first = len(facts.tokens)
+    return {
+        first + result: first + argument
+        for result, argument in enumerate(facts.mutated_inp_runtime_indices)
+        if not facts.input_info[argument].mutates_metadata
     }
 
 
@@ -64,6 +75,7 @@ def _trace(
 
     def forward(compiler: Callable[..., Any], graph: Any, inputs: Sequence[Any]) -> Any:
         graph.meta[UPDATED_ALIASES] = _updated_aliases()
+        graph.meta[UPDATES] = _updates() if compiler is inference else {}  # gradients may need the old values
         return compiler(graph, inputs)
 
     defer_attention(module)

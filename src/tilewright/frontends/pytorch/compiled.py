@@ -50,7 +50,7 @@ class _Planned:
     def __init__(
         self, imported: Imported, memory: TorchMemory, may_capture: bool, overrides: Mapping[str, object]
     ) -> None:
-        graph, results, self.opaque = imported
+        graph, results, self.opaque, updates = imported
         machine = find_machine(None, memory.device if memory.device.kind in ("cpu", "cuda") else HOST)
         layout = GraphLayout.of(graph, Target(machine, backend_of(machine)), overrides)
         self.lowering, self.memory, nodes = Lowering(layout), memory, layout.graph.nodes
@@ -58,6 +58,10 @@ class _Planned:
         self.executable: Executable | None = None
         self.positions = [int(name) for name in graph.inputs]
         slots = {buffer: slot for slot, buffer in enumerate(results_of(layout), len(self.positions))}
+        results = [
+            Alias(updates[at]) if at in updates and result.view.buffer not in slots else result
+            for at, result in enumerate(results)
+        ]
         whole = {each.view.buffer: each for each in results if isinstance(each, TracedOutput) and each.is_whole}
         layouts = [whole[b].layout if b in whole else Tensor.dense(b.dtype, [b.size]) for b in slots]
 

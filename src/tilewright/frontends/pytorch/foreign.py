@@ -28,12 +28,20 @@ _PLAIN = (
     "aten::rand",
     "aten::native_dropout",
 )
+_SCATTERS = ("index_add", "index_copy", "index_fill", "index_put", "scatter", "scatter_add", "scatter_reduce")
 
 
 def is_plain(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload) and (
         target.name().startswith(_PLAIN) or torch.Tag.pointwise in target.tags
     )
+
+
+def in_place_form(target: Any) -> Any:
+    """Of an operator that changes a few elements of its first operand. Of any other, None."""
+    if isinstance(target, torch._ops.OpOverload) and target._schema.name.removeprefix("aten::") in _SCATTERS:
+        return getattr(getattr(torch.ops.aten, f"{target.overloadpacket.__name__}_"), target._overloadname)
+    return None
 
 
 def is_pure(target: Any) -> bool:

@@ -3,7 +3,7 @@
 import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,7 +13,15 @@ from torch.utils import _pytree as pytree
 from tilewright.dtypes import DType
 from tilewright.frontends.pytorch.aten.table import OPERATORS, AtenCall, Declined
 from tilewright.frontends.pytorch.attention import ATTENTION, attend, attend_at_any_size
-from tilewright.frontends.pytorch.foreign import TracedArgument, caller, is_attention, is_plain, is_pure, may_alias
+from tilewright.frontends.pytorch.foreign import (
+    TracedArgument,
+    caller,
+    in_place_form,
+    is_attention,
+    is_plain,
+    is_pure,
+    may_alias,
+)
 from tilewright.frontends.pytorch.memory import host_tensor
 from tilewright.frontends.pytorch.precision import precisions
 from tilewright.frontends.pytorch.symbols import Symbols
@@ -39,7 +47,7 @@ from tilewright.runtime.log import CHOICES, log
 from tilewright.sizes import Trace, is_open
 
 _MOST_FOLDED = 1 << 20  # elements of a constant that PyTorch works on while we plan
-UPDATED_ALIASES = "tilewright_updated_aliases"  # a key of a traced graph's `meta`
+UPDATES, UPDATED_ALIASES = "tilewright_updates", "tilewright_updated_aliases"  # keys of a traced graph's `meta`
 _NO_BYTES = Tensor.dense(DType.u8, [0])
 
 
@@ -75,6 +83,7 @@ class Imported(NamedTuple):
     graph: Graph
     results: Sequence[Any]
     opaque_arguments: set[int]
+    updates: Mapping[int, int]  # for each result that may be written over an argument, that argument
 
 
 class _Importer:
@@ -268,14 +277,22 @@ class _Importer:
             results = [constant_view(self.g.name, value) if layout else None for layout, value in folded]
         else:
             name = str(node.target).removeprefix("tilewright.")
-            results = self.add_foreign(name, call, reads, layouts, is_plain(node.target) and stays_on_device)
+            mutating = in_place_form(function)
+            in_place = caller(mutating, arguments, []) if mutating and all(layouts) else None
+            results = self.add_foreign(name, call, reads, layouts, is_plain(node.target) and stays_on_device, in_place)
         return results if isinstance(traced, list | tuple) else next(iter(results), None)
 
     def add_foreign(
-        self, name: str, call: Any, reads: Sequence[View], layouts: Sequence[Tensor | None], plain: bool
+        self,
+        name: str,
+        call: Any,
+        reads: Sequence[View],
+        layouts: Sequence[Tensor | None],
+        plain: bool,
+        in_place: Any = None,
     ) -> list[View | Opaque]:
         writes = tuple(View.allocate(self.g.name, layout or _NO_BYTES) for layout in layouts)
-        self.g.append(Foreign(self.g.name, tuple(reads), writes, name, call, plain))
+        self.g.append(Foreign(self.g.name, tuple(reads), writes, name, call, plain, in_place))
         return [view if layout else Opaque(view) for view, layout in zip(writes, layouts, strict=True)]
 
     def result(self, node: Any) -> Any:
@@ -369,7 +386,13 @@ class _Importer:
         outputs = {
             f"result {i}": each.view for i, each in enumerate(results) if isinstance(each, TracedOutput | Opaque)
         }
-        return Imported(self.g.graph(outputs), results, self.opaque_arguments)
+        updates = {
+            result: argument
+            for result, argument in self.module.meta.get(UPDATES, {}).items()
+            if isinstance(results[result], TracedOutput) and argument not in self.opaque_arguments
+        }
+        graph = replace(self.g.graph(outputs), updates={f"result {i}": str(at) for i, at in updates.items()})
+        return Imported(graph, results, self.opaque_arguments, updates)
 
 
 def _whole(module: Any, count: int, reason: str) -> Imported:
