@@ -130,8 +130,9 @@ def _source(
                 for column in range(columns):
                     weights = b.at(*batch, (j + column).at_most(right - 1), depth)
                     if prefetch and column * lanes * forms[1].dtype.itemsize % LINE_BYTES == 0:
-                        # The next rows, in the order of their addresses if they are dense.
-                        b.at(*batch, j + columns, depth * columns + column * lanes).prefetch(level=2)
+                        # The next rows, in the order of their addresses if they are dense. Bringing them only as far
+                        # as L2 is slower on Zen 5 than not asking at all.
+                        b.at(*batch, j + columns, depth * columns + column * lanes).prefetch()
                     factor = load(weights, b.strides[3], count)
                     for value, totals in zip(values, sums, strict=True):
                         totals[column].set(value.fma(factor, totals[column].get()))

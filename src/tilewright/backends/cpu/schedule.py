@@ -59,7 +59,8 @@ def fma_cycles(machine: Cpu, sums: float, loads: int) -> float:
 def shared_among(machine: Cpu, tasks: int, threads: int, limits: dict[str, float]) -> dict[str, float]:
     """The seconds that the busiest thread spends, given those that one thread would."""
     share = (ceil_div(tasks, threads) + _STRAGGLER * log2(threads)) / max(tasks, 1)
-    overhead = machine.call_seconds + (machine.wake_seconds + _CLAIM_SECONDS * min(tasks / threads, 8)) * (threads > 1)
+    later_tasks = min(max(tasks / threads - 1, 0), 8)
+    overhead = machine.call_seconds + (machine.wake_seconds + _CLAIM_SECONDS * later_tasks) * (threads > 1)
     return {name: seconds * share for name, seconds in limits.items()} | {"calling and waking threads": overhead}
 
 
