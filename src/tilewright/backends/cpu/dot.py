@@ -12,7 +12,7 @@ from tilewright.backends.cpu.arguments import Form, new_task, unpack
 from tilewright.backends.cpu.blocked.schedule import SwappableSchedule
 from tilewright.backends.cpu.choices import DotChoices
 from tilewright.backends.cpu.epilogue import OutputWriter, instructions
-from tilewright.backends.cpu.ir import Number, Value, Variable
+from tilewright.backends.cpu.ir import I64, Number, Value, Variable
 from tilewright.backends.cpu.launch import LINE_BYTES, Job
 from tilewright.backends.cpu.memory import STORAGE, Pointer
 from tilewright.backends.cpu.schedule import core_bandwidth, fma_cycles, l2_bytes_per_cycle
@@ -56,7 +56,8 @@ class DotSchedule(SwappableSchedule[DotChoices]):
             source = partial(axpy.source, forms, self.dtype, self.lanes, c.mr, epilogue.expr, epilogue.scalars)
         else:
             name, method, limits = "dot", "take dot products of rows", self._limits()
-            shape = self.lanes, c.mr, self.columns, k * self.oriented[1].tensor.dtype.itemsize <= _SHORT_ROW_BYTES
+            prefetch = c.mr > 1 and k * self.oriented[1].tensor.dtype.itemsize <= _SHORT_ROW_BYTES
+            shape = self.lanes, c.mr, self.columns, prefetch
             source = partial(_source, forms, self.dtype, *shape, epilogue.expr, epilogue.scalars)
         step = f"{method}{', as the transpose' if self.swap else ''}, packing nothing"
         sizes = [inner_batch, m, n, k, c.mc, c.nc]
@@ -110,7 +111,7 @@ def _source(
     forms: tuple[Form, ...], dtype: DType, lanes: int, mr: int, columns: int, prefetch: bool, expr: Expr, scalars: int
 ) -> str:
     with new_task("dot") as f:
-        block, task = f.arguments[:2]
+        block, task, scratch = f.arguments
         (a, b, *outputs), scalar_values, (inner_batch, m, n, k, mc, nc) = unpack(block, forms, scalars, 6)
         output, across, down = OutputWriter(expr, dtype, outputs, scalar_values), n.blocks_of(nc), m.blocks_of(mc)
         left, top, matrix = task % across * nc, task // across % down * mc, task // across // down
@@ -120,7 +121,8 @@ def _source(
             """A stride that is 0 when compiling would fill the lanes past the count too."""
             return start.load(dtype, lanes, count, stride if stride == 1 else f.constant(stride))
 
-        with f.loop(left, right, columns) as j, f.loop(top, bottom, mr) as i:
+        def products(i: Value, j: Value, spacing: Number) -> list[Value]:
+            """For each of mr rows, its sums with the rows of b that lie `spacing` apart from j on."""
             sums = [[Variable(f.constant(0, STORAGE[dtype], lanes)) for _ in range(columns)] for _ in range(mr)]
 
             def step(depth: Value, count: Value | None) -> None:
@@ -128,7 +130,7 @@ def _source(
                 rows = [a.at(*batch, (i + row).at_most(bottom - 1), depth) for row in range(mr)]
                 values = [load(row, a.strides[3], count) for row in rows]
                 for column in range(columns):
-                    weights = b.at(*batch, (j + column).at_most(right - 1), depth)
+                    weights = b.at(*batch, (j + spacing * column).at_most(right - 1), depth)
                     if prefetch and column * lanes * forms[1].dtype.itemsize % LINE_BYTES == 0:
                         # The next rows, in the order of their addresses if they are dense. Bringing them only as far
                         # as L2 is slower on Zen 5 than not asking at all.
@@ -142,7 +144,22 @@ def _source(
                 step(depth, None)
             with f.when(whole < k):
                 step(whole, k - whole)
-            for row, totals in enumerate(sums):
-                with f.when(i + row < bottom):
-                    output.store(_totals([t.get() for t in totals]), output.row(*batch, i + row, j), right - j)
+            return [_totals([total.get() for total in totals]) for totals in sums]
+
+        if mr > 1:
+            with f.loop(left, right, columns) as j, f.loop(top, bottom, mr) as i:
+                for row, totals in enumerate(products(i, j, 1)):
+                    with f.when(i + row < bottom):
+                        output.store(totals, output.row(*batch, i + row, j), right - j)
+        else:  # one row only waits for b, which is fetched fastest as a few long streams
+            waiting = Pointer(scratch, dtype)
+            with f.loop(left, right, axpy.MOST_COLUMNS) as j, f.loop(top, bottom) as i:
+                width = (right - j).at_most(axpy.MOST_COLUMNS)
+                spacing = width.blocks_of(columns)
+                with f.loop(0, spacing) as first:
+                    (totals,) = products(i, j + first, spacing)
+                    for column in range(columns):
+                        (waiting + first + spacing * column).store(f.emit("extract_element", totals, I64(column)))
+                with f.loop(0, width, lanes) as at:
+                    output.store((waiting + at).load(dtype, lanes), output.row(*batch, i, j + at), width - at)
     return f.source
