@@ -6,11 +6,14 @@ import sys
 from pathlib import Path
 
 import ml_dtypes
+import msgspec
 import numpy as np
 import torch
 from torch.nn import functional
 
 import tilewright as tw
+from tilewright.hardware.catalog import machine_file
+from tilewright.hardware.host import host_cpu
 
 DTYPES = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32, "f64": np.float64}
 TORCH_DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32, "f64": torch.float64}
@@ -84,6 +87,12 @@ def assert_close(actual, expected, out_dtype, magnitude, summed_in="f32"):
     limit += 2.0**-24 * (out_dtype == "f16")  # its smallest subnormal
     wrong = np.argwhere(~(np.abs(actual - expected) <= limit))
     assert not len(wrong), f"{len(wrong)} of {actual.size} are wrong, from {wrong[0]} to {wrong[-1]}"
+
+
+def machine_like(tmp_path, **changes):
+    path = tmp_path / "machine.toml"
+    path.write_text(machine_file(msgspec.structs.replace(host_cpu(), **changes)))
+    return path
 
 
 def run_python(*arguments, **environment):

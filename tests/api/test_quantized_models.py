@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from models import reference, run_graph, save
+from support import machine_like
 
 import tilewright as tw
 from tilewright.api.model_plan import ModelPlan
@@ -25,14 +26,19 @@ def integers(dtype, *shape):
     return RNG.integers(limits.min, limits.max, shape, dtype, endpoint=True)
 
 
-@pytest.mark.parametrize(("a", "b"), [("i1", "i1"), ("u1", "i1"), ("u1", "u1")])
-@pytest.mark.parametrize(("m", "n", "k"), [(37, 150, 333), (1, 1, 1), (3, 9, 0)])
-def test_products_of_bytes_are_exact(a, b, m, n, k):
-    left, right = integers(a, 2, m, 2 * k), integers(b, n, k)
-    left[0, 0], right[0] = np.iinfo(a).max, np.iinfo(b).min or 255  # which would saturate 16 bits
-    for x, w in (left[..., :k], right.T), (left[..., ::2], right.T.copy()):
-        product = tw.matmul(x, w)
-        assert product.dtype == np.int32 and np.array_equal(product, x.astype(int) @ w.astype(int))
+@pytest.mark.parametrize(
+    ("a", "b", "vnni"),
+    [("i1", "i1", True), ("u1", "i1", True), ("u1", "u1", True), ("i1", "u1", True), ("u1", "i1", False)],
+)
+def test_products_of_bytes_are_exact(tmp_path, a, b, vnni):
+    machine = None if vnni else machine_like(tmp_path, vnni=False)
+    for m, n, k in (37, 150, 333), (1, 1, 1), (1, 9, 0):
+        left, right = integers(a, 2, m, 2 * k), integers(b, n, k)
+        left[0, 0], right[0] = np.iinfo(a).max, np.iinfo(b).min or 255  # which would saturate 16 bits
+        dense, strided = left[..., :k], left[..., ::2]
+        for x, w in (dense, right.T), (strided, right.T.copy()), (dense, tw.prepack(right.T, machine=machine)):
+            product = tw.matmul(x, w, machine=machine)
+            assert product.dtype == np.int32 and np.array_equal(product, x.astype(int) @ right.T.astype(int))
 
 
 def test_a_product_of_bytes_takes_an_epilogue_in_floats():

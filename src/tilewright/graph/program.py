@@ -6,7 +6,6 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from tilewright.dtypes import FLOATS
 from tilewright.errors import PlanError
 from tilewright.graph.arena import Arena, lifetimes, peak_bytes, place
 from tilewright.graph.attention import with_attention
@@ -65,8 +64,6 @@ class GraphProgram:
 def weights_of(node: Node) -> View | None:
     """The constant operand as `prepack` takes it: filters, or one (n, k) matrix."""
     if not isinstance(node, ContractionNode) or not node.b.buffer.constant or node.b.is_open:
-        return None
-    if node.b.dtype not in FLOATS:
         return None
     return node.b if node.windows else node.b.without((0, 1)) if node.b.shape[:2] == (1, 1) else None
 

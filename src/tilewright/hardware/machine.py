@@ -55,6 +55,7 @@ class Cpu(Machine, frozen=True, kw_only=True, tag="cpu"):
     l3_bandwidth: Rate  # what one core can draw from it
     bf16_pairs: bool = False  # whether AVX-512 multiplies two bf16s in a lane as fast as one fp32
     amx: bool = False  # whether it has tile registers that multiply bf16, and the system lets us use them
+    vnni: bool = False  # whether one instruction multiplies four bytes in each lane, and adds them up
 
 
 class AmdGpu(Machine, frozen=True, kw_only=True, tag="rocm"):

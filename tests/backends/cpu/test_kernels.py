@@ -1,21 +1,13 @@
 import dataclasses
 
-import msgspec
 import numpy as np
 import pytest
-from support import check_conv2d, check_matmul
+from support import check_conv2d, check_matmul, machine_like
 
 import tilewright as tw
-from tilewright.hardware.catalog import machine_file
 from tilewright.hardware.host import host_cpu
 
 FUSED = {"bias": True, "residual": True, "activation": "relu", "channels_last": [True] * 3}
-
-
-def machine_like(tmp_path, **changes):
-    path = tmp_path / "machine.toml"
-    path.write_text(machine_file(msgspec.structs.replace(host_cpu(), **changes)))
-    return path
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """The CPU's answers to the Backend protocol."""
 
 from tilewright.backends.cpu import contractions, sweep
+from tilewright.backends.cpu.integer.schedule import prepacked_bytes
 from tilewright.backends.cpu.launch import JobOperand, kernel
 from tilewright.backends.cpu.linking import link
 from tilewright.backends.cpu.prepack import packed_filters, packed_matrix, prepack_launch
 from tilewright.backends.cpu.tiles import planner as tile_programs
+from tilewright.dtypes import BYTES
 from tilewright.hardware.machine import Cpu
 from tilewright.kernels import attention_stages
 from tilewright.ops.conv import Conv
@@ -27,8 +29,11 @@ CHOICES = contractions.CpuSettings
 
 
 def prepack(weights: Tensor, groups: int, machine: Cpu, device: int) -> tuple[Tensor, int, Kernel]:
-    contractions.require_floats(weights)
     is_matrix = len(weights.shape) == 2
-    packed, nbytes = packed_matrix(weights, machine) if is_matrix else packed_filters(weights, groups, machine)
-    launch = prepack_launch(JobOperand(weights, 0), JobOperand(packed, 1), groups, machine, machine.cores)
+    if is_matrix and weights.dtype in BYTES:
+        packed, nbytes, launch = prepacked_bytes(weights, machine)
+    else:
+        contractions.require_floats(weights)
+        packed, nbytes = packed_matrix(weights, machine) if is_matrix else packed_filters(weights, groups, machine)
+        launch = prepack_launch(JobOperand(weights, 0), JobOperand(packed, 1), groups, machine, machine.cores)
     return packed, nbytes, kernel([launch], 2)

@@ -25,7 +25,7 @@ from tilewright.backends.cpu.choices import (
     StreamingChoices,
     WinogradChoices,
 )
-from tilewright.backends.cpu.integer import row_words
+from tilewright.backends.cpu.integer.words import Words
 from tilewright.backends.cpu.pool import SCRATCH_BYTES
 from tilewright.backends.cpu.prepack import panel_widths
 from tilewright.backends.cpu.schedule import factor_dtype, lanes_of
@@ -131,8 +131,8 @@ def _streaming(problem: Matmul, machine: Cpu) -> Iterator[StreamingChoices]:
 
 
 def for_integers(problem: Matmul, machine: Cpu) -> Iterator[IntegerChoices]:
-    (batch, m, n, k), lanes = problem.extents, lanes_of(machine, problem.dtype)
-    room = machine.l2.nbytes // 2 // (4 * row_words(k, lanes))
+    batch, m, n, k = problem.extents
+    room = machine.l2.nbytes // 2 // (4 * Words.on(machine).panel_rows(k))
     for nr, (threads, down, across) in product(
         panel_widths(machine, problem.dtype), _teams(machine, problem.flops, batch)
     ):

@@ -27,7 +27,7 @@ from tilewright.backends.cpu.choices import (
 )
 from tilewright.backends.cpu.depthwise import DepthwiseSchedule
 from tilewright.backends.cpu.dot import DotSchedule
-from tilewright.backends.cpu.integer import IntegerSchedule
+from tilewright.backends.cpu.integer.schedule import IntegerSchedule
 from tilewright.backends.cpu.planar import PlanarSchedule, suits_planar
 from tilewright.backends.cpu.prepack import has_narrow_groups, packed_filters
 from tilewright.backends.cpu.quantized.schedule import ExpandingSchedule, StreamingSchedule

@@ -1,0 +1,1 @@
+"""Exact products of 8-bit integers, of either signedness."""

@@ -1,0 +1,108 @@
+"""A task packs its columns of b at their whole depth, unless they are prepacked, and then mr rows of a at a time."""
+
+from collections.abc import Callable
+from functools import cache
+
+from tilewright.backends.cpu.arguments import Form, new_task, unpack
+from tilewright.backends.cpu.epilogue import OutputWriter
+from tilewright.backends.cpu.integer.words import SHIFT, Words
+from tilewright.backends.cpu.ir import F32, I32, Value, Variable
+from tilewright.backends.cpu.memory import Pointer
+from tilewright.dtypes import DType
+from tilewright.scalar.expr import Expr
+
+_AHEAD_WORDS = 1024
+
+
+def _multiply(
+    words: Words, rows: list[Pointer], panel: Callable[[Value], list[Value]], count: Value, starts: list[list[Value]]
+) -> list[list[Value]]:
+    """A microtile's sums. `panel` gives the vectors of one word of depth."""
+    sums = [[Variable(start) for start in row] for row in starts]
+    with count.function.loop(0, count) as word:  # unrolled, LLVM would regroup the sums and spill them
+        b = panel(word)
+        for row, totals in zip(rows, sums, strict=True):
+            a = (row + word).load(DType.i32).splat(words.lanes)
+            for each, total in zip(b, totals, strict=True):
+                total.set(words.add_products(total.get(), a, each))
+    return [[total.get() for total in totals] for totals in sums]
+
+
+@cache
+def source(forms: tuple[Form, ...], words: Words, mr: int, nr: int, expr: Expr, scalars: int) -> str:
+    lanes, is_prepacked, panel_width = words.lanes, bool(forms[1].panel), forms[1].panel or nr
+    columns = range(0, nr, lanes)
+    with new_task("integer") as f:
+        block, task, scratch = f.arguments
+        (a, b, *outputs), scalar_values, sizes = unpack(block, forms, scalars, 8)
+        inner_batch, m, n, k, mc, nc, pitch, panel_rows = sizes
+        output, across, down = OutputWriter(expr, DType.f32, outputs, scalar_values), n.blocks_of(nc), m.blocks_of(mc)
+        left, top, matrix = task % across * nc, task // across % down * mc, task // across // down
+        batch = matrix // inner_batch, matrix % inner_batch
+        width, bottom, zero = (n - left).at_most(nc), m.at_most(top + mc), f.constant(0)
+        tile = Pointer(scratch, DType.i32)
+        strip, row_sums = tile + mr * nr, Pointer(f.stack(I32, mr), DType.i32)
+
+        def panel_at(j: Value) -> Pointer:
+            start, column = (b.base.to(DType.i32), left + j) if is_prepacked else (strip + pitch * mr, j)
+            return start + (column - column % panel_width) * panel_rows + column % panel_width
+
+        def microtile(j: Value) -> list[list[Value]]:
+            def vectors(word: Value) -> list[Value]:
+                row = panel_at(j) + (word + 1) * panel_width
+                if is_prepacked and mr < 4:  # so few rows wait for memory
+                    for column in columns:
+                        (row + _AHEAD_WORDS + column).prefetch()
+                return [(row + column).load(DType.i32, lanes) for column in columns]
+
+            starts = [f.constant(0, I32, lanes) for _ in columns]
+            if words.is_shifted(forms[0].dtype, "a"):
+                starts = [(panel_at(j) + column).load(DType.i32, lanes) * -SHIFT for column in columns]
+            rows = [strip + pitch * row for row in range(mr)]
+            return _multiply(words, rows, vectors, k.blocks_of(words.steps), [starts] * mr)
+
+        def finish(i: Value, row: Value, j: Value, column: Value, lanes: int, count: Value | None) -> None:
+            sums, start = (tile + row * nr + column).load(DType.i32, lanes), output.row(*batch, i + row, left + j)
+            if words.is_shifted(forms[1].dtype, "b"):
+                sums += (row_sums + row).load(DType.i32) * SHIFT
+            if forms[2].dtype is DType.i32:
+                output.moved(start, column)[0].store(sums, count, outputs[0].strides[-1])
+            else:
+                output.store(sums.convert("sitofp", F32), output.moved(start, column), count)
+
+        if not is_prepacked:
+            with f.loop(0, width, lanes) as j:
+                strides, shape = (b.strides[2], b.strides[3]), ((width - j).at_most(lanes), k)
+                words.pack_columns(b.at(*batch, left + j, zero), strides, shape, panel_at(j), nr)
+        with f.loop(top, bottom, mr) as i:
+            height = (bottom - i).at_most(mr)
+            with f.loop(0, height) as row:
+                words.pack_row(a.at(*batch, i + row, zero), a.strides[3], k, strip + row * pitch)
+                if words.is_shifted(forms[1].dtype, "b"):
+                    (row_sums + row).store(words.row_sum(strip + row * pitch, k, forms[0].dtype))
+            with f.loop(0, width, nr) as j:
+                for index, sums in enumerate(each for totals in microtile(j) for each in totals):
+                    (tile + index * lanes).store(sums)
+                with f.loop(0, height) as row:
+                    for is_whole in f.either(width - j >= nr):
+                        if is_whole:  # as one long vector, so that the chains of an epilogue run side by side
+                            finish(i, row, j, zero, nr, None)
+                        else:
+                            with f.loop(0, width - j, lanes) as column:
+                                finish(i, row, j, column, lanes, width - j - column)
+    return f.source
+
+
+@cache
+def prepacking_source(weights: Form, words: Words, panel: int) -> str:
+    """A task lays out one panel of an (n, k) matrix."""
+    with new_task("integer panels") as f:
+        block, task = f.arguments[:2]
+        (b, packed), _, (n, k, panel_rows) = unpack(block, [weights, Form(DType.i32, (None,))], 0, 3)
+        target = packed.base + task * panel * panel_rows
+        with f.loop(0, panel_rows * panel, panel) as word:  # so that a saved model holds nothing by chance
+            (target + word).store(f.constant(0, I32, panel))
+        with f.loop(task * panel, n.at_most((task + 1) * panel), words.lanes) as j:
+            strides, shape = (b.strides[0], b.strides[1]), ((n - j).at_most(words.lanes), k)
+            words.pack_columns(b.at(j, f.constant(0)), strides, shape, target + j % panel, panel)
+    return f.source

@@ -1,0 +1,106 @@
+"""What is legal for a product of bytes, what it costs, and the layout of its prepacked weights."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from tilewright.backends.cpu.arguments import Form
+from tilewright.backends.cpu.choices import IntegerChoices
+from tilewright.backends.cpu.epilogue import instructions
+from tilewright.backends.cpu.integer import kernel
+from tilewright.backends.cpu.integer.words import Words
+from tilewright.backends.cpu.launch import Job, JobOperand
+from tilewright.backends.cpu.pool import SCRATCH_BYTES
+from tilewright.backends.cpu.prepack import panel_widths
+from tilewright.backends.cpu.schedule import CpuSchedule, fma_cycles, shared_among
+from tilewright.dtypes import BYTES, FLOATS, DType
+from tilewright.hardware.host import host_cpu
+from tilewright.hardware.machine import Cpu
+from tilewright.ops.matmul import Matmul
+from tilewright.ops.tensor import Tensor, ceil_div, round_up
+from tilewright.planning.schedule import require
+from tilewright.scalar.expr import ACC
+from tilewright.tile.parts import Group
+
+_PACK, _MICROTILE = 6, 80  # cycles: for a vector of words, and to start and end a microtile
+
+
+def check_vnni(machine: Cpu) -> None:
+    """A machine file may describe another processor."""
+    host = host_cpu()
+    can_run = not machine.vnni or (host.vnni and machine.vector_bytes <= host.vector_bytes)
+    require(can_run, f"{machine.name} has vnni, which this processor lacks; set it to false")
+
+
+def prepacked_bytes(matrix: Tensor, machine: Cpu) -> tuple[Tensor, int, Job]:
+    """An (n, k) matrix as panels, their bytes, and the job that lays them out."""
+    (n, k), words, panel = matrix.shape, Words.on(machine), panel_widths(machine, matrix.dtype)[0]
+    panels, rows = ceil_div(n, panel), words.panel_rows(k)
+    operands = [JobOperand(matrix, 0), JobOperand(Tensor.dense(DType.i32, [panels * rows * panel]), 1)]
+    limits = shared_among(machine, panels, machine.cores, {"packing": matrix.size / machine.clock_hz})
+
+    def source() -> str:
+        check_vnni(machine)
+        return kernel.prepacking_source(Form.of(matrix), words, panel)
+
+    job = Job("weights", "lay w out", source, operands, [n, k, rows], panels, machine.cores, limits)
+    # The pitch of a step tells the two lengths of words apart.
+    return Tensor(matrix.dtype, (n, k), (1, words.steps), panel=panel), 4 * panels * rows * panel, job
+
+
+@dataclass(frozen=True)
+class IntegerSchedule(CpuSchedule[Matmul, IntegerChoices]):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        c, (a, b, out, *sides), k = self.choices, self.problem.tensors, self.problem.extents[3]
+        require(a.dtype in BYTES and b.dtype in BYTES, f"of integers the CPU multiplies i8 and u8, not {self.problem}")
+        is_plain = out.dtype is DType.i32 and self.problem.epilogue.expr == ACC
+        is_real = all(tensor.dtype in FLOATS for tensor in (out, *sides))
+        require(is_plain or is_real, "a product of integers is i32 as it stands; for more, give floats and out_dtype")
+        require(c.nr % self.lanes == c.nc % c.nr == 0, f"nc={c.nc} and nr={c.nr} must hold whole panels and vectors")
+        require(b.panel % c.nr == 0, f"nr={c.nr} must divide the {b.panel} columns of the prepacked panels")
+        require(not b.panel or b.strides[3] == self.words.steps, "b was prepacked for another processor; pack it again")
+        self.require_registers((c.mr + 1) * (c.nr // self.lanes) + 2)
+        scratch = 4 * (c.mr * (c.nr + self.words.row_pitch(k)) + (0 if b.panel else c.nc * self.words.panel_rows(k)))
+        require(scratch <= SCRATCH_BYTES, f"at k={k}, blocks take {scratch:,} bytes, of {SCRATCH_BYTES:,}")
+
+    def check_host(self) -> None:
+        check_vnni(self.machine)
+
+    @cached_property
+    def words(self) -> Words:
+        return Words.on(self.machine)
+
+    @cached_property
+    def blocks(self) -> Group:
+        _, m, n, _ = self.problem.extents
+        return Group("tasks", ceil_div(m, self.choices.mc), ceil_div(n, self.choices.nc))
+
+    @property
+    def parts(self) -> list[Group]:
+        return [self.blocks]
+
+    @property
+    def peak_flops(self) -> float:
+        return self.words.steps * super().peak_flops
+
+    def _limits(self) -> dict[str, float]:
+        c, problem, blocks, hertz = self.choices, self.problem, self.blocks, self.machine.clock_hz
+        (batch, m, n, k), vectors, steps = problem.extents, c.nr // self.lanes, self.words.steps
+        step = fma_cycles(self.machine, c.mr * vectors, c.mr + vectors) + 1
+        microtile = ceil_div(k, steps) * step + _MICROTILE + c.mr * vectors * instructions(problem.epilogue.expr)
+        a_bytes, b_bytes = batch * k * m * blocks.n, batch * k * round_up(n, self.lanes) * blocks.m
+        return {
+            "vector units": batch * ceil_div(m, c.mr) * ceil_div(n, c.nr) * microtile / hertz,
+            "packing": (a_bytes + b_bytes * (not problem.b.panel)) / (steps * self.lanes) * _PACK / hertz,
+            "memory": (a_bytes + b_bytes + problem.out.distinct_bytes) / self.bandwidth,
+        }
+
+    @cached_property
+    def launches(self) -> list[Job]:
+        c, problem, words, (batch, m, n, k) = self.choices, self.problem, self.words, self.problem.extents
+        forms, epilogue = tuple(map(Form.of, problem.tensors)), problem.epilogue
+        source = partial(kernel.source, forms, words, c.mr, c.nr, epilogue.expr, epilogue.scalars)
+        sizes = [problem.out.shape[1], m, n, k, c.mc, c.nc, words.row_pitch(k), words.panel_rows(k)]
+        method = "four bytes at a time" if words.steps == 4 else "in pairs of 16 bits"
+        step = f"multiply {method}, packing {'a' if problem.b.panel else 'a and b'} block by block"
+        return [self.launch("integer", step, source, self.given, sizes, batch * self.blocks.size, self._limits())]
