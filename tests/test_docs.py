@@ -3,8 +3,12 @@
 import re
 import runpy
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
+from huggingface_hub.errors import LocalEntryNotFoundError
+
+from tilewright.frontends.onnx.table import OPERATORS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -18,8 +22,12 @@ def blocks(page):
 def test_python_blocks(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
-    for block in blocks(page):
-        exec(compile(block, str(page), "exec"), namespace)
+    try:
+        with patch.dict(OPERATORS):  # a guide adds to it
+            for block in blocks(page):
+                exec(compile(block, str(page), "exec"), namespace)
+    except LocalEntryNotFoundError:
+        pytest.skip("it downloads a model, and Hugging Face cannot be reached")
 
 
 def test_the_models_example(tmp_path, monkeypatch, capsys):
