@@ -6,7 +6,7 @@ WORKLOAD ?= 4864x4096x4096
 DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
 GPU_EXTRA := $(if $(DRIVER),$(if $(filter 12,$(DRIVER)),[cuda12],[cuda]))
 
-.PHONY: run test lint compare
+.PHONY: run test lint compare cpu-tables amx-tables gpu-tables
 
 run: .venv/run-installed
 	$(BIN)/tilewright run $(WORKLOAD)
@@ -23,6 +23,9 @@ lint: .venv/dev-installed
 compare: .venv/dev-installed
 	$(BIN)/python benchmarks/compare_commits.py $(BASE)
 
+cpu-tables amx-tables gpu-tables: .venv/bench-installed
+	$(BIN)/python benchmarks/tables.py $(@:-tables=) $(ONLY)
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -32,4 +35,8 @@ $(BIN)/python:
 
 .venv/dev-installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	touch $@
+
+.venv/bench-installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install -q -c constraints.txt -e ".[bench]"
 	touch $@

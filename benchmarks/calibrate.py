@@ -13,6 +13,8 @@ Only `measure` needs a GPU, and PyTorch; the others take the name of the one tha
 import itertools
 import json
 import random
+import sys
+import tempfile
 from collections import defaultdict
 from functools import cache, partial
 from multiprocessing import get_context
@@ -28,6 +30,7 @@ from tilewright.backends.cuda import backend, nvrtc
 from tilewright.backends.cuda.contractions import PLANNER
 from tilewright.backends.cuda.hopper import cost as hopper_cost
 from tilewright.backends.cuda.portable import cost as portable_cost
+from tilewright.bench.markdown import heading, row
 from tilewright.bench.peers import installed_torch, small_kernel
 from tilewright.hardware.calibration import HOPPER_FILE, PORTABLE_FILE, hopper_costs, portable_costs
 from tilewright.planning.search import dictated, search
@@ -157,14 +160,26 @@ def check(file: Path, machine: str):
     for name, timed in read(file, machine).items():
         default = search(backend, problems()[name], find_machine(machine)).schedule
         if default not in timed:
-            print(f"{name}: the default plan is not among those measured: {default.choices}")
+            print(f"{name}: the default plan is not among those measured: {default.choices}", file=sys.stderr)
             continue
         ratios.append(timed[default] / min(timed.values()))
         errors.append(abs((default.price.seconds + MIXING_SECONDS) / timed[default] - 1))
         if ratios[-1] > 1.05:
-            print(f"{name}: the default plan takes {ratios[-1]:.2f}× the best of {len(timed)}")
-    print(f"default over best, {len(ratios)} workloads: mean {geometric_mean(ratios):.3f}×, worst {max(ratios):.2f}×")
-    print(f"predicted against measured: median error {median(errors):.1%}")
+            print(f"{name}: the default plan takes {ratios[-1]:.2f}× the best of {len(timed)}", file=sys.stderr)
+    heading(f"Over {len(ratios)} workloads", "Measured")
+    row(
+        "The default plan over the fastest one timed",
+        f"{geometric_mean(ratios):.3f}× mean; the worst {max(ratios):.2f}×",
+    )
+    row("Median error of the predicted time", f"{median(errors):.1%}")
+
+
+@app.command()
+def assess():
+    """Measures the workloads of the fit on this GPU, and checks them."""
+    with tempfile.TemporaryDirectory() as folder:
+        measure(file := Path(folder, "times.jsonl"))
+        check(file, "cuda")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from statistics import median
 import torch
 
 import tilewright as tw
+from tilewright.bench.markdown import heading, row
 
 DEVICE = sys.argv[1] if sys.argv[1:] else "cuda" if torch.cuda.is_available() else "cpu"
 DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
@@ -39,14 +40,17 @@ def start_up():
     if DEVICE == "cuda":
         operands += "; a = a.repeat(4, 4)"  # large tiles take the longest to compile
     with tempfile.TemporaryDirectory() as cache:
-        print(f"import tilewright          {in_a_new_process('pass', 'import tilewright', cache):.2f} s")
-        for name in "empty cache", "second process":
-            print(f"first call, {name:15}{in_a_new_process(operands, 'tw.matmul(a, a.T)', cache):.2f} s")
+        row(
+            "`import tilewright`",
+            f"{median(in_a_new_process('pass', 'import tilewright', cache) for _ in range(7)):.2f} s",
+        )
+        for name in "with every cache empty", "in a second process":
+            row(f"First `matmul`, {name}", f"{in_a_new_process(operands, 'tw.matmul(a, a.T)', cache):.2f} s")
     tw.plan("64x64x64", machine=DEVICE)
     for workload in "4864x4096x4096", "2x1280x1280", "128x4096x14336":
         start = time.perf_counter()
         tw.plan(workload, machine=DEVICE)
-        print(f"planning {workload:18}{(time.perf_counter() - start) * 1e3:.0f} ms")
+        row(f"Planning {workload}", f"{(time.perf_counter() - start) * 1e3:.0f} ms")
 
 
 def repeated_call(calls=1000):
@@ -59,7 +63,7 @@ def repeated_call(calls=1000):
             function(a, a)
         times[function].append((time.perf_counter() - start) / calls * 1e6)
     ours, theirs = map(median, times.values())
-    print(f"a repeated call            {ours:.1f} µs, against {theirs:.1f} µs for torch.mm: {ours / theirs:.2f}×")
+    row("Host time of a repeated call on PyTorch tensors", f"{ours:.1f} µs; `torch.mm` takes {theirs:.1f} µs")
 
 
 def changing_shapes(calls=100_000):
@@ -67,19 +71,19 @@ def changing_shapes(calls=100_000):
     a, rng = torch.ones(4096, 64, dtype=DTYPE, device=DEVICE), random.Random(0)
     for call in range(1, calls + 1):
         tw.matmul(a[: rng.randint(1, 1100)], a[:64])
-        if call % (calls // 4) == 0:
+        if call in (calls // 4, calls):
             host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
             free, total = torch.cuda.mem_get_info() if DEVICE == "cuda" else (0, 0)
-            print(
-                f"after {call:7,} calls        host {host:.0f} MiB" + f", GPU {(total - free) >> 20} MiB" * bool(total)
-            )
+            on_gpu = f", and {(total - free) >> 20} MiB on the GPU" if total else ""
+            row(f"Memory after {call:,} calls of changing shapes", f"{host:.0f} MiB{on_gpu}")
 
 
 def kernels_in_a_sweep():
     sources = {tw.plan(f"{m}x4096x4096", machine=DEVICE).source() for m in range(1, 513)}
-    print(f"kernels for m of 1 to 512  {len(sources)}")
+    row("Kernels for M from 1 to 512 at N = K = 4096", len(sources))
 
 
+heading("Figure", "Measured")
 start_up()
 repeated_call()
 kernels_in_a_sweep()

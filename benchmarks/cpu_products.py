@@ -8,9 +8,10 @@ A shared host is noisy, so the rows are shuffled, and each contender's best roun
 """
 
 import random
+import sys
 import time
 from functools import partial
-from statistics import geometric_mean, median
+from statistics import median
 
 import numpy as np
 import typer
@@ -18,6 +19,7 @@ import typer
 import tilewright as tw
 from tilewright.bench.contest import PAUSE_SECONDS
 from tilewright.bench.drawn import drawn_products
+from tilewright.bench.markdown import heading, mean_and_lowest, row
 from tilewright.dtypes import EPSILON, parse_dtype
 from tilewright.ops.tensor import Tensor, round_up
 from tilewright.runtime.samples import normal_memory
@@ -38,7 +40,7 @@ def median_seconds(call):
     return median(np.diff(marks))
 
 
-def race(rows, dtype, rounds):
+def race(title, rows, dtype, rounds):
     """`rows` has our call and the peer's, by name."""
     ratios, names, first_results = {}, list(rows), {}
     for first in range(0, len(names), ROWS_IN_A_TURN):
@@ -51,8 +53,9 @@ def race(rows, dtype, rounds):
                 times[name][turn % 2].append(median_seconds(call))
         for name, (ours, theirs) in times.items():
             ratios[name] = min(theirs) / min(ours)
-            print(f"{name:24} {min(ours) * 1e6:10.1f} µs {ratios[name]:6.2f}×", flush=True)
-    print(f"{len(ratios)} rows: mean {geometric_mean(ratios.values()):.2f}×, lowest {min(ratios.values()):.2f}×")
+            print(f"{name:24} {min(ours) * 1e6:10.1f} µs {ratios[name]:6.2f}×", file=sys.stderr)
+    heading("Drawn at random", "Rows", "Mean", "Lowest")
+    row(title, len(ratios), *mean_and_lowest(ratios.values()))
 
 
 def check(name, result, dtype, first_results):
@@ -73,7 +76,7 @@ def layers(dtype: str = "f32", seed: int = 0, rows: int = 100, max_gflop: float 
     for m, n, k in sizes:
         w, a = values[: n * k].view(n, k), values[round_up(n * k, 64) :][: m * k].view(m, k)
         calls[f"{m}x{n}x{k}"] = partial(tw.matmul, a, w.T), partial(torch.nn.functional.linear, a, w)
-    race(calls, element, rounds)
+    race(f"Layers of up to {max_gflop:g} GFLOP in {dtype}, over PyTorch", calls, element, rounds)
 
 
 @app.command()
@@ -85,7 +88,7 @@ def small(seed: int = 0, rows: int = 60, rounds: int = 5):
             a, b, storage = normal_values(element, m * k), normal_values(element, n * k), rng.choice(["nn", "nt"])
             operands = a.reshape(m, k).copy(), (b.reshape(k, n).copy() if storage == "nn" else b.reshape(n, k).copy().T)
             calls[f"{m}x{n}x{k}:{storage}"] = partial(tw.matmul, *operands), partial(np.matmul, *operands)
-    race(calls, element, rounds)
+    race("Products of 1 to 100 MFLOP, over NumPy", calls, element, rounds)
 
 
 if __name__ == "__main__":

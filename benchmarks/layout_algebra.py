@@ -9,6 +9,7 @@ from statistics import median
 from timeit import repeat
 
 from tilewright import layout as algebra
+from tilewright.bench.markdown import heading, row
 from tilewright.layout import Layout
 
 CASES = Path(__file__).parents[1] / "tests/layout/recorded/cute-algebra.jsonl"
@@ -31,9 +32,12 @@ def over_recorded_cases():
     for case in map(json.loads, CASES.read_text().splitlines()):
         if case["op"] != "swizzle" and not {"error", "unsound"} & case.keys():
             times[case["op"]].append(microseconds(getattr(algebra, case["op"]), *parsed(case["args"])))
-    times["all"] = [time for each in times.values() for time in each]
-    for name, each in times.items():
-        print(f"{name:<16}{median(each):6.1f} µs, the median of {len(each)}")
+    medians = {name: median(each) for name, each in times.items()}
+    everything = [time for each in times.values() for time in each]
+    row(f"The median of all {len(everything)} cases", f"{median(everything):.1f} µs")
+    for word, pick in ("quickest", min), ("slowest", max):
+        name = pick(medians, key=medians.get)
+        row(f"The {word} operation, `{name}`", f"{medians[name]:.1f} µs")
 
 
 def at_size(bits):
@@ -44,11 +48,13 @@ def at_size(bits):
         microseconds(algebra.logical_divide, matrix, Layout(4)),
         microseconds(algebra.left_inverse, matrix),
     ]
-    print("2^{:<2} elements: composition {:.1f}, logical_divide {:.1f}, left_inverse {:.1f} µs".format(bits, *times))
+    figure = f"`composition`, `logical_divide` and `left_inverse` of 2^{bits} elements"
+    row(figure, "{:.1f}, {:.1f} and {:.1f} µs".format(*times))
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    heading("Figure", "Measured")
     over_recorded_cases()
     at_size(6)
     at_size(40)

@@ -30,4 +30,4 @@ def save(folder, layers):
 with tempfile.TemporaryDirectory() as folder:
     plans = [partial(tw.plan, save(folder, layers), machine="cpu") for layers in (24, 240)]
     shallow, deep = interleaved_medians([host_stopwatch(plan) for plan in plans], rounds=5)
-print(f"24 layers {shallow:.3f} s, 240 layers {deep:.3f} s: {deep / shallow:.1f}×")
+print(f"Planning 240 transformer layers takes {deep:.2f} s, which is {deep / shallow:.1f}× the time for 24.")

@@ -17,6 +17,8 @@ import numpy as np
 import typer
 
 import tilewright as tw
+from tilewright.bench.markdown import heading, ratio, row
+from tilewright.report.units import duration
 from tilewright.runtime.timing import host_stopwatch, interleaved_medians
 
 app = typer.Typer()
@@ -34,13 +36,13 @@ def stopwatch(a, copies):
 @app.command()
 def layers(m: int = 1):
     rng = np.random.default_rng(0)
+    heading("M×N×K, over our own prepacked fp32", "fp32", *(f"`{name}`" for name in FORMATS))
     for n, k in LAYERS:
         a, weights = (rng.standard_normal(shape, np.float32) for shape in ((m, k), (k, n)))
         packers = [tw.prepack, *(partial(tw.quantize, format=format) for format in FORMATS)]
         stopwatches = [stopwatch(a, [pack(weights) for _ in range(COPIES)]) for pack in packers]
         plain, *others = interleaved_medians(stopwatches, rounds=15)
-        ratios = ", ".join(f"{name} {plain / each:.2f}×" for name, each in zip(FORMATS, others, strict=True))
-        print(f"{m}x{n}x{k}: fp32 {plain * 1e3:.2f} ms; {ratios}", flush=True)
+        row(f"{m}x{n}x{k}", duration(plain), *(ratio(plain / each) for each in others))
 
 
 @app.command()
@@ -55,13 +57,15 @@ def minilm():
         quantizer, four = MatMulNBitsQuantizer(plain, block_size=32, is_symmetric=True), Path(folder) / "four.onnx"
         quantizer.process()
         quantizer.model.save_model_to_file(str(four))
-        for name, path in ("int8", eight), ("4-bit", four):
+        files = {"int8, quantised dynamically (Xenova's)": eight, "4 bits in groups of 32, by ONNX Runtime": four}
+        heading("MiniLM's file", "Tokens", "Tilewright", "ONNX Runtime", "Ratio", "Difference")
+        for name, path in files.items():
             model = tw.compile(path, machine="cpu")
             for shape in (8, 128), (1, 32):
                 ids = np.random.default_rng(0).integers(1000, 30000, shape)
                 outcome = contest(model, {"input_ids": ids, "attention_mask": 0 * ids + 1, "token_type_ids": 0 * ids})
-                times = ", ".join(f"{who} {seconds * 1e3:.1f} ms" for who, seconds in outcome.seconds.items())
-                print(f"{name} at {shape}: {times}: {outcome.ratio:.2f}×, difference {outcome.error:.1e}", flush=True)
+                times = map(duration, outcome.seconds.values())
+                row(name, "{}×{}".format(*shape), *times, ratio(outcome.ratio), f"{outcome.error:.0e}")
 
 
 @app.command()
@@ -75,6 +79,7 @@ def perplexity(windows: int = 4, length: int = 256):
     text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())[: 8 * windows * length]
     tokens = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")(text, return_tensors="pt").input_ids
     model = transformers.GPT2LMHeadModel.from_pretrained("openai-community/gpt2").eval()
+    heading("GPT-2's weights", "Perplexity")
     for format in None, *FORMATS:
         torch.compiler.reset()
         compiled = torch.compile(model, backend=backend, options={"freeze": True, "quantize": format})
@@ -83,7 +88,7 @@ def perplexity(windows: int = 4, length: int = 256):
                 torch.nn.functional.cross_entropy(compiled(ids[None], use_cache=False).logits[0, :-1], ids[1:])
                 for ids in tokens[0, : windows * length].view(windows, length)
             ]
-        print(f"{format or 'fp32'}: {exp(sum(losses) / windows):.2f}", flush=True)
+        row(f"`{format}`" if format else "fp32", f"{exp(sum(losses) / windows):.2f}")
 
 
 if __name__ == "__main__":

@@ -18,23 +18,25 @@ from huggingface_hub import hf_hub_download
 
 import tilewright as tw
 from tilewright.bench.contest import OURS, PAUSE_SECONDS
+from tilewright.bench.markdown import heading, ratio, row
 from tilewright.bench.models import PEER, contest
 from tilewright.frontends.pytorch.backend import backend
+from tilewright.report.units import duration
 from tilewright.runtime.timing import host_stopwatch, interleaved_medians
 
 TOKENS = torch.randint(1000, 30000, (8, 128), generator=torch.manual_seed(0))
 MASK = (torch.arange(128) < torch.tensor([128, 128, 100, 128, 64, 128, 17, 128])[:, None]).long()
 
 
-def report(peer, ours, theirs, error, note):
-    print(f"{ours * 1e3:7.1f} ms, {peer} {theirs * 1e3:7.1f} ms: {theirs / ours:.2f}×, error {error:.1e}, {note}")
+def cells(peer, note, ours, theirs, error):
+    return peer, note, duration(ours), duration(theirs), ratio(theirs / ours), f"{error:.0e}"
 
 
 def with_onnx_runtime(path, **inputs):
     model = tw.compile(path, machine="cpu")
     outcome, arena = contest(model, inputs), model.plan._program.arena
-    note = f"activations {arena.nbytes / arena.peak_bytes:.2f}× the most alive"
-    report(PEER, outcome.seconds[OURS], outcome.seconds[PEER], outcome.error, note)
+    note = f"The arena is {arena.nbytes / arena.peak_bytes:.2f}× the most alive"
+    return cells(PEER, note, outcome.seconds[OURS], outcome.seconds[PEER], outcome.error)
 
 
 def beside_eager(ours, eager):
@@ -44,12 +46,12 @@ def beside_eager(ours, eager):
     error = ((actual - expected).norm() / expected.norm()).item()
     assert error < 1e-4, error
     times = interleaved_medians([host_stopwatch(call, pause=PAUSE_SECONDS) for call in (ours, eager)], rounds=5)
-    report("eager", *times, error, f"first call {first_call:.1f} s")
+    return cells("Eager PyTorch", f"The first call takes {first_call:.1f} s", *times, error)
 
 
 def with_eager(model, *args, **kwargs):
     ours = torch.compile(model.eval(), backend=backend, options={"freeze": True})
-    beside_eager(lambda: ours(*args, **kwargs)[0], lambda: model(*args, **kwargs)[0])
+    return beside_eager(lambda: ours(*args, **kwargs)[0], lambda: model(*args, **kwargs)[0])
 
 
 def resnet50():
@@ -62,7 +64,9 @@ def gpt2():
 
 def minilm_onnx():
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    with_onnx_runtime(path, input_ids=TOKENS.numpy(), attention_mask=MASK.numpy(), token_type_ids=np.zeros_like(MASK))
+    return with_onnx_runtime(
+        path, input_ids=TOKENS.numpy(), attention_mask=MASK.numpy(), token_type_ids=np.zeros_like(MASK)
+    )
 
 
 def resnet50_onnx():
@@ -70,7 +74,7 @@ def resnet50_onnx():
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "resnet50.onnx"
         torch.onnx.export(resnet50(), (image,), path, input_names=["pixels"], dynamo=False)
-        with_onnx_runtime(path, pixels=image.numpy())
+        return with_onnx_runtime(path, pixels=image.numpy())
 
 
 def generate():
@@ -78,14 +82,14 @@ def generate():
     models = gpt2(), gpt2()
     models[0].forward = torch.compile(models[0].forward, backend=backend, options={"freeze": True})
     options = {"attention_mask": MASK[:1, :16], "min_new_tokens": 32, "max_new_tokens": 32, "pad_token_id": 0}
-    beside_eager(*(partial(model.generate, TOKENS[:1, :16], do_sample=False, **options) for model in models))
+    return beside_eager(*(partial(model.generate, TOKENS[:1, :16], do_sample=False, **options) for model in models))
 
 
 def unet():
     import diffusers
 
     blocks = {"down_block_types": ["DownBlock2D", "AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D", "UpBlock2D"]}
-    with_eager(
+    return with_eager(
         diffusers.UNet2DModel(32, block_out_channels=[64, 128], **blocks),
         torch.randn(2, 3, 32, 32),
         torch.tensor([10, 500]),
@@ -103,11 +107,20 @@ CASES = {
     "generate": generate,
     "unet": unet,
 }
+TITLES = {
+    "minilm-onnx": "`Xenova/all-MiniLM-L6-v2`, 8×128",
+    "resnet50-onnx": "`microsoft/resnet-50`, batch 1",
+    "resnet50": "`microsoft/resnet-50`, batch 1",
+    "bert": "`google-bert/bert-base-uncased`, 2×128",
+    "gpt2": "`openai-community/gpt2`, 2×128",
+    "generate": "GPT-2's `generate`, 32 tokens",
+    "unet": "A small diffusers `UNet2DModel`, random weights",
+}
 
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    heading("Model", "Peer", "", "Our time", "The peer's", "Ratio", "Relative error", words=3)
     with torch.no_grad():
         for name in sys.argv[1:] or CASES:
-            print(f"{name:<15}", end="", flush=True)
-            CASES[name]()
+            row(TITLES.get(name, name), *CASES[name]())

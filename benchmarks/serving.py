@@ -6,21 +6,24 @@ All but `bert` run on the CPU in fp32, beside ONNX Runtime with as many threads.
 Inductor, with random weights. The others download theirs from Hugging Face.
 """
 
+import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
 import time
 import warnings
-from contextlib import contextmanager
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from statistics import geometric_mean, median
 
 import numpy as np
 
 import tilewright as tw
+from tilewright.bench.markdown import heading, ratio, row
 from tilewright.hardware.host import host_cpu
+from tilewright.report.units import duration
 
 REQUESTS, BLOCK = 500, 20
 PAUSE_SECONDS = 0.15  # for the other side's threads to stop spinning
@@ -77,11 +80,10 @@ def in_turns(calls, requests, pause=PAUSE_SECONDS):
     return np.array(seconds)
 
 
-def report(peer, ours, theirs):
-    for name, percent in (("median", 50), ("99th percentile", 99)):
+def latencies(ours, theirs):
+    for percent in 50, 99:
         own, other = (np.percentile(each, percent) for each in (ours, theirs))
-        print(f"  {name}: {own * 1e3:.2f} ms, {peer} {other * 1e3:.2f} ms: {other / own:.2f}×")
-    print(f"  mean of the requests' own ratios: {geometric_mean(theirs / ours):.2f}×")
+        yield from (duration(own), ratio(other / own))
 
 
 def error_of(ours, theirs):
@@ -105,22 +107,16 @@ class CountingCompiles:
         return result
 
 
-@contextmanager
-def stopwatch(what):
-    start = time.perf_counter()
-    yield
-    print(f"  {what}: {time.perf_counter() - start:.1f} s")
-
-
 def minilm(declares=True):
     path, requests = minilm_file(), [padded_batch(*shape) for shape in distinct_shapes(CPU_RANGES, REQUESTS)]
-    with stopwatch("compile"):
-        model = tw.compile(path, machine="cpu", shapes={"input_ids": CPU_RANGES} if declares else None)
+    started = time.perf_counter()
+    model = tw.compile(path, machine="cpu", shapes={"input_ids": CPU_RANGES} if declares else None)
+    ranges = f"ranges that take {time.perf_counter() - started:.0f} s to build" if declares else "no ranges declared"
     ours, peer = CountingCompiles(lambda feeds: model.run(None, feeds)), session(path)
     peer.run(None, padded_batch(CPU_RANGES[0][-1], CPU_RANGES[1][-1]))  # its arena grows to the full
-    report("ONNX Runtime", *in_turns([ours, lambda feeds: peer.run(None, feeds)], requests))
+    seconds = in_turns([ours, lambda feeds: peer.run(None, feeds)], requests)
     worst = max(error_of(ours(feeds)[0], peer.run(None, feeds)[0]) for feeds in requests[:20])
-    print(f"  requests that compiled: {ours.requests}; worst error of 20: {worst:.0e}")
+    row(f"MiniLM, with {ranges}", *latencies(*seconds), ours.requests, f"{worst:.0e}")
 
 
 def repeated():
@@ -131,8 +127,8 @@ def repeated():
         alone, feeds = tw.compile(path, machine="cpu", shapes={"input_ids": shape}), padded_batch(*shape)
         seconds = np.array([[timed(lambda model: model(**feeds), each) for each in (ranged, alone)] for _ in range(22)])  # noqa: B023
         ratios[shape] = median(seconds[1:, 0] / seconds[1:, 1])
-    print("  time over that of the shape's own plan:", ", ".join(f"{b}×{n} {r:.3f}" for (b, n), r in ratios.items()))
-    print(f"  mean {geometric_mean(ratios.values()):.3f}, worst {max(ratios.values()):.3f}")
+    spread = f"{geometric_mean(ratios.values()):.2f} ({min(ratios.values()):.2f} to {max(ratios.values()):.2f})"
+    row(f"The time of a range's plan over that of the shape's own, at {len(ratios)} shapes", spread)
 
 
 def export_decoder(path):
@@ -183,8 +179,10 @@ def decoder():
     texts = [464], [464]
     ours, theirs = map(writer, contenders, texts)
     ours = CountingCompiles(ours)
-    report("ONNX Runtime", *in_turns([ours, theirs], range(REQUESTS)))
-    print(f"  requests that compiled: {ours.requests}; the same tokens: {texts[0] == texts[1]}")
+    seconds = in_turns([ours, theirs], range(REQUESTS))
+    row(
+        "DistilGPT2", *latencies(*seconds), ours.requests, "the same tokens" if texts[0] == texts[1] else "other tokens"
+    )
 
 
 FIRST_ANSWER = """
@@ -211,8 +209,8 @@ def start():
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
         command = [sys.executable, "-c", FIRST_ANSWER, path]
         seconds = [float(subprocess.check_output(command, env=environment)) for _ in range(7)]
-        print(f"  import to first answer: {median(seconds):.2f} s, from {path.stat().st_size / 1e6:.0f} MB")
-        print(f"  kernels compiled: {len(list(Path(folder).glob('cache/*')))}")
+        figure = f"From `import tilewright` to MiniLM's first answer, from a file of {path.stat().st_size / 1e6:.0f} MB"
+        row(figure, f"{median(seconds):.2f} s, with {len(list(Path(folder).glob('cache/*')))} kernels compiled")
 
 
 SMALL_ENCODER = """<ir_version: 9, opset_import: ["": 18]> encoder (float[batch, length, 8] x) => (float[batch, 1, 8] y)
@@ -231,10 +229,11 @@ def memory():
     model, data = tw.compile(proto, machine="cpu"), np.ones(200 * 128 * 8, np.float32)
     for number, (batch, length) in enumerate(distinct_shapes((range(1, 201), range(1, 129)), 20_000), 1):
         assert abs(model(x=data[: batch * length * 8].reshape(batch, length, 8))["y"] - 1).max() < 1e-4
-        if number in (1000, 5000, 10_000, 15_000, 20_000):
+        if number in (1000, 15_000, 20_000):
             resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
             mappings = len(Path("/proc/self/maps").read_text().splitlines())
-            print(f"  after {number:>6,}: {resident / 2**20:.0f} MiB, {mappings} mappings, {cache_files()} cache files")
+            held = f"{resident / 2**20:.0f} MiB, {mappings} mappings, {cache_files()} cache files"
+            row(f"Memory after {number:,} distinct shapes", held)
 
 
 def with_phases_given(path):
@@ -268,15 +267,16 @@ def speech():
     }
     for request, path in voices.items():
         contenders, sentences = (tw.compile(path, machine="cpu"), session(path)), [*map(request, (20, 31, 26, 24))]
-        for feeds in [*sentences, sentences[-1]]:
-            ours, theirs = in_turns([partial(each.run, None) for each in contenders], [feeds])[:, 0]
-            print(f"  {request.__name__}: {ours:.2f} s, ONNX Runtime {theirs:.2f} s")
+        requests, name = [*sentences, feeds := sentences[-1]], request.__name__.title()
+        ours, theirs = in_turns([partial(each.run, None) for each in contenders], requests)
+        times = (f"{own:.2f} s ({other:.2f} s)" for own, other in zip(ours, theirs, strict=True))
+        row(f"{name}: four sentences, and the last again (ONNX Runtime)", "; ".join(times))
         waves = [each.run(None, feeds)[0] for each in contenders]
-        print(f"  {request.__name__}, error of the wave: {error_of(*waves):.0e}")
+        row(f"{name}: relative error of the wave", f"{error_of(*waves):.0e}")
     contenders = tw.compile(edited := with_phases_given(path), machine="cpu"), session(edited)
     frames = np.zeros((1, 11, waves[1].size // 5 + 1), np.float32)
     feeds |= {"phases": contenders[1].run(None, feeds | {"phases": frames})[1]}
-    print(f"  kokoro, with the same phases: {error_of(*(each.run(None, feeds)[0] for each in contenders)):.0e}")
+    row("Kokoro, given the same phases", f"{error_of(*(each.run(None, feeds)[0] for each in contenders)):.0e}")
 
 
 def bert():
@@ -300,23 +300,30 @@ def bert():
 
     ours, theirs = CountingCompiles(server(backend=backend, options={"freeze": True})), server()
     with torch.no_grad():
-        for name, call in (("Tilewright", ours), ("Inductor", theirs)):
-            with stopwatch(f"{name}, warming"):
-                for feeds in requests[:REQUESTS]:
-                    call(feeds)
-        cold = ours.requests
-        report("Inductor", *in_turns([ours, theirs], requests[REQUESTS:], pause=0))
+        warming = [sum(timed(call, feeds) for feeds in requests[:REQUESTS]) for call in (ours, theirs)]
+        cold, seconds = ours.requests, in_turns([ours, theirs], requests[REQUESTS:], pause=0)
         worst = max(error_of(*(each.float().cpu() for each in (ours(x), model(**x)[0]))) for x in requests[:10])
-    print(f"  requests that compiled: {cold} cold, {ours.requests - cold} warm; worst error of 10: {worst:.0e}")
+    title = "BERT-base, warmed in {:.0f} s, over Inductor, warmed in {:.0f} s".format(*warming)
+    row(title, *latencies(*seconds), ours.requests - cold, f"{worst:.0e}")
 
 
-CASES = {"minilm": minilm, "undeclared": lambda: minilm(declares=False), "repeated": repeated, "decoder": decoder}
-CASES |= {"start": start, "memory": memory, "speech": speech, "bert": bert}
+LATENCIES = {"minilm": minilm, "undeclared": partial(minilm, declares=False), "decoder": decoder, "bert": bert}
+CASES = LATENCIES | {"repeated": repeated, "start": start, "memory": memory, "speech": speech}
+LATENCY_COLUMNS = "Case", "Median", "Ratio", "99th percentile", "Ratio", "Requests that compiled", "Worst error"
 
-if __name__ == "__main__":
-    if len(names := sys.argv[1:] or [name for name in CASES if name != "bert"]) > 1:
-        sys.exit(max(subprocess.call([sys.executable, __file__, name]) for name in names))
+
+def run(name):
     warnings.simplefilter("ignore")
     os.environ["TILEWRIGHT_CACHE_DIR"] = str(CACHE)
-    print(names[0], flush=True)
-    CASES[names[0]]()
+    CASES[name]()
+
+
+if __name__ == "__main__":
+    names = sys.argv[1:] or [name for name in CASES if name != "bert"]
+    for are_latencies, group in groupby(names, LATENCIES.__contains__):
+        heading(*(LATENCY_COLUMNS if are_latencies else ("Figure", "Measured")))
+        for name in group:
+            (process := multiprocessing.get_context("spawn").Process(target=run, args=[name])).start()
+            process.join()
+            if process.exitcode:
+                sys.exit(f"{name} failed")

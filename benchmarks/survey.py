@@ -9,6 +9,7 @@ from statistics import geometric_mean
 
 from tilewright.api.planning import plan_lowered
 from tilewright.bench.contest import OURS, contest
+from tilewright.bench.markdown import heading, ratio, row
 from tilewright.dtypes import parse_dtype
 from tilewright.frontends.eager.matmul import MATMUL
 from tilewright.frontends.workload import Workload, parse_workload
@@ -95,12 +96,35 @@ FAMILIES = {
     "layers-tf32": layers(COMMON, "f32", precision="tf32"),
 }
 
+DESCRIPTIONS = {
+    "transposed": "bf16, operands transposed other ways",
+    "middling": "bf16, middling sizes and single rows",
+    "deep": "bf16, K up to 10⁶ with a small output",
+    "shallow": "bf16, K up to 100",
+    "batched": "bf16, batched",
+    "layers": "bf16 convolution, other layers",
+    "grouped": "bf16, depthwise and grouped",
+    "nchw": "bf16, channels-first, copies included",
+    "nchw-fp32": "fp32, channels-first",
+    "layers-tf32": "TF32 convolution",
+}
+
+
+def ratios_of(family):
+    ratios = {}
+    for workload in FAMILIES[family]:
+        outcome = contest(workload, plan_lowered(workload.lower(), find_machine("cuda"), None))
+        ratios[workload.name] = outcome.ratio
+        print(f"  {workload.name:48} {outcome.seconds[OURS] * 1e6:9.1f} µs {outcome.ratio:6.2f}×", file=sys.stderr)
+    return ratios
+
+
 if __name__ == "__main__":
+    heading("Family", "", "Cases that we lose", "Cases", "Mean", words=3)
+    everything = []
     for family in sys.argv[1:] or FAMILIES:
-        ratios = []
-        for workload in FAMILIES[family]:
-            outcome = contest(workload, plan_lowered(workload.lower(), find_machine("cuda"), None))
-            ratios.append(outcome.ratio)
-            print(f"  {workload.name:48} {outcome.seconds[OURS] * 1e6:9.1f} µs {outcome.ratio:6.2f}×", flush=True)
-        spread = f"from {min(ratios):.2f}× to {max(ratios):.2f}×"
-        print(f"{family}: {len(ratios)} cases, mean {geometric_mean(ratios):.2f}×, {spread}")
+        ratios = ratios_of(family)
+        everything += ratios.values()
+        lost = "; ".join(f"`{name}` {ratio(each)}" for name, each in ratios.items() if round(each, 2) < 1)
+        row(f"`{family}`", DESCRIPTIONS.get(family, ""), lost, len(ratios), ratio(geometric_mean(ratios.values())))
+    row("All", "", sum(round(each, 2) < 1 for each in everything), len(everything), ratio(geometric_mean(everything)))

@@ -16,7 +16,9 @@ import torch
 import transformers
 from torch._inductor import config as inductor_config
 
+from tilewright.bench.markdown import heading, ratio, row
 from tilewright.frontends.pytorch.backend import backend
+from tilewright.report.units import duration
 from tilewright.runtime.timing import host_stopwatch, interleaved_medians
 
 MODELS = {
@@ -27,6 +29,14 @@ MODELS = {
     "gpt2-lm": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False)),
 }
 VISION = "resnet50", "convnext"
+TITLES = {
+    "resnet50": "ResNet-50, batch 32, channels-last",
+    "convnext": "ConvNeXt-T, batch 32, channels-last",
+    "bert": "BERT-base, 8×512",
+    "gpt2": "GPT-2, 8×512",
+    "gpt2-lm": "GPT-2 with its output head, 8×512",
+}
+COLUMNS = "Model", "Tilewright", "Inductor", "Eager", "Ratio", "Ours, from Python", "Cold compiles", "Errors"
 
 
 def build(name):
@@ -73,7 +83,7 @@ def compare(name, all_compiled, turn):
         model, x, expected = build(name)
         torch.compile(torch.sin, backend="aot_eager")(expected)  # neither contender pays for importing Dynamo
         contenders = {"Tilewright": torch.compile(model, backend=backend, options={"freeze": True})}
-        compile_seconds = {"Tilewright": first_call(contenders["Tilewright"], x), "eager": 0}
+        compile_seconds = {"Tilewright": first_call(contenders["Tilewright"], x)}
         inductor_config.freezing = True
         contenders |= {"Inductor": torch.compile(model), "eager": model}
         compile_seconds["Inductor"] = first_call(contenders["Inductor"], x)
@@ -82,20 +92,19 @@ def compare(name, all_compiled, turn):
     with turn:
         errors = [((run(x)[0] - expected).norm() / expected.norm()).item() for run in contenders.values()]
         times = interleaved_medians([graph_stopwatch(lambda run=run: run(x)) for run in contenders.values()])
-        print(f"{name} on {torch.cuda.get_device_name()}: {times[1] / times[0]:.2f}× Inductor")
-        for contender, seconds, error in zip(contenders, times, errors, strict=True):
-            print(
-                f"  {contender:<11}{seconds * 1e3:7.3f} ms, error {error:.1e}, cold {compile_seconds[contender]:.1f} s"
-            )
         calls = host_stopwatch(
             lambda: ([contenders["Tilewright"](x) is None for _ in range(50)], torch.cuda.synchronize())
         )
-        print(f"  Tilewright, called from Python: {interleaved_medians([calls], 3)[0] / 50 * 1e3:.3f} ms", flush=True)
+        from_python = duration(interleaved_medians([calls], 3)[0] / 50)
+        cold = "; ".join(f"{compile_seconds[each]:.1f} s" for each in ("Tilewright", "Inductor"))
+        wrong = "; ".join(f"{error:.1%}" for error in errors)
+        row(TITLES[name], *map(duration, times), ratio(times[1] / times[0]), from_python, cold, wrong)
 
 
 if __name__ == "__main__":
     names, spawn = sys.argv[1:] or list(MODELS), multiprocessing.get_context("spawn")
     all_compiled, turn, processes = spawn.Barrier(len(names), timeout=600), spawn.Lock(), []
+    heading(*COLUMNS)
     with tempfile.TemporaryDirectory() as caches:
         for name in names:
             for variable in ("TILEWRIGHT_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):

@@ -16,6 +16,7 @@ from racing import DEVICE, OURS, Case, compile_ahead, normal, table
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewright as tw
+from tilewright.bench import markdown
 
 CAUSAL = [
     (4, 32, 8, 4096, 4096, 128),
@@ -174,34 +175,37 @@ def training(row: tuple[int, ...], causal: bool) -> Case:
 
 
 def errors() -> None:
-    print("\nRMS error against float64, over that of the most accurate peer")
+    markdown.heading("RMS error against float64, over the best peer's", "bf16, σ = 1", "σ = 4", "f16, σ = 1", "σ = 4")
     for row, causal in (
         ((1, 8, 2, 1024, 1024, 128), True),
         ((2, 4, 4, 197, 197, 64), False),
         ((2, 8, 2, 1, 4096, 128), False),
     ):
+        ratios = []
         for dtype, spread in (torch.bfloat16, 1), (torch.bfloat16, 4), (torch.float16, 1), (torch.float16, 4):
             case = plain(row, causal, dtype)
             q, k, v = case.operands()
             exact = fused(SDPBackend.MATH, q.double() * spread, k.double(), v.double(), is_causal=causal)
             found = {name: float((call(q * spread, k, v) - exact).norm()) for name, call in case.contenders.items()}
-            print(f"  {case.name:40}{dtype!s:16}scores of σ = {spread}  {found.pop(OURS) / min(found.values()):.2f}")
+            ratios.append(f"{found.pop(OURS) / min(found.values()):.2f}")
+        markdown.row(case.name, *ratios)
 
 
 def memory() -> None:
-    print("\nBytes beyond operands and results")
+    markdown.heading("Queries × keys, for 8 heads of 128", "Bytes beyond operands and results")
     for keys in 1000, 100_000:
         for queries in 1, keys:
             q, k, v = operands(1, 8, 2, queries, keys, 128)
             torch.cuda.reset_peak_memory_stats()
             before, out = torch.cuda.memory_allocated(), tw.attention(q, k, v, causal=True)
-            print(f"  {queries} × {keys}: {torch.cuda.max_memory_allocated() - before - out.nbytes:,}")
+            markdown.row(f"{queries:,} × {keys:,}", f"{torch.cuda.max_memory_allocated() - before - out.nbytes:,}")
             del out
 
 
 def tables() -> dict[str, list[Case]]:
     if DEVICE == "cpu":
-        return {str(dtype): [plain(*each, dtype) for each in ON_THE_CPU] for dtype in (torch.float32, torch.bfloat16)}
+        dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16}
+        return {name: [plain(*each, dtype) for each in ON_THE_CPU] for name, dtype in dtypes.items()}
     listed = [plain(row, True) for row in (*CAUSAL, (2, 8, 4, 4096, 4096, 256))] + [plain(row, False) for row in FULL]
     return {
         "prefill, listed": listed,
@@ -232,9 +236,7 @@ def main() -> None:
 
     wanted = {title: cases for title, cases in tables().items() if is_wanted(title)}
     compile_ahead([case for cases in wanted.values() for case in cases], lambda name: name not in PEERS)
-    print(torch.cuda.get_device_name() if DEVICE == "cuda" else f"{torch.get_num_threads()} threads")
-    for title, cases in wanted.items():
-        table(title, cases)
+    table(wanted)
     if is_wanted("error"):
         errors()
     if is_wanted("memory") and DEVICE == "cuda":

@@ -12,7 +12,6 @@ from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from statistics import geometric_mean
 from typing import Any
 
 import torch
@@ -21,6 +20,7 @@ from racing import DEVICE, OURS, Case, compile_ahead, normal, table
 from torch.nn.attention import SDPBackend
 
 import tilewright as tw
+from tilewright.bench import markdown
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "kernels"
 sys.path.append(str(EXAMPLES))
@@ -35,10 +35,8 @@ LARGE = [
     (8192, 8192, 8192),
     (128, 4096, 14336),
     (4096, 14336, 4096),
-    (4096, 50257, 768),
-    (4095, 4095, 4095),
-    (4096, 4096, 4100),
 ]
+UNALIGNED = [(4096, 50257, 768), (4095, 4095, 4095), (4096, 4096, 4100)]
 ON_THE_CPU = [
     (1024, 1024, 1024),
     (2048, 2048, 2048),
@@ -68,10 +66,9 @@ def _product(m: int, n: int, k: int, dtype: torch.dtype) -> tuple[Any, ...]:
     return normal(m, k, dtype=dtype), normal(n, k, dtype=dtype).T, normal(m, n, dtype=dtype)
 
 
-def matmuls(dtype: torch.dtype) -> list[Case]:
+def matmuls(shapes: list[tuple[int, int, int]], dtype: torch.dtype) -> list[Case]:
     name, peer = ("cuBLAS", torch.matmul) if DEVICE == "cuda" else ("tw.matmul", tw.matmul)
     contenders = {OURS: returning(2, example("matmul", "matmul_epilogue")), name: lambda a, b, out: peer(a, b, out=out)}
-    shapes = LARGE if DEVICE == "cuda" else ON_THE_CPU
     return [Case("×".join(map(str, shape)), partial(_product, *shape, dtype), contenders) for shape in shapes]
 
 
@@ -168,7 +165,7 @@ def against_triton() -> dict[str, list[Case]]:
 
 def host_time() -> None:
     """The driver's own cache is turned off, because NVRTC would use it."""
-    print("\nA first call with empty caches, and the host's time for a later one")
+    markdown.heading("Figure", "Measured")
     half = f"dtype=torch.bfloat16, device='{DEVICE}'"
     calls = {
         "causal_attention": f"q, out = torch.ones(2, 1, 32, 2048, 128, {half}); arguments = q, q, q, out, 0.1",
@@ -185,7 +182,7 @@ def host_time() -> None:
                 [sys.executable, "-c", script], env=os.environ | settings, cwd=EXAMPLES, stdout=subprocess.PIPE
             )
         for name, process in processes.items():
-            print(f"  first call of {name:20}{float(process.communicate()[0]):6.2f} s")
+            markdown.row(f"First call of `{name}`, with empty caches", f"{float(process.communicate()[0]):.2f} s")
     small = {"causal_attention": _causal((1, 1, 1, 16, 16, 16)), "matmul_epilogue": _with_epilogue(16, 16, 16)}
     for name, arguments in small.items():
         kernel, times = example(name), []
@@ -195,21 +192,23 @@ def host_time() -> None:
                 kernel(*arguments)
             times.append((time.perf_counter() - start) / 200)
             arguments[0].sum().item()
-        print(f"  later call of {name:20}{sorted(times)[4] * 1e6:6.1f} µs")
+        markdown.row(f"Host time of a later call of `{name}`", f"{sorted(times)[4] * 1e6:.1f} µs")
 
 
 def main() -> None:
     parts = sys.argv[1:] or (["matmul", "attention", "triton", "host"] if DEVICE == "cuda" else ["matmul", "host"])
-    dtypes = [torch.bfloat16] if DEVICE == "cuda" else [torch.float32, torch.bfloat16]
-    tables = {f"matmul in {dtype}": matmuls(dtype) for dtype in dtypes if "matmul" in parts}
+    if DEVICE == "cuda":
+        products = {"matmul": (LARGE, torch.bfloat16), "matmul, unaligned": (UNALIGNED, torch.bfloat16)}
+    else:
+        products = {"matmul in fp32": (ON_THE_CPU, torch.float32), "matmul in bf16": (ON_THE_CPU, torch.bfloat16)}
+    tables = {title: matmuls(*each) for title, each in products.items() if "matmul" in parts}
     tables |= {"causal attention": attentions()} if "attention" in parts else {}
     examples = against_triton() if "triton" in parts else {}
     compile_ahead([case for cases in (tables | examples).values() for case in cases], lambda name: name[0] == "T")
-    print(torch.cuda.get_device_name() if DEVICE == "cuda" else f"{torch.get_num_threads()} threads")
-    for title, cases in tables.items():
-        table(title, cases)
-    if means := [table(title, cases) for title, cases in examples.items()]:
-        print(f"\nThe examples over Triton: mean {geometric_mean(means):.3f}, lowest {min(means):.2f}")
+    means = table(tables | examples)
+    if examples:
+        over_triton = [means[name] for name in examples]
+        markdown.row("The means of those examples", "Triton", len(examples), *markdown.mean_and_lowest(over_triton))
     if "host" in parts:
         host_time()
 

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tilewright.bench.markdown import heading, mean_and_lowest, row
 from tilewright.runtime.timing import Stopwatch, host_stopwatch, interleaved_medians
 
 OURS = "Tilewright"
@@ -81,7 +83,7 @@ def race(case: Case, rounds: int = 7) -> dict[str, float]:
         try:
             difference = float((_flat(call(*sets[0])) - ours).norm() / ours.norm())
         except Exception as error:
-            print(f"  ({name} cannot run: {str(error).strip().splitlines()[0][:120]})")
+            print(f"  ({name} cannot run: {str(error).strip().splitlines()[0][:120]})", file=sys.stderr)
             continue
         assert difference < 2e-2, f"{name} and ours differ by {difference:.1e} on {case.name}"
         contenders[name] = call
@@ -96,14 +98,20 @@ def race(case: Case, rounds: int = 7) -> dict[str, float]:
     return dict(zip(contenders, interleaved_medians(stopwatches, rounds), strict=True))
 
 
-def table(title: str, cases: Sequence[Case]) -> float:
-    print(f"\n{title}")
-    ratios = []
-    for case in cases:
-        seconds = race(case)
-        ours = seconds.pop(OURS)
-        peer = min(seconds, key=seconds.__getitem__)
-        ratios.append(seconds[peer] / ours)
-        print(f"  {case.name:44}{ours * 1e6:9.1f} µs {ratios[-1]:5.2f}× {peer}", flush=True)
-    print(f"  mean {geometric_mean(ratios):.3f}, lowest {min(ratios):.2f}", flush=True)
-    return geometric_mean(ratios)
+def table(families: Mapping[str, Sequence[Case]]) -> dict[str, float]:
+    """Prints a row for each family, and its cases on stderr. Returns their means."""
+    means = {}
+    if families:
+        heading("Cases", "The fastest peer", "Rows", "Mean", "Lowest row", words=2)
+    for title, cases in families.items():
+        ratios, peers = [], set()
+        for case in cases:
+            seconds = race(case)
+            ours = seconds.pop(OURS)
+            peer = min(seconds, key=seconds.__getitem__)
+            ratios.append(seconds[peer] / ours)
+            peers.add(peer.partition(" (")[0])  # without its configuration
+            print(f"  {case.name:44}{ours * 1e6:9.1f} µs {ratios[-1]:5.2f}× {peer}", file=sys.stderr)
+        row(title, " or ".join(sorted(peers)), len(ratios), *mean_and_lowest(ratios))
+        means[title] = geometric_mean(ratios)
+    return means
