@@ -162,10 +162,6 @@ def test_a_saved_model_opens_on_another_machine_and_in_another_release(encoder, 
         agrees(each, encoder, 3, 4)
 
 
-def test_version_1_of_saved_models_opens(encoder):
-    agrees(tw.load(SAVED_V1), encoder, 2, 6)
-
-
 @pytest.mark.gpu
 def test_a_file_for_a_gpu_is_made_without_one(encoder, tmp_path, monkeypatch, plannings):
     name = "h200" if "H200" in torch.cuda.get_device_name() else "h100"

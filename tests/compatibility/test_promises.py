@@ -10,12 +10,29 @@ import pytest
 import typer
 
 import tilewright as tw
+from tilewright import lang as tl
+from tilewright.api.model import Argument, Model
+from tilewright.api.profile import Layer, Profile
 from tilewright.cli import app
 from tilewright.cli.options import read_overrides
+from tilewright.frontends.eager.packed import Quantized
+from tilewright.tile.lang.values import TensorRef, TileRange, TileValue
 
 FOLDER = Path(__file__).parent
 MODULES = ["tilewright", "tilewright.lang", "tilewright.layout", "tilewright.tensix", "tilewright.ascend"]
 MADE_BY_US = ("Plan", "GroupPlan")  # their constructors are not public
+# What calls return and kernels see. Only the members that the docs name are public.
+RETURNED = {
+    "a model": (Model, "__call__ run get_inputs get_outputs plan profile save"),
+    "a model's input": (Argument, "name shape type"),
+    "a profile": (Profile, "to_json"),
+    "a profile's layer": (Layer, "name description measured_seconds predicted_seconds"),
+    "quantised weights": (Quantized, "shape dequantize"),
+    "a kernel": (type(tl.kernel(lambda: None)), "__call__"),
+    "a kernel's tensor": (TensorRef, "ndim"),
+    "a range": (TileRange, "stop size index"),
+    "a tile": (TileValue, "T astype sum max min"),
+}
 
 
 def parameters(value):
@@ -41,6 +58,8 @@ def surface():
                 for key, _ in members
                 if key[0] != "_"
             }
+    for title, (kind, names) in RETURNED.items():
+        found |= {f"{title}: {name}": parameters(getattr(kind, name)) for name in names.split()}
     for name, command in typer.main.get_command(app).commands.items():
         found[f"tilewright {name}"] = [flag for option in command.params for flag in option.opts if flag[0] == "-"]
     for kind in "cpu", "cuda", "tensix", "ascend":
@@ -62,6 +81,31 @@ def test_a_version_1_plan_opens_whole(path):
     assert plan.source()
 
 
+@tl.kernel
+def scaled_matmul(a, b, out, scale):
+    for rows, columns in tl.parallel(tl.tiles(a.shape[0]), tl.tiles(b.shape[1])):
+        acc = tl.zeros((rows, columns))
+        for depth in tl.tiles(a.shape[1]):
+            acc += a[rows, depth] @ b[depth, columns]
+        out[rows, columns] = tl.relu(acc) * scale
+
+
+@pytest.mark.parametrize("name", ["cpu", "ascend"])
+def test_a_version_1_plan_of_a_kernel_runs(name):
+    plan, machine = tw.Plan.from_json((FOLDER / f"v1/{name}-kernel.plan.json").read_text()), f"v1/{name}.machine.toml"
+    a, out = np.ones((64, 64), np.float16), np.zeros((64, 64), np.float16)
+    scaled_matmul(a, a, out, 0.5, plan=plan, machine=FOLDER / machine)
+    assert (out == 32).all()
+
+
+@pytest.mark.parametrize("name", ["encoder", "exported", "quantized"])
+def test_a_version_1_model_gives_its_recorded_answer(name):
+    """From ONNX, from torch.export, and from ONNX with `quantize`."""
+    model, recorded = tw.load(FOLDER / f"v1/{name}.tw", machine="cpu"), np.load(FOLDER / f"v1/{name}.npz")
+    for key, values in model(**{port.name: recorded[port.name] for port in model.get_inputs()}).items():
+        np.testing.assert_allclose(values, recorded[key], rtol=1e-4, atol=1e-5)
+
+
 def test_a_version_1_plan_runs():
     plan, a = tw.Plan.from_json((FOLDER / "v1/cpu.plan.json").read_text()), np.ones((64, 64), np.float32)
     assert (tw.matmul(a, a.T, plan=plan, machine=FOLDER / "v1/cpu.machine.toml") == 64).all()
@@ -80,6 +124,9 @@ def test_a_version_1_override_file_opens():
 if __name__ == "__main__":
     recorded, present = json.loads((FOLDER / "surface.json").read_text()), surface()
     broken = [name for name, items in recorded.items() if name not in present or not set(items) <= set(present[name])]
+    broken += [
+        name for name in recorded for item in present.get(name, ()) if "!" in item and item not in recorded[name]
+    ]
     assert not broken, f"these would break users' programs: {broken}"
     lines = [f"  {json.dumps(name)}: {json.dumps(items)}" for name, items in sorted(present.items())]
     (FOLDER / "surface.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
