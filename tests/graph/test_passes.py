@@ -37,6 +37,14 @@ def test_a_decomposed_layer_norm_and_gelu_are_one_kernel(tmp_path, device):
     assert launches(run(tmp_path, text, {"scale": normal(40)}, device, x=normal(3, 5, 40))) == 1
 
 
+def test_rotary_positions_are_one_kernel(tmp_path, device):
+    text = """(float[2,5,64] x, float[5,64] cos, float[5,64] sin) => (float[2,5,64] y) {
+        low, high = Split<axis=-1>(x)  negated = Neg(high)  turned = Concat<axis=-1>(negated, low)
+        along = Mul(x, cos)  across = Mul(turned, sin)  y = Add(along, across)
+    }"""
+    assert launches(run(tmp_path, text, {}, device, x=normal(2, 5, 64), cos=normal(5, 64), sin=normal(5, 64))) == 1
+
+
 def test_batch_norm_folds_into_the_weights(tmp_path, device):
     text = """(float[2,8,6,6] x) => (float[2,16,1,1] y) {
         c = Conv<pads=[1,1,1,1]>(x, w, b)  n = BatchNormalization(c, scale, shift, mean, variance)

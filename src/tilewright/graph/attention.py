@@ -69,14 +69,6 @@ def _uncopied(x: View, writers: dict[Buffer, list[Node]], may_share: bool) -> Vi
     return x
 
 
-def _writers(graph: Graph) -> dict[Buffer, list[Node]]:
-    writers: dict[Buffer, list[Node]] = {}
-    for node in graph.nodes:
-        for view in node.writes:
-            writers.setdefault(view.buffer, []).append(node)
-    return writers
-
-
 def _with_fixed_width(x: View) -> View:
     """Kernels are compiled for it, so an open one is fixed by a guard."""
     return x.with_axes([*x.axes[:-1], (int(x.shape[-1]), x.strides[-1])])
@@ -186,7 +178,7 @@ def _spelt_out(graph: Graph, machine: Machine) -> dict[Buffer, list[Node]]:
     if sum(map(is_product, graph.nodes)) < 2:
         return {}
     fused, found = fuse_sweeps(with_narrowings(graph)), {}
-    writers, users, outputs = _writers(fused), fused.users(), {view.buffer for view in graph.outputs.values()}
+    writers, users, outputs = fused.writers(), fused.users(), {view.buffer for view in graph.outputs.values()}
 
     def private_writer(view: View) -> Node | None:
         is_private = view.buffer not in outputs and len(users[view.buffer]) == 2 and view.buffer in writers
@@ -210,5 +202,5 @@ def with_attention(graph: Graph, machine: Machine) -> Graph:
     found, work = _spelt_out(graph, machine), list[Node]()
     for node in graph.nodes:
         work += found.get(node.out.buffer, [node]) if isinstance(node, ContractionNode) else [node]
-    writers = _writers(replace(graph, nodes=work))
+    writers = replace(graph, nodes=work).writers()
     return replace(graph, nodes=[_direct(node, writers) if isinstance(node, AttentionNode) else node for node in work])

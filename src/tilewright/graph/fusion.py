@@ -161,10 +161,7 @@ def _fuse(graph: Graph, join: Callable[[Node, Map], Node | None]) -> Graph:
     """
     kept: dict[int, Node] = {}
     readers: dict[Buffer, set[int]] = defaultdict(set)
-    writers: dict[Buffer, int] = defaultdict(int)
-    for node in graph.nodes:
-        for view in node.writes:
-            writers[view.buffer] += 1
+    writers = graph.writers()
     outputs = {view.buffer for view in graph.outputs.values()} | set(graph.faults)
     for position, node in reversed(list(enumerate(graph.nodes))):
         if node.writes and not any(readers[view.buffer] or view.buffer in outputs for view in node.writes):
@@ -172,7 +169,7 @@ def _fuse(graph: Graph, join: Callable[[Node, Map], Node | None]) -> Graph:
         reads, place = node.reads, position
         while len(node.writes) == 1:
             buffer = node.writes[0].buffer
-            if buffer in outputs or writers[buffer] > 1 or len(readers[buffer]) != 1:
+            if buffer in outputs or len(writers[buffer]) > 1 or len(readers[buffer]) != 1:
                 break
             (next_place,) = readers[buffer]
             consumer = kept[next_place]

@@ -194,6 +194,13 @@ class Graph:
     def faults(self) -> list[Buffer]:
         return [view.buffer for node in self.nodes for view in node.writes if view.buffer.fault]
 
+    def writers(self) -> dict[Buffer, list[Node]]:
+        writers: dict[Buffer, list[Node]] = {}
+        for node in self.nodes:
+            for view in node.writes:
+                writers.setdefault(view.buffer, []).append(node)
+        return writers
+
     def users(self) -> dict[Buffer, list[int]]:
         """The positions of the nodes that write or read each buffer, in order."""
         users = defaultdict(list)

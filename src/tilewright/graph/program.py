@@ -87,7 +87,8 @@ class GraphLayout:
     def of(graph: Graph, target: Target, overrides: Mapping[str, object]) -> "GraphLayout":
         """The key "quantize" among the `overrides` is for the weights, and all others are for the planner."""
         graph = with_attention(graph, target.machine)
-        graph = optimise(graph if target.machine.kind == "cpu" else with_integer_products_in_f64(graph))
+        graph = graph if target.machine.kind == "cpu" else with_integer_products_in_f64(graph)
+        graph = optimise(graph, has_any_strides=True)
         overrides = dict(overrides)
         if (format := overrides.pop("quantize", None)) is not None:
             require(target.machine.kind == "cpu", f"quantize={format!r} runs only on the CPU; leave it out")
