@@ -1,6 +1,7 @@
 """Published models on the CPU, in fp32: each is checked against its peer, and then timed beside it.
 
-    python benchmarks/real_models.py [minilm-onnx] [resnet50-onnx] [resnet50] [bert] [gpt2] [generate] [unet]
+    python benchmarks/real_models.py [minilm-onnx] [resnet50-onnx] [resnet50] [bert] [gpt2] [unet]
+                                     [dynamic-cache] [static-cache]
 
 It needs transformers, diffusers and onnxruntime, and downloads the weights from Hugging Face. The UNet's are random.
 """
@@ -10,6 +11,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from statistics import geometric_mean
 
 import numpy as np
 import torch
@@ -77,12 +79,28 @@ def resnet50_onnx():
         return with_onnx_runtime(path, pixels=image.numpy())
 
 
-def generate():
-    """32 greedy tokens after a prompt of 16. The error is that of the token ids."""
-    models = gpt2(), gpt2()
-    models[0].forward = torch.compile(models[0].forward, backend=backend, options={"freeze": True})
-    options = {"attention_mask": MASK[:1, :16], "min_new_tokens": 32, "max_new_tokens": 32, "pad_token_id": 0}
-    return beside_eager(*(partial(model.generate, TOKENS[:1, :16], do_sample=False, **options) for model in models))
+def generate(cache):
+    """Greedy tokens, from prompts and to totals whose lengths have not come before. Each call is timed whole, once."""
+    load = partial(transformers.LlamaForCausalLM.from_pretrained, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    ours, eager = load(dtype=torch.float32), load(dtype=torch.float32)
+    ours.forward = torch.compile(ours.forward, backend=backend, options={"freeze": True})
+
+    def timed(model, length, count):
+        prompt, start = TOKENS.view(1, -1)[:, length : 2 * length], time.perf_counter()
+        options = {"min_new_tokens": count, "max_new_tokens": count, "cache_implementation": cache, "pad_token_id": 0}
+        tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, **options)
+        return tokens, time.perf_counter() - start
+
+    warming = sum(timed(ours, *lengths)[1] for lengths in [(12, 8), (20, 12), (17, 9)])  # Dynamo opens the sizes
+    timed(eager, 12, 8)
+    seconds = []
+    for lengths in np.random.default_rng(1).integers((4, 32), (300, 96), (6, 2)).tolist():
+        (actual, own), (expected, theirs) = timed(ours, *lengths), timed(eager, *lengths)
+        assert torch.equal(actual, expected)
+        seconds.append((own, theirs))
+    ratios = [theirs / own for own, theirs in seconds]
+    note = f"{geometric_mean(ratios):.2f}× by call ({min(ratios):.2f} to {max(ratios):.2f}), after {warming:.0f} s"
+    return cells("Eager PyTorch", note, *np.mean(seconds, 0), 0)
 
 
 def unet():
@@ -104,7 +122,8 @@ CASES = {
         transformers.BertModel.from_pretrained("google-bert/bert-base-uncased"), TOKENS[2:4], MASK[2:4]
     ),
     "gpt2": lambda: with_eager(gpt2(), TOKENS[:2]),
-    "generate": generate,
+    "dynamic-cache": partial(generate, "dynamic"),
+    "static-cache": partial(generate, "static"),
     "unet": unet,
 }
 TITLES = {
@@ -113,7 +132,8 @@ TITLES = {
     "resnet50": "`microsoft/resnet-50`, batch 1",
     "bert": "`google-bert/bert-base-uncased`, 2×128",
     "gpt2": "`openai-community/gpt2`, 2×128",
-    "generate": "GPT-2's `generate`, 32 tokens",
+    "dynamic-cache": "SmolLM2-135M's `generate`, six new lengths",
+    "static-cache": "The same with a static cache",
     "unet": "A small diffusers `UNet2DModel`, random weights",
 }
 

@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 import tilewright as tw
 from tilewright.frontends.pytorch.backend import backend
 from tilewright.kernels.stages import StagedSchedule
+from tilewright.runtime.launch_list import Lowering
 
 HEADS, WIDTH = 4, 16
 
@@ -63,6 +64,25 @@ def test_pytorch(form, device, monkeypatch):
             arguments = operands(device, *sizes)
             torch.testing.assert_close(compiled(*arguments), FORMS[form](*arguments), atol=tolerance, rtol=tolerance)
         assert 2 <= len(linked) <= 4
+
+
+def test_layers_with_caches_of_their_own_share_one_kernel_at_all_lengths(monkeypatch):
+    def step(q, caches):
+        for k, v in caches:
+            q = sdpa(q, k, v)
+        return q
+
+    variants, plan = [], Lowering.variant
+    monkeypatch.setattr(Lowering, "variant", lambda *given: variants.append(plan(*given)) or variants[-1])
+    with torch.fx.experimental._config.patch(use_duck_shape=False):
+        ours, lengths = torch.compile(step, backend=backend, dynamic=True), (5, 70, 3000)
+        for length in lengths:
+            q, caches = torch.randn(1, 2, 1, 16), [[torch.randn(1, 2, length, 16) for _ in "kv"] for _ in range(3)]
+            torch.testing.assert_close(ours(q, caches), step(q, caches))
+        assert len(variants) <= 2 * len(lengths)  # the first layer's queries are laid out as the caller's
+        assert len({variant.commands[0].source for variant in variants}) <= 2
+        caches[1] = [torch.randn(1, 2, 9, 16) for _ in "kv"]
+        torch.testing.assert_close(ours(q, caches), step(q, caches))
 
 
 def test_weights_that_are_returned_too_are_still_written():

@@ -1,5 +1,6 @@
 """Which tile programs run an attention, and in what form."""
 
+import dataclasses
 from functools import partial
 
 from msgspec.structs import replace
@@ -13,9 +14,11 @@ from tilewright.ops.op import Op
 from tilewright.ops.tensor import Tensor, ceil_div
 from tilewright.planning.backend import Planner
 from tilewright.planning.tile_programs import blurred
+from tilewright.sizes import is_open
 from tilewright.tile.program import TileProgram
 
 _MOST_PACKED_QUERIES = 32  # with more, one head fills half a tile by itself
+_TYPICAL_QUERIES, _TYPICAL_KEYS = 384, 1024
 _LATE_SCALES = 2.0**-20, 2.0**20
 
 
@@ -23,9 +26,14 @@ def _varies(mask: Tensor, axis: int) -> bool:
     return mask.shape[axis] > 1 and mask.strides[axis] != 0
 
 
+def _packs(op: Attention) -> bool:
+    _, heads, queries, _ = op.q.shape
+    return queries <= _MOST_PACKED_QUERIES and (heads > op.k.shape[1] or queries == 1)
+
+
 def _form(op: Attention, may_pack: bool, has_whole_tiles: bool, has_fma: bool) -> Form:
-    seen, (_, heads, queries, _), mask = op.visibility, op.q.shape, op.visibility.mask
-    is_packed = may_pack and queries <= _MOST_PACKED_QUERIES and (heads > op.k.shape[1] or queries == 1)
+    seen, queries, mask = op.visibility, op.q.shape[2], op.visibility.mask
+    is_packed = may_pack and _packs(op)
     is_additive = mask is not None and mask.dtype is not DType.bool
     is_moderate = _LATE_SCALES[0] < op.scale < _LATE_SCALES[1]
     sees_to_the_end = not seen.top_left and seen.right is not None and seen.right >= queries - 1
@@ -89,6 +97,22 @@ def _representative(op: Attention) -> Attention:
     return replace(op, q=_blurred(op.q), k=_blurred(op.k), v=_blurred(op.v), out=_blurred(op.out))
 
 
+def _at_typical_lengths(op: Attention, given: Attention) -> Attention:
+    """Where a tile costs only as much as it is filled, one kernel serves all lengths about as well as any."""
+    queries = op.q.shape[2]
+    if is_open(queries):
+        queries = _MOST_PACKED_QUERIES if _packs(op) else _TYPICAL_QUERIES
+    keys = _TYPICAL_KEYS if is_open(op.keys) else op.keys
+
+    def sized(tensor: Tensor, *lengths: int) -> Tensor:
+        return _blurred(replace(tensor, shape=(*tensor.shape[:2], *lengths, *tensor.shape[2 + len(lengths) :])))
+
+    mask, logsumexp = given.visibility.mask, given.logsumexp
+    q, out, k, v = sized(given.q, queries), sized(given.out, queries), sized(given.k, keys), sized(given.v, keys)
+    seen = replace(given.visibility, mask=mask and sized(mask, queries, keys))
+    return replace(given, q=q, k=k, v=v, out=out, visibility=seen, logsumexp=logsumexp and sized(logsumexp, queries))
+
+
 def planners(
     tiles: Planner, link: Link | None = None, has_whole_tiles: bool = True, has_fma: bool = True
 ) -> dict[type[Op], Planner]:
@@ -96,7 +120,8 @@ def planners(
     forward, backward = (
         partial(each, has_whole_tiles=has_whole_tiles, has_fma=has_fma) for each in (forward_stages, backward_stages)
     )
+    attention = staged_planner(tiles, link, forward, _representative)
     return {
-        Attention: staged_planner(tiles, link, forward, _representative),
+        Attention: attention if has_whole_tiles else dataclasses.replace(attention, typical=_at_typical_lengths),
         AttentionGradients: staged_planner(tiles, link, backward, lambda op: op),
     }

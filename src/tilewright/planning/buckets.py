@@ -56,7 +56,7 @@ def _typical(planner: Planner, op: Op, given: Op) -> Op:
         _ = _power_of_two(elements) if op.flops else sum(elements >= start for start in _ELEMENTS)
         if isinstance(op, Attention):
             _power_of_two(op.keys)
-        return given
+        return planner.typical(op, given)
     *batch, m, n = op.out.shape
     if _has_narrow_buckets(planner, op):
         return given.with_rows(_narrow_rows(m))

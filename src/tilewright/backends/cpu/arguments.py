@@ -34,6 +34,12 @@ class Form:
         return Form(tensor.dtype, (*[None] * len(batch), rows, columns), tensor.panel, coding)
 
 
+def sizeless(tensor: Tensor) -> Tensor:
+    """The same for all tensors whose strides are 0 and 1 along the same axes."""
+    strides = tuple(int(stride) if stride in (0, 1) else 2 for stride in tensor.strides)
+    return Tensor(tensor.dtype, (2,) * len(strides), strides)
+
+
 @dataclass(frozen=True)
 class StridedPointer:
     """A tensor inside a kernel."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -32,6 +33,12 @@ def _mangled(type_: Type) -> str:
     if isinstance(type_, ir.VectorType):
         return f"v{type_.count}{_mangled(type_.element)}"
     return "p0" if type_ == POINTER else str(type_.intrinsic_name)
+
+
+@cache
+def _shuffle_mask(*lanes: int) -> Any:
+    """llvmlite builds and prints a constant lane by lane, which would be a quarter of the time to write a kernel."""
+    return ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
 
 
 class Value:
@@ -65,8 +72,7 @@ class Value:
         return single.shuffle(single, [0] * lanes)
 
     def shuffle(self, other: Value, lanes: Sequence[int]) -> Value:
-        mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
-        return self.function.emit("shuffle_vector", self, other, mask)
+        return self.function.emit("shuffle_vector", self, other, _shuffle_mask(*lanes))
 
     def convert(self, instruction: str, element: Type) -> Value:
         return self.function.emit(instruction, self, vector(element, self.lanes))

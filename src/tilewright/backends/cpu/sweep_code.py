@@ -9,13 +9,12 @@ from dataclasses import dataclass, replace
 from functools import cache, reduce
 from math import inf
 
-from tilewright.backends.cpu.arguments import Form, StridedPointer, new_task, unpack
+from tilewright.backends.cpu.arguments import Form, StridedPointer, new_task, sizeless, unpack
 from tilewright.backends.cpu.ir import F64, I32, I64, Function, Number, Value, Variable
 from tilewright.backends.cpu.memory import STORAGE
 from tilewright.backends.cpu.vector_math import OPERATIONS
 from tilewright.dtypes import FLOATS, DType
 from tilewright.ops.sweep import LONGEST_F32_SUM, Sweep
-from tilewright.ops.tensor import Tensor
 from tilewright.scalar.expr import READS, Expr
 from tilewright.sizes import factor_of
 
@@ -184,15 +183,10 @@ def _pattern_source(pattern: Sweep, lanes: int, segment: int, is_ragged: bool, i
     return f.source
 
 
-def _blurred(tensor: Tensor) -> Tensor:
-    strides = tuple(int(stride) if stride in (0, 1) else 2 for stride in tensor.strides)
-    return Tensor(tensor.dtype, (2,) * len(strides), strides)
-
-
 def source(sweep: Sweep, lanes: int, segment: int) -> str:
     """Where vectors lie across rows, each `segment` of neighbouring lanes belongs to one row."""
-    inputs, arguments = tuple(map(_blurred, sweep.inputs)), (0,) * len(sweep.arguments)
-    pattern = replace(sweep, out=_blurred(sweep.out), inputs=inputs, arguments=arguments)
+    inputs, arguments = tuple(map(sizeless, sweep.inputs)), (0,) * len(sweep.arguments)
+    pattern = replace(sweep, out=sizeless(sweep.out), inputs=inputs, arguments=arguments)
     terms = sweep.row_length // (lanes if sweep.vector_axis >= sweep.kept_rank else 1)
     extent = sweep.shape[sweep.vector_axis]
     return _pattern_source(pattern, lanes, segment, factor_of(extent) % lanes > 0, terms > LONGEST_F32_SUM)

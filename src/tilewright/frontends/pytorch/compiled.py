@@ -1,8 +1,8 @@
 """One traced graph as something to call. It is planned once for each region of sizes."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
-from itertools import accumulate, chain
 from operator import or_
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ from tilewright.runtime.regions import Region, Regions
 from tilewright.runtime.replay import Replays
 from tilewright.sizes import Numbers, Trace, evaluator
 
-_MOST_REGIONS = 256
+_MOST_REGIONS, _MANY_ALIKE = 256, 4
 
 
 def graph_device(module: Any) -> Any:
@@ -136,6 +136,21 @@ def _made(result: _Result, arguments: Sequence[Any], owners: Sequence[Any]) -> A
     return owners[position].value if source == "box" else value
 
 
+def _numbered(parts: Mapping[int, Sequence[int]]) -> tuple[dict[int, int], tuple[int, ...]]:
+    """Where each argument's numbers start among the call's, and those.
+
+    Dynamo gives each layer's cache a length of its own. Many arguments that are alike are taken to stay so, and share
+    their numbers, so that the layers share their ops.
+    """
+    counts, starts, firsts, numbers = Counter(parts.values()), dict[Sequence[int], int](), {}, list[int]()
+    for position, own in parts.items():
+        if own not in starts or counts[own] < _MANY_ALIKE:
+            starts[own] = len(numbers)
+            numbers += own
+        firsts[position] = starts[own]
+    return firsts, tuple(numbers)
+
+
 class Compiled:
     """`frozen` are the positions of the arguments that are parameters and buffers to fold."""
 
@@ -162,7 +177,7 @@ class Compiled:
     def _sized(self, arguments: Sequence[Any], weights: Weights, misalignments: object) -> _Sized:
         integers = [position for position in self.scalars if type(arguments[position]) is int]
         parts = {position: numbers_of(arguments[position]) for position in (*integers, *self.varying)}
-        firsts = dict(zip(parts, accumulate(map(len, parts.values()), initial=0), strict=False))
+        firsts, numbers = _numbered(parts)
         others = (repr(arguments[position]) for position in self.scalars if position not in parts)
         regions = weights.plans.get((misalignments, *firsts.items(), *others), partial(Regions, _MOST_REGIONS))
 
@@ -172,7 +187,6 @@ class Compiled:
             )
             return _Planned(imported, self.memory, self.may_capture, self.overrides)
 
-        numbers = tuple(chain.from_iterable(parts.values()))
         return _Sized(regions.get(numbers, plan), numbers)
 
     def __call__(self, arguments: list[Any]) -> list[Any]:

@@ -1,6 +1,10 @@
 """A tile program as one task's LLVM IR. Loops run to their true counts, so nothing past an edge needs a mask."""
 
-from tilewright.backends.cpu.arguments import new_task
+from functools import lru_cache
+
+from msgspec.structs import replace
+
+from tilewright.backends.cpu.arguments import new_task, sizeless
 from tilewright.backends.cpu.ir import Value, Variable
 from tilewright.backends.cpu.memory import STORAGE
 from tilewright.backends.cpu.sweep_code import across_lanes
@@ -8,8 +12,10 @@ from tilewright.backends.cpu.tiles.homes import Homes, vector_side
 from tilewright.backends.cpu.tiles.products import Product
 from tilewright.backends.cpu.tiles.vectors import Place, Vectors
 from tilewright.backends.cpu.vector_math import OPERATIONS
+from tilewright.hardware.machine import Cpu
 from tilewright.tile.meaning import identity
-from tilewright.tile.program import NOWHERE, SCALAR, UNIT, TileNode
+from tilewright.tile.passes.ranges import integer_ranges
+from tilewright.tile.program import NOWHERE, SCALAR, UNIT, TileNode, TileProgram
 
 
 class _Task(Vectors):
@@ -114,7 +120,17 @@ class _Task(Vectors):
         self.body(NOWHERE)
 
 
-def source(homes: Homes) -> str:
+@lru_cache(64)
+def _pattern_source(pattern: TileProgram, machine: Cpu, narrow: frozenset[int]) -> str:
     with new_task("tiles") as f:
-        _Task(f, homes).task(f.arguments[1])
+        _Task(f, Homes(pattern, machine), narrow).task(f.arguments[1])
     return f.source
+
+
+def source(program: TileProgram, machine: Cpu) -> str:
+    """Sizes and most strides are run-time values, so it is written once for all of them."""
+    ranges, comparisons = integer_ranges(program), program.find("less", "at_most", "equal")
+    narrow = frozenset(at for at in comparisons if all(ranges[arg].fits(32) for arg in program[at].args))
+    nodes = tuple(replace(node, number=0) if node.op == "size" else node for node in program.nodes)
+    pattern = replace(program, nodes=nodes, tensors=tuple(map(sizeless, program.tensors)), flops=0)
+    return _pattern_source(pattern, machine, narrow)

@@ -95,7 +95,7 @@ class CpuTileSchedule(JobSchedule[TileProgram, CpuTileChoices]):
         operands = [JobOperand(tensor, *place) for tensor, place in zip(program.tensors, places, strict=True)]
         tasks = prod(grid(program))
         limits = shared_among(self.machine, tasks, threads, _limits(self.homes, self.machine, threads))
-        code = partial(source, self.homes)
+        code = partial(source, program, self.machine)
         job = Job("tiles", program.name, code, operands, sizes(program), tasks, threads, limits, program.scalars)
         if merging is None:
             return [job]

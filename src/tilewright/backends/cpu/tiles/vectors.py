@@ -11,7 +11,6 @@ from tilewright.backends.cpu.tiles.homes import Homes, held_type, vector_side
 from tilewright.backends.cpu.vector_math import OPERATIONS
 from tilewright.dtypes import DType
 from tilewright.scalar import expr, functions
-from tilewright.tile.passes.ranges import integer_ranges
 from tilewright.tile.program import NOWHERE, SCALAR, UNIT, Axes, TileNode, TileProgram
 
 _COMPOSITE = {"floor_divide": functions.floor_quotient, "modulo": functions.modulo}
@@ -33,9 +32,12 @@ def sizes(program: TileProgram) -> list[int]:
 
 
 class Vectors:
-    """A value that is the same in all lanes stays a scalar until it meets a vector."""
+    """A value that is the same in all lanes stays a scalar until it meets a vector.
 
-    def __init__(self, f: Function, homes: Homes) -> None:
+    The comparisons that are `narrow` have integers that fit in 32 bits.
+    """
+
+    def __init__(self, f: Function, homes: Homes, narrow: frozenset[int]) -> None:
         self.f, self.homes, self.program = f, homes, (program := homes.program)
         forms = [Form(t.dtype, tuple(s if s in (0, 1) else None for s in t.strides)) for t in program.tensors]
         self.tensors, self.arguments, words = unpack(f.arguments[0], forms, program.scalars, len(sizes(program)))
@@ -44,7 +46,7 @@ class Vectors:
         self.extents = [[next(rest) for _ in tensor.shape] for tensor in program.tensors]
         self.carries: dict[int, Variable] = {}
         self.counts: dict[int, Value] = {}
-        self.zero, self.ranges = f.constant(0), integer_ranges(program)
+        self.zero, self.narrow = f.constant(0), narrow
 
     def count(self, axis: int) -> Value:
         return self.f.constant(-axis) if axis < 0 else self.counts[axis]
@@ -107,7 +109,7 @@ class Vectors:
         args = [self.value(arg, place) for arg in node.args]
         args = [arg.splat(max(other.lanes for other in args)) for arg in args]
         match node.op:
-            case "less" | "at_most" | "equal" if all(self.ranges[arg].fits(32) for arg in node.args):
+            case _ if position in self.narrow:
                 args = [arg.convert("trunc", I32) for arg in args]  # twice the lanes to a register
             case "broadcast":
                 return args[0]
