@@ -15,6 +15,7 @@ class DType(StrEnum):
     f16 = "f16"
     f32 = "f32"
     f64 = "f64"
+    e4m3 = "e4m3"
     i8 = "i8"
     u8 = "u8"
     i32 = "i32"
@@ -32,11 +33,11 @@ class DType(StrEnum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        if self is DType.bf16:
+        if self in (DType.bf16, DType.e4m3):
             import ml_dtypes  # some releases take over a second to import
 
-            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-            return bfloat16
+            narrow: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.long_name))
+            return narrow
         return np.dtype(self.long_name)
 
 
@@ -45,6 +46,7 @@ _FACTS: dict[DType, tuple[int, str, *tuple[str, ...]]] = {
     DType.f16: (2, "float16", "fp16", "half"),
     DType.f32: (4, "float32", "fp32", "float", "single"),
     DType.f64: (8, "float64", "fp64", "double"),
+    DType.e4m3: (1, "float8_e4m3fn", "fp8"),
     DType.i8: (1, "int8"),
     DType.u8: (1, "uint8"),
     DType.i32: (4, "int32"),
@@ -55,7 +57,8 @@ _BY_NAME = {name: dtype for dtype, facts in _FACTS.items() for name in (dtype.va
 
 # The gap between 1 and the next number.
 EPSILON = {DType.bf16: 2.0**-7, DType.f16: 2.0**-10, DType.f32: 2.0**-23, DType.f64: 2.0**-52}
-FLOATS = tuple(EPSILON)
+WIDE_FLOATS = tuple(EPSILON)  # e4m3 is only for operands of a matmul, and for what makes those
+FLOATS = *WIDE_FLOATS, DType.e4m3
 BYTES = DType.i8, DType.u8
 
 
@@ -65,7 +68,7 @@ def parse_dtype(value: object, argument: str = "dtype") -> DType:
     try:
         return _BY_NAME[name.strip().lower().removeprefix("torch.")]
     except KeyError:
-        raise unknown(argument, name, [dtype.value for dtype in FLOATS]) from None
+        raise unknown(argument, name, [dtype.value for dtype in WIDE_FLOATS]) from None
 
 
 def promote(first: DType, second: DType) -> DType:

@@ -73,7 +73,7 @@ ONES = np.ones((6, 4), np.float32)
     ("call", "message"),
     [
         (lambda: tw.quantize(ONES, "int3"), "did you mean 'int"),
-        (lambda: tw.quantize(ONES[0], "int8"), r"only a \(K, N\) matrix"),
+        (lambda: tw.quantize(ONES[0], "int8"), r"only \(K, N\) or"),
         (lambda: tw.quantize(ONES * np.nan, "fp8"), "must be finite"),
         (lambda: tw.quantize(ONES * np.inf, "int4"), "must be finite"),
         (lambda: tw.quantize(ONES, "int4", group=3), "4 would work"),
@@ -84,7 +84,10 @@ ONES = np.ones((6, 4), np.float32)
         (lambda: tw.prepack(ONES, scales=ONES[:2, :3]), r"need \(2, 4\)"),
         (lambda: tw.prepack(ONES, bits=4), "give their scales"),
         (lambda: tw.matmul(np.ones(6), tw.quantize(ONES, "int8")), "not f64"),
-        (lambda: tw.plan(tw.matmul, (ONES.T, tw.quantize(ONES, "int8")), machine="h100"), "only on the CPU"),
+        (
+            lambda: tw.plan(tw.matmul, (ONES.T, tw.quantize(ONES, "int8")), machine="n150"),
+            "not on Wormhole|not on n150",
+        ),
         (lambda: tw.matmul(torch.ones(6, requires_grad=True), tw.quantize(ONES, "int8")), "needs gradients"),
     ],
 )

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tilewright.dtypes import FLOATS, DType, parse_dtype
+from tilewright.dtypes import WIDE_FLOATS, DType, parse_dtype
 from tilewright.errors import InputError
 from tilewright.ops.quantized import checked_format
 from tilewright.runtime import container
@@ -77,8 +77,8 @@ def compile(
     if quantize is not None:
         overrides = {**(overrides or {}), "quantize": checked_format(quantize)}
     element = None if dtype is None else parse_dtype(dtype)
-    if element not in (None, *FLOATS):
-        raise InputError(f"dtype={dtype!r} must be one of {', '.join(FLOATS)}")
+    if element not in (None, *WIDE_FLOATS):
+        raise InputError(f"dtype={dtype!r} must be one of {', '.join(WIDE_FLOATS)}")
     from tilewright.api.model import model_of
     from tilewright.frontends.serving.stages import Stages
 

@@ -16,15 +16,15 @@ from tilewright.errors import InputError
 from tilewright.frontends.eager.attention import ATTENTION
 from tilewright.frontends.eager.call import EagerCall, describe, inspect, refuse_unhashable
 from tilewright.frontends.eager.conv2d import CONV2D
+from tilewright.frontends.eager.extended_matmul import EXTENDED_MATMUL, with_numbers_as_alpha
 from tilewright.frontends.eager.lowering import Lowered
-from tilewright.frontends.eager.matmul import MATMUL, scalars_of
 from tilewright.frontends.workload import parse_workload
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.tensix import Tensix
 from tilewright.planning.search import search
 from tilewright.runtime.machines import MachineName, backend_of, find_machine
 
-OPERATIONS: dict[Callable[..., Any], EagerCall] = {matmul: MATMUL, conv2d: CONV2D, attention: ATTENTION}
+OPERATIONS: dict[Callable[..., Any], EagerCall] = {matmul: EXTENDED_MATMUL, conv2d: CONV2D, attention: ATTENTION}
 
 
 def plan(
@@ -109,11 +109,13 @@ def _lower_example(
         given = signature(function).bind(*args, **kwargs).arguments
     except TypeError as error:
         raise InputError(f"args and kwargs do not fit {function.__name__}: {error}") from None
-    tensors, device = describe(operation, inspect(operation, [given.pop(name, None) for name in operation.arrays])[2])
+    arrays = tuple(given.pop(name, None) for name in operation.arrays)
+    if function is matmul:
+        arrays, scalars, given["has_scales"] = with_numbers_as_alpha(arrays, given.pop("alpha", 1))
+        given["scaled"] = bool(scalars)
+    tensors, device = describe(operation, inspect(operation, arrays)[2])
     named = given.pop("machine", None)
     given.pop("plan", None)
     given = {key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
     refuse_unhashable(*given.values())
-    if "alpha" in given:
-        given["scaled"] = bool(scalars_of(given.pop("alpha")))
     return operation.lower(*tensors, **given), find_machine(named if machine is None else machine, device)

@@ -5,7 +5,7 @@ from typing import Any
 
 from tilewright.dtypes import DType
 from tilewright.errors import InputError
-from tilewright.frontends.eager.packed import Packed, Packing, host_copy, host_matrix, packed_codes
+from tilewright.frontends.eager.packed import Packed, Packing, for_each_expert, host_matrices, packed_codes
 from tilewright.ops.quantized import adopted
 from tilewright.ops.tensor import Tensor
 from tilewright.runtime.arrays import library_of
@@ -30,11 +30,13 @@ def prepack(
     The result stands in for `w` in those calls, and does not see later changes to it.
 
     With `scales`, the matrix was quantised elsewhere to 8 or 4 `bits`, and means (w − zeros) · scales. Those have a
-    row for each `group` steps of K. Give `group` if the last one is short.
+    row for each `group` steps of K. Give `group` if the last one is short. All three may have an axis of experts in
+    front.
     """
     if scales is not None:
-        parts = host_matrix("w", w), host_copy("scales", scales), host_copy("zeros", 0 if zeros is None else zeros)
-        return packed_codes(adopted(*parts, bits, group), library_of(type(w)))
+        values, named = host_matrices("w", w), {"scales": scales, "zeros": 0 if zeros is None else zeros}
+        parts = zip(values, *(for_each_expert(*each, len(values)) for each in named.items()), strict=True)
+        return packed_codes(w, [adopted(own, factors, centres, bits, group) for own, factors, centres in parts])
     if zeros is not None or bits != 8 or group is not None:
         raise InputError("zeros, bits and group describe quantised values; give their scales too, or call quantize")
     library = library_of(type(w))

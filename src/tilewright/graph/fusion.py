@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import TypeVar
 
-from tilewright.dtypes import FLOATS, DType
+from tilewright.dtypes import FLOATS, WIDE_FLOATS, DType
 from tilewright.graph.nodes import ContractionNode, Graph, Map, Node
 from tilewright.graph.rounding import narrowed
 from tilewright.graph.views import Buffer, View, memory_order
@@ -131,7 +131,7 @@ def _as_epilogue(producer: Node, consumer: Map) -> Node | None:
         return None  # epilogues compute in reals, and a sum of integers must stay exact
     if not (fused := absorb(producer, consumer)):
         return None
-    allowed = FLOATS if producer.a.dtype is DType.f64 else [dtype for dtype in FLOATS if dtype is not DType.f64]
+    allowed = [dtype for dtype in WIDE_FLOATS if dtype is not DType.f64 or producer.a.dtype is DType.f64]
     if any(view.dtype not in allowed for view in (fused.out, *fused.operands)):
         return None
     if any(term.op in ("int", "size", "to_real", "gather", *STEPS) for term in nodes(fused.expr)):

@@ -1,13 +1,14 @@
 """Which values must be narrowed to their own type, even where fusion keeps them in a wider register.
 
-An integer always wraps. A 16-bit float may keep f32 from one arithmetic step to the next. It is rounded at a cast,
-and on the whole way into a comparison or any other step function, where its last bit could decide the result.
+An integer always wraps, and fp8 always rounds. A 16-bit float may keep f32 from one arithmetic step to the next. It is
+rounded at a cast, and on the whole way into a comparison or any other step function, where its last bit could decide
+the result.
 """
 
 from dataclasses import replace
 from functools import lru_cache
 
-from tilewright.dtypes import FLOATS, DType
+from tilewright.dtypes import WIDE_FLOATS, DType
 from tilewright.graph.nodes import Computation, Graph, Map, Node
 from tilewright.graph.views import Buffer
 from tilewright.scalar.expr import NARROWINGS, READS, REMEMBERED, STEPS, Expr, apply, fold, nodes, tensor, with_args
@@ -28,7 +29,7 @@ def _is_cast(node: Computation) -> bool:
 def _is_step(node: Computation) -> bool:
     terms = nodes(node.expr)
     has_counts = any(term.op == "to_real" and term.args[0].args for term in terms)  # as in a sign
-    return node.out.dtype not in FLOATS or has_counts or any(term.op in STEPS for term in terms)
+    return node.out.dtype not in WIDE_FLOATS or has_counts or any(term.op in STEPS for term in terms)
 
 
 def with_narrowings(graph: Graph) -> Graph:
@@ -44,7 +45,7 @@ def with_narrowings(graph: Graph) -> Graph:
             if is_cast:
                 cast |= {out.buffer, node.operands[0].buffer}
             is_16_bits = out.dtype in (DType.bf16, DType.f16)
-            if out.dtype not in FLOATS or (is_16_bits and (out.buffer in exact or out.buffer in cast)):
+            if out.dtype not in WIDE_FLOATS or (is_16_bits and (out.buffer in exact or out.buffer in cast)):
                 node = replace(node, expr=narrowed(node.expr, out.dtype))
         result.append(node)
     return replace(graph, nodes=result[::-1])

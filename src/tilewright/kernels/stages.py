@@ -35,12 +35,17 @@ class StagedSchedule(Schedule[Any, Machine, Choices]):
     link: Link | None  # a simulated machine has none
 
     @cached_property
+    def given(self) -> dict[str, tuple[int, int]]:
+        """For each tensor that is the op's, its slot, and the bytes past that address at which it starts."""
+        return {name: (slot, 0) for slot, name in enumerate(self.problem.named)}
+
+    @cached_property
     def _temporaries(self) -> tuple[dict[str, int], int]:
         """Their offsets in the workspace, and where they end."""
         offsets, end = {}, 0
         for program in (schedule.problem for schedule in self.schedules):
             for slot in program.output_slots:
-                if program.names[slot] not in self.problem.named:
+                if program.names[slot] not in self.given:
                     offsets[program.names[slot]] = end
                     end += round_up(program.tensors[slot].span_bytes, _ALIGNMENT)
         return offsets, end
@@ -51,9 +56,9 @@ class StagedSchedule(Schedule[Any, Machine, Choices]):
         return self._temporaries[1] + own + _ALIGNMENT * bool(self._temporaries[1])
 
     def _places(self, program: TileProgram) -> Places:
-        (offsets, end), slots = self._temporaries, list(self.problem.named)
-        places = [(WORKSPACE, offsets[name]) if name in offsets else (slots.index(name), 0) for name in program.names]
-        return Places(places, len(slots), end)
+        offsets, end = self._temporaries
+        places = [(WORKSPACE, offsets[name]) if name in offsets else self.given[name] for name in program.names]
+        return Places(places, len(self.problem.tensors), end)
 
     def commands(self) -> list[Command]:
         return [command for each in self.schedules for command in each.commands_at(self._places(each.problem))]
@@ -102,6 +107,7 @@ def staged_planner(
     link: Link | None,
     stages_of: Callable[[Any], Sequence[TileProgram]],
     representative: Callable[[Any], Op],
+    family: type[StagedSchedule] = StagedSchedule,
 ) -> Planner:
     """`tiles` is a machine's planner of tile programs."""
     traced: Callable[[Any], Sequence[TileProgram]] = lru_cache(16)(stages_of)
@@ -111,6 +117,6 @@ def staged_planner(
         schedules = [
             tiles.schedule(each, machine, default(tiles, at_example(each), machine).schedule.choices) for each in others
         ]
-        return StagedSchedule(op, machine, choices, [*schedules, tiles.schedule(last, machine, choices)], link)
+        return family(op, machine, choices, [*schedules, tiles.schedule(last, machine, choices)], link)
 
     return Planner(lambda op, machine: tiles.candidates(traced(op)[-1], machine), schedule, representative)

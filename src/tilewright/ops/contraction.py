@@ -23,16 +23,25 @@ class Epilogue(Record, frozen=True, omit_defaults=True):
     scalars: int = 0
 
     @staticmethod
-    def standard(addends: tuple[Tensor, ...] = (), activation: str | None = None, scaled: bool = False) -> Epilogue:
-        """activation(alpha · sum + addends), where alpha is a run-time scalar if `scaled`."""
-        result = ACC * expr.scalar(0) if scaled else ACC
-        for index in range(len(addends)):
+    def standard(
+        sides: tuple[Tensor, ...] = (), activation: str | None = None, scaled: bool = False, factors: int = 0
+    ) -> Epilogue:
+        """activation(alpha · factors · sum + addends), where alpha is a run-time scalar if `scaled`.
+
+        The last so many of the `sides` are the factors, and the others the addends.
+        """
+        result, addends = ACC, len(sides) - factors
+        for index in range(addends, len(sides)):
+            result *= expr.tensor(index)
+        if scaled:
+            result *= expr.scalar(0)
+        for index in range(addends):
             result += expr.tensor(index)
         if activation is not None:
             if activation not in ACTIVATIONS:
                 raise unknown("activation", activation, ACTIVATIONS)
             result = ACTIVATIONS[activation](result)
-        return Epilogue(result, addends, int(scaled))
+        return Epilogue(result, sides, int(scaled))
 
 
 class Contraction(Record, frozen=True, tag_field="kind", omit_defaults=True):
@@ -83,5 +92,6 @@ class Contraction(Record, frozen=True, tag_field="kind", omit_defaults=True):
         if shapes[1] != b_shape or any(shape != out_shape for shape in shapes[2:]):
             raise InputError(f"operands of shapes {shapes} do not fit each other")
 
-    def _types(self) -> str:
+    @property
+    def types(self) -> str:
         return f"{self.a.dtype}×{self.b.coding.format if self.b.coding else self.b.dtype}→{self.out.dtype}"

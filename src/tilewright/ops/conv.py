@@ -65,4 +65,4 @@ class Conv(Contraction, frozen=True, tag="conv"):
             details.append(f"dilation {v.dilation}x{h.dilation}")
         if self.groups != 1:
             details.append(f"{self.groups} groups")
-        return f"conv {images} with {filters}, {', '.join(details)}, {self._types()}"
+        return f"conv {images} with {filters}, {', '.join(details)}, {self.types}"

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
+from tilewright.dtypes import BYTES, FLOATS, DType
 from tilewright.ops.contraction import Contraction
+from tilewright.scalar.expr import ACC
 
 
 class Matmul(Contraction, frozen=True, tag="matmul"):
@@ -19,6 +21,22 @@ class Matmul(Contraction, frozen=True, tag="matmul"):
         outer, inner, m, n = self.out.shape
         return outer * inner, m, n, self.a.shape[3]
 
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.b.coding) or any(tensor.dtype.itemsize == 1 for tensor in self.tensors)
+
+    def why_not_typed(self) -> str | None:
+        """Floats give floats. Bytes give their exact sums, or floats."""
+        a, b, out, *sides = (tensor.dtype for tensor in self.tensors)
+        if not any(a in kind and b in kind for kind in (FLOATS, BYTES)):
+            return f"operands are both floats or both bytes, not {a} and {b}"
+        if all(dtype in FLOATS for dtype in (out, *sides)):
+            return None
+        if a in FLOATS:
+            return "a product of floats takes floats, and gives them"
+        is_plain = out is DType.i32 and self.epilogue.expr == ACC
+        return None if is_plain else "a product of integers is i32 as it stands; for more, give floats and out_dtype"
+
     def transposed(self) -> Matmul:
         """The same bytes computed as outᵀ = b · aᵀ."""
         out, *tensors = (tensor.permuted(0, 1, 3, 2) for tensor in self.tensors[2:])
@@ -32,4 +50,4 @@ class Matmul(Contraction, frozen=True, tag="matmul"):
 
     def __str__(self) -> str:
         batch, m, n, k = self.extents
-        return f"matmul {f'{batch} of ' if batch != 1 else ''}{m}x{n}x{k}, {self._types()}"
+        return f"matmul {f'{batch} of ' if batch != 1 else ''}{m}x{n}x{k}, {self.types}"

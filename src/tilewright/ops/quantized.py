@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, cast, get_args
 
 import numpy as np
@@ -85,6 +86,22 @@ class Codes:
         codes = rows[:, : coding.group, :n].reshape(len(rows) * coding.group, n)[:k].view(_code_type(coding.format))
         scales = header[:, 0, :n]
         return Codes(coding, codes, scales, header[:, 1, :n] if coding.has_zeros else 0 * scales + coding.usual_zero)
+
+
+def with_one_coding(matrices: Sequence[Codes]) -> list[Codes]:
+    """If any expert has zero points, all store them."""
+    coding = max((each.coding for each in matrices), key=lambda coding: coding.has_zeros)
+    return [replace(each, coding=coding) for each in matrices]
+
+
+def packed_in_turn(matrices: Sequence[Codes]) -> NDArray[np.uint8]:
+    """Of one coding and shape. It starts on a cache line."""
+    size = matrices[0].coding.nbytes(*matrices[0].codes.shape[::-1])
+    memory = np.empty(len(matrices) * size + PANEL, np.uint8)
+    memory = memory[-memory.ctypes.data % PANEL :][: len(matrices) * size]
+    for index, codes in enumerate(matrices):
+        codes.pack(memory[index * size : (index + 1) * size])
+    return memory
 
 
 def _parts(memory: NDArray[np.uint8], coding: Coding, k: int, n: int) -> list[NDArray[Any]]:

@@ -29,7 +29,8 @@ class Tensor(Record, frozen=True, omit_defaults=True):
     """Strides count elements, and may be zero or negative. `alignment` divides the first element's address.
 
     Prepacked weights have a `panel`: that many rows are interleaved, and the strides hold within a panel.
-    Quantised ones also have a `coding`, which alone says where they lie. They take the `dtype` of what they multiply.
+    Quantised ones also have a `coding`, which alone says where they lie, matrix after matrix. They take the `dtype`
+    of what they multiply.
     """
 
     dtype: DType
@@ -66,7 +67,7 @@ class Tensor(Record, frozen=True, omit_defaults=True):
     def distinct_bytes(self) -> int:
         """The bytes to read, counting a broadcast element once."""
         if self.coding:
-            return self.coding.nbytes(*self.shape[-2:])
+            return self.coding.nbytes(*self.shape[-2:]) * prod(extent for extent, step in self.axes[:-2] if step)
         extents = (extent if stride else min(extent, 1) for extent, stride in self.axes)
         return prod(extents) * self.dtype.itemsize
 

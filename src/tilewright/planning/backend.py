@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from tilewright.dtypes import DType
 from tilewright.errors import PlanError
 from tilewright.hardware.machine import Machine
 from tilewright.ops.op import Op
@@ -45,6 +46,8 @@ class Planner:
     typical: Callable[[Any, Any], Op] = lambda op, given: given
     # Whether the best tile hangs on how a matmul's rows fill the last wave, so that its buckets must be narrow.
     has_waves: bool = False
+    # (op): another planner, whose choices have other keys, if this one does not run that op.
+    delegate: Callable[[Any], "Planner | None"] = lambda op: None
 
 
 class Backend(Protocol):
@@ -73,6 +76,7 @@ def planner_of(backend: Backend, op: Op, machine: Machine) -> Planner:
     if type(op) not in backend.PLANNERS:
         runs = " and ".join(kind.__name__.lower() for kind in backend.PLANNERS)
         raise PlanError(f"{machine.name} runs {runs}, but has no kernel for {op}")
-    if machine.kind != "cpu" and any(tensor.coding for tensor in op.tensors):
-        raise PlanError(f"quantised weights run only on the CPU, not on {machine.name}; pass w.dequantize()")
-    return backend.PLANNERS[type(op)]
+    if machine.kind not in ("cpu", "cuda") and any(t.coding or t.dtype is DType.e4m3 for t in op.tensors):
+        raise PlanError(f"quantised weights and fp8 run on CPUs and NVIDIA GPUs, not on {machine.name}; pass floats")
+    planner = backend.PLANNERS[type(op)]
+    return planner.delegate(op) or planner

@@ -14,6 +14,7 @@ from tilewright.hardware.machine import Machine, Record
 from tilewright.ops.attention import Attention
 from tilewright.ops.contraction import Contraction, Epilogue
 from tilewright.ops.conv import Conv
+from tilewright.ops.extended_matmul import ExtendedMatmul
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.op import Op
 from tilewright.planning.backend import planner_of
@@ -24,9 +25,8 @@ from tilewright.scalar.meaning import evaluate
 from tilewright.tile.lang.binding import check_saved
 from tilewright.tile.program import TileProgram
 
-SavedOp: TypeAlias = (
-    Matmul | Conv | Attention | TileProgram
-)  # those whose plans are saved: records, told apart by their tags
+# Those whose plans are saved: records, told apart by their tags.
+SavedOp: TypeAlias = Matmul | ExtendedMatmul | Conv | Attention | TileProgram
 
 
 class _Saved(Record, frozen=True):
@@ -58,6 +58,8 @@ def from_json(text: str | bytes) -> Decision:
         op, machine = saved.problem, saved.machine
         if isinstance(op, Contraction):
             _try_out(op.epilogue)
+        elif isinstance(op, ExtendedMatmul):
+            _try_out(op.matmul.epilogue)
         elif isinstance(op, TileProgram):
             check_saved(op)
         planner = planner_of(backend_of(machine), op, machine)
@@ -72,7 +74,7 @@ def pinned(decision: Decision, op: Op, name: MachineName | Machine, device: Devi
     """The same choices for another op, checked against the machine that will run them."""
     own, machine = decision.schedule.problem, decision.schedule.machine
     if (type(own), own.pin_key) != (type(op), op.pin_key):
-        free = "m and the batch" if isinstance(own, Contraction) else "the lengths and the batch"
+        free = "m and the batch" if isinstance(own, Contraction | ExtendedMatmul) else "the lengths and the batch"
         raise PlanError(f"the plan is for {own}, not {op}; only {free} may differ, so plan again")
     check_runs_on(machine, device)
     if name is not None or machine.kind == device.kind:

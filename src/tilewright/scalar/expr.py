@@ -53,7 +53,7 @@ ACC = Expr("acc")
 READS = ("tensor", "gather")
 # Each combines its argument over a whole row, by the operation that it maps to.
 REDUCTIONS = {"row_sum": "add", "row_product": "mul", "row_max": "max", "row_min": "min"}
-NARROWINGS = {f"as_{dtype}": dtype for dtype in (DType.bf16, DType.f16, DType.f32, DType.i8, DType.u8, DType.i32)}
+NARROWINGS = {f"as_{dtype}": dtype for dtype in DType if dtype not in (DType.f64, DType.i64, DType.bool)}
 # A last bit of an argument can change these results by a whole step.
 STEPS = ("floor", "round", "remainder", "to_int")
 

@@ -69,6 +69,7 @@ def plans():
         tiles, *tensors[:4], *(each[:, :64] for each in (a.int(), a.clone(), ragged.new_ones(512, 65))), machine="a100"
     )
     yield planned(tw.attention, *[a.view(1, 8, 512, 64)] * 3, mask=a[0] > 0, machine="a100")
+    yield planned(tw.matmul, *[ones(64, 64).to(torch.float8_e4m3fn)] * 2)
 
 
 def test_every_branch_compiles(monkeypatch):

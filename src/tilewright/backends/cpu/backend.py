@@ -1,6 +1,6 @@
 """The CPU's answers to the Backend protocol."""
 
-from tilewright.backends.cpu import contractions, sweep
+from tilewright.backends.cpu import contractions, extended, sweep
 from tilewright.backends.cpu.integer.schedule import prepacked_bytes
 from tilewright.backends.cpu.launch import JobOperand, kernel
 from tilewright.backends.cpu.linking import link
@@ -10,6 +10,7 @@ from tilewright.dtypes import BYTES
 from tilewright.hardware.machine import Cpu
 from tilewright.kernels import attention_stages
 from tilewright.ops.conv import Conv
+from tilewright.ops.extended_matmul import ExtendedMatmul
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.op import Op
 from tilewright.ops.sweep import Sweep
@@ -20,6 +21,7 @@ from tilewright.tile.program import TileProgram
 
 PLANNERS: dict[type[Op], Planner] = {
     Matmul: contractions.PLANNER,
+    ExtendedMatmul: extended.PLANNER,
     Conv: contractions.PLANNER,
     Sweep: sweep.PLANNER,
     TileProgram: tile_programs.PLANNER,

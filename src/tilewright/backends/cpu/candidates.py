@@ -169,10 +169,14 @@ def _panel_by_panel(problem: Matmul, machine: Cpu, plain: list[MatmulChoices]) -
     return [MatmulChoices(c.mr, c.nr, round_up(m, c.mr), c.nr, kc, threads) for c in plain[:1] if c.nr == b.panel]
 
 
+def blocked(problem: Matmul, machine: Cpu) -> Iterator[MatmulChoices]:
+    return _blocks(MatmulChoices, machine, problem, *problem.extents[1:])
+
+
 def _for_whole_depth(problem: Matmul, machine: Cpu) -> Iterator[CpuChoices]:
     batch, m, n, k = problem.extents
     lanes, size = lanes_of(machine, problem.dtype), accumulator(problem.dtype).itemsize
-    plain = list(_blocks(MatmulChoices, machine, problem, m, n, k))
+    plain = list(blocked(problem, machine))
     if by_panels := _panel_by_panel(problem, machine, plain):
         yield from by_panels
         return

@@ -56,6 +56,12 @@ class IntegerChoices(Choices, frozen=True):
     threads: Count
 
 
+class ExpertChoices(Choices, frozen=True):
+    nc: Count
+    rows: Count  # that the kernel for an expert with many is planned for
+    threads: Count
+
+
 class ImplicitGemmChoices(GemmChoices, frozen=True):
     SELECTED_BY: ClassVar = {"winograd": False}
 

@@ -33,7 +33,7 @@ from tilewright.backends.cpu.prepack import has_narrow_groups, packed_filters
 from tilewright.backends.cpu.quantized.schedule import ExpandingSchedule, StreamingSchedule
 from tilewright.backends.cpu.schedule import CpuSchedule, Restated, lanes_of
 from tilewright.backends.cpu.split import SplitSchedule
-from tilewright.dtypes import BYTES, FLOATS
+from tilewright.dtypes import BYTES, FLOATS, WIDE_FLOATS
 from tilewright.hardware.machine import Count, Cpu
 from tilewright.ops.contraction import Contraction
 from tilewright.ops.conv import Conv
@@ -66,7 +66,7 @@ _NEEDS = {
 
 def require_floats(*tensors: Tensor) -> None:
     for tensor in tensors:
-        require(tensor.dtype in FLOATS, f"the CPU multiplies {', '.join(FLOATS)}, not {tensor.dtype}")
+        require(tensor.dtype in FLOATS, f"the CPU multiplies {', '.join(WIDE_FLOATS)}, not {tensor.dtype}")
 
 
 def _simplified(problem: Matmul | Conv, machine: Cpu) -> Matmul | Conv:

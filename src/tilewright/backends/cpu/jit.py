@@ -1,6 +1,7 @@
 """From LLVM IR to the address of machine code."""
 
 import ctypes
+from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
 from itertools import count
@@ -40,6 +41,17 @@ def _compile(source: str, machine: Any) -> bytes:
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
     return bytes(machine.emit_object(module))
+
+
+def joined(source: str, symbol: str, others: Mapping[str, str]) -> str:
+    """One module, in which the function `symbol` of each of the `others` goes by that one's key."""
+    with system.compiling:
+        module = _llvm().parse_assembly(source)
+        for name, text in others.items():
+            other = _llvm().parse_assembly(text)
+            other.get_function(symbol).name = name
+            module.link_in(other)
+        return str(module)
 
 
 def target() -> str:

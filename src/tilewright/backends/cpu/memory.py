@@ -5,16 +5,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tilewright.backends.cpu import fp8
 from tilewright.backends.cpu.ir import BIT, F16, F32, F64, I8, I16, I32, I64, POINTER, VOID, Number, Value, vector
 from tilewright.dtypes import FLOATS, DType
 
 STORAGE = {DType.bf16: I16, DType.f16: F16, DType.f32: F32, DType.f64: F64}
-STORAGE |= {DType.bool: I8, DType.i8: I8, DType.u8: I8, DType.i32: I32, DType.i64: I64}
+STORAGE |= {DType.e4m3: I8, DType.bool: I8, DType.i8: I8, DType.u8: I8, DType.i32: I32, DType.i64: I64}
 
 
 def _widen(value: Value, stored: DType, to: DType) -> Value:
     if stored not in FLOATS:
-        return value.convert("sext" if stored in (DType.i8, DType.i32) else "zext", STORAGE[to])
+        whole = value.convert(
+            "sext" if stored in (DType.i8, DType.i32) else "zext", I32 if to in FLOATS else STORAGE[to]
+        )
+        return whole.convert("sitofp", STORAGE[to]) if to in FLOATS else whole
+    if stored is DType.e4m3:
+        value = fp8.widened(value)
     if stored is DType.bf16 and to is not DType.bf16:
         value = (value.convert("zext", I32) << 16).convert("bitcast", F32)
     if value.element == STORAGE[to]:
@@ -29,6 +35,8 @@ def _narrow(value: Value, to: DType) -> Value:
         return value.convert("trunc", STORAGE[to])
     # LLVM goes straight to 16 bits only by calling a run-time library, which the JIT lacks.
     value = _widen(value, DType.f32, DType.f64 if to is DType.f64 else DType.f32)
+    if to is DType.e4m3:
+        return fp8.narrowed(value)
     if to is DType.bf16:
         bits = value.convert("bitcast", I32)
         nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16

@@ -7,7 +7,7 @@ from math import prod
 from tilewright.backends.cpu.arguments import Form, new_task, unpack
 from tilewright.backends.cpu.launch import Job, JobOperand
 from tilewright.backends.cpu.packing import carrier, transposed
-from tilewright.dtypes import FLOATS
+from tilewright.dtypes import WIDE_FLOATS
 from tilewright.ops.sweep import Sweep
 from tilewright.ops.tensor import ceil_div
 
@@ -15,7 +15,7 @@ _BLOCK = 64  # a task's side
 
 
 def is_transposition(sweep: Sweep, lanes: int) -> bool:
-    if sweep.expr.op != "tensor" or sweep.out.dtype not in FLOATS or sweep.inputs[0].dtype is not sweep.out.dtype:
+    if sweep.expr.op != "tensor" or sweep.out.dtype not in WIDE_FLOATS or sweep.inputs[0].dtype is not sweep.out.dtype:
         return False
     *outer, (columns, stride) = sweep.inputs[0].axes
     has_dense_rows = any(step == 1 and extent >= lanes for extent, step in outer)

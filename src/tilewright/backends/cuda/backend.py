@@ -1,15 +1,18 @@
 """NVIDIA's answers to the Backend protocol."""
 
+from dataclasses import replace
+
 from tilewright.backends.cuda import contractions, launch, sweep
 from tilewright.backends.cuda.gemm import filter_copy
 from tilewright.backends.cuda.linking import link
 from tilewright.backends.cuda.operands import aligned_copy
 from tilewright.backends.cuda.params import Address
 from tilewright.backends.cuda.tiles import planner as tile_programs
-from tilewright.dtypes import FLOATS
+from tilewright.dtypes import BYTES, FLOATS
 from tilewright.hardware.machine import Gpu
-from tilewright.kernels import attention_stages
+from tilewright.kernels import attention_stages, product_stages
 from tilewright.ops.conv import Conv
+from tilewright.ops.extended_matmul import ExtendedMatmul
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.op import Op
 from tilewright.ops.sweep import Sweep
@@ -18,8 +21,10 @@ from tilewright.planning.backend import Planner
 from tilewright.planning.schedule import Kernel, require
 from tilewright.tile.program import TileProgram
 
+_PRODUCTS = product_stages.planner(tile_programs.PLANNER, link)
 PLANNERS: dict[type[Op], Planner] = {
-    Matmul: contractions.PLANNER,
+    Matmul: replace(contractions.PLANNER, delegate=lambda op: _PRODUCTS if op.is_quantized else None),
+    ExtendedMatmul: _PRODUCTS,
     Conv: contractions.PLANNER,
     Sweep: sweep.PLANNER,
     TileProgram: tile_programs.PLANNER,
@@ -29,7 +34,7 @@ CHOICES = contractions.GpuSettings
 
 
 def prepack(weights: Tensor, groups: int, machine: Gpu, device: int) -> tuple[Tensor, int, Kernel]:
-    require(weights.dtype in FLOATS, f"the GPU multiplies {', '.join(FLOATS)}, not {weights.dtype}")
+    require(weights.dtype in (*FLOATS, *BYTES), f"the GPU multiplies floats and bytes, not {weights.dtype}")
     if len(weights.shape) == 4:
         copy = filter_copy("it is prepacked", weights, weights.dtype)
         strides = copy.target.permuted(0, 3, 1, 2).strides

@@ -25,7 +25,7 @@ from tilewright.backends.cuda.instructions import suits_wgmma
 from tilewright.backends.cuda.portable import candidates as portable
 from tilewright.backends.cuda.portable.schedule import PortableSchedule
 from tilewright.backends.cuda.schedule import GpuSchedule
-from tilewright.dtypes import FLOATS
+from tilewright.dtypes import WIDE_FLOATS
 from tilewright.errors import PlanError
 from tilewright.hardware.machine import OLDEST_CAPABILITY, Gpu
 from tilewright.ops.contraction import Contraction
@@ -49,7 +49,7 @@ _MAX_EXTENT = 2**31 - 1024  # coordinates are 32-bit, and tiles overhang
 @lru_cache(16)
 def _check(problem: Contraction, machine: Gpu) -> None:
     for tensor in problem.tensors:
-        require(tensor.dtype in FLOATS, f"the GPU multiplies {', '.join(FLOATS)}, not {tensor.dtype}")
+        require(tensor.dtype in WIDE_FLOATS, f"the GPU multiplies {', '.join(WIDE_FLOATS)}, not {tensor.dtype}")
     largest = max(*problem.extents, *problem.a.shape)
     require(largest <= _MAX_EXTENT, f"an extent of {largest:,} is over the {_MAX_EXTENT:,} that a GPU takes")
     require(problem.precision in (None, "tf32"), f"precision={problem.precision!r} must be 'tf32' or left out")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from tilewright.backends.cuda import nvrtc, params
 from tilewright.backends.cuda.linking import Form, link
 from tilewright.backends.cuda.linking import has_dependent_launch as has_dependent_launch
+from tilewright.dtypes import DType
 from tilewright.hardware.calibration import small_kernel_costs
 from tilewright.hardware.machine import Gpu
 from tilewright.ops.tensor import round_up
@@ -40,6 +41,8 @@ class Launch:
     @property
     def source(self) -> str:
         parts = ['#include "types.cuh"', *self.definitions, params.declaration(self.fields)]
+        if any(DType.e4m3 in text for text in (*self.definitions, self.body)):
+            parts.insert(1, '#include "fp8.cuh"')
         return "\n\n".join([*parts, f'#include "{self.header}"\n']) + self.body
 
     @property

@@ -98,7 +98,7 @@ class _Prepared:
         else:
             schedule = pinned(plan, lowered.problem, machine, device).schedule
             target = schedule.machine
-        if any(tensor.panel for tensor in lowered.problem.tensors) and target.kind != "cpu":
+        if any(t.panel and not t.coding for t in lowered.problem.tensors) and target.kind != "cpu":
             raise InputError(f"the weights were prepacked for the CPU, not {target.name}; pass the array itself")
         if plan is not None or not (built := shared_kernel(lowered.problem, target, device.number)):
             schedule = schedule if plan else search(backend_of(target), lowered.problem, target).schedule

@@ -49,8 +49,11 @@ def result_tensor(
     if a.dtype != b.dtype and not any(a.dtype in kind and b.dtype in kind for kind in (FLOATS, BYTES)):
         raise InputError(f"operands of {a.dtype} and {b.dtype} do not mix; convert both to a float type")
     dtype = None if out_dtype is None else parse_dtype(out_dtype, "out_dtype")
+    if DType.e4m3 in (dtype, out and out.dtype):
+        raise InputError("a result cannot be fp8; ask for bf16, f16 or f32, and convert that")
     if out is None:
         natural = promote(a.dtype, b.dtype) if a.dtype in FLOATS else DType.i32
+        natural = DType.f32 if natural is DType.e4m3 else natural
         return Tensor.dense(dtype or natural, shape, order)
     if out.shape != shape:
         raise InputError(f"out has shape {out.shape}, but the result has shape {shape}")

@@ -1,6 +1,7 @@
 """From matmul's arguments, by NumPy's rules, to the op."""
 
 import sys
+from collections.abc import Sequence
 from itertools import zip_longest
 from math import gcd
 from numbers import Real
@@ -15,7 +16,7 @@ from tilewright.ops.contraction import OUT_SLOT, Epilogue
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.tensor import Axis, Tensor, merge_axes
 
-_B = 1  # its slot among a matmul's tensors
+B_SLOT = 1  # among a matmul's tensors
 
 
 def scalars_of(alpha: object) -> tuple[float, ...]:
@@ -28,11 +29,22 @@ def scalars_of(alpha: object) -> tuple[float, ...]:
         raise InputError(f"alpha is over {sys.float_info.max:.1e}, the largest float; use a smaller one") from None
 
 
-def _common_batch(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+def common_batch(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     pairs = list(zip_longest(reversed(a), reversed(b), fillvalue=1))
     if any(left != right and 1 not in (left, right) for left, right in pairs):
         raise InputError(f"the batch axes {a} of a and {b} of b must be equal or 1")
     return tuple(right if left == 1 else left for left, right in reversed(pairs))
+
+
+def multiplier_of(a: Tensor, b: Tensor) -> Tensor:
+    """b, checked. Quantised weights take the type of what they multiply."""
+    depth, (b_depth, columns) = a.shape[-1], (*b.shape[-2:], 1)[:2]
+    if depth != b_depth:
+        fix = "pass b.T" if depth == columns else f"b needs {depth} rows"
+        raise InputError(
+            f"a of shape {a.shape} has {depth} columns, but b of shape {b.shape} has {b_depth} rows; {fix}"
+        )
+    return replace(b, dtype=a.dtype) if b.coding and a.dtype in FLOATS else b
 
 
 def lower_matmul(
@@ -48,17 +60,13 @@ def lower_matmul(
 ) -> Lowered:
     if not (a.shape and b.shape):
         raise InputError(f"a has shape {a.shape} and b {b.shape}; each needs at least one axis")
-    if b.coding:
-        b = replace(b, dtype=a.dtype if a.dtype in FLOATS else b.dtype)
+    if b.coding and len(b.shape) > 2:
+        raise InputError(f"b holds the quantised weights of {b.shape[0]} experts; pass offsets")
+    b = multiplier_of(a, b)
     # A vector is a matrix of one row or column, which the result then lacks.
     *a_batch, rows, depth = a.axes if len(a.shape) > 1 else [(1, a.shape[0]), *a.axes]
     *b_batch, b_depth, columns = b.axes if len(b.shape) > 1 else [*b.axes, (1, b.shape[0])]
-    if depth[0] != b_depth[0]:
-        fix = "pass b.T" if depth[0] == columns[0] else f"b needs {depth[0]} rows"
-        raise InputError(
-            f"a of shape {a.shape} has {depth[0]} columns, but b of shape {b.shape} has {b_depth[0]} rows; {fix}"
-        )
-    batch = _common_batch(a.shape[:-2], b.shape[:-2])
+    batch = common_batch(a.shape[:-2], b.shape[:-2])
     shape = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
     result = result_tensor(a, b, out, out_dtype, shape)
 
@@ -76,29 +84,34 @@ def lower_matmul(
         addend("b", b.with_axes([*b_batch, columns, b_depth]), (*batch, columns[0], depth[0])),
         *map(as_matrices, [result, *addends]),
     ]
-    repeats, (a, b, out, *addends) = _with_two_batch_axes(tensors)
+    repeats, (a, b, out, *addends) = with_two_batch_axes(tensors)
     return Lowered(
         Matmul(a, b, out, Epilogue.standard(tuple(addends), activation, scaled), precision), (result,), repeats
     )
 
 
-def _with_two_batch_axes(tensors: list[Tensor]) -> tuple[tuple[Axis, ...], list[Tensor]]:
-    """Merges batch axes with each other, and with m where `b` is shared. Returns those left over too."""
+def with_two_batch_axes(
+    tensors: list[Tensor], along_n: Sequence[int] = (B_SLOT,)
+) -> tuple[tuple[Axis, ...], list[Tensor]]:
+    """Merges batch axes with each other, and with m where `b` is shared. Returns those left over too.
+
+    The rows of the slots `along_n` are the product's columns.
+    """
     *batch, m, _ = tensors[OUT_SLOT].shape
     axes = merge_axes(batch, [tensor.strides[:-2] for tensor in tensors])
-    row_strides = tuple(0 if slot == _B else tensor.strides[-2] for slot, tensor in enumerate(tensors))
+    row_strides = tuple(0 if slot in along_n else tensor.strides[-2] for slot, tensor in enumerate(tensors))
     rows: Axis = m, row_strides
     if axes:
         count, batch_strides = axes[-1]
         joined = merge_axes([count, m], list(zip(batch_strides, row_strides, strict=True)))
-        if batch_strides[_B] == 0 and len(joined) == 1:
+        if not any(batch_strides[slot] for slot in along_n) and len(joined) == 1:
             axes, rows = axes[:-1], joined[0]
     unit: Axis = 1, (0,) * len(tensors)
     *repeats, outer, inner = [unit] * (2 - len(axes)) + axes
 
     def reshaped(slot: int, tensor: Tensor) -> Tensor:
         kept = [(extent, strides[slot]) for extent, strides in (outer, inner, rows)]
-        if slot == _B:  # whose rows run along n
+        if slot in along_n:
             kept[-1] = tensor.axes[-2]
         alignment = gcd(tensor.alignment, *(strides[slot] * tensor.dtype.itemsize for _, strides in repeats))
         return replace(tensor.with_axes([*kept, tensor.axes[-1]]), alignment=alignment)

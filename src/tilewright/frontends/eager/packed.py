@@ -1,5 +1,6 @@
 """Prepacked weights, as a call sees them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,9 +9,9 @@ from numpy.typing import NDArray
 
 from tilewright.dtypes import FLOATS
 from tilewright.errors import InputError
-from tilewright.ops.quantized import Codes
+from tilewright.ops.quantized import Codes, packed_in_turn, with_one_coding
 from tilewright.ops.tensor import Tensor
-from tilewright.runtime.arrays import HOST, Device, Library, Signature, aligned_bytes, array_at, library_of
+from tilewright.runtime.arrays import HOST, Device, Library, Signature, library_of
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Packing:
     def describe(self, signature: Signature, argument: str) -> tuple[Tensor, Device]:
         if argument not in ("b", "w"):
             raise InputError(f"{argument} is prepacked, which only b or w may be; pass the array itself")
-        if len(self.tensor.shape) != (2 if argument == "b" else 4):
+        if (len(self.tensor.shape) == 4) != (argument == "w"):
             raise InputError(
                 f"{argument} was prepacked with shape {self.tensor.shape}, for the other of matmul and conv2d"
             )
@@ -53,37 +54,47 @@ class Quantized(Packed):
     library: Library = field(repr=False)
 
     def dequantize(self) -> Any:
-        """The (K, N) fp32 matrix that it stands for, as an array of the kind that it was made from."""
-        dense = Tensor.dense(self.packing.tensor.dtype, self.shape)
-        result = self.library.allocator(dense, HOST)()
-        if dense.size:
-            array_at(self.library.address(result), dense)[:] = Codes.unpacked(
-                self.storage, self.packing.tensor
-            ).values()
-        return result
+        """The fp32 weights that it stands for, as an array of the kind that it was made from."""
+        tensor, values = self.packing.tensor, np.empty(self.shape, np.float32)
+        matrix, memory = tensor.with_axes(tensor.axes[-2:]), library_of(type(self.storage)).to_host(self.storage)
+        matrices = values[None] if values.ndim == 2 else values
+        for each, packed in zip(matrices, np.split(memory, len(matrices)), strict=True):
+            each[...] = Codes.unpacked(packed, matrix).values()
+        return self.library.from_host(values, self.packing.device)
 
 
-def packed_codes(codes: Codes, library: Library) -> Quantized:
-    storage = aligned_bytes(codes.coding.nbytes(*codes.codes.shape[::-1]))
-    codes.pack(storage)
-    return Quantized(Packing(codes.tensor, HOST), storage, 0, library)
+def packed_codes(source: Any, matrices: Sequence[Codes]) -> Quantized:
+    """For the device, and in the shape, of the array that they were made from."""
+    library = library_of(type(source))
+    weights, device = library.describe(library.inspect(source)[2], "weights")
+    matrices = with_one_coding(matrices)
+    tensor, storage = matrices[0].tensor, packed_in_turn(matrices)
+    tensor = tensor.with_axes([*((experts, 1) for experts in weights.shape[:-2]), *tensor.axes])
+    return Quantized(
+        Packing(tensor, device), storage if device == HOST else library.from_host(storage, device), 0, library
+    )
 
 
 def host_copy(name: str, array: Any) -> NDArray[Any]:
-    """Of a number, or of an array of any library on the host. 16-bit floats are widened."""
+    """Of a number, or of an array of any library. Narrow floats are widened."""
     if isinstance(array, int | float | np.generic):
         return np.asarray(array)
     library = library_of(type(array))
-    array, address, signature = library.inspect(array)
-    tensor, device = library.describe(signature, name)
-    if device != HOST:
-        raise InputError(f"{name} is on {device}, but quantised weights run only on the CPU; move it there")
-    values = array_at(address, tensor) if tensor.size else np.empty(tensor.shape, tensor.dtype.numpy)
-    return values.astype("f4" if tensor.dtype in FLOATS and tensor.dtype.itemsize == 2 else values.dtype)
+    array, _, signature = library.inspect(array)
+    tensor, values = library.describe(signature, name)[0], library.to_host(array)
+    return values.astype("f4" if tensor.dtype in FLOATS and tensor.dtype.itemsize < 4 else values.dtype, copy=False)
 
 
-def host_matrix(name: str, array: Any) -> NDArray[Any]:
-    matrix = host_copy(name, array)
-    if matrix.ndim != 2:
-        raise InputError(f"{name} has shape {matrix.shape}; only a (K, N) matrix can be quantised")
-    return matrix
+def host_matrices(name: str, array: Any) -> NDArray[Any]:
+    """With an axis of experts in front, if it has none."""
+    values = host_copy(name, array)
+    if values.ndim not in (2, 3) or not all(values.shape[:-2]):
+        raise InputError(f"{name} has shape {values.shape}; only (K, N) or (experts, K, N) can be quantised")
+    return values[None] if values.ndim == 2 else values
+
+
+def for_each_expert(name: str, given: Any, experts: int) -> Sequence[NDArray[Any]]:
+    values = host_copy(name, given)
+    if values.ndim == 3 and len(values) not in (1, experts):
+        raise InputError(f"{name} has shape {values.shape}, but there are {experts} experts")
+    return [values[expert % len(values)] if values.ndim == 3 else values for expert in range(experts)]

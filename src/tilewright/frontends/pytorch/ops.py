@@ -84,7 +84,9 @@ _conv2d = torch.library.custom_op(
 def _trace_matmul(
     a: Any, b: Any, bias: Any, residual: Any, activation: int, alpha: float, out_dtype: Any, *pins: Any
 ) -> Any:
-    shape = torch.matmul(a, b.to(a.dtype)).shape
+    if 1 in (a.itemsize, b.itemsize):
+        out_dtype = out_dtype or (torch.float32 if a.is_floating_point() else torch.int32)
+    shape = torch.matmul(a.float(), b.float()).shape
     return a.new_empty(shape, dtype=out_dtype or torch.promote_types(a.dtype, b.dtype))
 
 
@@ -148,6 +150,13 @@ def is_untraceable(tensors: Sequence[Any], out: Any) -> bool:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
+
+
+def eagerly(function: Callable[..., Any], *args: Any) -> Any:
+    """For a call that is no operator of PyTorch's. Under torch.compile it breaks the graph."""
+    if not torch.compiler.is_dynamo_compiling():
+        raise InputError("a matmul with scales or offsets has no gradient, and cannot be traced; use torch.no_grad()")
+    return untraced(function, *args)
 
 
 def matmul(

@@ -11,7 +11,7 @@ from tilewright.graph.views import Constant, View
 from tilewright.ops.tensor import Tensor
 from tilewright.runtime.arrays import library_of
 
-DTYPES = {getattr(torch, dtype.long_name): dtype for dtype in DType}
+DTYPES = {getattr(torch, dtype.long_name): dtype for dtype in DType if dtype is not DType.e4m3}
 
 
 class Untranslatable(Exception):

@@ -21,7 +21,7 @@ from tilewright.runtime.runners import Runner, runner
 from tilewright.sizes import Numbers
 
 _REMEMBERED_SHAPES = 64  # of each stage
-_NUMPY_TYPES = {dtype.long_name for dtype in DType}
+_NUMPY_TYPES = {dtype.long_name for dtype in DType if dtype is not DType.e4m3}
 
 
 class Visit(NamedTuple):

@@ -239,6 +239,8 @@ class TileValue:
 def element_type(dtype: Any) -> DType:
     if (parsed := parse_dtype(dtype)) is DType.f64:
         raise refuse("tiles do not hold f64; use f32")
+    if parsed is DType.e4m3:
+        raise refuse("fp8 can only be loaded, which gives f16; use f16")
     return parsed
 
 
@@ -351,6 +353,8 @@ class TensorRef:
 
     def __getitem__(self, key: Any) -> TileValue:
         indices, along, axes, rank = self._locate(key)
+        if self.dtype is DType.e4m3:  # f16 holds it exactly, and tensor cores multiply that
+            return new("load", indices, DType.f32, axes, rank, number=self.slot, along=along).astype(DType.f16)
         dtype = element_type(self.dtype) if self.dtype in (*FLOATS, DType.bool) else DType.i64
         return new("load", indices, dtype, axes, rank, number=self.slot, along=along, text=self.packing)
 

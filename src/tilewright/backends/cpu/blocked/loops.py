@@ -44,8 +44,9 @@ class Task(ABC):
 
     def __init__(self, f: Function, code: Code) -> None:
         block, index, scratch = f.arguments
-        shared = len(TaskSizes._fields)
-        (self.a, self.b, *outputs), scalars, words = unpack(block, code.forms, code.scalars, shared + self.EXTRA_SIZES)
+        shared, count, scales = len(TaskSizes._fields), len(code.forms), dict(code.scales)
+        views, scalars, words = unpack(block, [*code.forms, *scales.values()], code.scalars, shared + self.EXTRA_SIZES)
+        (self.a, self.b, *outputs), self.scales = views[:count], dict(zip(scales, views[count:], strict=True))
         self.f, self.code, self.scratch = f, code, Pointer(scratch, code.dtype)
         self.output = OutputWriter(code.epilogue, code.dtype, outputs, scalars)
         self.size = size = TaskSizes(*words[:shared])

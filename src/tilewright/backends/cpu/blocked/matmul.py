@@ -21,6 +21,17 @@ class MatmulTask(Task):
         self.b_in_place = not (self.code.pack_b or self.code.forms[1].panel)
         self.edge = (self.scratch + self.size.b_offset).to(self.b.base.dtype)
 
+    def pack_a(self, i: Value, k: Value, shape: tuple[Value, Value], target: Pointer) -> None:
+        a = self.a
+        pack(
+            a.at(*self.batch, self.top + i, k),
+            (a.strides[2], a.strides[3]),
+            shape,
+            target,
+            self.a_pitch,
+            self.code.lanes,
+        )
+
     def pack_b(self, j: Value, k: Value, depth: Value, target: Pointer) -> None:
         b, nr = self.b, self.code.nr
         shape = (depth, (self.width - j).at_most(nr))
@@ -75,8 +86,7 @@ class MatmulTask(Task):
         if code.pack_a:
             block = self.scratch.to(code.factors)
             with self.f.when(i % self.a_rows < 1):
-                shape = ((self.height - i).at_most(self.a_rows), depth)
-                pack(first, (a.strides[2], a.strides[3]), shape, block, self.a_pitch, code.lanes)
+                self.pack_a(i, k, ((self.height - i).at_most(self.a_rows), depth), block)
             first, pitch = block + i % self.a_rows * self.a_pitch, self.a_pitch
         rows = [first + (count - 1).at_most(row) * pitch for row in range(code.mr)]
 

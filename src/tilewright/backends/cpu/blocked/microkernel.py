@@ -35,6 +35,7 @@ class Code:
     pairs: bool = False  # the operands stay bf16, and one instruction takes two steps
     interleaves: bool = False  # the block of b is put in pairs once, in place of each time that it is read
     halves_last_panel: bool = False  # a panel that is at most half full takes half of the microkernel
+    scales: tuple[tuple[str, Form], ...] = ()  # named operands that follow the `forms`
 
     @property
     def factors(self) -> DType:

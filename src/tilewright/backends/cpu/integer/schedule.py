@@ -12,13 +12,12 @@ from tilewright.backends.cpu.launch import Job, JobOperand
 from tilewright.backends.cpu.pool import SCRATCH_BYTES
 from tilewright.backends.cpu.prepack import panel_widths
 from tilewright.backends.cpu.schedule import CpuSchedule, fma_cycles, shared_among
-from tilewright.dtypes import BYTES, FLOATS, DType
+from tilewright.dtypes import DType
 from tilewright.hardware.host import host_cpu
 from tilewright.hardware.machine import Cpu
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.tensor import Tensor, ceil_div, round_up
 from tilewright.planning.schedule import require
-from tilewright.scalar.expr import ACC
 from tilewright.tile.parts import Group
 
 _PACK, _MICROTILE = 6, 80  # cycles: for a vector of words, and to start and end a microtile
@@ -51,11 +50,8 @@ def prepacked_bytes(matrix: Tensor, machine: Cpu) -> tuple[Tensor, int, Job]:
 class IntegerSchedule(CpuSchedule[Matmul, IntegerChoices]):
     def __post_init__(self) -> None:
         super().__post_init__()
-        c, (a, b, out, *sides), k = self.choices, self.problem.tensors, self.problem.extents[3]
-        require(a.dtype in BYTES and b.dtype in BYTES, f"of integers the CPU multiplies i8 and u8, not {self.problem}")
-        is_plain = out.dtype is DType.i32 and self.problem.epilogue.expr == ACC
-        is_real = all(tensor.dtype in FLOATS for tensor in (out, *sides))
-        require(is_plain or is_real, "a product of integers is i32 as it stands; for more, give floats and out_dtype")
+        c, b, k = self.choices, self.problem.b, self.problem.extents[3]
+        require(not (reason := self.problem.why_not_typed()), str(reason))
         require(c.nr % self.lanes == c.nc % c.nr == 0, f"nc={c.nc} and nr={c.nr} must hold whole panels and vectors")
         require(b.panel % c.nr == 0, f"nr={c.nr} must divide the {b.panel} columns of the prepacked panels")
         require(not b.panel or b.strides[3] == self.words.steps, "b was prepacked for another processor; pack it again")

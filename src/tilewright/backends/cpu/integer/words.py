@@ -88,8 +88,8 @@ class Words:
             with f.loop(0, k, steps * lanes) as step:
                 for is_whole in f.either(k - step >= steps * lanes):
                     square = [self._along_k(start + step, None if is_whole else k - step, 1, "b") for start in starts]
-                    for row, words in enumerate(transposed(square)):
-                        (rows + (step // steps + row) * pitch).store(words)
+                    for index, words in enumerate(transposed(square)):
+                        (rows + (step // steps + index) * pitch).store(words)
         else:
             with f.loop(0, k, steps) as step:
                 for is_whole in f.either((columns >= lanes) & (k - step >= steps)):

@@ -162,7 +162,7 @@ class Elements:
             for at, extent, overhang in zip((row, dense), tile.shape, overhangs, strict=True)
         )
         address = f"ring{ring}.address() + {offset} + {self.shared.struct(tile)}::offset({row}, {dense})"
-        return f"load_shared<{width * tile.dtype.itemsize}>({address}).element<{stored_type(tile.dtype)}>(j % {width})"
+        return _element(f"load_shared<{width * tile.dtype.itemsize}>({address})", tile.dtype, f"j % {width}")
 
     def _arithmetic(self, position: int, node: TileNode) -> str:
         condition, operands = (node.args[:1], node.args[1:]) if node.op == "select" else ((), node.args)
@@ -236,7 +236,13 @@ class Elements:
             return (
                 f"{packet}.nibble<{str(node.text == 'int4').lower()}>({within if width > 1 else f'{indices[-1]} & 1'})"
             )
-        return f"{packet}.element<{stored_type(dtype)}>({within})"
+        return _element(packet, dtype, within)
+
+
+def _element(packet: str, dtype: DType, index: str) -> str:
+    if dtype is DType.e4m3:
+        return f"e4m3::widened({packet}.element<u8>({index}))"
+    return f"{packet}.element<{stored_type(dtype)}>({index})"
 
 
 def stored_type(dtype: DType) -> str:

@@ -1,0 +1,76 @@
+"""A matmul's kernel, called by another task on a corner of the product that is known only at run time."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tilewright.backends.cpu import jit
+from tilewright.backends.cpu.arguments import TASK_SYMBOL, words
+from tilewright.backends.cpu.blocked.schedule import BlockedSchedule
+from tilewright.backends.cpu.ir import I64, VOID, Function, Value
+from tilewright.backends.cpu.memory import Pointer
+from tilewright.backends.cpu.schedule import CpuSchedule
+from tilewright.dtypes import DType
+from tilewright.ops.matmul import Matmul
+from tilewright.ops.tensor import Tensor
+
+_MC, _NC = 4, 5  # among the sizes of every matmul's kernel
+
+
+def bytes_between_columns(b: Tensor, columns: int) -> int:
+    """From one run of so many of an (n, k) operand's rows to the next. They fill whole panels."""
+    if b.coding:
+        return b.coding.nbytes(columns, b.shape[-1])
+    return columns * (b.shape[-1] if b.panel else b.strides[-2]) * b.dtype.itemsize
+
+
+class Callee(NamedTuple):
+    """What the caller's code depends on. Positions count the words after the addresses and the scalars."""
+
+    source: str
+    slots: tuple[int, ...]
+    length: int
+    first_size: int
+    rows_at: int
+    is_swapped: bool
+
+    def emit(
+        self, name: str, addresses: Mapping[int, Value], scalars: Sequence[Value], given: Sequence[Value], *shape: Value
+    ) -> Callable[[Value], None]:
+        """Returns what runs all its tasks on a product of that `shape`, given scratch memory."""
+        f, (m, n) = shape[0].function, shape[::-1] if self.is_swapped else shape
+        own, first = list(given), self.first_size
+        own[self.rows_at : self.rows_at + 2] = m, n
+        listed = [*(addresses[slot] for slot in self.slots), *(each.convert("bitcast", I64) for each in scalars), *own]
+        block = f.stack(I64, len(listed))
+        for index, word in enumerate(listed):
+            (Pointer(block, DType.i64) + index).store(word)
+
+        def run(scratch: Value) -> None:
+            with f.loop(0, m.blocks_of(own[first + _MC]) * n.blocks_of(own[first + _NC])) as task:
+                f.call_named(name, VOID, block, task, scratch)
+
+        return run
+
+
+@dataclass(frozen=True)
+class Nested:
+    """`schedule` is for one thread, one matrix and one launch."""
+
+    schedule: CpuSchedule[Matmul, Any]
+
+    @property
+    def words(self) -> tuple[int, ...]:
+        (job,) = self.schedule.launches
+        return words([operand.tensor for operand in job.operands], job.sizes)
+
+    @property
+    def callee(self) -> Callee:
+        (job,), length = self.schedule.launches, len(self.words)
+        first, slots = length - len(job.sizes), tuple(operand.slot for operand in job.operands)
+        rows_at = first + (not isinstance(self.schedule, BlockedSchedule))
+        return Callee(job.source(), slots, length, first, rows_at, getattr(self.schedule, "swap", False))
+
+
+def with_callees(caller: Function, callees: Mapping[str, Callee]) -> str:
+    return jit.joined(caller.source, TASK_SYMBOL, {name: callee.source for name, callee in callees.items()})
