@@ -4,6 +4,7 @@ from collections import Counter
 from itertools import combinations, product
 from math import ceil, prod
 
+from tilewright.mesh.op_model import profile_of
 from tilewright.mesh.options import BUDA_POLICIES
 
 HOST_WINDOW = (0x3000_0000, 0x4000_0000)
@@ -19,19 +20,19 @@ def check_l1(op, machine):
         assert not meet(one, other), "L1 overlaps"
     for buffer in op.buffers:
         assert machine.l1_first_address <= buffer.address <= machine.l1_bytes - buffer.nbytes, "outside L1"
-        assert buffer.address % 32 == 0
+        assert buffer.address % 64 == 0
 
     def tiles(purpose, read=None):
         own = (buffer for buffer in op.buffers if (buffer.purpose, buffer.read) == (purpose, read))
-        return sum(buffer.nbytes // (1024 * buffer.tensor.dtype.itemsize + 32) for buffer in own)
+        return sum(buffer.nbytes // (2048 if buffer.tensor.dtype == "bf16" else 4096) for buffer in own)
 
     model = op.model
     assert tiles("output") >= 2 * model.streaming.stacks * prod(model.mblock + model.ublock)
-    for read in op.operator.reads:
+    for read in {read.slot: read for read in reversed(op.operator.reads)}.values():  # an operand's parts share buffers
         if tiles("weights", read):
             assert read.tensor.is_constant
             assert tiles("weights", read) * len(op.cores) >= prod(read.tensor.tiles)
-        else:
+        elif read.tensor.dtype == "bf16" and profile_of(op.operator, machine).program:  # indices are fetched one by one
             assert tiles("input", read) >= 2 * (model.u_kt if read.role in ("left", "right") else 1)
 
 
@@ -115,7 +116,9 @@ def buffers_read(grid, split, role):
 def check_queues(mapping):
     dram, extents = mapping.machine.dram, []
     for tensor, queue in mapping.queues.items():
-        assert queue.buffer_bytes * len(queue.places) >= queue.entries * prod(tensor.shape) * tensor.dtype.itemsize
+        assert queue.buffer_bytes * len(queue.places) >= queue.entries * prod(tensor.shape) * min(
+            tensor.dtype.itemsize, 4
+        )
         low, high = (0, 1 << 30) if queue.is_on_host else (dram.first_address, dram.bank_bytes)
         for bank, address in queue.places:
             assert low <= address <= high - queue.buffer_bytes

@@ -25,9 +25,9 @@ def run_script(folder, architecture, *arguments):
 def on_metalium(folder, schedule, arrays, scalars=()):
     """The arrays of one tile program after it has run, as that takes them."""
     stored, machine = schedule.operator.homes.tensors, schedule.machine
-    constants = {f"{slot}.bin": package.place_of(each.store) for slot, each in enumerate(stored)}
+    constants = {f"{slot}.bin": package.place_of(each.stores[0]) for slot, each in enumerate(stored)}
     for slot, (each, array) in enumerate(zip(stored, schedule.matrices(arrays), strict=True)):
-        each.encode("", array).tofile(folder / f"{slot}.bin")
+        each.encode("", array)[0].tofile(folder / f"{slot}.bin")
     programs, ports = (
         [package.describe_program(schedule.program(scalars), [""])],
         dict(enumerate(map(package.describe_port, stored))),

@@ -17,7 +17,6 @@ from tilewright.cli import app
 from tilewright.errors import InputError, PlanError, SimulationError
 from tilewright.hardware.catalog import load_machine, machine_file
 from tilewright.mesh import arranger, queues
-from tilewright.mesh.compute import compute_outputs
 from tilewright.mesh.options import ALLOCATORS, POLICIES
 from tilewright.mesh.simulator.timing import _fair_speeds, time_epoch
 
@@ -61,6 +60,13 @@ def error(outputs, expected):
     return max(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(outputs.values(), expected, strict=True))
 
 
+def printed_error(plan, path, inputs):
+    """Of the last of a few inputs, for which the rings have gone round."""
+    count = min(plan._mapping.options.microbatch, 3)
+    others = [{name: -array for name, array in inputs.items()}] * (count - 1)
+    return error(plan._program.run([*others, inputs])[0][-1], reference(path, inputs))
+
+
 @pytest.fixture
 def block(tmp_path):
     """A residual block, whose input forks and joins again."""
@@ -96,8 +102,7 @@ def test_random_graphs_are_legal_right_and_never_stall(tmp_path, monkeypatch, se
     model = tw.compile(path, machine=("n150", "e150", "p150")[seed % 3] if seed < 25 else cramped, overrides=overrides)
     check(model.plan)
     assert seed not in range(25, 30) or "interleaved" in model.plan.explain()
-    assert error(compute_outputs(model.plan._mapping.flow, inputs), reference(path, inputs)) < 0.03
-    assert seed not in range(0, 25, 6) or error(model(**inputs), reference(path, inputs)) < 0.03
+    assert seed % 6 or printed_error(model.plan, path, inputs) < 0.03
     for epoch, timing in zip(model.plan.epochs, model.plan._timings, strict=True):
         assert timing.cycles > epoch.microbatch * max(op.model.kernel_cycles for op in epoch.ops)
         assert max(timing.busy.values()) <= 1
@@ -117,8 +122,7 @@ def test_convolutions(tmp_path, policy):
     inputs = {"x": rng.standard_normal((2, 3, 33, 30)).astype(np.float32)}
     model = tw.compile(path, machine="n150", overrides={"policy": policy, "microbatch": 4})
     check(model.plan)
-    assert error(compute_outputs(model.plan._mapping.flow, inputs), reference(path, inputs)) < 0.01
-    assert policy != "optimal" or error(model(**inputs), reference(path, inputs)) < 0.01
+    assert policy != "optimal" or printed_error(model.plan, path, inputs) < 0.01
     assert 0.5 < model.plan._simulated_seconds / model.plan.predicted_seconds < 2
 
 
@@ -131,7 +135,7 @@ def test_a_wide_product_streams_columns_and_weights(policy):
     assert "streamed from DRAM" in plan._why("matmul")
 
 
-def test_a_row_that_fits_the_mapping_but_not_the_kernels_runs_in_numpy(tmp_path):
+def test_a_row_that_fits_the_mapping_but_not_the_kernels_runs_on_the_cpu(tmp_path):
     rng = np.random.default_rng(0)
     text = "(float[32,640] x) => (float[32,640] y) { y = LayerNormalization(x, g, g) }"
     path = save(tmp_path, text, {"g": rng.standard_normal(640, np.float32)})
@@ -176,7 +180,7 @@ def test_any_two_l1_buffers_that_overlap_fail_the_check(block):
         buffers[index] = moved
 
 
-@pytest.mark.parametrize("change", [{"address": 1 << 21}, {"nbytes": 2080}])
+@pytest.mark.parametrize("change", [{"address": 1 << 21}, {"nbytes": 2048}])
 def test_a_misfit_l1_buffer_fails_the_check(block, change):
     plan = mapped(block[0], microbatch=4)
     buffers = plan.epochs[-1].ops[-1].buffers

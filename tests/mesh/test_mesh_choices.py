@@ -65,7 +65,7 @@ def test_optimal_charges_for_reprogramming(chain, tmp_path):
 def test_window_rejects_an_idle_epoch(chain, monkeypatch):
     def busy(threshold):
         monkeypatch.setattr(window, "_LEAST_UTILISATION", threshold)
-        epoch = mapped(chain, policy="window").epochs[0]
+        epoch = mapped(chain, policy="window", **{"m5.grid": "1x1"}).epochs[0]
         return sum(len(op.cores) * op.model.kernel_cycles for op in epoch.ops) / 64 / epoch.slowest.cycles
 
     first = busy(0)

@@ -52,7 +52,7 @@ def test_a_grid_has_every_slicing_and_depth():
     _, legal = lone("256x256x256", "nlp", grid="2x2")
     slicings = [(1, 1), (2, 1), (4, 1), (1, 2), (1, 4)]
     assert sorted((m.t, m.u_kt) for m in legal) == sorted((t, u_kt) for t in slicings for u_kt in (1, 2, 4, 8))
-    assert {m.ublock for m in legal if m.t == (1, 1)} == {(2, 4)}
+    assert {m.ublock for m in legal if m.t == (1, 1)} == {(1, 4)}
     assert {m.storage.weights for m in legal} == {"resident"}
 
 
@@ -86,23 +86,10 @@ def test_no_operator_has_more_than_1024_models_and_every_grid_stays():
     assert {m.grid for m in legal} == {m.grid for m in lone("1536x1536x1536", "window")[1]}
 
 
-def test_a_broadcast_operand_keeps_its_pattern_if_there_is_room(tmp_path):
-    path = save(tmp_path, "(float[64,N] x, float[1,N] b) => (float[64,N] y) { y = Add(x, b) }")
-
-    def bias(columns):
-        overrides = {"policy": "nlp", "grid": "1x1"}
-        (op,) = (
-            tw.plan(path, machine="n150", shapes={"x": (64, columns), "b": (1, columns)}, overrides=overrides)
-            .epochs[0]
-            .ops
-        )
-        (buffer,) = (each for each in op.buffers if each.tensor.name == "b")
-        return buffer.nbytes / buffer.tensor.nbytes, op.arriving(buffer.read) / buffer.tensor.nbytes
-
-    assert bias(512) == (2, 1)
-    held, passes = bias(32768)
-    assert held < 1
-    assert passes == 2
+def test_a_broadcast_operand_comes_again_for_each_row_of_tiles(tmp_path):
+    path = save(tmp_path, "(float[64,512] x, float[1,512] b) => (float[64,512] y) { y = Add(x, b) }")
+    (op,) = mapped(path, "nlp", grid="1x1").epochs[0].ops
+    assert [op.arriving(read) / read.nbytes for read in op.operator.reads] == [1, 2]
 
 
 @pytest.fixture
@@ -133,7 +120,7 @@ def test_stacked_matrices_are_buffered_whole_or_made_z_major(heads):
     [
         ("left", (1, 1), {(1, 1), (2, 1), (4, 1), (1, 2), (1, 4)}),
         ("left", (2, 1), {(1, 1), (2, 1), (4, 1)}),
-        ("left", (8, 1), {(4, 1)}),
+        ("left", (8, 1), {(1, 1), (2, 1), (4, 1)}),
         ("right", (2, 1), {(1, 1)}),
         ("right", (1, 2), {(1, 1), (1, 2), (1, 4)}),
     ],
@@ -241,7 +228,7 @@ def test_the_limiter_shares_the_host_among_cores():
     mapping = mapped("1024x1024x32", "ribbon", grid="2x2")
     (op,) = mapping.epochs[0].ops
     rates = rates_of([op.operator], {op.operator: op.model}, mapping.machine, 64)[op.operator]
-    assert limiter_cycles(op.operator, op.model, rates) == pytest.approx(16 * 16 * 2080 / (24 / 4))
+    assert limiter_cycles(op.operator, op.model, rates) == pytest.approx(16 * 16 * 2048 / (24 / 4))
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.api.simulated_plan import SimulatedPlan
+from tilewright.api.simulated_plan import SimulatedPlan, UnsimulatedCallError
 from tilewright.backends.tensix.language.stores import InexactIntegerError
 from tilewright.dtypes import FLOATS
 from tilewright.errors import InputError, PlanError
@@ -17,7 +17,6 @@ from tilewright.graph.nodes import ContractionNode, Graph
 from tilewright.graph.passes import optimise
 from tilewright.graph.views import Constant, View
 from tilewright.hardware.tensix import Tensix
-from tilewright.mesh.compute import compute_outputs
 from tilewright.mesh.epoch import Epoch
 from tilewright.mesh.mapping import map_graph
 from tilewright.mesh.program import MeshProgram
@@ -38,7 +37,7 @@ class MeshPlan(SimulatedPlan):
     def __init__(self, graph: Graph, machine: Tensix, overrides: Mapping[str, Any]) -> None:
         self._graph = optimise(graph)
         self._mapping = map_graph(self._graph, machine, overrides)
-        self._why_numpy: str | None = None  # of the last call
+        self._why_cpu: str | None = None  # of the last call
 
     @property
     def epochs(self) -> Sequence[Epoch]:
@@ -51,7 +50,7 @@ class MeshPlan(SimulatedPlan):
 
     def explain(self) -> str:
         """Every epoch with its operators, and every queue."""
-        return text.explain_mapping(self._mapping, self._why_numpy)
+        return text.explain_mapping(self._mapping, self._why_cpu)
 
     @cached_property
     def _timings(self) -> list[EpochTiming]:
@@ -69,13 +68,13 @@ class MeshPlan(SimulatedPlan):
         check_inputs(self._graph, inputs)
         if not self._mapping.has_full_precision:  # only the kernels round as the cheaper formats and fidelities do
             return self._run_kernels(inputs)
-        self._why_numpy = self._obstacle
-        if not self._why_numpy:
+        self._why_cpu = self._obstacle
+        if not self._why_cpu:
             try:
                 return self._run_kernels(inputs)
             except (InexactIntegerError, PlanError) as refusal:
-                self._why_numpy = str(refusal)
-        return compute_outputs(self._mapping.flow, inputs)
+                self._why_cpu = str(refusal)
+        raise UnsimulatedCallError(self._why_cpu)
 
     def _run_kernels(self, inputs: Mapping[str, NDArray[Any]]) -> Mapping[str, NDArray[Any]]:
         (outputs,), _ = self._program.run([inputs])

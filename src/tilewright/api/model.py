@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,6 +15,7 @@ from tilewright.frontends.serving.ports import Declared, Port, open_sizes
 from tilewright.frontends.serving.server import Server, Visit, describe, inspect
 from tilewright.frontends.serving.stages import Known, Stages, Value, split
 from tilewright.hardware.ascend import Ascend
+from tilewright.hardware.host import host_cpu
 from tilewright.hardware.machine import Cpu, Gpu
 from tilewright.hardware.tensix import Tensix
 from tilewright.runtime.machines import check_runs_on
@@ -201,14 +203,23 @@ class _Described(Model):
         return self._latest
 
     def _run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        from tilewright.api.simulated_plan import UnsimulatedCallError
+
         inspected = {name: inspect(name, array) for name, array in inputs.items()}
         values, library, where = describe(self._source, {name: each[2] for name, each in inspected.items()})
         check_runs_on(self._machine, where)
         while isinstance(plan := self._plan_for(values), str):
             values[plan] = Known(np.array(library.to_host(inspected[plan][0])))
         self._latest = plan
-        outputs: dict[str, Any] = plan._run(library, {name: each[1] for name, each in inspected.items()})
+        try:
+            outputs: dict[str, Any] = plan._run(library, {name: each[1] for name, each in inspected.items()})
+        except UnsimulatedCallError:
+            return self._on_cpu._run(inputs)
         return outputs
+
+    @cached_property
+    def _on_cpu(self) -> _Served:
+        return _Served(Stages(self._source, host_cpu(), None, {}))
 
 
 def model_of(stages: Stages, shapes: Mapping[str, Any], origin: Any = None, is_built: bool = False) -> Model:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tilewright.api.model_plan import GraphPlan
 from tilewright.backends.ascend.model.program import AscendProgram
+from tilewright.errors import InputError
 from tilewright.graph.nodes import Graph
 from tilewright.graph.passes import optimise
 from tilewright.hardware.ascend import Ascend
@@ -15,6 +16,10 @@ from tilewright.ops.tensor import Tensor
 from tilewright.report import ascend
 from tilewright.report.page import page
 from tilewright.runtime.arrays import HOST, Library, array_at
+
+
+class UnsimulatedCallError(InputError):
+    """A call that a plan's kernels cannot take, or only too slowly, and that the CPU may take instead."""
 
 
 class SimulatedPlan(GraphPlan):

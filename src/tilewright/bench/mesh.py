@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from tilewright.api.mesh_plan import MeshPlan
+from tilewright.api.simulated_plan import UnsimulatedCallError
 from tilewright.dtypes import EPSILON, DType
 from tilewright.errors import SimulationError
 from tilewright.graph.constants import value_of
@@ -61,7 +62,11 @@ def rehearse_model(model: "Model", inputs: Mapping[str, Any]) -> MeshOutcome:
 def rehearse_product(plan: MeshPlan) -> MeshOutcome:
     node = cast(ContractionNode, plan._graph.nodes[0])
     a = np.random.default_rng(0).standard_normal(node.a.shape).astype(node.a.dtype.numpy)
+    try:
+        out = plan._simulate({"a": a})["out"]
+    except UnsimulatedCallError as reason:
+        return _outcome(plan, f"not checked, as {reason}", None)
     b, *sides = (value_of(view).astype(np.float64) for view in (node.b.swap(), *node.operands))
     expected = evaluate(node.expr, a.astype(np.float64) @ b, sides)
-    difference = plan._simulate({"a": a})["out"].astype(np.float64) - expected
+    difference = out.astype(np.float64) - expected
     return _outcome(plan, "float64", float(np.linalg.norm(difference) / (np.linalg.norm(expected) or 1)))

@@ -27,7 +27,7 @@ def why(plan: Plan, name: str, as_json: bool) -> None:
         print(plan._why(name))
 
 
-def _show(plan: Plan, outcome: "MeshOutcome", as_json: bool) -> None:
+def _show(plan: "MeshPlan", outcome: "MeshOutcome", as_json: bool) -> None:
     if as_json:
         o.print_json(outcome)
         return
@@ -36,6 +36,8 @@ def _show(plan: Plan, outcome: "MeshOutcome", as_json: bool) -> None:
         print(outcome.reference)
     else:
         print(f"{'check':<12}passed, with a relative error of {outcome.error:.1e} against {outcome.reference}")
+        if plan._why_cpu:
+            print(f"{'values':<12}from the CPU, not the printed kernels: {plan._why_cpu}")
     print(f"{'predicted':<12}{duration(outcome.predicted_seconds)}")
     print(
         f"{'simulated':<12}{duration(outcome.simulated_seconds)}, {outcome.simulated_inputs_per_second:,.0f} inputs/s"

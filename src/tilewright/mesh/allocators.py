@@ -2,15 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.errors import PlanError
 from tilewright.hardware.tensix import MeshRuntime, Tensix
-from tilewright.mesh.operators import TILE_HEADER
 from tilewright.mesh.options import Options
-from tilewright.mesh.queues import QUEUE_HEADER, Place, Queue
+from tilewright.mesh.queues import Place, Queue
+from tilewright.ops.tensor import round_up
 
 _HOP_PRICE = 0.05  # of a byte's hop, against a byte in a busy bank
 
@@ -29,8 +30,7 @@ def _remedy(queue: Queue) -> str:
 
 def _place_on_host(queues: Iterable[Queue], runtime: MeshRuntime) -> None:
     """One after another, in the first hugepage with room."""
-    start = -(QUEUE_HEADER + TILE_HEADER) % runtime.queue_alignment  # so that the values are aligned
-    ends, size = [start] * runtime.hugepages, runtime.hugepage_bytes
+    ends, size = [0] * runtime.hugepages, runtime.hugepage_bytes
     for queue in queues:
         for _ in range(queue.form.buffers):
             page = next((page for page, end in enumerate(ends) if end + queue.buffer_bytes <= size), None)
@@ -89,16 +89,17 @@ class _Dram:
         return sorted(banks, key=lambda bank: price[bank])
 
     def _best_fit(self, banks: Iterable[int], queue: Queue) -> int | None:
-        """The top of the smallest hole that stays free, in all of the banks, while the queue lives."""
+        """The start of the smallest hole that stays free, in all of the banks, while the queue lives."""
         dram, alignment, live = self._machine.dram, self._machine.mesh.queue_alignment, queue.live
         extents = (extent for bank in banks for extent in self._taken[bank])
         others = sorted(
             [(start, end) for start, end, first, last in extents if first < live.stop and live.start < last]
         )
         holes, free, nbytes = [], dram.first_address, queue.buffer_bytes
+        top = min(dram.bank_bytes, self._machine.mesh.host_window[0])  # what is in use stays low, and so in one piece
         for start, end in [*others, (dram.bank_bytes, 0)]:
-            if start > free and (address := (start - nbytes) // alignment * alignment) >= free:
-                holes.append((start - free, address))
+            if (address := round_up(free, alignment)) + nbytes <= start:
+                holes.append((start - free if start < top else inf, address))
             free = max(free, end)
         return min(holes)[1] if holes else None
 

@@ -15,7 +15,7 @@ import numpy as np
 from tilewright.mesh.buffering import Choice
 from tilewright.mesh.epoch import Epoch, build_epoch
 from tilewright.mesh.legaliser import Models
-from tilewright.mesh.links import Routed, Router, lay, lift
+from tilewright.mesh.links import Router, Transfer, lay
 from tilewright.mesh.op_model import OpModel
 from tilewright.mesh.operators import Operator, Role
 from tilewright.mesh.options import Options
@@ -41,7 +41,7 @@ class _Arrangement(NamedTuple):
 
     seats: Seats
     epoch: Epoch
-    routed: Mapping[_Stream, Sequence[Routed]]
+    routed: Mapping[_Stream, Sequence[Transfer]]
     busy: list[float]
     price: float
 
@@ -93,7 +93,7 @@ class Arranger:
         return best
 
     def _priced(
-        self, seats: Seats, epoch: Epoch, routed: Mapping[_Stream, Sequence[Routed]], busy: list[float]
+        self, seats: Seats, epoch: Epoch, routed: Mapping[_Stream, Sequence[Transfer]], busy: list[float]
     ) -> _Arrangement:
         """Streams that have not changed keep their routes."""
         streams = [
@@ -103,10 +103,10 @@ class Arranger:
         ]
         kept, busy = {stream: routed[stream] for stream in streams if stream in routed}, busy.copy()
         for stream in (stream for stream in routed if stream not in kept):
-            lift(routed[stream], busy)
-        for stream in sorted((stream for stream in streams if stream not in kept), key=lambda stream: -stream.nbytes):
-            transfers = self._router.between(stream.holder, stream.taker, stream.role, stream.nbytes)
-            kept[stream] = [lay(transfer, busy) for transfer in transfers]
+            lay(routed[stream], busy, -1)
+        for stream in (stream for stream in streams if stream not in kept):
+            kept[stream] = list(self._router.between(stream.holder, stream.taker, stream.role, stream.nbytes))
+            lay(kept[stream], busy)
         loads = np.array([epoch.pace, *busy])
         crowding = float(np.linalg.norm(loads, _SOFTNESS) - epoch.pace + _HOP_PRICE * loads[1:].mean())
         return _Arrangement(seats, epoch, kept, busy, epoch.cycles + epoch.microbatch * crowding)

@@ -8,11 +8,13 @@ from collections.abc import Mapping, Sequence
 from math import ceil, lcm
 from typing import NamedTuple
 
+from tilewright.backends.tensix.formats import TILE
 from tilewright.hardware.tensix import Tensix
 from tilewright.mesh.l1 import usable_l1
 from tilewright.mesh.op_model import OpModel
 from tilewright.mesh.operators import Operator, Read, inner_reads
 from tilewright.mesh.placer import Seats
+from tilewright.ops.tensor import ceil_div
 
 _EPSILON = 1e-9
 
@@ -33,7 +35,7 @@ class Choice(NamedTuple):
 class Edge(NamedTuple):
     """A read of what the same epoch makes. It must hold `capacity` inputs, more if it `is_shortcut` past a longer path.
 
-    They wait in the producer's output buffer, and then in `l1_bytes` on each core of the consumer. If that leaves
+    They wait in the producer's ring: its output buffer, and `l1_bytes` on each core of the consumer. If that leaves
     a `deficit` of bytes, or the edge is cut, it goes through a queue, and `spill` says why.
     """
 
@@ -47,11 +49,27 @@ class Edge(NamedTuple):
     spill: str
 
 
-def _halo(read: Read, maker: OpModel, taker: OpModel) -> float:
-    """Slices that are z-major at either end change the order of making or of taking."""
-    if taker.streaming.is_z_major:
+def slot_bytes(source: Operator, maker: OpModel, cores: int) -> int:
+    """What one of a producer's slices takes on each of so many cores."""
+    return ceil_div(maker.mblock_tiles * maker.cores, cores) * source.out.tile_bytes
+
+
+def _banding(op: Operator, model: OpModel) -> tuple[int, int, int]:
+    """Its matrices, their rows, and the rows that its slices cover with their padding."""
+    matrices, rows, _ = op.out.shape
+    padded = model.t[0] * model.split[0] * model.block_tiles[0] * TILE if model.t[0] > 1 else rows
+    return 1 if model.streaming.is_z_major else matrices, rows, padded
+
+
+def _halo(read: Read, source: Operator, maker: OpModel, op: Operator, taker: OpModel) -> float:
+    """Slices that are z-major at either end change the order of making or of taking, and padding shifts their ends."""
+    if taker.streaming.is_z_major or (maker.streaming.is_z_major and op.kind == "nop"):
         return 1
-    return min(1, read.z_halo + 1 / maker.t[0]) if maker.streaming.is_z_major else read.halo
+    halo = read.z_halo + 1 / maker.t[0] if maker.streaming.is_z_major else read.halo
+    ends = _banding(source, maker), _banding(op, taker)
+    if ends[0] != ends[1]:
+        halo += max((1 - rows / padded) / matrices for matrices, rows, padded in ends)
+    return min(halo, 1)
 
 
 class _Pace(NamedTuple):
@@ -80,18 +98,28 @@ def _pace(source: Operator, read: Read, halo: float, made: int, taken: int) -> _
     return _Pace(source, read, halo, trail, min(2, roomy - in_step), roomy)
 
 
-def _latency(models: Mapping[Operator, OpModel], paces: Mapping[Operator, Sequence[_Pace]]) -> float:
-    """The cycles of the first input, for which no operator can be faster than those that feed it."""
+def _latency(models: Mapping[Operator, OpModel], paces: Mapping[Operator, Sequence[_Pace]], loading: float) -> float:
+    """The cycles of the first input, for which no operator can be faster than those that feed it.
+
+    Each first loads its constants, and the largest take the `loading` of them all. Times are as consumers see them.
+    """
     starts, ends = dict[Operator, float](), dict[Operator, float]()
+    most = max(model.preload for model in models.values())
     for op, own in paces.items():
-        cycles = models[op].cycles
-        starts[op] = max([0, *(starts[p.source] + p.trail * (ends[p.source] - starts[p.source]) for p in own)])
-        ends[op] = max([starts[op] + cycles, *(ends[pace.source] + pace.trail * cycles for pace in own)])
+        model = models[op]
+        fed = (starts[p.source] + p.trail * (ends[p.source] - starts[p.source]) for p in own)
+        starts[op] = model.delay + max([model.preload * max(loading / (most or 1), 1), *fed])
+        ends[op] = max(
+            [starts[op] + model.cycles, *(ends[p.source] + p.trail * model.cycles + model.delay for p in own)]
+        )
     return max(ends.values())
 
 
 class Buffering:
-    """Gives each operator its `edges` and the mblocks of its output buffer. The pipeline takes `fill` cycles."""
+    """Gives each operator its `edges` and the mblocks of its output buffer.
+
+    The pipeline takes `fill` cycles, in which it also loads its constants.
+    """
 
     def __init__(self, choice: Choice, machine: Tensix) -> None:
         self._models = models = {op: seat.model for op, seat in choice.seats.items()}
@@ -100,6 +128,7 @@ class Buffering:
         self._slices = {op: model.row_slices(op) for op, model in models.items()}
         self._upstream: dict[Operator, float] = {}  # the inputs that can wait before a nop
         self.output_mblocks = {op: 2 * model.streaming.stacks for op, model in models.items()}
+        self._lent = dict.fromkeys(models, 0)  # the mblocks that its consumers have room for
         self.edges: dict[Operator, list[Edge]] = {}
         lags, paces = dict[Operator, float](), dict[Operator, list[_Pace]]()
         for op, inner in inner_reads(models).items():
@@ -107,13 +136,15 @@ class Buffering:
             paces[op] = own = [self._paced(source, op, read) for source, read in latest_first]
             lags[op] = max((lags[pace.source] + pace.trail for pace in own), default=0)
             self.edges[op] = [self._edge(op, pace, lags[op] - lags[pace.source] - pace.trail) for pace in own]
-        self.fill = _latency(models, paces) - max(model.cycles for model in models.values())
+        held = sum(read.nbytes for op, model in models.items() for read in op.reads if model.storage.preloads(read))
+        loading = held / (machine.bank_bytes_per_cycle * len(machine.dram.banks))
+        self.fill = _latency(models, paces, loading) - max(model.cycles for model in models.values())
 
     def _paced(self, source: Operator, op: Operator, read: Read) -> _Pace:
-        halo = _halo(read, self._models[read.tensor.producer or source], self._models[op])
+        halo = _halo(read, source, self._models[source], op, self._models[op])
         return _pace(source, read, halo, self._slices[source], self._slices[op])
 
-    def _grown_output(self, source: Operator, op: Operator, wanted_mblocks: float) -> int:
+    def _grown_output(self, source: Operator, op: Operator, wanted_mblocks: int) -> int:
         """The mblocks that are wanted, as far as L1 and a limit of two inputs allow.
 
         A nop has no such limit, and what feeds a nop takes all that it can.
@@ -123,7 +154,7 @@ class Buffering:
         if source.kind != "nop":
             mblocks = min(mblocks, 2 * self._slices[source] * maker.t[1])
         if op.kind != "nop":
-            mblocks = min(mblocks, max(had, ceil(wanted_mblocks - _EPSILON)))
+            mblocks = min(mblocks, max(had, wanted_mblocks))
         return mblocks
 
     def _edge(self, op: Operator, pace: _Pace, lead: float) -> Edge:
@@ -134,11 +165,16 @@ class Buffering:
         """
         source, read, is_shortcut = pace.source, pace.read, lead > _EPSILON
         maker, cores, upstream = self._models[source], self._models[op].cores, self._upstream.get(source, 0)
-        wanted, per_input = pace.roomy + max(0, lead - upstream), self._slices[source] * maker.t[1]
-        mblocks = self._grown_output(source, op, wanted * per_input)
+        wanted, bands = pace.roomy + max(0, lead - upstream), self._slices[source]
+
+        def missing(capacity: float) -> int:
+            """In mblocks, for whole bands of rows."""
+            return ceil(capacity * bands - _EPSILON) * maker.t[1] - self._lent[source]
+
+        mblocks = self._grown_output(source, op, missing(wanted))
         for capacity in (wanted,) if is_shortcut else (wanted, pace.least):
-            beyond = capacity - mblocks / per_input
-            nbytes = read.tensor.in_whole_tiles(ceil(max(0, beyond - _EPSILON) * read.nbytes / cores))
+            beyond = missing(capacity) - mblocks
+            nbytes = max(0, beyond) * slot_bytes(source, maker, cores)
             if not (deficit := max(0, nbytes - self._room[op]) * cores):
                 break
         spill = self._cuts.get(op) or ("L1 is too small at both ends" if deficit else "")
@@ -146,6 +182,7 @@ class Buffering:
             self._room[source] -= (mblocks - self.output_mblocks[source]) * maker.mblock_tiles * source.out.tile_bytes
             self._room[op] -= nbytes
             self.output_mblocks[source] = mblocks
+            self._lent[source] += max(0, beyond)
         if op.kind == "nop":
-            self._upstream[op] = upstream + max(0, -beyond)
+            self._upstream[op] = upstream + max(0, -beyond) // maker.t[1] / bands
         return Edge(source, read, pace.halo, capacity, is_shortcut, nbytes, deficit, spill)

@@ -6,9 +6,10 @@ from functools import cached_property
 from math import ceil
 from typing import NamedTuple
 
+from tilewright.backends.tensix.language.pages import Blocks, Cores, Segment, SliceRing
 from tilewright.hardware.tensix import Coordinate, Tensix
-from tilewright.mesh.buffering import Buffering, Choice, Edge
-from tilewright.mesh.l1 import L1Buffer, Need, lay_out
+from tilewright.mesh.buffering import Buffering, Choice, Edge, slot_bytes
+from tilewright.mesh.l1 import L1Buffer, Need, heap_start, lay_out
 from tilewright.mesh.op_model import OpModel
 from tilewright.mesh.operators import MeshTensor, Operator, Read, Role
 from tilewright.mesh.placer import Seat
@@ -53,6 +54,19 @@ class PlacedOp:
     @property
     def model(self) -> OpModel:
         return self.seat.model
+
+    @property
+    def rectangle(self) -> Cores:
+        (top, left), is_transposed, _ = self.seat.spot
+        down, across = self.model.grid[::-1] if is_transposed else self.model.grid
+        return Cores(left, top, across, down, is_transposed)
+
+    @property
+    def blocks(self) -> Blocks:
+        model = self.model
+        return Blocks(
+            self.operator.out.tiles[0], model.split, model.t, model.mblock, model.ublock, model.streaming.is_z_major
+        )
 
     @property
     def mblock_bytes(self) -> int:
@@ -132,6 +146,26 @@ class Epoch:
     def slowest(self) -> PlacedOp:
         return max(self.ops, key=lambda op: op.cycles)
 
+    @cached_property
+    def placed(self) -> dict[Operator, PlacedOp]:
+        return {op.operator: op for op in self.ops}
+
+    def ring(self, source: PlacedOp) -> SliceRing:
+        """Where an operator's slices wait: in its output buffer, and in the fork-join buffers of its consumers."""
+        rooms = [(source, buffer) for buffer in source.buffers if buffer.purpose == "output"]
+        for op in self.ops:
+            reads = [edge.read for edge in op.direct_edges if edge.producer is source.operator]
+            rooms += [(op, buffer) for buffer in op.buffers if buffer.purpose == "fork-join" and buffer.read in reads]
+        segments = (
+            Segment(
+                op.rectangle,
+                buffer.address - heap_start(op.machine),
+                buffer.nbytes // slot_bytes(source.operator, source.model, op.model.cores),
+            )
+            for op, buffer in rooms
+        )
+        return SliceRing(source.blocks, tuple(segments))
+
     def __repr__(self) -> str:
         return f"<Epoch of {self.cycles:,.0f} cycles, from {self.ops[0].name}>"
 
@@ -145,16 +179,10 @@ def _stores(ops: Sequence[PlacedOp]) -> list[MeshTensor]:
 
 def _queue_limits(ops: Sequence[PlacedOp], stores: Sequence[MeshTensor], machine: Tensix) -> dict[str, float]:
     """For one input. A core's share of a queue comes no faster than one bank gives it."""
-    in_dram = on_host = of_one_core = 0.0
-    for op in ops:
-        for access in op.accesses(stores):
-            if access.is_preload:
-                continue
-            if access.tensor.is_on_host(machine):
-                on_host += access.nbytes
-            else:
-                in_dram += access.nbytes
-            of_one_core = max(of_one_core, access.nbytes / op.model.cores)
+    accesses = [(op, access) for op in ops for access in op.accesses(stores) if not access.is_preload]
+    in_dram = sum(access.nbytes for _, access in accesses)
+    of_one_core = max((access.nbytes / op.model.cores for op, access in accesses), default=0)
+    on_host = sum(tensor.nbytes for tensor in {each.tensor: 0 for _, each in accesses} if tensor.is_on_host(machine))
     return {
         "DRAM": max(in_dram / len(machine.dram.banks), of_one_core) / machine.bank_bytes_per_cycle,
         "host": on_host / machine.mesh.host_bytes_per_cycle,
@@ -166,10 +194,5 @@ def build_epoch(choice: Choice, machine: Tensix, microbatch: int) -> Epoch:
     ops = [PlacedOp(op, seat, buffering.edges[op], buffering.output_mblocks[op], machine) for op, seat in seats.items()]
     stores = _stores(ops)
     limits = {"operator": max(op.model.cycles for op in ops), **_queue_limits(ops, stores, machine)}
-    preloaded = sum(read.nbytes for op in ops for read in op.operator.reads if op.model.storage.preloads(read))
-    overheads = {
-        "reprogramming": machine.mesh.reprogram_cycles,
-        "weights": preloaded / (machine.bank_bytes_per_cycle * len(machine.dram.banks)),
-        "fill": buffering.fill,
-    }
+    overheads = {"reprogramming": machine.mesh.reprogram_cycles, "fill": buffering.fill}
     return Epoch(ops, stores, limits, overheads, microbatch, choice.reason)

@@ -1,116 +1,75 @@
 """What each kind of operator computes, as a tile program over views of the graph's buffers."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from tilewright.dtypes import FLOATS, DType
+from tilewright.backends.tensix.formats import TILE
+from tilewright.dtypes import DType
 from tilewright.graph.nodes import ContractionNode, Map
 from tilewright.graph.views import View
-from tilewright.ops.conv import CHANNELS_LAST
+from tilewright.mesh.sweeps import SweepWriter, Walk
 from tilewright.ops.tensor import Tensor, merge_axes
 from tilewright.scalar.expr import ACC, apply, substitute, tensor
-from tilewright.tile.contractions import matmul_program, windows_program
+from tilewright.tile.contractions import copy_program, matmul_program, windows_program
 from tilewright.tile.program import TileProgram
-from tilewright.tile.sweeps import as_tile_program
+
+_LONGEST_WHOLE_ROW = 1024  # a longer one is read in pieces, once for each reduction
 
 
-class Mapped(NamedTuple):
-    node: Map
+class Job(NamedTuple):
+    """The first of the `programs` that fits in L1 is run. Each of their tensors has the strides of a view, or with
+    none, is a dense stack of matrices, as the result is. A block's width in tiles must divide `grain`."""
 
-    @property
-    def views(self) -> Sequence[View]:
-        return *self.node.operands, self.node.out
-
-    @property
-    def width(self) -> int | None:
-        return None
-
-    def program(self, tensors: Sequence[Tensor], width: int) -> TileProgram:
-        """A run of several of the output's rows, each `width` long, is cut back into those."""
-        sweep = self.node.problem
-        last, rank = sweep.shape[-1], len(sweep.shape)
-        if not sweep.row_rank and sweep.out.strides[-1] == 1 and last > width and last % width == 0:
-
-            def cut(own: Tensor) -> Tensor:
-                stride = own.strides[rank - 1]
-                return own.with_axes(
-                    [*own.axes[: rank - 1], (last // width, stride * width), (width, stride), *own.axes[rank:]]
-                )
-
-            sweep = replace(sweep, out=cut(sweep.out), inputs=tuple(map(cut, sweep.inputs)))
-        return as_tile_program(sweep, "reduce" if sweep.row_rank else "map")
+    programs: tuple[TileProgram, ...]
+    views: tuple[View | None, ...]
+    grain: int = 0
 
 
-def _by_group(view: View, groups: int) -> View:
-    """(N, H, W, C) as (group, N, H, W, channel)."""
-    *pixels, (channels, step) = view.axes
-    return view.with_axes([(groups, channels // groups * step), *pixels, (channels // groups, step)])
+def map_job(node: Map, walk: Walk) -> Job:
+    whole = SweepWriter(node, walk, False)
+    writers = [whole, SweepWriter(node, walk, True)] if walk.has_whole_rows else [whole]
+    kept = writers[-1:] if whole.shape[1] > _LONGEST_WHOLE_ROW else writers
+    return Job(tuple(writer.program() for writer in kept), (*node.operands, None), whole.grain)
 
 
-class Windows(NamedTuple):
-    """im2col. For each group, `out` has a row for each output pixel, with the channels of one tap after another."""
-
-    node: ContractionNode
-    out: View
-
-    @property
-    def views(self) -> Sequence[View]:
-        (_, channels, r, s), (groups, pixels, _) = self.node.b.shape, self.out.axes
-        taps = self.out.with_axes([groups, (r, s * channels), (s, channels), pixels, (channels, 1)])
-        return _by_group(self.node.a.permute(CHANNELS_LAST), self.node.groups), taps
-
-    @property
-    def width(self) -> int | None:
-        return self.out.shape[2]
-
-    def program(self, tensors: Sequence[Tensor], width: int) -> TileProgram:
-        images, _, p, q = self.node.out.shape
-        return windows_program(tensors[0], tensors[1], self.node.windows or (), (images, p, q))
+def copy_job(dtype: DType, shape: Sequence[int]) -> Job:
+    return Job((copy_program(Tensor.dense(dtype, shape)),), (None, None))
 
 
-def _with_rows_merged(view: View) -> View:
-    """Of (group, N, H, W, column), or of filters."""
-    rows = merge_axes(view.shape[1:-1], [view.strides[1:-1]]) or [(1, (0,))]
-    return view.with_axes([view.axes[0], *((extent, stride) for extent, (stride,) in rows), view.axes[-1]])
+def by_group(view: View, groups: int) -> View:
+    """(..., channel) as (group, ..., channel)."""
+    *outer, (channels, step) = view.axes
+    return view.with_axes([(groups, channels // groups * step), *outer, (channels // groups, step)])
 
 
-class Product(NamedTuple):
-    """`left` is a matmul's own, or a convolution's windows or images. Its filters are (R, S, channel, filter)."""
-
-    node: ContractionNode
-    left: View
-    right: View
-
-    @property
-    def views(self) -> Sequence[View]:
-        node = self.node
-        if not node.windows:
-            return self.left, self.right, node.out, *node.operands
-        results = (_by_group(each.permute(CHANNELS_LAST), node.groups) for each in (node.out, *node.operands))
-        left, *others = map(
-            _with_rows_merged, (self.left if self.left.rank == 3 else _by_group(self.left, 1), *results)
-        )
-        return left, _with_rows_merged(_by_group(self.right, node.groups)), *others
-
-    @property
-    def width(self) -> int | None:
-        *_, pitch, step = self.views[2].strides
-        return pitch if step == 1 and pitch > 0 else None
-
-    def program(self, tensors: Sequence[Tensor], width: int) -> TileProgram:
-        return matmul_program(tensors, 1 if self.node.windows else 2, DType.bf16, self.node.expr)
+def windows_job(node: ContractionNode, images: View, shape: Sequence[int]) -> Job:
+    """im2col of (group, N, H, W, channel): a row for each output pixel, with the channels of one tap after another."""
+    (count, _, p, q), (_, channels, *taps) = node.out.shape, node.b.shape
+    is_tapwise = channels % TILE == 0 or taps == [1, 1]
+    out = Tensor.dense(images.dtype, shape)
+    program = windows_program(images.tensor, out, node.windows or (), (count, p, q), taps, is_tapwise)
+    return Job((program,), (images, None), channels // TILE if is_tapwise and taps != [1, 1] else 0)
 
 
-Job: TypeAlias = Mapped | Windows | Product
+def _with_rows_merged(view: View, batch_rank: int) -> Tensor:
+    rows = merge_axes(view.shape[batch_rank:-1], [view.strides[batch_rank:-1]]) or [(1, (0,))]
+    return view.with_axes(
+        [*view.axes[:batch_rank], *((extent, stride) for extent, (stride,) in rows), view.axes[-1]]
+    ).tensor
 
 
-def product_job(node: ContractionNode, left: View, right: View) -> Job:
-    """The matrix unit would round integers, so those are summed on the vector unit."""
-    if node.problem.dtype in FLOATS or node.windows:
-        return Product(node, left, right)
-    shape, count = (*node.out.shape, left.shape[3]), len(node.operands)
+def product_job(node: ContractionNode, left: View, right: View, sides: Sequence[View]) -> Job:
+    """Each view has the axes of a batch, then some that count its rows, and then its columns."""
+    (groups, m, n, _), batch_rank = node.problem.extents, 1 if node.windows else 2
+    a, b, *others = (_with_rows_merged(view, batch_rank) for view in (left, right, *sides))
+    out = Tensor.dense(node.out.dtype, (groups, m, n) if node.windows else node.out.shape)
+    return Job((matmul_program([a, b, out, *others], batch_rank, DType.bf16, node.expr),), (left, right, None, *sides))
+
+
+def as_sums(node: ContractionNode) -> Map:
+    """A matmul for the vector unit, since the matrix unit would round integers."""
+    shape, count = (*node.out.shape, node.a.shape[3]), len(node.operands)
     out, *sides = (view.unsqueeze(4).broadcast(shape) for view in (node.out, *node.operands))
-    factors = left.unsqueeze(3).broadcast(shape), right.swap().unsqueeze(2).broadcast(shape)
+    factors = node.a.unsqueeze(3).broadcast(shape), node.b.unsqueeze(2).broadcast(shape)
     sums = apply("row_sum", tensor(count) * tensor(count + 1))
-    return Mapped(Map(node.name, out, substitute(node.expr, {ACC: sums}), (*sides, *factors), (4,)))
+    return Map(node.name, out, substitute(node.expr, {ACC: sums}), (*sides, *factors), (4,))

@@ -14,6 +14,7 @@ from tilewright.mesh.op_model import (
     Streaming,
     WeightStorage,
     divisors,
+    fp32_dest_tiles,
     models_that_fit,
 )
 from tilewright.mesh.operators import Operator, Pair
@@ -54,7 +55,7 @@ def _blockings(
         models = []
         for down, storage in product(divisors(ceil_div(rows, split[0])), kinds):
             streaming = Streaming((down, across))
-            for model in models_that_fit(op, machine, grid, split, streaming, storage, machine.matrix.dest_tiles):
+            for model in models_that_fit(op, machine, grid, split, streaming, storage, fp32_dest_tiles(machine)):
                 models.append(model)
                 if model.u_kt <= _DEEP_ENOUGH:
                     break

@@ -1,17 +1,15 @@
-"""Transfers between rectangles of cores, and the routes that crowd the links least."""
+"""Transfers between rectangles of cores, and the links that they keep busy."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
 from tilewright.backends.tensix.device.noc import topology
+from tilewright.backends.tensix.group.team import READER_NOC, WRITER_NOC
 from tilewright.hardware.tensix import Coordinate, Tensix
 from tilewright.mesh.operators import Pair, Role
 from tilewright.mesh.placer import Seat
 from tilewright.ops.tensor import ceil_div
-
-Ends = tuple[Coordinate, tuple[Coordinate, ...]]  # a source and its targets
-_CROWDING = 4  # the power of a link's load that a route pays
 
 
 class Delivery(NamedTuple):
@@ -23,13 +21,8 @@ class Delivery(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """It keeps each link of one of its `routes` busy for `cycles`."""
+    """It keeps each of its `links` busy for `cycles`."""
 
-    cycles: float
-    routes: Sequence[Sequence[int]]
-
-
-class Routed(NamedTuple):
     cycles: float
     links: Sequence[int]
 
@@ -64,37 +57,24 @@ class Router:
     def idle(self) -> list[float]:
         return [0.0] * len(self.topology.link_names)
 
-    def transfer(self, nbytes: float, *ends: Ends) -> Transfer:
-        """Between any one of the `ends`, on either NoC."""
-        routes = [self.topology.tree(noc, source, targets).links for source, targets in ends for noc in (0, 1)]
-        return Transfer(nbytes / self.machine.noc.bytes_per_cycle, routes)
+    def read(self, cycles: float, source: Coordinate, line: Sequence[Coordinate]) -> Transfer:
+        """The first of a line of cores reads, and multicasts to any others."""
+        links = self.topology.path(READER_NOC, source, line[0]).links
+        return Transfer(
+            cycles, links + self.topology.tree(READER_NOC, line[0], tuple(line[1:])).links if line[1:] else links
+        )
+
+    def write(self, cycles: float, source: Coordinate, target: Coordinate) -> Transfer:
+        return Transfer(cycles, self.topology.path(WRITER_NOC, source, target).links)
 
     def between(self, holder: Seat, taker: Seat, role: Role, nbytes: float) -> Iterator[Transfer]:
         sources, targets = holder.cores(self.machine), taker.cores(self.machine)
         for part, cores, share in pieces(holder.model.split, taker.model.split, role):
-            if others := tuple([core for core in targets[cores] if core != sources[part]]):
-                yield self.transfer(nbytes * share, (sources[part], others))
+            yield self.read(nbytes * share / self.machine.noc.bytes_per_cycle, sources[part], targets[cores])
 
 
-def lay(transfer: Transfer, busy: list[float]) -> Routed:
-    cycles, routes = transfer
-    prices = [sum([(busy[link] + cycles) ** _CROWDING for link in links]) for links in routes]
-    links = routes[prices.index(min(prices))]
-    for link in links:
-        busy[link] += cycles
-    return Routed(cycles, links)
-
-
-def lift(routed: Iterable[Routed], busy: list[float]) -> None:
-    for cycles, links in routed:
+def lay(transfers: Iterable[Transfer], busy: list[float], sign: int = 1) -> None:
+    """Adds them to the links' cycles, or with a negative sign takes them off."""
+    for cycles, links in transfers:
         for link in links:
-            busy[link] -= cycles
-
-
-def spread(transfers: Sequence[Transfer], busy: list[float]) -> list[Routed]:
-    """Largest first, each takes the route that crowds the links least, and then all choose once more."""
-    chosen = [Routed(0, ())] * len(transfers)
-    for index in sorted(range(len(transfers)), key=lambda index: -transfers[index].cycles) * 2:
-        lift([chosen[index]], busy)
-        chosen[index] = lay(transfers[index], busy)
-    return chosen
+            busy[link] += sign * cycles

@@ -1,18 +1,21 @@
 """From a graph's nodes to operators. A convolution becomes a copy of its windows and a matmul."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain, count
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain, count, product
 from math import ceil, prod
 
 from tilewright.backends.tensix.formats import TILE, Format
+from tilewright.dtypes import FLOATS
 from tilewright.errors import PlanError
+from tilewright.graph.constants import value_of
 from tilewright.graph.nodes import ContractionNode, Graph, Map
-from tilewright.graph.views import Buffer, View
-from tilewright.mesh.jobs import Mapped, Windows, product_job
-from tilewright.mesh.operators import Dataflow, Kind, MeshTensor, Operator, Read, Role
+from tilewright.graph.views import Buffer, Constant, View
+from tilewright.mesh.jobs import as_sums, by_group, map_job, product_job, windows_job
+from tilewright.mesh.operators import Dataflow, HostWindows, Kind, MeshTensor, Operator, Read, Role
 from tilewright.mesh.scheduler import breadth_first
-from tilewright.mesh.work import work_of
+from tilewright.mesh.sweeps import Walk, can_tile_sums
 from tilewright.ops import tensor as strided
 from tilewright.ops.conv import CHANNELS_LAST, Window
 from tilewright.ops.tensor import ceil_div
@@ -55,16 +58,61 @@ def _halo(made: View, read: View, ordered: int) -> float:
     return round(max(ahead - made_behind, made_ahead - behind), 9)
 
 
-def _is_broadcast(view: View) -> bool:
-    """Repeats along the fastest axes do not count, as they use a tile again at once."""
-    return any(any(view.strides[axis:]) for axis in view.repeats)
+def _packed(view: View, order: Sequence[int] | None = None) -> View:
+    """A constant as a dense buffer of its own, with its distinct elements in that `order` of axes or of memory."""
+    if not view.is_constant or not view.size:
+        return view
+    axes = _by_stride(view, range(view.rank)) if order is None else [axis for axis in order if view.strides[axis]]
+    distinct, known = _along(view, axes), Constant()
+    dense = View.allocate(view.buffer.name, strided.Tensor.dense(view.dtype, distinct.shape), known)
+    known.load = lambda: value_of(distinct).ravel()
+    strides = dict(zip(axes, dense.strides, strict=True))
+    return dense.with_axes([(extent, strides.get(axis, 0)) for axis, extent in enumerate(view.shape)])
+
+
+def _reach(node: ContractionNode, window: Window) -> float:
+    """How far a convolution's windows lie from their own pixel's place, as a share of the images."""
+    (images, _, height, _), positions, taps = node.a.shape, node.out.shape[2], node.b.shape[2]
+    corners = product((0, positions - 1), (0, taps - 1), (0, 1), (0, 1))
+    return (
+        max(abs((int(window.source(p, tap)) + i) / height - (p + j) / positions) for p, tap, i, j in corners) / images
+    )
+
+
+def _host_windows(name: str, node: ContractionNode, windows: Sequence[Window]) -> HostWindows:
+    """As (group, N, P, Q, R, S, channel)."""
+    sizes = (
+        extent + max(each.before, 0) + max(each.after, 0)
+        for extent, each in zip(node.a.shape[2:], windows, strict=True)
+    )
+    padded = View.allocate(name, strided.Tensor.dense(node.a.dtype, (*node.a.shape[:2], *sizes)))
+    sliding = list(zip(windows, padded.strides[2:], node.out.shape[2:], node.b.shape[2:], strict=True))
+    positions = ((count, window.stride * step) for window, step, count, _ in sliding)
+    taps = ((count, window.dilation * step) for window, step, _, count in sliding)
+    start, first = (sum(max(sign * window.before, 0) * step for window, step, *_ in sliding) for sign in (1, -1))
+    taken = by_group(padded.with_axes([padded.axes[0], *positions, *taps, padded.axes[1]], first), node.groups)
+    return HostWindows(name, padded.with_axes(list(zip(node.a.shape, padded.strides, strict=True)), start), taken)
+
+
+def _walk(node: Map) -> Walk:
+    """A result that is summed out of dense rows is one column, so that those can run along its tiles."""
+    out = node.out
+    row = [axis for axis in node.row_axes if out.strides[axis]]
+    sums = [axis for axis in node.row_axes if axis not in row]
+    rows, columns = _by_stride(out, (axis for axis in range(out.rank) if axis not in row)), list(row)
+    largest = max(node.operands, key=lambda view: view.tensor.distinct_bytes, default=out)
+    if not row and not (can_tile_sums(node) and any(largest.strides[axis] == 1 for axis in sums)):
+        while rows and prod(out.shape[axis] for axis in columns) < TILE:
+            columns.insert(0, rows.pop())
+    return Walk(rows, columns, sums, bool(row))
 
 
 class _Lowering:
     """Several operators may write `parts` of one buffer. `z_major` is a matmul's output, walked in that order."""
 
-    def __init__(self, weight_formats: Mapping[str, Format]) -> None:
-        self.weight_formats = weight_formats
+    def __init__(self, graph: Graph, weight_formats: Mapping[str, Format], on_host: Container[str]) -> None:
+        self.inputs = {view: name for name, view in graph.inputs.items()}
+        self.weight_formats, self.on_host = weight_formats, on_host
         self.operators: list[Operator] = []
         self.tensors: dict[str, MeshTensor] = {}
         self.parts: dict[Buffer, list[MeshTensor]] = defaultdict(list)
@@ -80,6 +128,7 @@ class _Lowering:
 
     def reads(
         self,
+        slot: int,
         view: View,
         role: Role,
         ordered: int,
@@ -89,24 +138,23 @@ class _Lowering:
     ) -> list[Read]:
         """One for each part of the buffer. The operator walks the first `ordered` axes of `view` as it goes.
 
-        A weight comes with its `shape`, and perhaps a `format`.
+        A factor that is constant comes with its `shape`, and perhaps a `format`.
         """
         if not view.size:
             return []
         distinct = view.tensor.distinct_bytes // view.dtype.itemsize
         taken = min(distinct, prod(view.shape[:ordered])) if role == "table" else distinct
-        is_broadcast = role == "side" and _is_broadcast(view)
         if view.is_constant:
             tensor = self.tensor(view.buffer.name, *((view, shape) if shape else _as_matrix(view)))
             tensor.format = format
-            return [Read(tensor, role, ceil(tensor.nbytes * taken / distinct), is_broadcast=is_broadcast)]
+            return [Read(tensor, role, ceil(tensor.nbytes * taken / distinct), slot=slot)]
         parts, reads = self.parts[view.buffer], []
         share = min(1, taken / sum(part.view.size for part in parts))
         for part in parts:
             orders = part.view, self.z_major.get(part, part.view)
             strays = (1 if role in ("right", "table") else halo + _halo(made, view, ordered) for made in orders)
             plain, z_major = (each if each < _WIDEST_HALO else 1 for each in strays)
-            reads.append(Read(part, role, ceil(part.nbytes * share), plain, z_major, is_broadcast))
+            reads.append(Read(part, role, ceil(part.nbytes * share), plain, z_major, slot))
         return reads
 
     def add(self, operator: Operator) -> None:
@@ -116,72 +164,74 @@ class _Lowering:
         self.operators.append(operator)
 
     def map(self, node: Map) -> None:
-        row = [axis for axis in node.row_axes if node.out.strides[axis]]
-        kept = _by_stride(node.out, (axis for axis in range(node.out.rank) if axis not in row)) + row
-        view, shape = _as_matrix(node.out)
-        if row:
-            view, columns = _along(node.out, kept), prod(node.out.shape[axis] for axis in row)
-            shape = (1, view.size // columns, columns)
-        out, reads = self.tensor(node.name, view, shape), []
-        for operand in node.operands:
+        node, walk, reads = replace(node, operands=tuple(map(_packed, node.operands))), _walk(node), []
+        kept, (rows, columns) = (
+            [*walk.rows, *walk.columns],
+            (prod(node.out.shape[a] for a in axes) for axes in walk[:2]),
+        )
+        for slot, operand in enumerate(node.operands):
             walked = _along(operand, [*kept, *(axis for axis in range(operand.rank) if axis not in kept)])
-            reads += self.reads(walked, "table" if operand.rank > node.out.rank else "side", len(kept))
-        work = work_of(node.expr, out.tiles[2] if row else 1, node.out.size / view.size)
+            reads += self.reads(slot, walked, "table" if operand.rank > node.out.rank else "side", len(kept))
+        out = self.tensor(node.name, _along(node.out, kept), (1, rows, columns))
         kind: Kind = "reduce" if node.row_axes else "map"
-        self.add(Operator(out.name, kind, out, reads, work, Mapped(node), needs_whole_rows=bool(row)))
+        self.add(Operator(out.name, kind, out, reads, map_job(node, walk), needs_whole_rows=walk.has_whole_rows))
 
     def windows(self, node: ContractionNode, windows: Sequence[Window], shape: Shape) -> View:
-        """The left operand: one row for each output pixel."""
-        images = node.a.permute(CHANNELS_LAST)
+        """The left operand: for each group, one row for each output pixel."""
+        images = by_group(_packed(node.a.permute(CHANNELS_LAST), range(4)), node.groups)
         if node.b.shape[2:] == (1, 1) and node.groups == 1 and all(window == Window() for window in windows):
             return images
         view = View.allocate(node.name, strided.Tensor.dense(node.a.dtype, shape))
-        reach = node.b.shape[2] * windows[0].dilation / (images.shape[0] * images.shape[1])
-        reads = self.reads(images, "side", images.rank, reach if node.groups == 1 else 1)
         out = self.tensor(f"{node.name}.windows", view, shape)
-        self.add(Operator(out.name, "windows", out, reads, {}, Windows(node, view)))
+        if out.name in self.on_host and node.a in self.inputs and images.shape[-1] % TILE:
+            out.from_host = _host_windows(self.inputs[node.a], node, windows)
+            return view
+        reads = self.reads(0, images, "side", images.rank, _reach(node, windows[0]) if node.groups == 1 else 1)
+        self.add(Operator(out.name, "windows", out, reads, windows_job(node, images, shape)))
         return view
 
-    def _matmul(self, node: ContractionNode, out: MeshTensor, left: View, right: View, reads: Sequence[Read]) -> None:
-        job, depth = product_job(node, left, right), ceil_div(node.problem.extents[3], TILE)
-        self.add(Operator(out.name, "matmul", out, reads, work_of(node.expr), job, depth or 1))
+    def _matmul(self, node: ContractionNode, out: MeshTensor, left: View, right: View, sides: Sequence[View]) -> None:
+        """A constant factor is stored once, however often it is broadcast."""
+        (_, m, n, k), batch_rank, reads = node.problem.extents, 1 if node.windows else 2, []
+        left, right = (_packed(view, range(view.rank)) for view in (left, right))
+        for slot, (view, role, matrix) in enumerate([(left, "left", (m, k)), (right, "right", (k, n))]):
+            batch = [axis for axis in range(batch_rank) if view.strides[axis] or not view.is_constant]
+            stored = _along(view, [*batch, *range(batch_rank, view.rank)])
+            shape, format = (
+                (prod(stored.shape[: len(batch)]), *matrix),
+                self.weight_formats.get(out.name) if slot else None,
+            )
+            reads += self.reads(slot, stored, role, stored.rank, shape=shape, format=format)  # type: ignore[arg-type]
+        sides = list(map(_packed, sides))
+        reads += [read for slot, side in enumerate(sides, 3) for read in self.reads(slot, side, "side", side.rank)]
+        self.add(
+            Operator(out.name, "matmul", out, reads, product_job(node, left, right, sides), ceil_div(k, TILE) or 1)
+        )
 
     def product(self, node: ContractionNode) -> None:
-        """Its views have two axes of batch. The right operand is stored once, however often it is broadcast."""
-        (batch, m, n, k), left, right = node.problem.extents, node.a, node.b.swap()
-        stored = _along(right, [*(axis for axis in (0, 1) if right.strides[axis]), 2, 3])
+        """Its views have two axes of batch."""
+        batch, m, n, _ = node.problem.extents
         out = self.tensor(node.name, node.out, (batch, m, n))
         self.z_major[out] = node.out.permute((2, 0, 1, 3))
-        reads = self.reads(left, "left", left.rank)
-        reads += self.reads(
-            stored,
-            "right",
-            stored.rank,
-            shape=(prod(stored.shape[:-2]), k, n),
-            format=self.weight_formats.get(out.name),
-        )
-        reads += [read for side in node.operands for read in self.reads(side, "side", side.rank)]
-        self._matmul(node, out, left, right, reads)
+        self._matmul(node, out, node.a, node.b.swap(), node.operands)
 
     def convolution(self, node: ContractionNode, windows: Sequence[Window]) -> None:
         """Each group makes a matrix of pixels by filters."""
         groups, m, n, k = node.problem.extents
-        left, right = self.windows(node, windows, (groups, m, k)), node.b.permute((2, 3, 1, 0))
-        *pixels, (_, step) = node.out.permute(CHANNELS_LAST).axes
-        out = self.tensor(node.name, node.out.with_axes([(groups, n * step), *pixels, (n, step)]), (groups, m, n))
+        left, right = self.windows(node, windows, (groups, m, k)), by_group(node.b.permute((2, 3, 1, 0)), groups)
+        result, *sides = (by_group(view.permute(CHANNELS_LAST), groups) for view in (node.out, *node.operands))
+        out = self.tensor(node.name, result, (groups, m, n))
         self.z_major[out] = out.view.permute((1, 2, 3, 0, 4))
-        reads = self.reads(left, "left", left.rank) + self.reads(
-            right, "right", right.rank, shape=(1, k, groups * n), format=self.weight_formats.get(out.name)
-        )
-        for side in node.operands:
-            reads += self.reads(side.permute(CHANNELS_LAST), "side", side.rank)
-        self._matmul(node, out, left, right, reads)
+        self._matmul(node, out, left, right, sides)
 
 
-def lower(graph: Graph, weight_formats: Mapping[str, Format]) -> Dataflow:
-    """The formats go by the names of operators."""
-    lowering = _Lowering(weight_formats)
-    inputs = [lowering.tensor(name, *_as_matrix(view)) for name, view in graph.inputs.items() if view.size]
+def lower(graph: Graph, weight_formats: Mapping[str, Format] = {}, on_host: Container[str] = ()) -> Dataflow:
+    """Both go by the names of operators. Windows may be left `on_host` if they are of a model's input whose channels
+    do not fill tiles, which a core would have to move an element at a time."""
+    lowering = _Lowering(graph, weight_formats, on_host)
+    for name, view in graph.inputs.items():
+        if view.size:
+            lowering.tensor(name, *_as_matrix(view))
     for node in graph.nodes:
         if not isinstance(node, Map | ContractionNode):
             raise PlanError(f"{node.name} is {node.operator}, which the mesh has no operator for")
@@ -191,10 +241,12 @@ def lower(graph: Graph, weight_formats: Mapping[str, Format]) -> Dataflow:
             lowering.map(node)
         elif node.windows:
             lowering.convolution(node, node.windows)
-        else:
+        elif node.problem.dtype in FLOATS:
             lowering.product(node)
+        else:
+            lowering.map(as_sums(node))
     for view in graph.outputs.values():
         for tensor in lowering.parts[view.buffer]:
             tensor.is_output = True
-    operators = breadth_first(lowering.operators, inputs)
+    operators = breadth_first(lowering.operators, [each for each in lowering.tensors.values() if each.is_input])
     return Dataflow(operators, list(lowering.tensors.values()), graph.inputs, graph.outputs)

@@ -24,6 +24,7 @@ from tilewright.mesh.policies.ribbon import ribbon
 from tilewright.mesh.policies.window import window
 from tilewright.mesh.queues import Queue, queues_of
 
+_HOST_SHARE = 0.25
 _POLICIES = {"optimal": optimal, "window": window, "nlp": nlp, "cnn": cnn, "ribbon": ribbon}
 
 
@@ -59,11 +60,20 @@ def _lister(options: Options) -> Lister:
     return unbeaten_models if options.policy == "optimal" else best_models
 
 
+def _windows_for_host(flow: Dataflow, machine: Tensix, options: Options) -> set[str]:
+    """Those of a model's inputs, if no override names them and two microbatches leave the host's queues room."""
+    windows = [op for op in flow.operators if op.kind == "windows" and all(read.tensor.is_input for read in op.reads)]
+    nbytes = 2 * options.microbatch * sum(op.out.nbytes for op in windows)
+    has_room = nbytes <= _HOST_SHARE * machine.mesh.hugepages * machine.mesh.hugepage_bytes
+    return {op.name for op in windows if has_room and not options.names(op.name)}
+
+
 def map_graph(graph: Graph, machine: Tensix, overrides: Mapping[str, Any]) -> MeshMapping:
-    flow = lower(graph, {})
+    flow = lower(graph)
     options = parse_options(overrides, flow, len(machine.dram.banks))
-    if options.weight_format:  # which could be read only once the operators had names
-        flow = lower(graph, options.weight_format)
+    on_host = _windows_for_host(flow, machine, options)
+    if options.weight_format or on_host:  # which could be read only once the operators had names
+        flow = lower(graph, options.weight_format, on_host)
     for op in flow.operators:
         op.phases, op.u_kt = options.precision.get(op.name, op.phases), options.u_kt.get(op.name)
     balancer = Balancer(flow.operators, machine, options, _lister(options))

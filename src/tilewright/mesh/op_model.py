@@ -1,15 +1,17 @@
 """One way for an operator to run, with the buffers and the time that it takes."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from math import inf, prod
+from math import gcd, inf, prod
 from typing import Literal, NamedTuple, TypeAlias
 
-from tilewright.hardware.operator_cycles import cycles, elementwise_terms, matmul_terms, operator_weights
 from tilewright.hardware.tensix import Tensix
+from tilewright.mesh.kernel_time import Loops, kernel_time
 from tilewright.mesh.l1 import Need, usable_l1
-from tilewright.mesh.operators import BF16_TILE, Operator, Pair, Read
+from tilewright.mesh.operators import Operator, Pair, Read
+from tilewright.mesh.profile import COLUMNS, DEPTH, ROWS, Profile, profile
 from tilewright.ops.tensor import ceil_div
 
 Weights: TypeAlias = Literal["resident", "shared", "streamed"]
@@ -57,6 +59,7 @@ class OpModel:
 
     `split` counts the bands of rows and of columns; it is the `grid`, unless rows must stay whole.
     `limits` are cycles for one input, `needs` one core's buffers, and `intakes` go by the operator's reads.
+    A slice reaches its consumers a `delay` after its turn, and the first waits for the `preload` of the constants.
     """
 
     grid: Pair
@@ -69,6 +72,12 @@ class OpModel:
     limits: Mapping[str, float]
     needs: Sequence[Need]
     intakes: Sequence[Intake]
+    delay: float
+    preload: float
+
+    @property
+    def store_stages(self) -> int:
+        return _store_stages(self.u_kt)
 
     @property
     def t(self) -> Pair:
@@ -130,34 +139,54 @@ def _ublock(rows: int, columns: int, most: int) -> Pair:
     return max(shapes, key=lambda shape: (shape[0] * shape[1], shape[1]))
 
 
-def _band_bytes(read: Read, split: Pair, sharers: int = 1) -> int:
-    """Of an operand, on the core that has the most of it."""
-    (_, rows, columns), (down, across) = read.tensor.tiles, bands(read, split)
-    share = read.nbytes * ceil_div(rows, down) * ceil_div(columns, across) / (rows * columns)
-    return read.tensor.in_whole_tiles(max(1, share / sharers))
+def fp32_dest_tiles(machine: Tensix) -> int:
+    return machine.matrix.dest_tiles // 2
 
 
-def _intake(op: Operator, read: Read, split: Pair, t: Pair, is_repeated: bool) -> Intake:
-    """A slice of rows needs all of the right operand, and a slice of columns all of the left.
-
-    A broadcast operand that `is_repeated` comes again for every tile of the output.
-    """
-    if is_repeated:
-        nbytes = max(read.nbytes, prod(op.out.tiles) * read.tensor.tile_bytes)
-        return Intake(nbytes / read.nbytes, nbytes / prod(split))
-    passes: float = t[1] if read.role == "left" else 1
-    if read.role == "right":
-        (matrices, _, columns), (own_matrices, _, own_columns) = op.out.shape, read.tensor.shape
-        passes = t[0] * (matrices * columns / (own_matrices * own_columns) if read.tensor.is_constant else 1)
-    return Intake(passes, read.nbytes / prod(bands(read, split)) * passes)
+def _store_stages(u_kt: int) -> int:
+    """The blocks between the packer and the writer. A matmul's is written while the next is summed."""
+    return 1 if u_kt else 2
 
 
-def _own_needs(op: Operator, mblock_tiles: int, ublock_tiles: int, stacks: int) -> Iterator[Need]:
-    if op.kind == "matmul" and op.out.tile_bytes != BF16_TILE:  # otherwise partial sums wait in the output's buffer
-        yield Need("intermediate", None, mblock_tiles * BF16_TILE)
-    elif len(op.work) + (op.kind == "matmul") > 1:  # fused kernels hand ublocks on
-        yield Need("intermediate", None, 2 * ublock_tiles * BF16_TILE)
-    yield Need("output", None, 2 * stacks * mblock_tiles * op.out.tile_bytes)
+def profile_of(op: Operator, machine: Tensix) -> Profile:
+    least_output = 2 * (op.out.tiles[2] if op.needs_whole_rows else 1) * op.out.tile_bytes
+    return profile(op.job.programs, op.tensors, machine, usable_l1(machine) - least_output)
+
+
+def _needs(op: Operator, kernels: Profile, loops: Loops, storage: WeightStorage, u_kt: int) -> list[Need]:
+    """All but the output's. The parts of one operand share the first one's buffers, and input buffers are double."""
+    first = {read.slot: index for index, read in reversed(list(enumerate(op.reads)))}
+    inputs, weights = Counter[int](), Counter[int]()
+    between = kernels.scratch_bytes(loops.block) + _store_stages(u_kt) * loops.nbytes(kernels.store)
+    for flow in kernels.loads:
+        if flow.slot not in first:  # it is empty
+            continue
+        index, nbytes = first[flow.slot], loops.nbytes(flow)
+        is_held, is_shared = storage.preloads(op.reads[index]), storage.shares(op.reads[index])
+        if is_held:
+            weights[index] += ceil_div(loops.distinct(flow), loops.line(flow) if is_shared else 1) * nbytes
+        if is_shared or not is_held:
+            inputs[index] += 2 * nbytes
+    return [
+        *(Need("input", *each) for each in inputs.items()),
+        *(Need("weights", *each) for each in weights.items()),
+        Need("intermediate", None, between),
+    ]
+
+
+def _intakes(op: Operator, kernels: Profile, loops: Loops, split: Pair, blocks: int) -> list[Intake]:
+    """A core makes so many `blocks` for each input. What is multicast counts once for its line."""
+    arriving, sizes = Counter[int](), Counter[int]()
+    for flow in kernels.loads:
+        arriving[flow.slot] += int(blocks * loops.repeats(flow) * prod(loops.filled(flow)) * flow.movement.tile.nbytes)
+    for read in op.reads:
+        sizes[read.slot] += read.nbytes
+    lines = {"left": split[0], "right": split[1]}
+    return [
+        Intake(share * lines.get(read.role, prod(split)), share * read.nbytes)
+        for read in op.reads
+        for share in [arriving[read.slot] / sizes[read.slot]]
+    ]
 
 
 def _transfer_limits(
@@ -177,41 +206,6 @@ def _transfer_limits(
     }
 
 
-def _kernel_cycles(op: Operator, machine: Tensix, ublocks: int, ublock: Pair, u_kt: int) -> float:
-    """For one mblock. Fused kernels cost only their second term, which is for each tile."""
-    fits = operator_weights(machine.architecture)
-    fused = sum(count * fits[name][1] for name, count in op.work.items()) * ublocks * prod(ublock)
-    if u_kt:
-        return fused + cycles(fits["matmul"], matmul_terms(ublocks, *ublock, op.depth // u_kt, u_kt, op.phases))
-    return fused + cycles(fits["nop"], elementwise_terms(ublocks, *ublock))
-
-
-class _Operands(NamedTuple):
-    """One core's bytes for an operator's reads, by their index."""
-
-    weights: dict[int, int]
-    steps: dict[int, int]  # a matmul's input buffers, for each tile of u_kt
-    sides: dict[int, int]  # the other input buffers
-    patterns: dict[int, int]  # what a side would take instead, to keep all that it broadcasts
-
-
-def _operands(op: Operator, split: Pair, storage: WeightStorage, ublock: Pair, width: int) -> _Operands:
-    """Input buffers are double. A matmul takes a ublock's rows from the left, and `width` columns from the right."""
-    found, (a, b) = _Operands({}, {}, {}, {}), ublock
-    for index, read in enumerate(op.reads):
-        if storage.preloads(read):
-            found.weights[index] = _band_bytes(read, split, split[0] if storage.shares(read) else 1)
-            if not storage.shares(read):
-                continue
-        if read.role in ("left", "right"):
-            found.steps[index] = 2 * (a if read.role == "left" else width) * read.tensor.tile_bytes
-        else:
-            found.sides[index] = 2 * a * b * read.tensor.tile_bytes
-            if read.is_broadcast:
-                found.patterns[index] = 2 * _band_bytes(read, split)
-    return found
-
-
 def _waiting_bytes(op: Operator, cores: int, slices: int) -> float:
     """Of the slices on their way in to one core."""
     made = (read for read in op.reads if not read.tensor.is_constant)
@@ -227,23 +221,31 @@ def models_that_fit(
     storage: WeightStorage,
     dest_tiles: int,
 ) -> Iterator[OpModel]:
-    """A model for each u_kt that fits in L1, the deepest first. Spare L1 keeps the patterns of broadcast operands."""
-    (matrices, rows, columns), cores, t = op.out.tiles, grid[0] * grid[1], streaming.t
+    """A model for each u_kt that fits in L1, the deepest first. A block is a matmul's mblock, or else a ublock."""
+    (matrices, rows, columns), cores, t, kernels = op.out.tiles, prod(grid), streaming.t, profile_of(op, machine)
     height, width = ceil_div(rows, split[0]) // t[0], ceil_div(columns, split[1] * t[1])
-    ublock = _ublock(height, width, dest_tiles)
+    constants = {read.slot for read in op.reads if read.tensor.is_constant}
+    held, shared = ({read.slot for read in op.reads if test(read)} for test in (storage.preloads, storage.shares))
+    if storage.weights == "shared" and (not shared or split[0] == 1):
+        return
+    if op.kind == "matmul":
+        ublock, block = _ublock(height, width, dest_tiles if kernels.has_ublocks else 1), (height, width)
+    else:
+        ublock = block = _ublock(1, gcd(width, op.job.grain), dest_tiles)
     mblock, slices = (height // ublock[0], width // ublock[1]), matrices * t[0]
-    weights, steps, sides, patterns = _operands(op, split, storage, ublock, width)
-    needs = [*_own_needs(op, height * width, prod(ublock), streaming.stacks)]
-    needs += [Need("weights", *each) for each in weights.items()]
-    room = usable_l1(machine) - sum(need.nbytes for need in needs) - sum(sides.values())
-    room -= int(min(_waiting_bytes(op, cores, slices), max(0, room) / 2))  # up to half is left for the edges
+    down, across = height // block[0], width // block[1] if COLUMNS in kernels.store.sides else 1
+    output = Need("output", None, 2 * streaming.stacks * height * width * op.out.tile_bytes)
+    waiting = _waiting_bytes(op, cores, slices)
     for u_kt in [op.u_kt] if op.u_kt else reversed(divisors(op.depth)) if op.kind == "matmul" else [0]:
-        if (spare := room - u_kt * sum(steps.values())) < 0:
+        counts = {ROWS: t[0] * down, COLUMNS: t[1] * across, DEPTH: op.depth // u_kt if u_kt else 0}
+        lines = (split[1], split[0]) if u_kt else (1, 1)
+        loops = Loops({ROWS: block[0], COLUMNS: block[1], DEPTH: u_kt}, counts, down * across, lines)
+        needs = [*_needs(op, kernels, loops, storage, u_kt), output]
+        inputs = sum(need.nbytes for need in needs if need.purpose == "input")
+        room = usable_l1(machine) - sum(need.nbytes for need in needs) + inputs
+        if inputs > room - min(waiting, max(0, room) / 2):  # up to half is left for the edges
             continue
-        kept = patterns if sum(nbytes - sides[index] for index, nbytes in patterns.items()) <= spare else {}
-        inputs = {index: u_kt * step for index, step in steps.items()} | sides | kept
-        buffers = [Need("input", *each) for each in inputs.items()] + needs
-        intakes = [_intake(op, read, split, t, index in patterns and not kept) for index, read in enumerate(op.reads)]
-        kernel = slices * t[1] * _kernel_cycles(op, machine, prod(mblock), ublock, u_kt)
-        limits = {"kernel": kernel, **_transfer_limits(op, machine, cores, storage, intakes)}
-        yield OpModel(grid, split, streaming, mblock, ublock, u_kt, storage, limits, buffers, intakes)
+        time = kernel_time(kernels, machine, loops, ublock, op.phases, constants, held, shared)
+        intakes = _intakes(op, kernels, loops, split, slices * t[1] * loops.blocks)
+        limits = {"kernel": slices * t[1] * time.period, **_transfer_limits(op, machine, cores, storage, intakes)}
+        yield OpModel(grid, split, streaming, mblock, ublock, u_kt, storage, limits, needs, intakes, *time[1:])

@@ -4,23 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
 from typing import Literal, NamedTuple, TypeAlias
 
-from tilewright.backends.tensix.formats import FIDELITIES, TILE, TILE_VALUES, Format
+from tilewright.backends.tensix.formats import BF16, FIDELITIES, FP32, TILE, Format
+from tilewright.backends.tensix.language.stores import Store, Stored
 from tilewright.dtypes import FLOATS, DType
+from tilewright.graph.constants import elements_of
 from tilewright.graph.views import View
 from tilewright.hardware.tensix import Tensix
 from tilewright.mesh.jobs import Job
-from tilewright.ops.tensor import ceil_div, round_up
-
-TILE_HEADER = 32
-BF16_TILE = 2 * TILE_VALUES + TILE_HEADER
+from tilewright.ops.tensor import ceil_div
+from tilewright.tile.program import UNIT, TileProgram
 
 Pair: TypeAlias = tuple[int, int]
 Kind: TypeAlias = Literal["matmul", "windows", "map", "reduce", "nop"]
 Role: TypeAlias = Literal["left", "right", "side", "table"]
+_MOST_INLINED = 256  # integers of a constant that are compiled into a kernel, for it to index with
+
+
+def format_of(view: View) -> Format:
+    """Integers are held as f32."""
+    return BF16 if view.dtype in FLOATS else FP32
+
+
+class HostWindows(NamedTuple):
+    """The host copies a model's `input` into a padded buffer, as `interior`, and takes `windows` of that."""
+
+    input: str
+    interior: View
+    windows: View
 
 
 @dataclass(eq=False)
@@ -34,6 +48,7 @@ class MeshTensor:
     consumers: list[Operator] = field(default_factory=list, repr=False)
     is_output: bool = False
     format: Format | None = None  # of weights that are not bf16
+    from_host: HostWindows | None = None
 
     @cached_property
     def dtype(self) -> DType:
@@ -53,7 +68,11 @@ class MeshTensor:
 
     @cached_property
     def tile_bytes(self) -> int:
-        return (self.format.tile_bytes if self.format else TILE_VALUES * self.dtype.itemsize) + TILE_HEADER
+        return self.store.format.tile_bytes
+
+    @cached_property
+    def store(self) -> Store:
+        return Store.of(self.format or format_of(self.view), self.shape, self.view.axes, self.view.offset)
 
     @cached_property
     def nbytes(self) -> int:
@@ -62,9 +81,6 @@ class MeshTensor:
     def is_on_host(self, machine: Tensix) -> bool:
         return self.is_output or (self.is_input and machine.mesh.inputs_on_host)
 
-    def in_whole_tiles(self, nbytes: float) -> int:
-        return round_up(round(nbytes), self.tile_bytes)
-
 
 @dataclass(frozen=True, eq=False)
 class Read:
@@ -72,7 +88,7 @@ class Read:
 
     `halo` is how far, as a share of the tensor, it strays from the order in which the tensor is made. At 1 it
     cannot start before it has it all. `z_halo` is the same if the tensor is made z-major: a band of every matrix,
-    and then the next band. What `is_broadcast` is gone over many times.
+    and then the next band. `slot` is the tensor of its tile program that this is a part of.
     """
 
     tensor: MeshTensor
@@ -80,7 +96,7 @@ class Read:
     nbytes: int
     halo: float = 0
     z_halo: float = 0
-    is_broadcast: bool = False
+    slot: int = 0
 
     @property
     def is_weights(self) -> bool:
@@ -98,7 +114,7 @@ class Read:
 
 @dataclass(eq=False)
 class Operator:
-    """`work` counts the elementwise kernels that each output tile passes through. A matmul sums `depth` tiles.
+    """A matmul sums `depth` tiles.
 
     A nop only holds tiles, on their way to the read that it `carries`.
     """
@@ -107,8 +123,7 @@ class Operator:
     kind: Kind
     out: MeshTensor
     reads: Sequence[Read] = field(repr=False)
-    work: Mapping[str, float]
-    job: Job | None = field(repr=False)
+    job: Job = field(repr=False)
     depth: int = 0
     needs_whole_rows: bool = False
     carries: Read | None = field(default=None, repr=False)
@@ -123,24 +138,54 @@ class Operator:
     def is_stacked(self) -> bool:
         return any(read.stacks and read.tensor is self.out for user in self.out.consumers for read in user.reads)
 
+    def _tensor(self, slot: int) -> Stored:
+        program, view = self.job.programs[0], self.job.views[slot]
+        parts = [read.tensor for read in self.reads if read.slot == slot]
+        if view is None:
+            store = Store.of(format_of((parts or [self.out])[0].view), self.out.shape)
+            return Stored(store.format, (store,), program.tensors[slot])
+        is_constant = view.is_constant and bool(parts)
+        is_inlined = is_constant and view.dtype not in FLOATS and view.buffer.size <= _MOST_INLINED
+        values = tuple(map(int, elements_of(view.buffer))) if is_inlined else ()
+        return Stored(
+            parts[0].store.format if parts else format_of(view),
+            tuple(part.store for part in parts),
+            program.tensors[slot],
+            view.offset,
+            is_clean=not any(part.producer for part in parts),
+            is_repeated=is_constant and parts[0].shape[:2] == (1, 1) and _is_row(program, slot),
+            overlaps=sum(part.view.size for part in parts) > view.buffer.size,
+            values=values if all(abs(value) < 1 << 24 for value in values) else (),
+        )
+
+    @cached_property
+    def tensors(self) -> tuple[Stored, ...]:
+        """Those of its tile program, with no place yet."""
+        return tuple(map(self._tensor, range(len(self.job.views))))
+
     @cached_property
     def likeness(self) -> Hashable:
         """Equal for operators that can run in the same ways, such as those of a model's layers."""
-        reads = tuple(
-            (
-                r.tensor.shape,
-                r.tensor.tile_bytes,
-                r.tensor.is_constant,
-                r.role,
-                r.nbytes,
-                r.halo,
-                r.z_halo,
-                r.is_broadcast,
-            )
-            for r in self.reads
-        )
-        made = (self.out.shape, self.out.dtype, self.is_stacked)
-        return self.kind, made, self.depth, self.phases, self.u_kt, self.needs_whole_rows, reads, *self.work.items()
+        reads = tuple((r.tensor.is_constant, r.role, r.nbytes, r.halo, r.z_halo) for r in self.reads)
+        return _token((self.kind, self.is_stacked, self.phases, self.u_kt, self.job.programs, self.tensors, reads))
+
+
+@lru_cache(1 << 14)
+def _token(key: Hashable) -> object:
+    """It is quicker to hash than its key."""
+    return object()
+
+
+def _is_row(program: TileProgram, slot: int) -> bool:
+    """Whether a tensor is one row, which is loaded tile by tile for a block's columns."""
+    loads = [program[at] for at in program.find("load") if program[at].number == slot]
+    strides = program.tensors[slot].strides
+    return sum(map(bool, strides)) == 1 and all(
+        load.axes[0] == UNIT != load.axes[1]
+        and program.uniform.issuperset(load.indices)
+        and (1, 1) in zip(load.along, strides, strict=True)
+        for load in loads
+    )
 
 
 def inner_reads(ops: Collection[Operator]) -> dict[Operator, list[tuple[Operator, Read]]]:

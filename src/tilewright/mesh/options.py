@@ -40,6 +40,9 @@ class Options:
     bank: dict[str, int] = field(default_factory=dict)
     interleave: dict[str, bool] = field(default_factory=dict)
 
+    def names(self, name: str) -> bool:
+        return any(name in own for own in vars(self).values() if isinstance(own, dict))
+
     def pins(self, name: str) -> bool:
         return name in self.position or name in self.transpose
 

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from math import lcm
 from statistics import fmean
 from typing import NamedTuple
 
@@ -17,7 +18,6 @@ from tilewright.mesh.options import Options, some_of
 from tilewright.mesh.placer import hops
 from tilewright.ops.tensor import ceil_div, round_up
 
-QUEUE_HEADER = 32  # the read and write pointers
 _HOT = 0.25  # of an epoch's time, for one queue in one bank
 _UNEVEN = 1.25  # the busiest bank over the mean
 
@@ -38,7 +38,7 @@ class Place(NamedTuple):
 
 @dataclass(eq=False)
 class Queue:
-    """Each buffer is a header and `entries` inputs, whole in one bank. It is live during the epochs `live`.
+    """Each buffer is `entries` inputs, whole in one bank. It is live during the epochs `live`.
 
     `reason` is why it has that form.
     """
@@ -66,7 +66,7 @@ class Queue:
 
     @property
     def buffer_bytes(self) -> int:
-        return round_up(QUEUE_HEADER + self.entries * self.entry_bytes, self.machine.mesh.queue_alignment)
+        return round_up(self.entries * self.entry_bytes, lcm(self.machine.mesh.queue_alignment, 64))
 
     @property
     def total_hops(self) -> int:

@@ -25,14 +25,9 @@ class _Matrices(ExprWriter):
             self.loop("parallel", columns, "columns", True),
         )
 
-    def digits(self, axis: int, extents: Sequence[int]) -> list[int]:
+    def row_digits(self, axis: int, extents: Sequence[int]) -> list[int]:
         """A tile's rows, as indices along several axes."""
-        new, found = self.new, []
-        rest = new.apply("add", new.add(TileNode("iota", axes=(axis, UNIT))), axis)
-        for extent in reversed(extents[1:]):
-            found.append(new.apply("modulo", rest, new.integer(extent)))
-            rest = new.apply("floor_divide", rest, new.integer(extent))
-        return [rest, *reversed(found)]
+        return self.digits(self.new.apply("add", self.new.add(TileNode("iota", axes=(axis, UNIT))), axis), extents)
 
     def matrix(self, op: str, slot: int, outer: Sequence[int], rows: int, columns: int, *value: int) -> int:
         """Only an operand of the epilogue is broadcast, where it has no stride."""
@@ -40,7 +35,10 @@ class _Matrices(ExprWriter):
         extents, strides = own.shape[len(outer) : -1], own.strides[len(outer) :]
         has_rows, has_columns = slot < 3 or any(strides[:-1]), slot < 3 or strides[-1]
         if not has_rows or len(extents) > 1:
-            down, along = self.digits(rows, extents) if has_rows else [zero] * len(extents), [NOWHERE] * len(extents)
+            down, along = (
+                self.row_digits(rows, extents) if has_rows else [zero] * len(extents),
+                [NOWHERE] * len(extents),
+            )
         else:
             down, along = [rows], [0]
         args = (*outer, *down, columns if has_columns else zero, *value)
@@ -50,17 +48,13 @@ class _Matrices(ExprWriter):
     def read(self, index: int, lookups: Sequence[int]) -> int:
         return self.matrix("load", 3 + index, self.batch, self.rows, self.columns)
 
-    def windows(
-        self, slot: int, sliding: Sequence[Window], positions: Sequence[int], taps: Sequence[int], channels: int
-    ) -> int:
-        """What lies under one tap for a tile of pixels. The images are (group, N, H, W, channel)."""
-        new, (image, *pixel) = self.new, self.digits(self.rows, positions)
+    def pixels(self, sliding: Sequence[Window], positions: Sequence[int], taps: Sequence[int]) -> list[int]:
+        """The group, image, row and column that lie under one tap, for a tile of output pixels."""
+        new, (image, *pixel) = self.new, self.row_digits(self.rows, positions)
         for axis, (window, tap) in enumerate(zip(sliding, taps, strict=True)):
             first = new.apply("sub", new.apply("mul", tap, new.integer(window.dilation)), new.integer(window.before))
             pixel[axis] = new.apply("add", new.apply("mul", pixel[axis], new.integer(window.stride)), first)
-        return self.access(
-            "load", slot, (self.batch[0], image, *pixel, channels), (*[NOWHERE] * 4, 1), (self.rows, channels)
-        )
+        return [self.batch[0], image, *pixel]
 
     def finish(
         self,
@@ -117,20 +111,43 @@ def conv_program(
     epilogue: Expr,
     scalars: int,
 ) -> TileProgram:
-    """An implicit GEMM. The filters are (group, R, S, channel, filter), and `positions` are N, P and Q."""
+    """An implicit GEMM of images (group, N, H, W, channel) and filters (group, R, S, channel, filter).
+
+    `positions` are N, P and Q.
+    """
     writer, (_, r, s, channels, _) = _writer("conv2d", tensors, 1, scalars), tensors[1].shape
 
     def factors(down: int, across: int, depth: int) -> tuple[int, int]:
-        pixels = writer.windows(0, sliding, positions, (down, across), depth)
+        indices = *writer.pixels(sliding, positions, (down, across)), depth
+        pixels = writer.access("load", 0, indices, (*[NOWHERE] * 4, 1), (writer.rows, depth))
         return pixels, writer.matrix("load", 1, (*writer.batch, down, across), depth, writer.columns)
 
     return writer.finish([(r, "r", False), (s, "s", False), (channels, "depth", True)], factors, dtype, epilogue)
 
 
-def windows_program(images: Tensor, out: Tensor, sliding: Sequence[Window], positions: Sequence[int]) -> TileProgram:
-    """im2col, into (group, R, S, pixel, channel)."""
+def windows_program(
+    images: Tensor,
+    out: Tensor,
+    sliding: Sequence[Window],
+    positions: Sequence[int],
+    taps: Sequence[int],
+    is_tapwise: bool,
+) -> TileProgram:
+    """im2col, into (group, pixel, tap and channel). If it `is_tapwise`, no block may straddle two taps."""
     writer = _Matrices("windows", (images, out), ("x", "out"), 0)
-    writer.begin(out.shape[:3], *out.shape[3:])
-    pixels = writer.windows(0, sliding, positions, writer.batch[1:], writer.columns)
-    writer.matrix("store", 1, writer.batch, writer.rows, writer.columns, pixels)
+    writer.begin(out.shape[:1], *out.shape[1:])
+    new, axes = writer.new, (writer.rows, writer.columns)
+    column = axes[1] if is_tapwise else new.apply("add", new.add(TileNode("iota", axes=(UNIT, axes[1]))), axes[1])
+    *tap, channel = writer.digits(column, (*taps, images.shape[-1]))
+    along = *[NOWHERE] * 4, 1 if is_tapwise else NOWHERE
+    pixels = writer.access("load", 0, (*writer.pixels(sliding, positions, tap), channel), along, axes)
+    writer.matrix("store", 1, writer.batch, *axes, pixels)
+    return new.finish()
+
+
+def copy_program(matrices: Tensor) -> TileProgram:
+    writer = _Matrices("copy", (matrices, matrices), ("x", "out"), 0)
+    writer.begin(matrices.shape[:1], *matrices.shape[1:])
+    place = writer.batch, writer.rows, writer.columns
+    writer.matrix("store", 1, *place, writer.matrix("load", 0, *place))
     return writer.new.finish()

@@ -52,6 +52,14 @@ class ExprWriter(ABC):
         held = dtype if dtype in (*FLOATS, DType.bool) else DType.i64
         return self.new.add(TileNode(op, tuple(args), held, (axes[0], axes[1]), slot, along=tuple(along)))
 
+    def digits(self, index: int, extents: Sequence[int]) -> list[int]:
+        """An index that counts through several axes, as one along each."""
+        new, found = self.new, []
+        for extent in reversed(extents[1:]):
+            found.append(new.apply("modulo", index, new.integer(extent)))
+            index = new.apply("floor_divide", index, new.integer(extent))
+        return [index, *reversed(found)]
+
     def _literal(self, value: float, dtype: DType) -> int:
         return (
             self.new.add(TileNode("real", dtype=DType.f32, text=repr(value)))
@@ -150,20 +158,20 @@ class _Builder(ExprWriter):
         expr = settle(sweep.expr, tuple(tensor.dtype for tensor in sweep.inputs), sweep.out.dtype)
         for node in nodes(expr):
             if node.op in REDUCTIONS:
-                is_real = _is_real(node, sweep.inputs)
-                self.reduced[node] = self._reduction(node, DType.f32 if is_real else DType.i64, self.looped)
+                dtype = DType.f32 if is_real(node, sweep.inputs) else DType.i64
+                self.reduced[node] = self._reduction(node, dtype, self.looped)
         with self._loops(self.looped if sweep.varies_in_row(sweep.out) else ()):
             self._access("store", len(sweep.inputs), (), self.value(expr))
         return self.new.finish()
 
 
-def _is_real(expr: Expr, inputs: Sequence[Tensor]) -> bool:
+def is_real(expr: Expr, inputs: Sequence[Tensor]) -> bool:
     """Of a settled expression."""
     if expr.op in READS:
         return inputs[expr.index].dtype in FLOATS
     if expr.op in ("const", "scalar", "to_real"):
         return True
-    return expr.op not in ("int", "to_int", *COMPARISONS) and _is_real(expr.args[-1], inputs)
+    return expr.op not in ("int", "to_int", *COMPARISONS) and is_real(expr.args[-1], inputs)
 
 
 def as_tile_program(sweep: Sweep, name: str = "sweep") -> TileProgram:

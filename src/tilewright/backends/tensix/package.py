@@ -15,33 +15,44 @@ from tilewright.backends.tensix.device.metalium import argument_names
 from tilewright.backends.tensix.formats import FIDELITIES, FP32, Format
 from tilewright.backends.tensix.language import units
 from tilewright.backends.tensix.language.dataflow import Control
+from tilewright.backends.tensix.language.pages import Interleaved
 from tilewright.backends.tensix.language.programs import NOCS, Program
-from tilewright.backends.tensix.language.stores import Store, Stored
+from tilewright.backends.tensix.language.stores import Store, Stored, arena_of
 from tilewright.errors import InputError
 from tilewright.hardware.tensix import Tensix
-from tilewright.ops.tensor import round_up
 
 ARCHITECTURES = {"wormhole": "wormhole_b0", "blackhole": "blackhole"}
 
 
-def arena_of(format: Format) -> str:
-    return f"arena_{format.name}"
+def describe_buffers(buffers: Sequence[CircularBufferConfig], heap: int = 0) -> list[tuple[Any, ...]]:
+    """One that lies in the heap comes with its offset there."""
+    offsets = (each.address - heap if 0 < heap <= each.address else None for each in buffers)
+    return [
+        (each.number, each.format.name, each.pages, each.format.tile_bytes, offset)
+        for each, offset in zip(buffers, offsets, strict=True)
+    ]
 
 
-def describe_buffers(buffers: Sequence[CircularBufferConfig]) -> list[tuple[int, str, int, int]]:
-    return [(each.number, each.format.name, each.pages, each.format.tile_bytes) for each in buffers]
+def _describe_axes(axes: Sequence[tuple[int, int]], offset: int) -> dict[str, Any]:
+    shape = [extent for extent, _ in axes]
+    return {"shape": shape, "strides": [stride for _, stride in axes], "offset": offset * all(shape)}
 
 
 def describe_port(stored: Stored, arena: str = "") -> dict[str, Any]:
-    store, tensor, offset = stored
-    layout = {
-        "shape": tensor.shape,
-        "strides": tensor.strides,
-        "offset": offset if tensor.size else 0,
-        "dtype": tensor.dtype.numpy.name,
-    }
-    fields = {key: getattr(store, key) for key in ("width", "height", "slots", "first_page")}
-    return {"arena": arena or arena_of(store.format), "format": store.format.name, **fields, **layout}
+    """A tensor that the host gives or takes. All its stores are in arenas."""
+    stores = []
+    for store in stored.stores:
+        assert isinstance(store.pages, Interleaved)
+        place = {
+            "arena": arena or arena_of(store.format),
+            "first_page": store.pages.first_page,
+            "slots": store.pages.slots,
+        }
+        stores.append(
+            {**place, "format": store.format.name, "matrices": store.shape, **_describe_axes(store.axes, store.offset)}
+        )
+    layout = _describe_axes(stored.tensor.axes, stored.offset)
+    return {**layout, "dtype": stored.tensor.dtype.numpy.name, "size": stored.size, "stores": stores}
 
 
 def describe_program(program: Program, prefixes: Sequence[str]) -> dict[str, Any]:
@@ -61,9 +72,11 @@ def describe_program(program: Program, prefixes: Sequence[str]) -> dict[str, Any
                     "arguments": arguments,
                 }
             )
-        operators.append({"cores": cores, "buffers": describe_buffers(operator.buffers), "kernels": kernels})
+        operators.append(
+            {"cores": cores, "buffers": describe_buffers(operator.buffers, program.heap), "kernels": kernels}
+        )
     statuses = [offset // WORD_BYTES for offset in (Control.reader, Control.writer)]
-    return {"control_bytes": round_up(program.control.nbytes, 64), "status_words": statuses, "operators": operators}
+    return {"control_bytes": program.control.nbytes, "status_words": statuses, "operators": operators}
 
 
 def script_files(
@@ -72,12 +85,14 @@ def script_files(
     arenas: Mapping[str, tuple[int, int]],
     constants: Mapping[str, tuple[str, int | None]],
     ports: tuple[Mapping[str, Any], Mapping[str, Any]],
+    panels: Mapping[str, Sequence[tuple[int, int, int]]] = {},
     **figures: float,
 ) -> dict[str, str]:
     """`arenas` have their pages and the bytes of one. `constants` are files, each with its arena and first page there.
 
     One that has no first page is repeated over all of its arena.
-    The `figures` are `microbatch`, `predicted_seconds` and `tolerance`.
+    `panels` are files too, cut into pieces that each have a bank, an offset among the queues, and a length.
+    The `figures` are `microbatch`, `predicted_seconds`, `tolerance`, and perhaps `queue_bytes` and `heap_bytes`.
     """
     if machine.architecture not in ARCHITECTURES:
         raise InputError(f"ttnn runs Wormhole and Blackhole, not {machine.name}; emit for n150 or p150")
@@ -92,6 +107,7 @@ def script_files(
         **figures,
         "arenas": arenas,
         "constants": constants,
+        "panels": panels,
         "inputs": ports[0],
         "outputs": ports[1],
         "programs": programs,
@@ -105,7 +121,8 @@ def describe_arenas(pages: Mapping[Format, int]) -> dict[str, tuple[int, int]]:
 
 
 def place_of(store: Store) -> tuple[str, int]:
-    return arena_of(store.format), store.first_page
+    assert isinstance(store.pages, Interleaved)
+    return arena_of(store.format), store.pages.first_page
 
 
 def npz(arrays: Mapping[str, NDArray[Any]]) -> bytes:

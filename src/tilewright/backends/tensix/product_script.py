@@ -18,7 +18,7 @@ from tilewright.backends.tensix.group.blocking import CONTROL, CONTROL_BYTES
 from tilewright.backends.tensix.group.kernels import NOCS, PREFIXES
 from tilewright.backends.tensix.group.program import GroupProgram
 from tilewright.backends.tensix.group.team import Side
-from tilewright.backends.tensix.language.stores import Store, Stored
+from tilewright.backends.tensix.language.stores import Arenas, Store, Stored
 from tilewright.backends.tensix.launch import ascending_corners
 from tilewright.dtypes import DType
 from tilewright.ops.tensor import Tensor, ceil_div
@@ -103,7 +103,9 @@ def script(program: GroupProgram, tolerance: float) -> dict[str, str | bytes]:
         expected += arenas[side].elements(rows * (not blocking.is_row(side)), columns)
     if blocking.function:
         expected = evaluate(ACTIVATIONS[blocking.function](ACC), expected)
-    lattice = Stored(Store(out, n, m), Tensor(DType.f32, expected.shape, (down * n, across)))
+    lattice = Stored(
+        out, (Arenas().place(Store.of(out, (1, m, n))),), Tensor(DType.f32, expected.shape, (down * n, across))
+    )
     patterns = {f"{side}.bin": arena.pattern.tobytes() for side, arena in arenas.items() if side != "output"}
     files = package.script_files(
         team.machine,

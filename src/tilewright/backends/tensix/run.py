@@ -16,52 +16,74 @@ from typing import Any
 import numpy as np
 
 FOLDER = Path(__file__).parent
+PAGE_BYTES = 2048
 STATUSES = ("fine", "stopped", "semaphore timeout", "acknowledgement timeout", "wrong write pointer")
 DTYPES = {"bf16": "bfloat16", "fp32": "float32", "bfp8_b": "bfloat8_b", "bfp4_b": "bfloat4_b"}
 
 
-def seen_in(port: Any, elements: Any) -> Any:
-    return np.ndarray(port["shape"], np.float32, elements, 4 * port["offset"], [4 * each for each in port["strides"]])
+def seen_in(layout: Any, elements: Any) -> Any:
+    strides = [4 * each for each in layout["strides"]]
+    return np.ndarray(layout["shape"], np.float32, elements, 4 * layout["offset"], strides)
 
 
-def tile_counts(port: Any) -> tuple[int, int]:
-    return -(-port["height"] // 32), -(-port["width"] // 32)
+def tile_counts(store: Any) -> tuple[int, int, int]:
+    matrices, rows, columns = store["matrices"]
+    return matrices, -(-rows // 32), -(-columns // 32)
 
 
-def to_pages(port: Any, array: Any) -> Any:
-    """Tiles of 32 × 32, each as four faces."""
-    (down, across), elements = tile_counts(port), np.zeros(port["height"] * port["width"], np.float32)
+def pages_of(store: Any, arenas: Any, number: int) -> Any:
+    """Those of one input. Each is a tile of 32 × 32, as four faces."""
+    count = int(np.prod(tile_counts(store)))
+    first = store["first_page"] + number % store["slots"] * count
+    return arenas[store["arena"]][first : first + count]
+
+
+def put(port: Any, arenas: Any, number: int, array: Any) -> None:
+    elements = np.zeros(port["size"], np.float32)
     seen_in(port, elements)[...] = array
-    padded = np.zeros((32 * down, 32 * across), np.float32)
-    padded[: port["height"], : port["width"]] = elements.reshape(port["height"], -1)
-    bits = (
-        padded.reshape(down, 2, 16, across, 2, 16)
-        .transpose(0, 3, 1, 4, 2, 5)
-        .reshape(down * across, -1)
-        .view(np.uint32)
-    )
-    return (
-        bits
-        if port["format"] == "fp32"
-        else ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16).view(np.uint32)
-    )
+    for store in port["stores"]:
+        (matrices, down, across), (_, rows, columns) = tile_counts(store), store["matrices"]
+        padded = np.zeros((matrices, 32 * down, 32 * across), np.float32)
+        padded[:, :rows, :columns] = seen_in(store, elements).reshape(store["matrices"])
+        bits = padded.reshape(-1, 2, 16, across, 2, 16).transpose(0, 3, 1, 4, 2, 5).reshape(-1, 1024).view(np.uint32)
+        if store["format"] != "fp32":
+            bits = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16).view(np.uint32)
+        pages_of(store, arenas, number)[...] = bits
+    for copy in port.get("copies", ()):  # such as a first convolution's windows
+        put(copy, arenas, number, array)
 
 
-def from_pages(port: Any, pages: Any) -> Any:
-    (down, across), bits = (
-        tile_counts(port),
-        pages if port["format"] == "fp32" else pages.view(np.uint16).astype(np.uint32) << 16,
-    )
-    padded = (
-        bits.view(np.float32).reshape(down, across, 2, 2, 16, 16).transpose(0, 2, 4, 1, 3, 5).reshape(32 * down, -1)
-    )
-    return seen_in(port, padded[: port["height"], : port["width"]].flatten())
+def get(port: Any, arenas: Any, number: int) -> Any:
+    elements = np.zeros(port["size"], np.float32)
+    for store in port["stores"]:
+        (matrices, down, across), (_, rows, columns) = tile_counts(store), store["matrices"]
+        bits = pages_of(store, arenas, number)
+        if store["format"] != "fp32":
+            bits = bits.view(np.uint16).astype(np.uint32) << 16
+        faces = bits.view(np.float32).reshape(-1, across, 2, 2, 16, 16).transpose(0, 2, 4, 1, 3, 5)
+        values = faces.reshape(matrices, 32 * down, -1)[:, :rows, :columns]
+        seen_in(store, elements)[...] = values.reshape(store["shape"])
+    return seen_in(port, elements)
 
 
-def slot_of(port: Any, arenas: Any, number: int) -> Any:
-    down, across = tile_counts(port)
-    first = port["first_page"] + number % port["slots"] * down * across
-    return arenas[port["arena"]][first : first + down * across]
+def filled_arenas(plan: Any) -> Any:
+    """As pages of words, with the constants in them. The queues' pages go round the banks, like any others."""
+    arenas = {name: np.zeros((pages, nbytes // 4), np.uint32) for name, (pages, nbytes) in plan["arenas"].items()}
+    for file, (arena, first) in plan["constants"].items():
+        pages = np.fromfile(FOLDER / file, np.uint32).reshape(-1, arenas[arena].shape[1])
+        if first is None:
+            arenas[arena] = np.resize(pages, arenas[arena].shape)
+        else:
+            arenas[arena][first : first + len(pages)] = pages
+    if not plan.get("queue_bytes"):
+        return arenas
+    banks = np.zeros((plan["banks"], -(-plan["queue_bytes"] // PAGE_BYTES) * PAGE_BYTES), np.uint8)
+    for file, pieces in plan["panels"].items():
+        data = np.fromfile(FOLDER / file, np.uint8)
+        for bank, offset, nbytes in pieces:
+            banks[bank, offset : offset + nbytes], data = data[:nbytes], data[nbytes:]
+    pages = banks.reshape(len(banks), -1, PAGE_BYTES).swapaxes(0, 1).reshape(-1, PAGE_BYTES)
+    return {"queues": np.ascontiguousarray(pages).view(np.uint32), **arenas}
 
 
 class Card:
@@ -89,6 +111,23 @@ class Card:
         dram = device.dram_core_from_logical_core(ttnn.CoreCoord(0, 0))
         self.translates = max(dram.x, *self.axes["x"]) >= plan["noc_width"]
         self.arenas = {name: self.upload(pages, ttnn.DRAM_MEMORY_CONFIG) for name, pages in arenas.items()}
+        if words := plan.get("heap_bytes", 0) // 4:  # as the first tensor in L1, it lies at the top
+            shape, layout = ttnn.Shape([self.cores, words]), ttnn.ROW_MAJOR_LAYOUT
+            self.arenas["heap"] = ttnn.allocate_tensor_on_device(shape, ttnn.uint32, layout, device, self.in_l1(words))
+
+    def in_l1(self, words: int) -> Any:
+        ttnn = self.ttnn
+        shards = ttnn.ShardSpec(self.everywhere, [1, words], ttnn.ShardOrientation.ROW_MAJOR)
+        return ttnn.MemoryConfig(ttnn.TensorMemoryLayout.HEIGHT_SHARDED, ttnn.BufferType.L1, shards)
+
+    def buffer(self, cores: Any, number: int, format: str, pages: int, page_bytes: int, offset: int | None) -> Any:
+        ttnn, nbytes = self.ttnn, pages * page_bytes
+        formats = [ttnn.CBFormatDescriptor(number, getattr(ttnn, DTYPES[format]), page_bytes)]
+        if offset is None:
+            return ttnn.CBDescriptor(nbytes, self.ranges(cores), formats)
+        buffer = ttnn.cb_descriptor_from_sharded_tensor(number, self.arenas["heap"], offset, nbytes, self.ranges(cores))
+        buffer.format_descriptors = formats
+        return buffer
 
     def upload(self, words: Any, memory: Any) -> Any:
         """Each row is a page."""
@@ -142,19 +181,14 @@ class Card:
     def launch(self, program: Any, inputs: int) -> float:
         """The seconds from its dispatch to its end."""
         ttnn, words = self.ttnn, np.zeros((self.cores, program["control_bytes"] // 4), np.uint32)
-        shards = ttnn.ShardSpec(self.everywhere, [1, words.shape[1]], ttnn.ShardOrientation.ROW_MAJOR)
-        control = self.upload(
-            words, ttnn.MemoryConfig(ttnn.TensorMemoryLayout.HEIGHT_SHARDED, ttnn.BufferType.L1, shards)
-        )
+        control = self.upload(words, self.in_l1(words.shape[1]))
         given = {name: tensor.buffer_address() for name, tensor in {**self.arenas, "control": control}.items()}
         kernels, buffers = [], []
         for operator in program["operators"]:
             kernels += [
                 self.kernel(each, operator["cores"], {**given, "inputs": inputs}) for each in operator["kernels"]
             ]
-            for number, format, pages, page_bytes in operator["buffers"]:
-                page = ttnn.CBFormatDescriptor(number, getattr(ttnn, DTYPES[format]), page_bytes)
-                buffers.append(ttnn.CBDescriptor(pages * page_bytes, self.ranges(operator["cores"]), [page]))
+            buffers += [self.buffer(operator["cores"], *each) for each in operator["buffers"]]
         descriptor = ttnn.ProgramDescriptor(kernels=kernels, cbs=buffers)
         ttnn.synchronize_device(self.device)
         start = time.perf_counter()
@@ -197,29 +231,19 @@ def main() -> None:
     import ttnn
 
     inputs, count = dict(np.load(options.inputs)) if options.inputs else random_inputs(plan), plan["microbatch"]
-    arenas = {name: np.zeros((pages, nbytes // 4), np.uint32) for name, (pages, nbytes) in plan["arenas"].items()}
-    for file, (arena, first) in plan["constants"].items():
-        pages = np.fromfile(FOLDER / file, np.uint32).reshape(-1, arenas[arena].shape[1])
-        if first is None:
-            arenas[arena] = np.resize(pages, arenas[arena].shape)
-        else:
-            arenas[arena][first : first + len(pages)] = pages
+    arenas = filled_arenas(plan)
     for name, port in plan["inputs"].items():
         for number in range(count):
-            slot_of(port, arenas, number)[...] = to_pages(port, inputs[name][number])
+            put(port, arenas, number, inputs[name][number])
     expected, device = expected_outputs(plan, inputs, options.onnx), ttnn.open_device(device_id=0)
     try:
         card = Card(ttnn, device, plan, arenas)
         times = [sum(card.launch(program, count) for program in plan["programs"]) for _ in range(1 + options.repeats)]
-        arenas = {
-            name: card.download(card.arenas[name]) for name in {port["arena"] for port in plan["outputs"].values()}
-        }
+        wanted = {store["arena"] for port in plan["outputs"].values() for store in port["stores"]}
+        arenas = {name: card.download(card.arenas[name]) for name in wanted}
     finally:
         ttnn.close_device(device)
-    outputs = {
-        name: np.stack([from_pages(port, slot_of(port, arenas, n)) for n in range(count)])
-        for name, port in plan["outputs"].items()
-    }
+    outputs = {name: np.stack([get(port, arenas, n) for n in range(count)]) for name, port in plan["outputs"].items()}
     np.savez(FOLDER / "outputs.npz", *outputs.values())
     print(f"predicted {plan['predicted_seconds'] * 1e6:,.1f} µs")
     if options.repeats:

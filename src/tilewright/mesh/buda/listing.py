@@ -12,6 +12,7 @@ from tilewright.mesh.op_model import (
     Streaming,
     WeightStorage,
     divisors,
+    fp32_dest_tiles,
     models_that_fit,
 )
 from tilewright.mesh.operators import Operator, Pair
@@ -46,7 +47,7 @@ def _blockings(op: Operator, machine: Tensix, grid: Pair, split: Pair, preloads:
     If L1 overflows, constants are streamed, the biggest first, and then the ublock is halved.
     Spare L1 makes shared weights resident.
     """
-    most = machine.matrix.dest_tiles
+    most = fp32_dest_tiles(machine)
     smaller = sorted({read.nbytes for read in op.reads if read.can_preload}, reverse=True)[1:]
     partly = [(WeightStorage("streamed", nbytes),) for nbytes in smaller]
     preferences: Sequence[Sequence[WeightStorage]] = [IN_L1, *partly, IN_DRAM] if preloads else [IN_DRAM]

@@ -9,6 +9,7 @@ from tilewright.mesh.balancer import Balancer
 from tilewright.mesh.buda.first_fit import Nops
 from tilewright.mesh.buda.listing import preferring
 from tilewright.mesh.buffering import Choice, Edge
+from tilewright.mesh.jobs import copy_job
 from tilewright.mesh.l1 import usable_l1
 from tilewright.mesh.legaliser import best_models
 from tilewright.mesh.operators import MeshTensor, Operator, Read
@@ -21,7 +22,7 @@ def _nop(read: Read, number: int) -> Operator:
     tensor = read.tensor
     out = MeshTensor(f"{tensor.name}.nop{number}", tensor.view, tensor.shape)
     reads = [Read(tensor, "side", tensor.nbytes)]
-    out.producer = Operator(out.name, "nop", out, reads, {}, None, carries=read)
+    out.producer = Operator(out.name, "nop", out, reads, copy_job(tensor.view.dtype, tensor.shape), carries=read)
     return out.producer
 
 

@@ -6,6 +6,7 @@ The slices under way share links and banks fairly, and so slow each other down.
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cache
+from heapq import heappop, heappush
 from math import ceil, inf
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from tilewright.errors import SimulationError
 from tilewright.mesh.buffering import Edge
-from tilewright.mesh.epoch import Epoch, PlacedOp
+from tilewright.mesh.epoch import Epoch
 from tilewright.mesh.mapping import MeshMapping
 from tilewright.mesh.simulator.traffic import Load, route
 
@@ -38,14 +39,12 @@ class _Edge(NamedTuple):
     capacity: float
 
 
-def _capacity(producer: PlacedOp, consumer: PlacedOp, edge: Edge) -> float:
+def _capacity(epoch: Epoch, edge: Edge) -> float:
     """The inputs that the planned buffers hold."""
     if edge.spill:
         return inf
-    mblocks = sum(each.nbytes for each in producer.buffers if each.purpose == "output") // producer.mblock_bytes
-    waiting = sum(each.nbytes for each in consumer.buffers if (each.purpose, each.read) == ("fork-join", edge.read))
-    at_source = mblocks / producer.model.row_slices(producer.operator) / producer.model.t[1]
-    return at_source + waiting * len(consumer.cores) / edge.read.nbytes
+    ring = epoch.ring(epoch.placed[edge.producer])
+    return ring.slots // ring.blocks.t[1] / ring.blocks.row_slices
 
 
 def _fair_speeds(demand: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -64,14 +63,17 @@ def _fair_speeds(demand: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 class _Pipeline:
-    """An operator takes `alone` cycles for an input, and then has a `demand` for a share of each link and bank."""
+    """An operator takes `alone` cycles for an input, and then has a `demand` for a share of each link and bank.
+
+    Of the slices that it has `done`, its consumers have `seen` those whose delay is over.
+    """
 
     def __init__(self, epoch: Epoch, loads: Sequence[Load]) -> None:
-        self.epoch, self.done = epoch, [0] * len(epoch.ops)
+        self.epoch, self.done, self.seen = epoch, [0] * len(epoch.ops), [0] * len(epoch.ops)
         self.slices = [op.model.row_slices(op.operator) for op in epoch.ops]
         index = {op.operator: number for number, op in enumerate(epoch.ops)}
         edges = [
-            _Edge(index[edge.producer], number, edge.halo, _capacity(epoch.ops[index[edge.producer]], op, edge))
+            _Edge(index[edge.producer], number, edge.halo, _capacity(epoch, edge))
             for number, op in enumerate(epoch.ops)
             for edge in op.edges
         ]
@@ -94,7 +96,7 @@ class _Pipeline:
         entry, part = divmod(done[op], slices[op])
         for edge in self.inputs[op]:
             needed = entry + min(1, (part + 1) / slices[op] + edge.halo)
-            if done[edge.producer] < ceil(needed * slices[edge.producer] - _EPSILON):
+            if self.seen[edge.producer] < ceil(needed * slices[edge.producer] - _EPSILON):
                 return edge
         for edge in self.outputs[op]:
             whole, rest = divmod(done[edge.consumer], slices[edge.consumer])
@@ -103,28 +105,39 @@ class _Pipeline:
                 return edge
         return None
 
-    def run(self) -> float:
-        """The cycles of a microbatch. Each step ends a slice, of those that have some share `left`."""
+    def run(self, loaded: Sequence[float]) -> float:
+        """The cycles of a microbatch, in which each operator starts once it has `loaded` its constants.
+
+        Each step ends a slice, of those that have some share `left`, or else a wait that is `pending`.
+        """
         totals = [count * self.epoch.microbatch for count in self.slices]
-        neighbours = [
-            {end for edge in (*ins, *outs) for end in (edge.producer, edge.consumer)}
-            for ins, outs in zip(self.inputs, self.outputs, strict=True)
-        ]
-        now, left, woken = 0.0, dict[int, float](), set(range(len(totals)))
-        while True:
-            left |= {op: 1.0 for op in woken if op not in left and self.done[op] < totals[op] and not self.obstacle(op)}
-            if not left:
-                break
-            active, woken = tuple(sorted(left)), set()
-            paces = list(zip(active, self.rates(active), strict=True))
-            step = min([left[op] / rate for op, rate in paces])
+        pending = sorted((time, op, 0) for op, time in enumerate(loaded))  # each with the slices that are then seen
+        now, left, woken = 0.0, dict[int, float](), set[int]()
+        while left or pending:
+            active = tuple(sorted(left))
+            paces = list(zip(active, self.rates(active), strict=True)) if left else []
+            step = min([left[op] / rate for op, rate in paces] + [time - now for time, *_ in pending[:1]])
             now += step
             for op, rate in paces:
                 left[op] -= step * rate
                 if left[op] < _EPSILON:
                     del left[op]
                     self.done[op] += 1
-                    woken |= {op, *neighbours[op]}
+                    woken |= {op, *(edge.producer for edge in self.inputs[op])}
+                    heappush(pending, (now + self.epoch.ops[op].model.delay, op, 1))
+            while pending and pending[0][0] <= now + _EPSILON:
+                _, op, slices = heappop(pending)
+                self.seen[op] += slices
+                woken |= {op, *(edge.consumer for edge in self.outputs[op])}
+            for op in woken:
+                if (
+                    op not in left
+                    and self.done[op] < totals[op]
+                    and loaded[op] <= now + _EPSILON
+                    and not self.obstacle(op)
+                ):
+                    left[op] = 1.0
+            woken.clear()
         if stuck := [self._complaint(op) for op, total in enumerate(totals) if self.done[op] < total]:
             raise SimulationError("\n  ".join(["deadlock:", *stuck]))
         return now
@@ -142,8 +155,20 @@ def time_epoch(mapping: MeshMapping, epoch: Epoch) -> EpochTiming:
     for each in traffic:
         steady.update(each.steady)
         preload.update(each.preload)
-    cycles = mapping.machine.mesh.reprogram_cycles + max(preload.values(), default=0)
-    cycles += _Pipeline(epoch, [each.steady for each in traffic]).run()
+    # Loads share a link or a bank fairly, so each ends when the others have had as much of it, or all that they need.
+    loaded = [
+        max(
+            [
+                op.model.preload,
+                *(
+                    sum(min(each.preload.get(name, 0), cycles) for each in traffic)
+                    for name, cycles in own.preload.items()
+                ),
+            ]
+        )
+        for op, own in zip(epoch.ops, traffic, strict=True)
+    ]
+    cycles = mapping.machine.mesh.reprogram_cycles + _Pipeline(epoch, [each.steady for each in traffic]).run(loaded)
     busy = {name: (epoch.microbatch * steady[name] + preload[name]) / cycles for name in steady + preload}
     paces = {f"the kernel of {op.name}": op.model.kernel_cycles for op in epoch.ops} | dict(steady)
     return EpochTiming(cycles, busy, max(paces, key=paces.__getitem__))

@@ -1,11 +1,12 @@
 """The links and banks that each operator of an epoch keeps busy."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from tilewright.backends.tensix.group.team import READER_NOC, WRITER_NOC
 from tilewright.mesh.epoch import Access, Epoch, PlacedOp
-from tilewright.mesh.links import Router, Transfer, pieces, spread
+from tilewright.mesh.links import Router, Transfer, pieces
 from tilewright.mesh.mapping import MeshMapping
 
 Load = dict[str, float]  # cycles, by the name of a link or bank
@@ -21,39 +22,46 @@ class Traffic(NamedTuple):
 def _through_queue(
     mapping: MeshMapping, router: Router, op: PlacedOp, access: Access, load: Load
 ) -> Iterator[Transfer]:
-    """Banks and the host leave no choice of route, so their load is added at once."""
+    """It adds the load of the banks. A transfer holds its links at its bank's rate."""
     machine, queue = mapping.machine, mapping.queues[access.tensor]
-    if queue.is_on_host:
-        load["the link to the host"] += access.nbytes / machine.mesh.host_bytes_per_cycle
-        return
-    for part, run, share in pieces(queue.form.grid, op.model.split, "side" if access.is_shared else access.role):
-        cores, banks = tuple(op.cores[run]), queue.banks_of(part)
-        nbytes = access.nbytes * share / len(banks)
+    grid = (1, 1) if queue.is_on_host else queue.form.grid  # what the host gives or takes is staged over all the banks
+    for part, run, share in pieces(grid, op.model.split, "side" if access.is_shared else access.role):
+        cores, banks = op.cores[run], range(len(machine.dram.banks)) if queue.is_on_host else queue.banks_of(part)
+        cycles = access.nbytes * share / len(banks) / min(machine.bank_bytes_per_cycle, machine.noc.bytes_per_cycle)
         for bank in banks:
-            load[f"bank {bank}"] += nbytes / machine.bank_bytes_per_cycle
-            ends = ((cores[0], (port,)) if access.is_write else (port, cores) for port in machine.dram.ports(bank))
-            yield router.transfer(nbytes, *ends)
+            load[f"bank {bank}"] += access.nbytes * share / len(banks) / machine.bank_bytes_per_cycle
+            ports = machine.dram.banks[bank].ports
+            if access.is_write:
+                yield router.write(cycles, cores[0], ports[WRITER_NOC])
+            else:
+                yield router.read(cycles, ports[READER_NOC], cores)
 
 
-def _charge(router: Router, transfers: Sequence[tuple[Transfer, Load]]) -> None:
-    """Routes transfers that run at the same time, and adds each one's links to its load."""
-    routed = spread([transfer for transfer, _ in transfers], router.idle())
-    for (cycles, links), (_, load) in zip(routed, transfers, strict=True):
-        for link in links:
-            load[router.topology.link_names[link]] += cycles
+def _traffic(mapping: MeshMapping, router: Router, epoch: Epoch, op: PlacedOp) -> Traffic:
+    own = Traffic(defaultdict(float), defaultdict(float))
+    flows = [
+        (own.steady, router.between(epoch.placed[holder].seat, op.seat, read.role, op.arriving(read)))
+        for holder, read in op.feeds
+    ]
+    for access in op.accesses(epoch.stores):
+        load = own.preload if access.is_preload else own.steady
+        flows.append((load, _through_queue(mapping, router, op, access, load)))
+    for load, transfers in flows:
+        for cycles, links in transfers:
+            for link in links:
+                load[router.topology.link_names[link]] += cycles
+    return own
 
 
 def route(mapping: MeshMapping, epoch: Epoch) -> list[Traffic]:
-    router, seats = Router(mapping.machine), {op.operator: op.seat for op in epoch.ops}
-    traffic = [Traffic(defaultdict(float), defaultdict(float)) for _ in epoch.ops]
-    steady, preload = list[tuple[Transfer, Load]](), list[tuple[Transfer, Load]]()
-    for op, own in zip(epoch.ops, traffic, strict=True):
-        for holder, read in op.feeds:
-            transfers = router.between(seats[holder], op.seat, read.role, op.arriving(read))
-            steady += [(transfer, own.steady) for transfer in transfers]
-        for access in op.accesses(epoch.stores):
-            phase, load = (preload, own.preload) if access.is_preload else (steady, own.steady)
-            phase += [(transfer, load) for transfer in _through_queue(mapping, router, op, access, load)]
-    _charge(router, steady)
-    _charge(router, preload)
+    router = Router(mapping.machine)
+    traffic = [_traffic(mapping, router, epoch, op) for op in epoch.ops]
+    first_users = {
+        access.tensor: own
+        for op, own in zip(epoch.ops[::-1], traffic[::-1], strict=True)
+        for access in op.accesses(epoch.stores)
+    }
+    for tensor, own in first_users.items():
+        if tensor.is_on_host(mapping.machine):
+            own.steady["the link to the host"] += tensor.nbytes / mapping.machine.mesh.host_bytes_per_cycle
     return traffic

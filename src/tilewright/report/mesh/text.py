@@ -81,14 +81,14 @@ def _arithmetic(mapping: MeshMapping) -> str:
     return f"in bf16{weights} at {' and '.join(FIDELITIES[phases - 1] for phases in fidelities)}"
 
 
-def _calls(mapping: MeshMapping, why_numpy: str | None) -> str:
-    if why_numpy:
-        return f"the last was computed in NumPy, not by the printed kernels: {why_numpy}"
-    otherwise = ", or NumPy if they cannot take it or would be slow" if mapping.has_full_precision else ""
+def _calls(mapping: MeshMapping, why_cpu: str | None) -> str:
+    if why_cpu:
+        return f"the last was computed on the CPU, not by the printed kernels: {why_cpu}"
+    otherwise = ", or the CPU's if they cannot take it or would be slow" if mapping.has_full_precision else ""
     return f"each runs the printed kernels in the chip simulator{otherwise}"
 
 
-def explain_mapping(mapping: MeshMapping, why_numpy: str | None = None) -> str:
+def explain_mapping(mapping: MeshMapping, why_cpu: str | None = None) -> str:
     machine, options, seconds = mapping.machine, mapping.options, mapping.predicted_seconds
     in_dram = [queue for queue in mapping.queues.values() if not queue.is_on_host]
     rate = f", {options.microbatch / seconds:,.0f} inputs/s" if seconds else ""
@@ -99,7 +99,7 @@ def explain_mapping(mapping: MeshMapping, why_numpy: str | None = None) -> str:
         f"policy      {options.policy}, on {by(machine.grid)} cores, {_arithmetic(mapping)}",
         f"predicted   {duration(seconds)} for a microbatch of {options.microbatch}{rate}",
         f"DRAM        {options.dram}: {count(len(in_dram), 'queue')}, {hops} in all",
-        f"calls       {_calls(mapping, why_numpy)}",
+        f"calls       {_calls(mapping, why_cpu)}",
     ]
     if late := mapping.over_target:
         least = ceil(min(model.cycles for model in mapping.legal.get(late[0].operator, [late[0].model])))
@@ -167,6 +167,8 @@ def _queue(mapping: MeshMapping, queue: Queue) -> Iterator[str]:
     yield f"  queue       {_home(queue)}"
     if tensor.is_constant:
         yield "  because     it is a constant"
+    elif tensor.from_host:
+        yield f"  because     the host copies these windows from the input {tensor.from_host.input}"
     elif tensor.is_output or tensor.is_input:
         yield f"  because     it is the model's {'output' if tensor.is_output else 'input'}"
     else:

@@ -200,13 +200,13 @@ class Scalars:
             if side == NOWHERE or (side == 0 and rows == 1):
                 conditions += [index >= 0] if self.ranges[arg].low < 0 else []
                 conditions += [index < extent] if side == 0 or self.ranges[arg].high >= extent else []
-            elif not self._ends_within(access, arg, side, extent):
+            elif not self.ends_within(access, arg, side, extent):
                 counts[side] = minimum(counts[side], extent - index)
         is_inside = all_of(*conditions)
         counts[0] = choose(is_inside, counts[0], 0) if isinstance(is_inside, IntValue) else counts[0] * is_inside
         return Box(indices, self.code.let("rows", counts[0]), self.code.let("columns", counts[1]))
 
-    def _ends_within(self, access: TileNode, start: int, side: int, extent: int) -> bool:
+    def ends_within(self, access: TileNode, start: int, side: int, extent: int) -> bool:
         axis = access.axes[side]
         if axis < 0:
             return self.ranges[start].high - axis <= extent

@@ -10,11 +10,13 @@ from tilewright.backends.tensix.device import buffers, matrix
 from tilewright.backends.tensix.formats import BF16, FP32, TILE
 from tilewright.backends.tensix.language import units
 from tilewright.backends.tensix.language.homes import COPIES, FENCE, POSITIONS, WORDS, Homes
-from tilewright.backends.tensix.language.kernel import Kernel, Seating
+from tilewright.backends.tensix.language.kernel import Kernel
+from tilewright.backends.tensix.language.seating import Seating
 from tilewright.dtypes import FLOATS, DType
+from tilewright.planning.schedule import require
 from tilewright.tile.meaning import identity
 from tilewright.tile.pipeline.scalars import Element, real
-from tilewright.tile.program import UNIT, Axes, TileNode
+from tilewright.tile.program import NOWHERE, SCALAR, UNIT, Axes, TileNode
 from tilewright.tile.values import Instruction, Int, equal
 
 _MAY_GROW = ("add", "sub", "mul", "broadcast")  # the ways to an integer that f32 cannot hold
@@ -25,8 +27,12 @@ class Home(NamedTuple):
     """Tiles of a buffer, row by row from `first`."""
 
     buffer: int
-    first: int
+    first: Int
     tiles: tuple[int, int]
+    axes: Axes
+
+    def is_same(self, other: "Home") -> bool:
+        return self[:3] == other[:3]
 
     def tile(self, row: Int, column: Int) -> Int:
         """A vector repeats."""
@@ -38,9 +44,15 @@ class ComputeKernel(Kernel):
         super().__init__("compute", homes, seating)
         self.arithmetic = matrix.Arithmetic(self.machine.matrix, phases, FP32)
         self.scratch_pages: Counter[int] = Counter()
-        self._free: dict[tuple[int, int], list[int]] = defaultdict(list)
+        # What it takes, by the axes of the blocks that it grows with: blocks of scratch, and cycles in each loop.
+        self.scratch_blocks: Counter[tuple[int, Axes]] = Counter()
+        self.tally: dict[tuple[Axes, int], float] = defaultdict(float)
+        self._axes: Axes | None = SCALAR
+        self._scope, self.has_ublocks = NOWHERE, False
+        self._free: dict[tuple[int, Axes], list[Int]] = defaultdict(list)
         self._homes: dict[int, Home] = {}
         self._shortcuts: Mapping[int, int] = {}
+        self._resident = {ring for load, ring in homes.rings.items() if self.holding(load) == "resident"}
 
     def fetch(self, load: TileNode, element: Element) -> Int:
         raise AssertionError("the reader sends every integer that this kernel needs")
@@ -49,23 +61,33 @@ class ComputeKernel(Kernel):
     def around_all(self) -> Iterator[None]:
         has_positions = any(self.program[at].op == "iota" for at in self.homes.needed)
         self.code.do(matrix.start_up(units.NARROW_FACTORS, units.NARROW_FACTORS, units.VALUES))
-        self.code.do(*[buffers.wait_front(POSITIONS, 2)] * has_positions)
+        kept = {POSITIONS: 2} if has_positions else {}
+        for load, ring in self.homes.rings.items():
+            if self.holding(load) == "resident":
+                kept[ring] = self.held_blocks(load) * self.pages(load)
+        self.code.do(*(buffers.wait_front(*each) for each in kept.items()))
         yield
-        self.code.do(*[buffers.pop_front(POSITIONS, 2)] * has_positions)
+        self.code.do(*(buffers.pop_front(*each) for each in kept.items()))
+
+    def charge(self, cycles: float, steps: float = 1) -> None:
+        super().charge(cycles, steps)
+        if self._axes:
+            self.tally[self._axes, self._scope] += self._times * cycles
 
     # Scratch
 
     def _take(self, axes: Axes, buffer: int = units.VALUES) -> Home:
         tiles = self.homes.tiles(axes)
-        if not (free := self._free[buffer, prod(tiles)]):
+        if not (free := self._free[buffer, axes]):
             free.append(self.scratch_pages[buffer])
             self.scratch_pages[buffer] += prod(tiles)
-        return Home(buffer, free.pop(), tiles)
+            self.scratch_blocks[buffer, axes] += 1
+        return Home(buffer, free.pop(), tiles, axes)
 
     def _give(self, home: Home) -> None:
         if home.buffer in units.SCRATCH:
-            self._free[home.buffer, prod(home.tiles)].append(home.first)
-        else:
+            self._free[home.buffer, home.axes].append(home.first)
+        elif home.buffer not in self._resident:
             self.code.do(buffers.pop_front(home.buffer, prod(home.tiles)))
 
     # One tile
@@ -117,6 +139,7 @@ class ComputeKernel(Kernel):
     def _fill(self, target: Home, tile: Callable[[Int, Int], None]) -> None:
         """`tile` computes one, into the first register."""
         self.code.do(matrix.pack_into(target.buffer))
+        self._axes = target.axes
         with self.counting("i", target.tiles[0]) as row, self.counting("j", target.tiles[1]) as column:
             self.code.do(matrix.acquire())
             tile(row, column)
@@ -124,12 +147,13 @@ class ComputeKernel(Kernel):
                 matrix.hand_to_packer(), units.pack(0, target.buffer, target.tile(row, column)), matrix.release()
             )
             self.charge(0, 3)
+        self._axes = SCALAR
         if target.buffer in units.SCRATCH:
             self.code.do(units.fence(FENCE))
             self.charge(self.arithmetic.pack_cycles(FP32, 1))
 
     def _copy(self, target: Home, source: int) -> None:
-        if self._homes.get(source) != target:
+        if source not in self._homes or not self._homes[source].is_same(target):
             self._fill(target, lambda row, column: self._operand(source, row, column, 0))
 
     # Statements
@@ -158,7 +182,7 @@ class ComputeKernel(Kernel):
         last = {arg: at for at in statements if at not in homes.words for arg in self._read_within(at)}
         made = {*statements, *(carry for at in statements for carry in program.carried.get(at, ()))}
         for statement in statements:
-            node = program[statement]
+            node, self._scope = program[statement], scope
             if statement in homes.words:
                 self.code.do(buffers.wait_front(WORDS, 1))
                 self.scalars.values[statement] = self.code.let("word", units.read_word(WORDS))
@@ -166,7 +190,8 @@ class ComputeKernel(Kernel):
             elif node.op == "loop":
                 for carry in (each for each in program.carried[statement] if each in homes.needed):
                     self._homes[carry] = self._take(program[carry].axes)
-                    self._copy(self._homes[carry], program[carry].args[0])
+                    if not homes.starts_at_zero(carry):
+                        self._copy(self._homes[carry], program[carry].args[0])
                 with self.loop(statement):
                     self.body(statement)
             else:
@@ -188,19 +213,23 @@ class ComputeKernel(Kernel):
             if (
                 value in made
                 and value in self._homes
-                and all(self._homes[value] != self._homes[carry] for carry in carried)
+                and not any(self._homes[value].is_same(self._homes[carry]) for carry in carried)
             ):
                 self._give(self._homes.pop(value))
 
     def _statement(self, position: int, heir: Home | None) -> None:
         node, ring, pages = self.program[position], self.homes.rings.get(position, 0), self.pages(position)
         if node.op == "load":
-            self.code.do(buffers.wait_front(ring, pages))
-            self._homes[position] = self._repeated(node, Home(ring, 0, self.homes.tiles(node.axes)))
+            if ring in self._resident:
+                first = self.code.let("held", self.held_index(position) * pages)
+            else:
+                self.code.do(buffers.wait_front(ring, pages))
+                first = 0
+            self._homes[position] = self._repeated(node, Home(ring, first, self.homes.tiles(node.axes), node.axes))
             return
         if node.op == "store":
             self.code.do(buffers.reserve_back(ring, pages))
-            target = Home(ring, 0, self.homes.tiles(node.axes))
+            target = Home(ring, 0, self.homes.tiles(node.axes), node.axes)
         else:
             target = self._homes[position] = heir or self._take(node.axes)
         interior = self.homes.interiors.get(self.program.scopes[position])
@@ -219,7 +248,7 @@ class ComputeKernel(Kernel):
     def _repeated(self, load: TileNode, landed: Home) -> Home:
         """A vector arrives in the first row or column of its tiles, among zeros."""
         sides = [side for side in (0, 1) if load.axes[side] == UNIT]
-        if not sides:
+        if not sides or (sides == [0] and self.homes.tensors[load.number].is_repeated):
             return landed
 
         def tile(row: Int, column: Int) -> None:
@@ -263,6 +292,7 @@ class ComputeKernel(Kernel):
         with self.counting("k", self.homes.tiles(self.program[source].axes)[side]) as k:
             self._operand(source, *((row, k) if side else (k, column)), 1)
             self._do(units.BINARY[node.text], 0, 1, 0)
+        require((node.text, side) in units.FOLD, f"a Tensix core cannot reduce along a tile by `{node.text}`")
         self._do(units.FOLD[node.text, side], 0)
         if node.dtype is DType.i64 and node.text == "add":
             self.code.do(units.check_exact(0))
@@ -278,16 +308,39 @@ class ComputeKernel(Kernel):
                 self._copy(spares[-1], arg)
                 factors.append((spares[-1], False))
         (left, _), (right, transposes) = factors
-        depth = left.tiles[1]
-
-        def tile(row: Int, column: Int) -> None:
-            if node.args[2:]:
-                self._operand(node.args[2], row, column, 0)
-            first, step = (right.tile(column, 0), 1) if transposes else (right.tile(0, column), right.tiles[1])
-            self.code.do(units.prepare_products(left.buffer, right.buffer, int(transposes)))
-            self.code.do(units.multiply(left.buffer, right.buffer, left.tile(row, 0), first, step, depth, 0))
-            self.charge(self.arithmetic.multiply_cycles(BF16, BF16, 1, 1, depth), 2 + depth)
-
-        self._fill(target, tile)
+        self.has_ublocks = not spares and not transposes
+        self._multiply(node, target, (left, right), transposes, self.seating.ublock if self.has_ublocks else (1, 1))
         for spare in spares:
             self._give(spare)
+
+    def _multiply(
+        self, dot: TileNode, target: Home, factors: tuple[Home, Home], transposes: bool, ublock: tuple[int, int]
+    ) -> None:
+        """Ublock by ublock. It is left out of the tally, as its cost is not linear in the block."""
+        (left, right), (a, b), code, depth = factors, ublock, self.code, factors[0].tiles[1]
+        code.do(matrix.pack_into(target.buffer))
+        self._axes = None
+        with self.counting("i", target.tiles[0] // a) as i, self.counting("j", target.tiles[1] // b) as j:
+            places = list(enumerate((i * a + row, j * b + column) for row in range(a) for column in range(b)))
+            code.do(matrix.acquire())
+            for addend in dot.args[2:]:
+                is_first = self.program[addend].op == "carry" and self.homes.starts_at_zero(addend)
+                with self.scalars.when(self.scalars[self.program.scopes[addend]] > 0 if is_first else 1):
+                    for register, place in places:
+                        self._operand(addend, *place, register)
+            if ublock == (1, 1):
+                first, step = (right.tile(j, 0), 1) if transposes else (right.tile(0, j), right.tiles[1])
+                code.do(units.prepare_products(left.buffer, right.buffer, int(transposes)))
+                code.do(units.multiply(left.buffer, right.buffer, left.tile(i, 0), first, step, depth, 0))
+            else:
+                starts = left.first // depth + i * a, right.first + j * b
+                code.do(units.unpack_factors(left.buffer, right.buffer))
+                code.do(matrix.prepare_multiply(left.buffer, right.buffer, a, b, depth))
+                code.do(matrix.multiply(left.buffer, right.buffer, *starts, a, b, depth, right.tiles[1]))
+            code.do(matrix.hand_to_packer())
+            code.do(*(units.pack(register, target.buffer, target.tile(*place)) for register, place in places))
+            code.do(matrix.release())
+            self.charge(self.arithmetic.multiply_cycles(BF16, BF16, a, b, depth), 4 + depth + a * b)
+        code.do(units.fence(FENCE))
+        self.charge(self.arithmetic.pack_cycles(FP32, a * b))
+        self._axes = SCALAR

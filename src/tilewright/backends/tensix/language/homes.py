@@ -49,6 +49,10 @@ class Homes:
         rows, columns = (max(self.extents.of(self.program, axis) // TILE, 1) for axis in axes)
         return rows, columns
 
+    def trips(self, loop: int) -> int:
+        """Of a sequential loop, on average."""
+        return round(self.visits[loop] / (self.visits[self.program.scopes[loop]] or 1))
+
     def is_scalar(self, position: int) -> bool:
         node = self.program[position]
         return position in self.uniform or (node.op == "broadcast" and node.args[0] in self.uniform)
@@ -69,7 +73,23 @@ class Homes:
         load = program[position]
         if load.op != "load" or UNIT in load.axes or position in self.uniform or program[dot].text == DType.f16:
             return None
-        return None if self.tensors[load.number].store.format is FP32 else position
+        return None if self.tensors[load.number].format is FP32 else position
+
+    def starts_at_zero(self, carry: int) -> bool:
+        """Whether it is the sum of a product's steps, of which the first need not read it."""
+        program, loop = self.program, self.program.scopes[carry]
+        initial, (start, stop) = program[program[carry].args[0]], (program[arg] for arg in program[loop].args)
+        value = program.carried[loop][carry]
+        inner = [user for user in program.users[carry] if loop in program.enclosing(user)]
+        return (
+            initial.op == "broadcast"
+            and (program[initial.args[0]].op, program[initial.args[0]].text) == ("real", "0.0")
+            and start.op == stop.op == "int"
+            and start.number == 0 < stop.number
+            and inner == [value]
+            and (program[value].op, program.scopes[value]) == ("dot", loop)
+            and carry not in program[value].args[:2]
+        )
 
     @cached_property
     def inlined(self) -> set[int]:

@@ -4,44 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from math import prod
-from typing import NamedTuple
+from typing import cast
 
 import numpy as np
 
 from tilewright.backends.tensix.language.homes import Homes
-from tilewright.backends.tensix.language.stores import Cores
+from tilewright.backends.tensix.language.seating import Blocked, Holding, Seating
 from tilewright.dtypes import FLOATS
-from tilewright.hardware.tensix import Tensix
-from tilewright.tile.pipeline.order import TileOrder, tile_order
 from tilewright.tile.pipeline.scalars import Element, Scalars
 from tilewright.tile.program import NOWHERE, TileNode
 from tilewright.tile.routine import Routine, Writer
 from tilewright.tile.values import Instruction, Int, IntVariable
 
 _as_float = Instruction("__builtin_bit_cast(float, int32_t({}))", lambda _, bits: np.int32(bits).view(np.float32))
-
-
-class Seating(NamedTuple):
-    """With a `shared` parallel axis, each row of cores is a group that takes adjacent tiles along it."""
-
-    machine: Tensix
-    cores: Cores
-    shared: int | None = None  # its place among the parallel axes
-
-    @property
-    def group_size(self) -> int:
-        return 1 if self.shared is None else self.cores.across
-
-    @property
-    def groups(self) -> int:
-        return self.cores.size // self.group_size
-
-    def order(self, homes: Homes) -> TileOrder:
-        order = tile_order(homes.program, self.groups, 2**62, None)
-        counts = tuple(
-            count // self.group_size if axis == self.shared else count for axis, count in enumerate(order.counts)
-        )
-        return order._replace(counts=counts)
 
 
 class _Code(Writer):
@@ -66,8 +41,9 @@ class Kernel(ABC):
         self.scalars = Scalars(self.program, self.code, self._given, self.fetch)
         self.cycles, self.steps, self._times = 0.0, 0.0, 1.0
         self.input: Int = 0
-        self.worker = self.code.parameter("worker")
-        self.member = self.worker % seating.group_size
+        self.worker: Int = self.code.parameter("worker")
+        self.is_inside: Int = 1
+        self._counters: list[tuple[int, Int, int]] = []  # those that are open, each with its loop and its count
 
     def _given(self, number: int) -> Int:
         is_real = any(
@@ -87,7 +63,7 @@ class Kernel(ABC):
         yield
 
     @contextmanager
-    def around_input(self) -> Iterator[None]:
+    def around_slice(self, band: Int, column: Int) -> Iterator[None]:
         yield
 
     def charge(self, cycles: float, steps: float = 1) -> None:
@@ -109,26 +85,50 @@ class Kernel(ABC):
             yield index
 
     @contextmanager
+    def along(self, loop: int, name: str, count: int) -> Iterator[Int]:
+        """Counts through some of a parallel loop's blocks."""
+        with self.repeated(1 / count), self.counting(name, count) as counter:
+            self._counters.append((loop, counter, count))
+            yield counter
+            self._counters.pop()
+
+    @contextmanager
     def loop(self, loop: int) -> Iterator[None]:
         visits = self.homes.visits
-        with self.repeated(visits[loop] / (visits[self.program.scopes[loop]] or 1)), self.scalars.sequential(loop):
+        with (
+            self.repeated(visits[loop] / (visits[self.program.scopes[loop]] or 1)),
+            self.scalars.sequential(loop) as at,
+        ):
+            self._counters.append((loop, at // self.program[loop].number, self.homes.trips(loop)))
             yield
+            self._counters.pop()
 
     def pages(self, position: int) -> int:
         return prod(self.homes.tiles(self.program[position].axes))
 
+    def held_blocks(self, load: int) -> int:
+        """The distinct blocks that one core takes of a constant."""
+        assert isinstance(self.seating, Blocked)
+        program, counts = self.program, self.seating.counts(self.program)
+        counts |= {loop: self.homes.trips(loop) for loop in program.enclosing(load)}
+        return prod(counts[loop] for loop in program.sources([load]) if loop in counts)
+
+    def held_index(self, load: int) -> Int:
+        """Which of those is the present one."""
+        sources, index = self.program.sources([load]), cast(Int, 0)
+        for loop, counter, count in self._counters:
+            index = index * count + counter if loop in sources else index
+        return index
+
+    def holding(self, load: int) -> Holding | None:
+        return self.seating.held.get(self.program[load].number) if self.program[load].op == "load" else None
+
     def routine(self) -> Routine:
-        seating, scalars = self.seating, self.scalars
         with (
             self.around_all(),
-            scalars.scope(self.code.loop("input", self.code.parameter("inputs"))) as self.input,
-            self.around_input(),
+            self.scalars.scope(self.code.loop("input", self.code.parameter("inputs"))) as self.input,
         ):
-            if (order := seating.order(self.homes)).tiles:
-                with scalars.parallel(order, self.worker // seating.group_size, seating.groups):
-                    if seating.shared is not None:
-                        axis = self.program.find("parallel")[seating.shared]
-                        own = scalars[axis] * seating.group_size + self.member * self.program[axis].number
-                        scalars.values[axis] = self.code.let("own", own)
+            if self.seating.iterations(self.program):
+                with self.seating.walk(self):
                     self.body(NOWHERE)
         return self.code.routine()

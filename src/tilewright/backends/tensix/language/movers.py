@@ -4,59 +4,60 @@ A tile that lies whole in a page moves as that page. Otherwise it moves in runs 
 that the NoC cannot align goes through a bounce buffer. Each effect below takes the same steps as its C++.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+from zlib import crc32
 
 import numpy as np
 
 from tilewright.backends.tensix.device import dataflow
+from tilewright.backends.tensix.device.chip import TensixCore
 from tilewright.backends.tensix.device.dataflow import Mover, NocAddress
 from tilewright.backends.tensix.formats import FACE, TILE, tilize
-from tilewright.backends.tensix.language.stores import Store, place_in_tile
+from tilewright.backends.tensix.language.pages import ROW_PITCH, TileIndex
+from tilewright.backends.tensix.language.stores import Store, Stored, place_in_tile
 from tilewright.errors import SimulationError
+from tilewright.tile import cpp
 from tilewright.tile.engine import Steps
-from tilewright.tile.values import Call, Instruction, Int, instruction
+from tilewright.tile.pipeline.scalars import all_of
+from tilewright.tile.routine import Writer
+from tilewright.tile.values import Call, Instruction, Int, IntVariable, instruction
 
-BOUNCE_BYTES, _CHUNK = 128, 64  # a run is at most 64 bytes, and no chip's DRAM needs more alignment than that
+CHUNK, STAGED = 64, 32  # a run is at most 64 bytes, and no chip's DRAM needs more alignment than that
 COPY_CYCLES = 4  # for the processor to move one word in L1
+ZERO_BYTES = 512  # that the firmware keeps in L1
+MEMORIES = ("arena", "queues", "heap")
 
 _WORKERS = """
     // The host defines these: the NoC coordinate of each logical column and row.
+    static constexpr uint8_t COLUMNS[] = {WORKER_COLUMNS}, ROWS[] = {WORKER_ROWS};
+
     inline uint64_t worker_address(uint32_t x, uint32_t y, uint32_t address) {
-        static constexpr uint8_t COLUMNS[] = {WORKER_COLUMNS}, ROWS[] = {WORKER_ROWS};
         return get_noc_addr(COLUMNS[x], ROWS[y], address);
     }
 
-    inline uint64_t row_address(uint32_t x, uint32_t y, uint32_t cores, uint32_t address) {
-        static constexpr uint8_t COLUMNS[] = {WORKER_COLUMNS}, ROWS[] = {WORKER_ROWS};
-        return get_noc_multicast_addr(COLUMNS[x], ROWS[y], COLUMNS[x + cores - 1], ROWS[y], address);
+    inline uint64_t group_address(uint32_t x, uint32_t y, uint32_t last_x, uint32_t last_y, uint32_t address) {
+        return get_noc_multicast_addr(COLUMNS[x], ROWS[y], COLUMNS[last_x], ROWS[last_y], address);
     }
 """
-_STORES = """
-    // A matrix of tiles. Its pages are dealt over the DRAM banks or, if it has `cores`, over their L1.
-    struct Store { uint32_t base, first_page, page_bytes, width, height, x, y, across, cores; };
-    // Some rows and columns of a tensor, and where they start in a block of tiles that is `tiles` wide.
+_MOVES = """
+    // An element's page, and its place in its matrix. So many `rows` and `columns` follow it, `down` and `across`
+    // elements apart, and the matrix ends after `height` and `width`.
+    struct Spot { uint64_t page; uint32_t alignment, row, column, rows, columns, height, width; int32_t down, across; };
+    // A tensor's pages for one input, and where the memories that they lie in start.
+    struct Store { Spot (*locate)(const Store&, int32_t); uint32_t page_bytes; int32_t input, arena, queues, heap; };
+    // Some rows and columns of a tensor, and where they start in a block of tiles.
     struct Slice { int32_t offset, down, across, rows, columns; };
-    struct Block { uint32_t address, tiles, row, column; };
+    struct Block { uint32_t address, tiles_down, tiles_across, row, column; };
 
     inline uint32_t place_in_tile(uint32_t row, uint32_t column) {
         return (row % 32 / 16 * 2 + column % 32 / 16) * 256 + row % 16 * 16 + column % 16;
     }
 
     // In a block format only a tile's first element has an address.
-    static uint64_t address_in(const Store& s, uint32_t row, uint32_t column) {
-        const uint32_t page = s.first_page + row / 32 * ((s.width + 31) / 32) + column / 32;
-        const uint32_t address = s.base + place_in_tile(row, column) * (s.page_bytes / 1024);
-        if (s.cores == 0) {
-            const uint32_t turn = page / NUM_DRAM_BANKS;
-            return get_noc_addr_from_bank_id<true>(page % NUM_DRAM_BANKS, address + turn * s.page_bytes);
-        }
-        const uint32_t core = page % s.cores;
-        return worker_address(s.x + core % s.across, s.y + core / s.across, address + page / s.cores * s.page_bytes);
-    }
-
     inline uint32_t address_in(const Block& b, uint32_t page_bytes, uint32_t row, uint32_t column) {
-        const uint32_t tile = row / 32 * b.tiles + column / 32;
+        const uint32_t tile = row / 32 * b.tiles_across + column / 32;
         return b.address + tile * page_bytes + place_in_tile(row, column) * (page_bytes / 1024);
     }
 
@@ -66,25 +67,42 @@ _STORES = """
         }
     }
 
-    static void move_run(bool writes, uint64_t far, uint32_t near, uint32_t bytes, uint32_t bounce) {
-        const uint32_t skew = uint32_t(far) % 64;
+    // The bounce buffer has a chunk of 64 bytes for each staged run, and one more for all else.
+    static struct { uint32_t address, count; struct { uint32_t near; uint8_t skew, bytes; } runs[32]; } bounce;
+
+    [[maybe_unused]] static void finish_reads() {
+        noc_async_read_barrier();
+        invalidate_l1_cache();
+        for (uint32_t i = 0; i < bounce.count; ++i) {
+            copy_halves(bounce.address + 64 * i + bounce.runs[i].skew, bounce.runs[i].near, bounce.runs[i].bytes);
+        }
+        bounce.count = 0;
+    }
+
+    static void move_run(bool writes, uint64_t far, uint32_t alignment, uint32_t near, uint32_t bytes) {
+        const uint32_t skew = uint32_t(far) % 64, spare = bounce.address + 64 * 32 + skew;
         if (writes && (skew - near) % 16 == 0) {
             noc_async_write(near, far, bytes);
         } else if (writes) {
-            copy_halves(near, bounce + skew, bytes);
-            noc_async_write(bounce + skew, far, bytes);
+            copy_halves(near, spare, bytes);
+            noc_async_write(spare, far, bytes);
             noc_async_write_barrier();
-        } else if ((skew | near | bytes) % 16 == 0 && (skew - near) % NOC_DRAM_READ_ALIGNMENT_BYTES == 0) {
+        } else if ((skew | near | bytes) % 16 == 0 && (skew - near) % alignment == 0) {
             noc_async_read(far, near, bytes);
         } else {
-            noc_async_read(far - skew, bounce, 64);
-            noc_async_read_barrier();
-            invalidate_l1_cache();
-            copy_halves(bounce + skew, near, bytes);
+            noc_async_read(far - skew, bounce.address + 64 * bounce.count, 64);
+            bounce.runs[bounce.count] = {near, uint8_t(skew), uint8_t(bytes)};
+            if (++bounce.count == 32) finish_reads();
         }
     }
 
-    // Padding may hold anything, except in a block format, which only the host writes.
+    static void clear(uint32_t address, uint32_t bytes) {
+        for (uint32_t done = 0; done < bytes; done += MEM_ZEROS_SIZE) {
+            const uint32_t count = std::min<uint32_t>(bytes - done, MEM_ZEROS_SIZE);
+            noc_async_read(get_noc_addr(MEM_ZEROS_BASE), address + done, count);
+        }
+    }
+
     static void clear_beyond(uint32_t tile, uint32_t page_bytes, uint32_t rows, uint32_t columns) {
         noc_async_read_barrier();
         const uint32_t halves = page_bytes / 2048;
@@ -96,49 +114,71 @@ _STORES = """
         }
     }
 
-    static void move_slice(bool writes, const Store& s, const Slice& slice, const Block& b, uint32_t bounce) {
-        for (int32_t top = 0; top < slice.rows; top += 32) for (int32_t left = 0; left < slice.columns; left += 32) {
-            const uint32_t rows = std::min<int32_t>(slice.rows - top, 32);
-            const uint32_t columns = std::min<int32_t>(slice.columns - left, 32);
-            const uint32_t first = slice.offset + top * slice.down + left * slice.across;
-            const uint32_t row = first / s.width, column = first % s.width;
-            // What a page holds beyond the slice must be the store's own padding.
-            const bool fills_rows = rows == 32 || row + rows == s.height;
-            const bool fills_columns = columns == 32 ? column + 32 <= s.width : column + columns == s.width;
-            const bool is_even = (rows == 1 || slice.down == int32_t(s.width)) && (columns == 1 || slice.across == 1);
-            if (is_even && fills_rows && fills_columns && (row | column | b.row | b.column) % 32 == 0) {
-                const uint32_t near = address_in(b, s.page_bytes, b.row + top, b.column + left);
-                if (writes) noc_async_write(near, address_in(s, row, column), s.page_bytes);
-                else noc_async_read(address_in(s, row, column), near, s.page_bytes);
-                const bool has_padding = rows * columns < 1024 && s.page_bytes % 1024 == 0;
-                if (!writes && has_padding) clear_beyond(near, s.page_bytes, rows, columns);
-                continue;
+    // A load of a whole block zeroes the tiles that it does not fill. A page's padding may hold anything, and is
+    // zeroed below the slice if `trims` has bit 0, and beside it if bit 1. With no `tiles_down` it is part of a block.
+    [[maybe_unused]]
+    static void move_slice(bool writes, const Store& s, const Slice& slice, const Block& b, int trims) {
+        const int32_t height = b.tiles_down ? 32 * b.tiles_down : slice.rows;
+        const int32_t width = b.tiles_down ? 32 * b.tiles_across : slice.columns;
+        for (int32_t top = 0; top < height; top += 32) for (int32_t left = 0; left < width; left += 32) {
+            const uint32_t rows = std::clamp<int32_t>(slice.rows - top, 0, 32);
+            const uint32_t columns = std::clamp<int32_t>(slice.columns - left, 0, 32);
+            const int32_t first = slice.offset + top * slice.down + left * slice.across;
+            const uint32_t tile = address_in(b, s.page_bytes, b.row + top, b.column + left);
+            if (rows > 0 && columns > 0) {
+                const Spot at = s.locate(s, first);
+                const bool is_even = (rows == 1 || (slice.down == at.down && rows <= at.rows)) &&
+                                     (columns == 1 || (slice.across == at.across && columns <= at.columns));
+                const bool fills = (rows == 32 || at.row + rows == at.height) &&
+                                   (columns == 32 || at.column + columns == at.width);
+                if (is_even && fills && (at.row | at.column | b.row | b.column) % 32 == 0) {
+                    if (writes) noc_async_write(tile, at.page, s.page_bytes);
+                    else noc_async_read(at.page, tile, s.page_bytes);
+                    if (trims & ((rows < 32) | (columns < 32) << 1)) clear_beyond(tile, s.page_bytes, rows, columns);
+                    continue;
+                }
+            }
+            if (!writes && b.tiles_down && rows * columns < 1024) {
+                clear(tile, s.page_bytes);
+                if (rows * columns > 0) noc_async_read_barrier();
             }
             for (uint32_t i = 0; i < rows; ++i) for (uint32_t j = 0, run; j < columns; j += run) {
-                const uint32_t at = first + int32_t(i) * slice.down + int32_t(j) * slice.across, c = at % s.width;
-                const uint32_t own = b.column + left + j;
-                run = slice.across == 1 ? std::min({columns - j, 16 - c % 16, s.width - c, 16 - own % 16}) : 1;
+                const Spot at = s.locate(s, first + int32_t(i) * slice.down + int32_t(j) * slice.across);
+                const uint32_t own = b.column + left + j, size = s.page_bytes / 1024;
+                run = std::min({columns - j, at.columns, 16 - at.column % 16, 16 - own % 16});
+                if (slice.across != at.across) run = 1;
                 const uint32_t near = address_in(b, s.page_bytes, b.row + top + i, own);
-                move_run(writes, address_in(s, at / s.width, c), near, run * (s.page_bytes / 1024), bounce);
+                move_run(writes, at.page + place_in_tile(at.row, at.column) * size, at.alignment, near, run * size);
             }
         }
     }
 
     // Integers are stored as f32.
-    [[maybe_unused]] static int32_t fetch(const Store& s, uint32_t offset, uint32_t bounce) {
-        move_run(false, address_in(s, offset / s.width, offset % s.width), bounce + 64, 4, bounce);
-        return int32_t(*(volatile tt_l1_ptr float*)(bounce + 64));
+    [[maybe_unused]] static int32_t fetch(const Store& s, int32_t offset) {
+        const Spot at = s.locate(s, offset);
+        const uint64_t far = at.page + place_in_tile(at.row, at.column) * 4;
+        const uint32_t skew = uint32_t(far) % 64, spare = bounce.address + 64 * 32;
+        noc_async_read(far - skew, spare, 64);
+        noc_async_read_barrier();
+        invalidate_l1_cache();
+        return int32_t(*(volatile tt_l1_ptr float*)(spare + skew));
     }
 """
-DEFINITIONS = _WORKERS + _STORES
+DEFINITIONS = _WORKERS + _MOVES
 
 
-class Located(NamedTuple):
-    """A store's present slot, as a running kernel has it."""
+class TileMover(Mover):
+    """All the movers of a program share `contents`: the tile that was last written to each page of a ring."""
 
-    store: Store
-    base: int
-    first_page: int
+    def __init__(self, core: TensixCore, unit: str, noc: int, contents: dict[NocAddress, TileIndex]) -> None:
+        super().__init__(core, unit, noc)
+        self.contents, self.bounce = contents, 0
+        self.staged: list[tuple[int, int, int]] = []
+
+
+@instruction("bounce = {{uint32_t(({0} + 63) / 64 * 64), 0, {{}}}}", DEFINITIONS)
+def bounce_at(mover: TileMover, address: int) -> None:
+    mover.bounce = (address + CHUNK - 1) // CHUNK * CHUNK
 
 
 def _worker(mover: Mover, x: int, y: int, address: int) -> NocAddress:
@@ -148,36 +188,132 @@ def _worker(mover: Mover, x: int, y: int, address: int) -> NocAddress:
 worker_address = instruction("worker_address({0}, {1}, {2})", DEFINITIONS)(_worker)
 
 
-@instruction("row_address({0}, {1}, {2}, {3})", DEFINITIONS)
-def row_address(mover: Mover, x: int, y: int, cores: int, address: int) -> dataflow.MulticastAddress:
-    (start, _), (end, _) = _worker(mover, x, y, 0), _worker(mover, x + cores - 1, y, 0)
+@instruction("group_address({0}, {1}, {2}, {3}, {4})", DEFINITIONS)
+def group_address(mover: Mover, x: int, y: int, last_x: int, last_y: int, address: int) -> dataflow.MulticastAddress:
+    (start, _), (end, _) = _worker(mover, x, y, 0), _worker(mover, last_x, last_y, 0)
     found: dataflow.MulticastAddress = dataflow.multicast_address.effect(mover, *start, *end, address)
     return found
 
 
-def located(store: Store, base: Int, first_page: Int) -> Call:
-    x, y, across, down = store.cores or (0, 0, 0, 0)
-    fields = ", ".join(map(str, (store.format.tile_bytes, store.width, store.height, x, y, across, across * down)))
-    spelling = f"Store{{{{uint32_t({{0}}), uint32_t({{1}}), {fields}}}}}"
-    return Instruction(spelling, lambda _, base, first: Located(store, base, first), DEFINITIONS)(base, first_page)
+# Finding elements
 
 
-def _address_in(mover: Mover, at: Located, row: int, column: int) -> NocAddress:
-    store, nbytes = at.store, at.store.format.tile_bytes
-    if not 0 <= row < store.height:
-        raise SimulationError(f"overrun: row {row:,} leaves a store of {store.height:,} × {store.width:,}")
-    page = at.first_page + row // TILE * store.tiles_across + column // TILE
-    address = at.base + place_in_tile(row, column) * (nbytes // TILE**2)
-    if store.cores is None:
-        found: NocAddress = dataflow.interleaved_page.effect(mover, address, page, nbytes)
-        return found
-    turn, core = divmod(page, store.cores.size)
-    return _worker(
-        mover,
-        store.cores.x + core % store.cores.across,
-        store.cores.y + core // store.cores.across,
-        address + turn * nbytes,
+class Spot(NamedTuple):
+    store: Store
+    matrix: int
+    row: int
+    column: int
+    rows: int
+    columns: int
+
+
+def spot_of(stored: Stored, offset: int) -> Spot:
+    for store in reversed(stored.stores):
+        place: Any = store.position(offset)
+        if all(place.conditions):
+            rows, columns = (1, 1) if stored.overlaps else (place.rows, place.columns)
+            return Spot(store, place.matrix, place.row, place.column, rows, columns)
+    raise SimulationError(f"overrun: element {offset:,} leaves its tensor's {stored.size:,}")
+
+
+@lru_cache(256)
+def _locator(stores: tuple[Store, ...], overlaps: bool) -> tuple[str, str]:
+    """`spot_of` and the page's address, as a C++ function: its name and its text."""
+    code, offset, banks = Writer("locate", "int32_t"), IntVariable("offset"), IntVariable("int32_t(NUM_DRAM_BANKS)")
+    for number, store in reversed(list(enumerate(stores))):
+        at = store.position(offset, code.let)
+        with code.when(all_of(*at.conditions) if number else 1):
+            row, column = code.let("row", at.row), code.let("column", at.column)
+            tile = TileIndex(IntVariable("s.input"), at.matrix, row // TILE, column // TILE)
+            holder, address = store.pages.place(tile, store.format.tile_bytes, banks) if store.pages else (0, 0)
+            memory = store.pages.memory if store.pages else "arena"
+            holder, address = code.let("holder", holder), code.let("address", IntVariable(f"s.{memory}") + address)
+            page = (
+                f"worker_address({{0}} % {ROW_PITCH}, {{0}} / {ROW_PITCH}, {{1}}), 16"
+                if memory == "heap"
+                else "get_noc_addr_from_bank_id<true>({0}, {1}), NOC_DRAM_READ_ALIGNMENT_BYTES"
+            )
+            fixed = ", ".join(map(str, (*store.shape[1:], *store.steps)))
+            fields = ", ".join(f"uint32_t({{{field}}})" for field in range(2, 6))
+            following = (1, 1) if overlaps else (at.rows, at.columns)
+            result = Instruction(f"return {{{{{page},\n        {fields}, {fixed}}}}}", lambda *_: None)
+            code.do(result(holder, address, row, column, *following))
+    if not stores:
+        code.do(Instruction("return {{}}", lambda *_: None)())
+    name = f"locate_{crc32(cpp.function(code.routine(), '').encode()):08x}"
+    return name, cpp.function(code.routine(), f"static Spot {name}(const Store& s, [[maybe_unused]] int32_t offset)")
+
+
+class Located(NamedTuple):
+    """A tensor for one input, as a running kernel has it. `starts` go by memory."""
+
+    stored: Stored
+    input: int
+    starts: Mapping[str, int]
+
+
+def located(stored: Stored, input: Int, starts: Mapping[str, Int]) -> Call:
+    name, text = _locator(stored.stores, stored.overlaps)
+    spelling = f"Store{{{{{name}, {stored.format.tile_bytes}, {', '.join(f'int32_t({{{n}}})' for n in range(4))}}}}}"
+
+    def effect(_: Mover, input: int, *own: int) -> Located:
+        return Located(stored, input, dict(zip(MEMORIES, own, strict=True)))
+
+    return Instruction(spelling, effect, text)(input, *(starts.get(memory, 0) for memory in MEMORIES))
+
+
+def _far(mover: TileMover, at: Located, spot: Spot, writes: bool) -> NocAddress:
+    pages, nbytes, chip = spot.store.pages, spot.store.format.tile_bytes, mover.chip
+    assert pages is not None
+    tile = TileIndex(at.input, spot.matrix, spot.row // TILE, spot.column // TILE)
+    place: Any = pages.place(tile, nbytes, len(chip.banks))
+    holder, address = place[0], at.starts[pages.memory] + place[1]
+    within = place_in_tile(spot.row, spot.column) * (nbytes // TILE**2)
+    if pages.memory != "heap":
+        return mover.machine.dram.banks[holder].ports[mover.noc], chip.offsets[holder] + address + within
+    page = _worker(mover, holder % ROW_PITCH, holder // ROW_PITCH, address)
+    if writes:
+        mover.contents[page] = tile
+    elif mover.contents.get(page) != tile:
+        raise SimulationError(f"stale data: {tile} is read from a ring's page that holds {mover.contents.get(page)}")
+    return page[0], address + within
+
+
+class Move(NamedTuple):
+    """So many `columns` of one row, from `spot` to that `row` and `column` of a tile. With none, the whole page."""
+
+    spot: Spot
+    row: int = 0
+    column: int = 0
+    columns: int = 0
+
+
+def moves(
+    stored: Stored, first: int, steps: tuple[int, int], shape: tuple[int, int], own: tuple[int, int]
+) -> Iterator[Move]:
+    """Of the `shape` of elements that go into one tile, from its row and column `own`."""
+    (down, across), (rows, columns), at = steps, shape, spot_of(stored, first)
+    (_, height, width), (row_step, column_step) = at.store.shape, at.store.steps
+    is_even = (rows == 1 or (down == row_step and rows <= at.rows)) and (
+        columns == 1 or (across == column_step and columns <= at.columns)
     )
+    fills = (rows == TILE or at.row + rows == height) and (columns == TILE or at.column + columns == width)
+    if is_even and fills and (at.row | at.column | own[0] | own[1]) % TILE == 0:
+        yield Move(at)
+        return
+    if stored.format.dtype is None:
+        raise SimulationError(f"a tile of {stored.format.name} moves only as a whole page")
+    for row in range(rows):
+        done = 0
+        while done < columns:
+            at, column = spot_of(stored, first + row * down + done * across), own[1] + done
+            run = min(columns - done, at.columns, FACE - at.column % FACE, FACE - column % FACE)
+            run = run if across == at.store.steps[1] else 1
+            yield Move(at, own[0] + row, column, run)
+            done += run
+
+
+# Moving them
 
 
 def _copy(mover: Mover, source: int, target: int, nbytes: int) -> None:
@@ -186,93 +322,96 @@ def _copy(mover: Mover, source: int, target: int, nbytes: int) -> None:
         mover.core.l1.write(target, mover.core.l1.read(source, nbytes))
 
 
-def _move_run(mover: Mover, writes: bool, far: NocAddress, near: int, nbytes: int, bounce: int) -> Steps:
-    skew = far[1] % _CHUNK
-    if writes and (skew - near) % 16 == 0:
-        yield from dataflow.write.effect(mover, near, far, nbytes)
-    elif writes:
-        _copy(mover, near, bounce + skew, nbytes)
-        yield from dataflow.write.effect(mover, bounce + skew, far, nbytes)
-        mover.idle_until(mover.acknowledged_at, "write")
-    elif (skew | near | nbytes) % 16 == 0 and (skew - near) % mover.machine.dram.read_alignment == 0:
-        yield from dataflow.read.effect(mover, far, near, nbytes)
-    else:
-        yield from dataflow.read.effect(mover, (far[0], far[1] - skew), bounce, _CHUNK)
-        mover.idle_until(mover.read_at, "read")
-        _copy(mover, bounce + skew, near, nbytes)
+@instruction("finish_reads()", DEFINITIONS)
+def finish_reads(mover: TileMover) -> None:
+    mover.idle_until(mover.read_at, "read")
+    for run in mover.staged:
+        _copy(mover, *run)
+    mover.staged.clear()
 
 
-def _runs(store: Store, first: int, across: int, columns: int, own: int) -> Iterator[tuple[int, int, int]]:
-    """Of one row: where each starts in the store and in the block, and its length."""
-    done = 0
-    while done < columns:
-        at = first + done * across
-        column = at % store.width
-        run = (
-            min(columns - done, FACE - column % FACE, store.width - column, FACE - (own + done) % FACE)
-            if across == 1
-            else 1
+def is_direct(writes: bool, far: int, near: int, nbytes: int, alignment: int) -> bool:
+    """Whether the NoC can move a run with no bounce."""
+    return (far - near) % 16 == 0 if writes else (far | near | nbytes) % 16 == 0 and (far - near) % alignment == 0
+
+
+def _move_run(mover: TileMover, writes: bool, far: NocAddress, alignment: int, near: int, nbytes: int) -> Steps:
+    skew = far[1] % CHUNK
+    if is_direct(writes, skew, near, nbytes, alignment):
+        yield from (
+            dataflow.write.effect(mover, near, far, nbytes)
+            if writes
+            else dataflow.read.effect(mover, far, near, nbytes)
         )
-        yield at, own + done, run
-        done += run
+    elif writes:
+        _copy(mover, near, spare := mover.bounce + CHUNK * STAGED + skew, nbytes)
+        yield from dataflow.write.effect(mover, spare, far, nbytes)
+        mover.idle_until(mover.acknowledged_at, "write")
+    else:
+        chunk = mover.bounce + CHUNK * len(mover.staged)
+        yield from dataflow.read.effect(mover, (far[0], far[1] - skew), chunk, CHUNK)
+        mover.staged.append((chunk + skew, near, nbytes))
+        if len(mover.staged) == STAGED:
+            finish_reads.effect(mover)
 
 
-@instruction(
-    "move_slice({0}, {1},\n           Slice{{int32_t({2}), {3}, {4}, int32_t({5}), int32_t({6})}}, "
-    "Block{{uint32_t({7}), {8}, uint32_t({9}), uint32_t({10})}}, {11})",
-    DEFINITIONS,
-)
-def move_slice(mover: Mover, writes: bool, at: Located, offset: int, down: int, across: int, *rest: int) -> Steps:
-    (height, width, block, tiles, own_row, own_column, bounce), store = rest, at.store
-    nbytes, size = store.format.tile_bytes, store.format.tile_bytes // TILE**2
-
-    def near(row: int, column: int) -> int:
-        return block + (row // TILE * tiles + column // TILE) * nbytes + place_in_tile(row, column) * size
-
-    for top in range(0, height, TILE):
-        for left in range(0, width, TILE):
-            rows, columns, first = min(height - top, TILE), min(width - left, TILE), offset + top * down + left * across
-            row, column = divmod(first, store.width)
-            fills_rows = rows == TILE or row + rows == store.height
-            fills_columns = column + TILE <= store.width if columns == TILE else column + columns == store.width
-            is_even = (rows == 1 or down == store.width) and (columns == 1 or across == 1)
-            if is_even and fills_rows and fills_columns and (row | column | own_row | own_column) % TILE == 0:
-                ends = near(own_row + top, own_column + left), _address_in(mover, at, row, column)
-                yield from (
-                    dataflow.write.effect(mover, *ends, nbytes)
-                    if writes
-                    else dataflow.read.effect(mover, *ends[::-1], nbytes)
-                )
-                if not writes and rows * columns < TILE**2 and store.format.dtype:
-                    mover.idle_until(mover.read_at, "read")
-                    dataflow.clear_padding.effect(mover, ends[0], rows, columns, 0, store.format.value_bits)
-                continue
-            if store.format.dtype is None:
-                raise SimulationError(f"a tile of {store.format.name} moves only as a whole page")
-            for i in range(rows):
-                for start, own, run in _runs(store, first + i * down, across, columns, own_column + left):
-                    far = _address_in(mover, at, *divmod(start, store.width))
-                    yield from _move_run(mover, writes, far, near(own_row + top + i, own), run * size, bounce)
-
-
-@instruction("(({1}) ? fetch({0}, {2}, {3}) : 0)", DEFINITIONS)
-def fetch(mover: Mover, at: Located, is_inside: int, offset: int, bounce: int) -> Steps:
-    """In a run without data it is zero."""
-    if is_inside:
-        far = _address_in(mover, at, *divmod(offset, at.store.width))
-        yield from _move_run(mover, False, far, bounce + _CHUNK, 4, bounce)
-    return int(mover.core.l1.read(bounce + _CHUNK, 4).view(np.float32)[0]) if is_inside and mover.chip.with_data else 0
-
-
-@instruction("for (uint32_t i = 0; i < {1}; i += 4) *(volatile tt_l1_ptr uint32_t*)({0} + i) = 0")
+@instruction("clear({0}, {1})", DEFINITIONS)
 def clear(mover: Mover, address: int, nbytes: int) -> None:
-    mover.spend(nbytes / 4, "clear")
+    noc = mover.machine.noc
+    mover.spend(-(-nbytes // ZERO_BYTES) * noc.issue_cycles, "clear")
+    mover.read_at = max(mover.read_at, mover.now + noc.round_trip_cycles)
+    mover.core.receive(address, nbytes, mover.now, mover.read_at)
     if mover.chip.with_data:
         mover.core.l1.write(address, np.zeros(nbytes, np.uint8))
 
 
 @instruction(
-    "*(volatile tt_l1_ptr float*)address_in(Block{{uint32_t({0}), {1}, 0, 0}}, 4096, {2}, {3}) = {4}", DEFINITIONS
+    "move_slice({0}, {1},\n           Slice{{int32_t({2}), {3}, {4}, int32_t({5}), int32_t({6})}}, "
+    "Block{{uint32_t({7}), {8}, {9}, uint32_t({10}), uint32_t({11})}}, {12})",
+    DEFINITIONS,
+)
+def move_slice(mover: TileMover, writes: bool, at: Located, offset: int, down: int, across: int, *rest: int) -> Steps:
+    (height, width, block, tiles_down, tiles_across, own_row, own_column, trims), format = rest, at.stored.format
+    nbytes, size = format.tile_bytes, format.tile_bytes // TILE**2
+    for top in range(0, TILE * tiles_down or height, TILE):
+        for left in range(0, TILE * tiles_across if tiles_down else width, TILE):
+            rows, columns = min(max(height - top, 0), TILE), min(max(width - left, 0), TILE)
+            first, own = offset + top * down + left * across, (own_row + top, own_column + left)
+            found = list(moves(at.stored, first, (down, across), (rows, columns), own)) if rows * columns else []
+            tile = block + (own[0] // TILE * tiles_across + own[1] // TILE) * nbytes
+            if found and not found[0].columns:
+                far = _far(mover, at, found[0].spot, writes)
+                yield from _move_run(mover, writes, far, 16, tile, nbytes)
+                if trims & ((rows < TILE) | (columns < TILE) << 1):
+                    mover.idle_until(mover.read_at, "read")
+                    dataflow.clear_padding.effect(mover, tile, rows, columns, 0, format.value_bits)
+                continue
+            if not writes and tiles_down and rows * columns < TILE**2:
+                clear.effect(mover, tile, nbytes)
+                if found:
+                    mover.idle_until(mover.read_at, "read")
+            for spot, row, column, run in found:
+                in_l1 = spot.store.pages is not None and spot.store.pages.memory == "heap"
+                alignment = 16 if in_l1 else mover.machine.dram.read_alignment
+                near = (
+                    block + (row // TILE * tiles_across + column // TILE) * nbytes + place_in_tile(row, column) * size
+                )
+                yield from _move_run(mover, writes, _far(mover, at, spot, writes), alignment, near, run * size)
+
+
+@instruction("(({1}) ? fetch({0}, {2}) : 0)", DEFINITIONS)
+def fetch(mover: TileMover, at: Located, is_inside: int, offset: int) -> Steps:
+    """In a run without data it is zero."""
+    if not is_inside:
+        return 0
+    (holder, address), spare = _far(mover, at, spot_of(at.stored, offset), False), mover.bounce + CHUNK * STAGED
+    yield from dataflow.read.effect(mover, (holder, address - address % CHUNK), spare, CHUNK)
+    mover.idle_until(mover.read_at, "read")
+    return int(mover.core.l1.read(spare + address % CHUNK, 4).view(np.float32)[0]) if mover.chip.with_data else 0
+
+
+@instruction(
+    "*(volatile tt_l1_ptr float*)address_in(Block{{uint32_t({0}), 0, {1}, 0, 0}}, 4096, {2}, {3}) = {4}", DEFINITIONS
 )
 def put(mover: Mover, block: int, tiles: int, row: int, column: int, value: int) -> None:
     """An integer, into a block of f32."""

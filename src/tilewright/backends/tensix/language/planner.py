@@ -16,9 +16,10 @@ from tilewright.backends.tensix.formats import BF16, FP32, TILE, parse_fidelity
 from tilewright.backends.tensix.language import programs
 from tilewright.backends.tensix.language.dataflow import Control, Neighbours
 from tilewright.backends.tensix.language.homes import Homes
-from tilewright.backends.tensix.language.kernel import Seating
+from tilewright.backends.tensix.language.pages import Cores
 from tilewright.backends.tensix.language.search import blocks_of, why_unshared
-from tilewright.backends.tensix.language.stores import Arenas, Cores, Stored
+from tilewright.backends.tensix.language.seating import Dealt
+from tilewright.backends.tensix.language.stores import Arenas, Store, Stored
 from tilewright.dtypes import EPSILON, FLOATS, DType
 from tilewright.errors import InputError
 from tilewright.hardware.tensix import Tensix
@@ -76,7 +77,7 @@ def _program_of(op: TileProgram | Conv) -> TileProgram:
 def _laid_out(op: TileProgram | Conv) -> tuple[TileProgram, Arenas, tuple[Stored, ...]]:
     """Each tensor is a stack of matrices, padded to whole tiles. Any type but bf16 is held as f32."""
     program, arenas, stored = _program_of(op), Arenas(), []
-    for name, tensor in zip(program.names, program.tensors, strict=True):
+    for slot, (name, tensor) in enumerate(zip(program.names, program.tensors, strict=True)):
         require(tensor.dtype is not DType.f64, f"{name} is f64, which Tensix does not have; convert it to f32")
         distinct = [max(extent, 1) if stride else 1 for extent, stride in tensor.axes]
         *batch, rows, width = [1, 1, *distinct]
@@ -87,7 +88,8 @@ def _laid_out(op: TileProgram | Conv) -> tuple[TileProgram, Arenas, tuple[Stored
             tensor.shape,
             tuple(new if old or extent == 1 else 0 for new, (extent, old) in zip(strides, tensor.axes, strict=True)),
         )
-        stored.append(Stored(arenas.take(BF16 if tensor.dtype is DType.bf16 else FP32, width, prod(padded[:-1])), own))
+        store = arenas.place(Store.of(BF16 if tensor.dtype is DType.bf16 else FP32, (1, prod(padded[:-1]), width)))
+        stored.append(Stored(store.format, (store,), own, is_clean=slot not in program.output_slots))
     return replace(program, tensors=tuple(each.tensor for each in stored)), arenas, tuple(stored)
 
 
@@ -100,7 +102,7 @@ def _homes(op: TileProgram | Conv, blocks: tuple[tuple[str, int], ...]) -> Homes
 @dataclass(frozen=True)
 class TensixTileSchedule(SimulatedSchedule[Any, Tensix, TensixTileChoices]):
     def __post_init__(self) -> None:
-        _ = self.operator, self._dram().bases
+        _ = self.operator.buffers, self._dram().starts
 
     @cached_property
     def operator(self) -> programs.Operator:
@@ -121,8 +123,10 @@ class TensixTileSchedule(SimulatedSchedule[Any, Tensix, TensixTileChoices]):
         if shared is not None:
             require(not (reason := why_unshared(homes.program, shared, across)), str(reason))
         phases = parse_fidelity(getattr(self.problem, "precision", None) or "HiFi4")
-        seating = Seating(machine, Cores(0, 0, across, down), shared)
-        return programs.Operator(homes, seating, Control(1), Neighbours(), phases, choices.stages)
+        seating, stages = Dealt(machine, Cores(0, 0, across, down), shared), (choices.stages, choices.stages)
+        operator = programs.Operator(homes, seating, Control(), Neighbours(), phases, stages)
+        require(shared is None or operator.shared, "the cores of a row would have no operand in common")
+        return operator
 
     def _dram(self) -> programs.Dram:
         return programs.Dram(self.machine, _laid_out(self.problem)[1])
@@ -138,7 +142,7 @@ class TensixTileSchedule(SimulatedSchedule[Any, Tensix, TensixTileChoices]):
             ):
                 raise InputError(f"the integer {value:.0f} does not fit the 32 bits of a Tensix kernel's argument")
             words.append((float_bits(value) + 2**31) % 2**32 - 2**31 if is_real else int(value))
-        return programs.Program([self.operator], Control(1), words)
+        return programs.Program([self.operator], Control(), words)
 
     @cached_property
     def price(self) -> Price:
@@ -149,11 +153,12 @@ class TensixTileSchedule(SimulatedSchedule[Any, Tensix, TensixTileChoices]):
     def parts(self) -> Sequence[Tile | Ring | Group]:
         operator, parts = self.operator, list[Tile | Ring | Group]()
         for buffer in operator.buffers:
-            stages = operator.stages if buffer.number in operator.homes.rings.values() else 1
+            stages = self.choices.stages if buffer.number in operator.homes.rings.values() else 1
             layout = Layout((buffer.pages // stages, TILE * TILE), (TILE * TILE, 1))
             parts.append(tile := Tile(buffer.name, "L1", buffer.format.dtype or DType.u8, layout))
             parts += [Ring(f"buffer {buffer.number}", (tile,), stages)] if stages > 1 else []
-        return [*parts, Group("cores of a row", n=operator.seating.group_size, multicast=bool(operator.shared))]
+        size = operator.seating.cores.across if operator.shared else 1
+        return [*parts, Group("cores of a row", n=size, multicast=bool(operator.shared))]
 
     @property
     def steps(self) -> Sequence[str]:
@@ -196,13 +201,12 @@ class TensixTileSchedule(SimulatedSchedule[Any, Tensix, TensixTileChoices]):
         for slot, (stored, array) in enumerate(zip(homes.tensors, matrices, strict=True)):
             # What an output held comes back wherever nothing is stored. Integers may not fit f32, so NaN stands in.
             if slot in outputs and stored.tensor.dtype not in FLOATS:
-                dram.write(stored.store, stored.store.encode(np.full(stored.store.height * stored.store.width, np.nan)))
-            else:
-                dram.write(stored.store, stored.encode(homes.program.names[slot], array))
+                array = np.full(array.shape, np.nan)
+            dram.put(homes.program.names[slot], stored, array)
         timing = programs.simulate(self.program(scalars), dram, trace=trace)
         for slot in outputs:
             stored, array = homes.tensors[slot], arrays[slot]
-            result = stored.within(stored.store.decode(dram.read(stored.store)))
+            result = dram.get(stored)
             if isinstance(self.problem, Conv):
                 images, filters, p, q = array.shape
                 result = result.swapaxes(0, 1).reshape(images, p, q, filters).transpose(0, 3, 1, 2)

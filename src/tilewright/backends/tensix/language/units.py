@@ -100,6 +100,11 @@ def prepare_products(compute: TileCompute, left: int, right: int, transposes: in
     compute.shape = left, right, transposes
 
 
+@instruction("reconfig_data_format({1}, {0})")
+def unpack_factors(compute: TileCompute, left: int, right: int) -> None:
+    compute.shape = ()
+
+
 @instruction("for (uint32_t k = 0; k < {5}; ++k) matmul_tiles({0}, {1}, {2} + k, {3} + k * {4}, {6})")
 def multiply(compute: TileCompute, left: int, right: int, *fields: int) -> None:
     """DEST += a row of tiles times a column, whose tiles are `step` apart."""
@@ -151,8 +156,11 @@ def _unary(op: str, header: str, template: str = "") -> Instruction:
 
 
 def _with_number(op: str) -> Instruction:
-    body = f"binop_with_scalar_tile_init(); {op}_unary_tile(x, __builtin_bit_cast(uint32_t, number))"
-    return _vector(f"{op}_number", "eltwise_unary/binop_with_scalar", "float number, x", body, ELEMENTWISE[op])
+    header, init, name = "eltwise_unary/binop_with_scalar", "binop_with_scalar_tile", f"{op}_unary_tile"
+    if op in ("max", "min"):
+        header, init, name = "compute_kernel_api", f"unary_{op}_tile", f"unary_{op}_tile"
+    body = f"{init}_init(); {name}(x, __builtin_bit_cast(uint32_t, number))"
+    return _vector(f"{op}_number", header, "float number, x", body, ELEMENTWISE[op])
 
 
 _STEMS = {"add": "add", "sub": "sub", "mul": "mul", "div": "div", "less": "lt", "at_most": "le", "equal": "eq"}
@@ -161,7 +169,7 @@ BINARY |= {op: _binary(op, "binary_max_min", f"binary_{op}") for op in ("max", "
 UNARY = {op: _unary(op, "compute_kernel_api") for op in ("abs", "log", "tanh", "sigmoid")}
 UNARY |= {op: _unary(op, f"eltwise_unary/{op}") for op in ("exp", "sqrt")}
 UNARY["erf"] = _unary("erf", "eltwise_unary/erf_erfc", "<false>")
-WITH_NUMBER = {op: _with_number(op) for op in ("add", "mul")}
+WITH_NUMBER = {op: _with_number(op) for op in ("add", "mul", "max", "min")}
 fill = _vector(
     "tile_fill",
     "eltwise_unary/fill",

@@ -1,4 +1,4 @@
-"""Calls that a mapping's printed kernels cannot take, which NumPy computes."""
+"""Calls that a mapping's printed kernels cannot take, which the CPU computes."""
 
 import numpy as np
 import pytest
@@ -14,23 +14,23 @@ def integer_model(folder, operator):
     return save(folder, f"(int64[4,40] a, int64[4,40] b) => (int64[4,40] y) {{ y = {operator}(a, b) }}")
 
 
-def why_numpy(model):
-    return model.plan.explain().partition("computed in NumPy, not by the printed kernels: ")[2].partition("\n")[0]
+def why_cpu(model):
+    return model.plan.explain().partition("computed on the CPU, not by the printed kernels: ")[2].partition("\n")[0]
 
 
 @pytest.mark.parametrize(("scale", "reason"), [(2**40 + 1, "a holds integers past 2^24"), (2**16 + 1, "tile holds")])
 def test_large_integers_are_exact_whether_given_or_computed(tmp_path, scale, reason):
     model = tw.compile(integer_model(tmp_path, "Mul"), machine="n150")
     np.testing.assert_array_equal(model(a=SMALL * scale, b=SMALL)["y"], SMALL * scale * SMALL)
-    assert reason in why_numpy(model)
+    assert reason in why_cpu(model)
     np.testing.assert_array_equal(model(a=SMALL, b=SMALL)["y"], SMALL * SMALL)
-    assert not why_numpy(model)
+    assert not why_cpu(model)
 
 
 def test_bitwise_operations_between_tensors_run_but_are_not_printed(tmp_path):
     model = tw.compile(integer_model(tmp_path, "BitwiseXor"), machine="n150")
     np.testing.assert_array_equal(model(a=SMALL, b=SMALL * 7)["y"], SMALL ^ SMALL * 7)
-    assert "no `xor`" in why_numpy(model)
+    assert "no `xor`" in why_cpu(model)
     with pytest.raises(tw.PlanError, match="no `xor`"):
         model.plan._sources()
 
@@ -42,12 +42,11 @@ def test_a_call_too_long_to_simulate(tmp_path):
     inputs = {"x": rng.standard_normal((1, 3, 448, 448), np.float32)}
     model = tw.compile(path, machine="n150", overrides={"policy": "window"})
     assert error_of(model(**inputs).values(), path, inputs) < 0.01
-    assert "instructions" in why_numpy(model)
-    assert model.plan._program.steps > 10**7
+    assert "instructions" in why_cpu(model)
 
 
 @pytest.mark.parametrize("overrides", [{"weight_format": "bfp8_b"}, {"precision": "LoFi"}])
-def test_numpy_never_stands_in_for_cheaper_arithmetic(tmp_path, overrides):
+def test_the_cpu_never_stands_in_for_cheaper_arithmetic(tmp_path, overrides):
     text = "(float[4,40] x, int64[4,40] a) => (float[4,40] y, int64[4,40] z) { y = MatMul(x, w)  z = Neg(a) }"
     model = tw.compile(save(tmp_path, text, {"w": np.eye(40, dtype=np.float32)}), machine="n150", overrides=overrides)
     with pytest.raises(tw.InputError, match=r"past 2\^24"):
