@@ -265,3 +265,21 @@ def test_the_gradient_of_cross_entropy(device, reduction):
 
     x, target = torch.randn(5, 11, device=device).requires_grad_(), torch.tensor([0, 2, 10, 3, 3], device=device)
     torch.testing.assert_close(*(torch.autograd.grad(f(x, target), x) for f in (compiled(loss), loss)))
+
+
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [
+        (3, {"stride": 2, "padding": 1, "output_padding": 1}),
+        ((5, 2), {"stride": (3, 4), "groups": 2}),
+        (3, {"stride": 2, "dilation": 2, "padding": 3}),
+        ((4, 3), {"stride": (4, 1), "dilation": (6, 2)}),
+    ],
+)
+def test_a_transposed_convolution_spreads_no_nan(size, options, device):
+    layer, x = torch.nn.ConvTranspose2d(6, 4, size, **options).double(), torch.randn(2, 6, 5, 7).double()
+    x[0, 1, 2, 3], x[1, 4, 0, 6] = torch.inf, torch.nan
+    with torch.no_grad():
+        expected = layer(x).float()
+        actual = torch.compile(layer.float().to(device), backend=backend)(x.float().to(device))
+    torch.testing.assert_close(actual.cpu(), expected, equal_nan=True, atol=2e-3, rtol=2e-3)

@@ -3,9 +3,9 @@
 Layouts are chosen on the way: a convolution writes channels-last, and a map writes in the order of its input.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 from math import isqrt, prod
 from typing import Any, NamedTuple, TypeAlias
 
@@ -272,12 +272,14 @@ class Builder:
         if shape[axis] == largest.shape[axis] and largest.size:
             return self.cast(largest, dtype or largest.dtype)
         out = self.new(dtype or largest.dtype, shape, memory_order(largest.strides))
-        start, writers = 0, []
-        for part in parts:
-            writers.append(self._map(out.slice(axis, start, start + part.shape[axis]), tensor(0), [part]))
-            start += part.shape[axis]
-        self._add(*writers)
+        stops = list(accumulate(part.shape[axis] for part in parts))
+        places = (out.slice(axis, stop - part.shape[axis], stop) for part, stop in zip(parts, stops, strict=True))
+        self.assemble(zip(places, parts, strict=True))
         return out
+
+    def assemble(self, pieces: Iterable[tuple[View, View]]) -> None:
+        """Fills a new buffer. Each piece is a part of it, and what goes there."""
+        self._add(*(self._map(place, tensor(0), [part]) for place, part in pieces))
 
     def matmul(self, a: View, b: View, dtype: DType | None = None) -> View:
         """By NumPy's rules."""

@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from math import inf, prod
-from typing import Any
+from itertools import product
+from math import gcd, inf, prod
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.errors import InputError
-from tilewright.graph.builder import Builder, full
+from tilewright.graph.builder import FEW_CHANNELS, Builder, full
 from tilewright.graph.constants import constant
-from tilewright.graph.operators import affine, along, pad, take, wide
+from tilewright.graph.operators import affine, along, take, wide
 from tilewright.graph.resizing import Resizer
 from tilewright.graph.views import View
-from tilewright.ops.conv import Window
+from tilewright.ops.conv import CHANNELS_LAST, Window
 from tilewright.ops.tensor import ceil_div
 from tilewright.scalar.expr import Expr
 from tilewright.scalar.functions import select
@@ -73,10 +74,37 @@ def resample(g: Builder, x: View, axis: int, sources: NDArray[Any], weights: NDA
     return g.reduce("row_sum", terms, [axis + 1], x.dtype).select(axis + 1, 0)
 
 
-def _with_gaps(g: Builder, x: View, axis: int, step: int) -> View:
-    """`step` − 1 zeros lie between neighbours."""
-    spread = pad(g, x.unsqueeze(axis + 1), axis + 1, 0, step - 1)
-    return _merged(g, spread, axis).slice(axis, 0, (x.shape[axis] - 1) * step + 1)
+class _Phases(NamedTuple):
+    """A run of `length` phases of one axis, from the `first`. Each takes `taps` taps, which may be none."""
+
+    first: int
+    length: int
+    taps: int
+    tap: int  # the first that the first phase takes
+    step: int  # from one of a phase's taps to the next
+
+
+def _phases(window: Window, size: int) -> list[_Phases]:
+    """Without dilation, the first few phases have one tap more than the rest."""
+    stride, dilation = window.stride, window.dilation
+    if dilation == 1:
+        taps, longer = divmod(size, stride)
+        runs = _Phases(0, longer, taps + 1, 0, stride), _Phases(longer, stride - longer, taps, longer, stride)
+        return [run for run in runs if run.length]
+    step = stride // gcd(stride, dilation)
+    firsts = {tap * dilation % stride: tap for tap in range(min(step, size))}
+    taken = (range(firsts.get(phase, size), size, step) for phase in range(stride))
+    return [_Phases(phase, 1, len(taps), taps.start, step) for phase, taps in enumerate(taken)]
+
+
+def _filters(g: Builder, w: View, down: _Phases, across: _Phases, groups: int) -> View:
+    """Flipped, and in the order of groups, phases and then channels."""
+    grouped = g.reshape(w, (groups, w.shape[0] // groups, *w.shape[1:]))
+    axes, offset = grouped.axes[:3], 0
+    for run, stride in zip((down, across), grouped.strides[3:], strict=True):
+        axes += [(run.length, stride), (run.taps, -run.step * stride)]
+        offset += (run.tap + (run.taps - 1) * run.step) * stride
+    return _merged(g, g.copy(grouped.with_axes(axes, offset).permute((0, 3, 5, 2, 1, 4, 6))), 0, 4)
 
 
 def _merged(g: Builder, x: View, axis: int, count: int = 2) -> View:
@@ -88,8 +116,7 @@ def conv_transpose(
 ) -> View:
     """An output takes every `stride`th tap, and which ones depends on its phase: its index modulo the stride.
 
-    So one plain convolution has filters for every phase, and their results are then interleaved. Zeros fill the taps
-    that a phase lacks, and turn an infinite input into NaN.
+    So a plain convolution has filters for all the phases that take as many taps, and the results are interleaved.
     """
     if x.rank != w.rank or groups < 1 or x.shape[1] != w.shape[0] or w.shape[0] % groups:
         raise InputError(f"images of shape {x.shape} do not fit filters of shape {w.shape} in {groups} groups")
@@ -98,22 +125,37 @@ def conv_transpose(
     if x.rank == 3:
         x, w = x.unsqueeze(2), w.unsqueeze(2)
         return conv_transpose(g, x, w, bias, [Window(), *windows], [0, *extra], groups).select(2, 0)
-    plain, crops = [], []
-    for axis, window, more in zip((2, 3), windows, extra, strict=True):
-        w, stride = _with_gaps(g, w, axis, window.dilation), window.stride
-        stop, taps = (x.shape[axis] - 1) * stride + w.shape[axis] - window.after + more, ceil_div(w.shape[axis], stride)
+    runs, extents, crops = [], [], []
+    for axis, window, more in zip((2, 3), (Resizer(int)(each) for each in windows), extra, strict=True):
+        reach = (int(w.shape[axis]) - 1) * window.dilation
+        stop = (x.shape[axis] - 1) * window.stride + reach + 1 - window.after + more
         if stop <= window.before:
             raise InputError(f"padding of {window.before} and {window.after} leaves nothing of axis {axis}")
-        w = pad(g, w, axis, 0, taps * stride - w.shape[axis])
-        plain.append(Window(1, 1, taps - 1, max(ceil_div(stop, stride) - x.shape[axis], 0)))
+        runs.append(own := _phases(window, int(w.shape[axis])))
+        lag = max(run.tap * window.dilation // window.stride for run in own if run.taps)
+        extents += [max(ceil_div(stop, window.stride), x.shape[axis] + lag), window.stride]
         crops.append((window.before, stop))
-    (channels, count, r, s), (down, across) = w.shape, (window.stride for window in windows)
-    phased = g.reshape(w, (groups, channels // groups, count, r // down, down, s // across, across))
-    flipped = phased.slice(3, None, None, -1).slice(5, None, None, -1).permute((0, 4, 6, 2, 1, 3, 5))
-    y = g.conv(x, _merged(g, g.copy(flipped), 0, 4), plain, groups)
-    (images, _, p, q), phases = y.shape, (groups, down, across, count)
-    if bias:
-        y = affine(g, y, None, along(g.reshape(g.reshape(bias, (groups, 1, 1, count)).broadcast(phases), [-1]), 1, 4))
-    y = g.reshape(y, (images, *phases, p, q)).permute((0, 5, 2, 6, 3, 1, 4))
+    images, count, (p, down, q, across) = x.shape[0], w.shape[1], extents
+    biases = g.reshape(bias, (groups, 1, 1, count)) if bias else full((groups, 1, 1, count), 0, x.dtype)
+
+    def plain(run: _Phases, window: Window, axis: int) -> Window:
+        lag, dilation = run.tap * window.dilation // window.stride, run.step * window.dilation // window.stride
+        return Window(1, dilation, lag + (run.taps - 1) * dilation, (p, q)[axis - 2] - x.shape[axis] - lag)
+
+    def piece(*pair: _Phases) -> tuple[View, View]:
+        rows, columns = pair
+        place = y.slice(2, rows.first, rows.first + rows.length).slice(4, columns.first, columns.first + columns.length)
+        place = place.permute((0, 5, 2, 4, 6, 1, 3))
+        if not (rows.taps and columns.taps):
+            return place, biases.unsqueeze(4, 5).broadcast(place.shape)
+        sums = g.conv(x, _filters(g, w, rows, columns, groups), [*map(plain, pair, windows, (2, 3))], groups)
+        if bias:
+            sums = affine(g, sums, None, along(g.reshape(biases.broadcast(place.shape[1:5]), [-1]), 1, 4))
+        return place, g.reshape(sums, place.shape)
+
+    if x.shape[1] > FEW_CHANNELS and not x.tensor.is_contiguous_along(1):
+        x = g.copy(x, CHANNELS_LAST)  # once for all the convolutions
+    y = g.new(x.dtype, (images, p, down, q, across, groups, count))
+    g.assemble([piece(*pair) for pair in product(*runs)])
     y = g.reshape(y, (images, p * down, q * across, groups * count)).permute((0, 3, 1, 2))
     return y.slice(2, *crops[0]).slice(3, *crops[1])
