@@ -134,3 +134,53 @@ def test_onnx_at_open_sizes_and_from_a_file(tmp_path):
 def test_long_scores_are_never_written(machine):
     explanation = tw.compile(exported([1, 16, 4096, 64]), machine=machine).plan.explain()
     assert "attention 1 × 16 (16) heads, 4096 × 4096" in explanation and "matmul" not in explanation
+
+
+def group_query(inputs, attributes):
+    node = helper.make_node(
+        "GroupQueryAttention", inputs, ["out", "keys", "values"], domain="com.microsoft", num_heads=HEADS, **attributes
+    )
+    kinds = {"last": TensorProto.INT32, "total": TensorProto.INT32, "positions": TensorProto.INT64}
+    ranks = {"past_k": 4, "past_v": 4, "bias": 4, "last": 1, "total": 0, "cos": 2, "sin": 2, "positions": 2}
+    ports = [
+        helper.make_tensor_value_info(name, kinds.get(name, TensorProto.FLOAT), [None] * ranks.get(name, 3))
+        for name in filter(None, inputs)
+    ]
+    outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in node.output]
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(helper.make_graph([node], "gqa", ports, outputs), opset_imports=opsets, ir_version=9)
+
+
+CACHED = ["past_k", "past_v", "last", "total"]
+GROUP_QUERIES = {
+    "plain": (["q", "k", "v", *CACHED], {}),
+    "packed and rotary": (["packed", "", "", *CACHED, "cos", "sin"], {"do_rotary": 1, "scale": 0.3}),
+    "windowed and capped": (["q", "k", "v", *CACHED], {"local_window_size": 3, "softcap": 2.0}),
+    "placed and biased": (
+        ["q", "k", "v", *CACHED, "cos", "sin", "positions", "bias"],
+        {"do_rotary": 1, "rotary_interleaved": 1},
+    ),
+}
+
+
+@pytest.mark.parametrize("form", GROUP_QUERIES)
+def test_group_query_attention_follows_onnx_runtime(form, device):
+    inputs, attributes = GROUP_QUERIES[form]
+    source, rng = group_query(inputs, {"kv_num_heads": 2, **attributes}), np.random.default_rng(0)
+    peer, model = onnxruntime.InferenceSession(source.SerializeToString()), tw.compile(source, machine=device)
+    # A padded prompt, a ragged step, a step in a cache with room to spare, and a later chunk.
+    for lengths, queries, past in ([6, 4], 6, 0), ([7, 5], 1, 6), ([7, 5], 1, 20), ([9], 3, 6):
+        batch, total = len(lengths), max(lengths)
+        shapes = {
+            name: (batch, queries, heads * WIDTH) for name, heads in {"q": HEADS, "k": 2, "v": 2, "packed": 8}.items()
+        }
+        shapes |= dict.fromkeys(CACHED[:2], (batch, 2, past, WIDTH)) | dict.fromkeys(["cos", "sin"], (32, WIDTH // 2))
+        feeds = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+        feeds |= {"last": np.int32(lengths) - 1, "total": np.array(total, np.int32)}
+        feeds |= {"positions": rng.integers(0, 20, (batch, queries))}
+        feeds |= {"bias": rng.standard_normal((1, HEADS, queries, total), np.float32)}
+        feeds = {name: feeds[name] for name in filter(None, inputs)}
+        for ours, theirs in zip(model.run(None, feeds), peer.run(None, feeds), strict=True):
+            assert ours.shape == theirs.shape
+            for own, other, length in zip(ours, theirs, lengths, strict=True):  # padding is unspecified
+                np.testing.assert_allclose(own[..., :length, :], other[..., :length, :], atol=1e-4)

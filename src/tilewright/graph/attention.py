@@ -80,7 +80,7 @@ def _direct(node: AttentionNode, writers: dict[Buffer, list[Node]]) -> Attention
         k, v = (_uncopied(each, writers, may_share=False) for each in (node.k, node.v))
     q, k, v, out = map(_with_fixed_width, (_uncopied(node.q, writers, may_share=False), k, v, node.out))
     node = replace(node, q=q, k=k, v=v, out=out)
-    if node.mask and (hidden := hides_only(node.mask, node.q.shape[2], k.shape[2])):
+    if node.mask and not node.lengths and (hidden := hides_only(node.mask, node.q.shape[2], k.shape[2])):
         return replace(node, mask=None, is_causal=node.is_causal or hidden == "causal")
     return node
 

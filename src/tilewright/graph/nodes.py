@@ -113,7 +113,10 @@ class ContractionNode(Computation):
 
 @dataclass(frozen=True, eq=False)
 class AttentionNode:
-    """Over (batch, heads, length, width). `mask` has the shape of the scores, and the diagonal starts at key 0."""
+    """Over (batch, heads, length, width). `mask` has the shape of the scores.
+
+    The diagonal starts at key 0, unless there are `lengths`: then it ends at each sequence's last key.
+    """
 
     name: str
     q: View
@@ -123,12 +126,15 @@ class AttentionNode:
     mask: View | None
     scale: float
     is_causal: bool = False
+    lengths: View | None = None
+    left: int | None = None
+    softcap: float | None = None
 
     operator: ClassVar[str] = "attention"
 
     @property
     def reads(self) -> tuple[View, ...]:
-        return (self.q, self.k, self.v, *([self.mask] if self.mask else []))
+        return (self.q, self.k, self.v, *filter(None, (self.mask, self.lengths)))
 
     @property
     def writes(self) -> tuple[View, ...]:
@@ -136,7 +142,8 @@ class AttentionNode:
 
     def remapped(self, remap: Remap) -> Self:
         q, k, v, out = map(remap, (self.q, self.k, self.v, self.out))
-        return replace(self, q=q, k=k, v=v, out=out, mask=self.mask and remap(self.mask))
+        mask, lengths = (view and remap(view) for view in (self.mask, self.lengths))
+        return replace(self, q=q, k=k, v=v, out=out, mask=mask, lengths=lengths)
 
     @property
     def arguments(self) -> tuple[View, ...]:
@@ -144,9 +151,9 @@ class AttentionNode:
 
     @property
     def problem(self) -> Attention:
-        mask = self.mask.tensor if self.mask else None
-        seen = Visibility(right=0 if self.is_causal else None, top_left=self.is_causal, mask=mask)
-        return Attention(self.q.tensor, self.k.tensor, self.v.tensor, self.out.tensor, self.scale, None, seen)
+        mask, lengths = (view.tensor if view else None for view in (self.mask, self.lengths))
+        seen = Visibility(self.left, 0 if self.is_causal else None, self.is_causal and not lengths, mask, lengths)
+        return Attention(self.q.tensor, self.k.tensor, self.v.tensor, self.out.tensor, self.scale, self.softcap, seen)
 
 
 @dataclass(frozen=True, eq=False)
