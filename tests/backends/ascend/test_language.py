@@ -14,6 +14,7 @@ from tilewright.backends.ascend.launches import Block
 from tilewright.errors import SimulationError
 
 MACHINES = ("ascend-a2", "ascend-a5")
+FEW_CORES = {"cores": 2, "block_rows": 32, "block_keys": 32}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -37,6 +38,16 @@ def test_random_programs(seed):
 @pytest.mark.parametrize("kind", ATTENTIONS)
 def test_attention(kind):
     check_attention(kind, MACHINES[len(kind) % 2], 2e-2)
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_the_pipeline_runs_on_from_tile_to_tile(machine):
+    """Each core takes several tiles, whose loops have from none to three iterations."""
+    q, k, v = np.random.default_rng(0).standard_normal((3, 3, 1, 70, 32)).astype(np.float16)
+    options = {"causal": True, "lengths": np.array([70, 0, 40], "i4")}
+    plan = tw.plan(tw.attention, (q, k, v), options, machine=machine, overrides=FEW_CORES)
+    ours = tw.attention(q, k, v, **options, machine=machine, plan=plan)
+    np.testing.assert_allclose(ours, tw.attention(q, k, v, **options, machine="cpu"), 0, 5e-3)
 
 
 def test_an_integer_that_f32_cannot_hold_is_an_error():
@@ -77,7 +88,7 @@ def test_the_examples_on_the_vendors_simulator(tmp_path, machine):
 def test_attention_on_the_vendors_simulator(tmp_path, machine):
     q, k, v = np.random.default_rng(0).standard_normal((3, 1, 2, 100, 64)).astype(np.float16)
     options, block = {"causal": True, "lengths": np.array([77], "i4")}, Block()
-    (schedule,) = tw.plan(tw.attention, (q, k, v), options, machine=machine)._schedule.schedules
+    (schedule,) = tw.plan(tw.attention, (q, k, v), options, machine=machine, overrides=FEW_CORES)._schedule.schedules
     placed = dict(zip(schedule.problem.names, map(block.place, schedule.laid_out.tensors), strict=True))
     launches = list(schedule.launches([each.address for each in placed.values()], (), block))
     memory = np.zeros(block.nbytes, np.uint8)

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import gcd
 from typing import NamedTuple, cast
 
 from tilewright.backends.ascend.feeds import Arrangement, Feed, MatmulFeed, OutputBlock, clipped, fit
 from tilewright.backends.ascend.operands import GlobalTensor, Stage, TileRing, with_strides
 from tilewright.backends.ascend.program import Program
+from tilewright.backends.ascend.rules import BUFFERS
 from tilewright.backends.ascend.tiles import DYNAMIC, MatrixTile, PtoTile
 from tilewright.dtypes import DType, accumulator
 from tilewright.hardware.ascend import Ascend
@@ -26,6 +27,13 @@ class Rings(NamedTuple):
     left: Ring
     right: Ring
     acc: Ring
+
+
+@lru_cache(1024)
+def _l0_ring(machine: Ascend, location: str, dtype: DType, shape: tuple[int, int]) -> Ring:
+    """It has two stages if they fit."""
+    tile = PtoTile.of(MatrixTile(location, dtype, shape, name=location.lower()), machine)
+    return Ring(f"{tile.memory} ring", (tile,), 2 if 2 * tile.nbytes <= BUFFERS[location].capacity(machine) else 1)
 
 
 @dataclass(frozen=True)
@@ -73,18 +81,13 @@ class CubeBlocking:
 
     @cached_property
     def rings(self) -> Rings:
-        choices, dtype, buffers = self.feed.choices, self.feed.dtype, self.machine.buffers
+        choices, dtype, machine = self.feed.choices, self.feed.dtype, self.machine
         m, n, k = choices.block_m, choices.block_n, choices.block_k
-
-        def in_l0(declared: MatrixTile, capacity: int) -> Ring:
-            tile = PtoTile.of(declared, self.machine)
-            return Ring(f"{tile.memory} ring", (tile,), 2 if 2 * tile.nbytes <= capacity else 1)
-
         return Rings(
-            Ring("L1 ring", tuple(PtoTile.of(tile, self.machine) for tile in self.feed.l1_tiles), choices.stages),
-            in_l0(MatrixTile("Left", dtype, (m, k), name="left"), buffers.l0a),
-            in_l0(MatrixTile("Right", dtype, (k, n), name="right"), buffers.l0b),
-            in_l0(MatrixTile("Acc", accumulator(dtype), (m, n), name="acc"), buffers.l0c),
+            Ring("L1 ring", tuple(PtoTile.of(tile, machine) for tile in self.feed.l1_tiles), choices.stages),
+            _l0_ring(machine, "Left", dtype, (m, k)),
+            _l0_ring(machine, "Right", dtype, (k, n)),
+            _l0_ring(machine, "Acc", accumulator(dtype), (m, n)),
         )
 
     @cached_property
