@@ -1,11 +1,12 @@
 import runpy
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from models import reference, run_graph, save
-from support import machine_like
+from support import activate, assert_close, machine_like
 
 import tilewright as tw
 from tilewright.api.model_plan import ModelPlan
@@ -100,6 +101,80 @@ def test_a_module_is_quantised():
     expected = x @ tw.quantize(layer.weight.T, "int8").dequantize() + layer.bias
     torch.testing.assert_close(compiled(x), expected)
     assert not torch.allclose(expected, layer(x), atol=1e-4)
+
+
+def by_rows(x, scheme):
+    largest = 127 if scheme == "int8-dynamic" else 448
+    scales = np.maximum(abs(x).max(-1, keepdims=True) / np.float32(largest), np.float32(2**-126))
+    codes = np.rint(x / scales) if largest == 127 else (x / scales).astype(ml_dtypes.float8_e4m3fn)
+    return codes.astype(float) * scales
+
+
+@pytest.mark.parametrize(("scheme", "types"), [("int8-dynamic", "i8×i8"), ("fp8-dynamic", "e4m3×fp8")])
+def test_activations_are_quantised_row_by_row(tmp_path, scheme, types):
+    weights = {"w": RNG.standard_normal((80, 100), np.float32), "c": RNG.standard_normal(100, np.float32)}
+    path, x = saved(tmp_path, "p = MatMul(x, w)  h = Add(p, c)  y = Relu(h)", weights), X.copy()
+    x[0, 1], x[0, 2] = 0, x[0, 2] * 1e4
+    a, b = by_rows(x, scheme), by_rows(weights["w"].T, scheme).T
+    model = tw.compile(path, machine="cpu", quantize=scheme)
+    assert_close(model(x=x)["y"], np.maximum(a @ b + weights["c"], 0), "f32", abs(a) @ abs(b))
+    assert "3 launches" in model.plan.explain() and types in model.plan.explain()
+    model.save(tmp_path / "model.tw")
+    x[1, 0, 0] = np.nan
+    result = tw.load(tmp_path / "model.tw")(x=x)["y"]
+    assert np.array_equal(result[0], model(x=x)["y"][0]) and np.isnan(result[1, 0]).all()
+
+
+@pytest.mark.parametrize("scheme", ["int4", "int8-dynamic", "fp8-dynamic"])
+def test_a_quantised_model_is_compiled_and_saved_for_a_gpu(tmp_path, scheme):
+    path = saved(tmp_path, "y = MatMul(x, w)", {"w": np.ones((80, 128), np.float32)})
+    model = tw.compile(path, machine="h100", shapes={"x": X.shape}, quantize=scheme)
+    model.save(tmp_path / "model.tw")
+    assert "tiles_product" in model.plan.source()
+
+
+@pytest.mark.parametrize("scheme", [None, "int4", "int8-dynamic"])
+def test_a_gated_product_is_one_launch(tmp_path, scheme):
+    weights = {name: RNG.standard_normal((80, 300), np.float32) / 9 for name in ("gate", "up")}
+    weights["c"] = RNG.standard_normal(300, np.float32)
+    nodes = "g = MatMul(x, gate)  h = Add(g, c)  s = Sigmoid(h)  t = Mul(h, s)  u = MatMul(x, up)  y = Mul(t, u)"
+    model = tw.compile(saved(tmp_path, nodes, weights), machine="cpu", quantize=scheme)
+    rounded = {None: np.float64, "int4": lambda w: tw.quantize(w, "int4").dequantize()}
+    gate, up = (rounded.get(scheme, lambda w: by_rows(w.T, scheme).T)(weights[name]) for name in ("gate", "up"))
+    for x in X[:1], RNG.standard_normal((70, 9, 80), np.float32)[: 70 if scheme is None else 1]:
+        a = by_rows(x, scheme) if scheme == "int8-dynamic" else x.astype(float)
+        expected = activate(a @ gate + weights["c"], "silu") * (a @ up)
+        assert_close(model(x=x)["y"], expected, "f32", (abs(a) @ abs(gate) + 4) * (abs(a) @ abs(up)))
+    assert model.plan.explain().count("matmul") == model.plan.explain().count("gated matmul") == 1
+
+
+@pytest.mark.parametrize("in_blocks", [False, True])
+def test_dequantised_weights_keep_their_codes(tmp_path, in_blocks):
+    w, fifths = WEIGHTS["w"].astype(float), RNG.random((5, 40), np.float32)
+    arguments = "<axis=0, block_size=16>(w, fifths)" if in_blocks else "<axis=1>(w, ws, wz)"
+    path = saved(tmp_path, f"d = DequantizeLinear{arguments}  y = MatMul(x, d)", WEIGHTS | {"fifths": fifths})
+    model, w = (
+        tw.compile(path, machine="cpu"),
+        w * fifths.repeat(16, 0) if in_blocks else (w - WEIGHTS["wz"]) * WEIGHTS["ws"],
+    )
+    assert_close(model(x=X)["y"], X @ w, "f32", abs(X) @ abs(w))
+    assert "f32×int8" in model.plan.explain()
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "p = ConvInteger<pads=[1, 1, 1, 1]>(q, w, z)  y = Cast<to=1>(p)",
+        "p = QLinearConv<strides=[2, 1], pads=[1, 0, 1, 0]>(q, s, z, w, ws, wz, t, z, c)  y = Cast<to=1>(p)",
+    ],
+    ids=["integer", "linear"],
+)
+def test_quantised_convolutions(tmp_path, nodes):
+    weights = {"w": integers("u1", 6, 20, 3, 3), "ws": RNG.random(6, np.float32) / 99, "wz": np.full(6, 99, "u1")}
+    weights |= {"s": np.float32(0.02), "z": np.uint8(120), "t": np.float32(0.3), "c": np.arange(6, dtype="i4") * 999}
+    path = save(tmp_path, f"(uint8[1, 20, 7, 7] q) => (float[1, 6, h, w] y) {{ {nodes} }}", weights, opset=21)
+    model, inputs = tw.compile(path, machine="cpu"), {"q": integers("u1", 1, 20, 7, 7)}
+    assert np.array_equal(model(**inputs)["y"], reference(path, inputs)[0]) and "the host" not in model.plan.explain()
 
 
 def test_the_checkpoints_example(capsys):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilewright.dtypes import WIDE_FLOATS, DType, parse_dtype
 from tilewright.errors import InputError
-from tilewright.ops.quantized import checked_format
+from tilewright.ops.quantized import checked_scheme
 from tilewright.runtime import container
 from tilewright.runtime.machines import MachineName, find_machine
 
@@ -69,13 +69,14 @@ def compile(
     in; inputs and outputs keep the types that the model declares. `shapes` gives open sizes, as in {"ids": (8, 128)}.
     With a range among them, as in (8, range(1, 513)), every kernel is built now. A call may bring any others.
     `overrides` fix choices of every matmul and convolution or, on a Tenstorrent machine, of the mapping.
-    `quantize` rounds the products' weights to a format of `tilewright.quantize`.
+    `quantize` rounds the products' weights to a format of `tilewright.quantize`. "int8-dynamic" and "fp8-dynamic" round
+    each row of their inputs too.
     """
     for name, value in (("shapes", shapes), ("overrides", overrides)):
         if not isinstance(value, Mapping | None):
             raise InputError(f"{name}={value!r} must be a mapping by name")
     if quantize is not None:
-        overrides = {**(overrides or {}), "quantize": checked_format(quantize)}
+        overrides = {**(overrides or {}), "quantize": checked_scheme(quantize)}
     element = None if dtype is None else parse_dtype(dtype)
     if element not in (None, *WIDE_FLOATS):
         raise InputError(f"dtype={dtype!r} must be one of {', '.join(WIDE_FLOATS)}")

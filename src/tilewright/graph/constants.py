@@ -59,13 +59,13 @@ def array_of(view: View, elements: NDArray[Any]) -> NDArray[Any]:
     ).view(elements.dtype)
 
 
-def _recipe(buffer: Buffer) -> Sequence[Map]:
+def recipe_of(buffer: Buffer) -> Sequence[Map]:
     known = buffer.constant
     return known.recipe if isinstance(known, Folded) and not known.load else ()
 
 
 def _ingredients(buffer: Buffer) -> set[Buffer]:
-    return {view.buffer for step in _recipe(buffer) for view in step.operands}
+    return {view.buffer for step in recipe_of(buffer) for view in step.operands}
 
 
 def elements_of(wanted: Buffer) -> NDArray[Any]:
@@ -82,7 +82,7 @@ def elements_of(wanted: Buffer) -> NDArray[Any]:
         known = buffer.constant
         assert known is not None
         values[buffer] = elements = known.load() if known.load else np.zeros(buffer.size, buffer.dtype.numpy)
-        for step in _recipe(buffer):
+        for step in recipe_of(buffer):
             run_map(step, array_of(step.out, elements), [array_of(x, values[x.buffer]) for x in step.operands])
         if buffer.nbytes <= _SMALL_BYTES:
             known.load = elements.view

@@ -9,9 +9,12 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 from tilewright.graph.views import Buffer, View
 from tilewright.ops.attention import Attention, Visibility
+from tilewright.ops.coding import Coding
 from tilewright.ops.contraction import Epilogue
 from tilewright.ops.conv import Conv, Window
+from tilewright.ops.extended_matmul import ExtendedMatmul
 from tilewright.ops.matmul import Matmul
+from tilewright.ops.quantized import coded_tensor
 from tilewright.ops.sweep import Sweep
 from tilewright.scalar.expr import READS, Expr, nodes, renumber
 
@@ -157,6 +160,69 @@ class AttentionNode:
 
 
 @dataclass(frozen=True, eq=False)
+class ExpertsNode:
+    """The rows of `a` up to each of the `offsets` meet one matrix of `b`, which is (experts, n, k).
+
+    With a `coding`, `b` is instead the bytes of all the experts' packed codes.
+    """
+
+    name: str
+    a: View
+    b: View
+    offsets: View
+    out: View
+    coding: Coding | None = None
+
+    operator: ClassVar[str] = "a product among experts"
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return (self.a, self.b, self.offsets)
+
+    @property
+    def writes(self) -> tuple[View, ...]:
+        return (self.out,)
+
+    def remapped(self, remap: Remap) -> Self:
+        return replace(self, a=remap(self.a), b=remap(self.b), offsets=remap(self.offsets), out=remap(self.out))
+
+    @property
+    def arguments(self) -> tuple[View, ...]:
+        return (self.a, self.b, self.out, self.offsets)
+
+    @property
+    def problem(self) -> ExtendedMatmul:
+        (experts,), b = self.offsets.shape, self.b.tensor
+        if self.coding:
+            b = coded_tensor(self.coding, self.out.shape[1], self.a.shape[1], self.a.dtype)
+            b = b.with_axes([(experts, 1), *b.axes])
+        a, out = (view.tensor.with_axes([(1, 0), (experts, 0), *view.axes]) for view in (self.a, self.out))
+        return ExtendedMatmul(Matmul(a, b.with_axes([(1, 0), *b.axes]), out), offsets=self.offsets.tensor)
+
+
+@dataclass(frozen=True, eq=False)
+class GatedNode:
+    """The result of `gate` is the last operand of `up`, and has no memory."""
+
+    name: str
+    gate: ContractionNode
+    up: ContractionNode
+
+    operator: ClassVar[str] = "a gated product"
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return (*self.up.reads[:-1], *self.gate.reads[1:])
+
+    @property
+    def writes(self) -> tuple[View, ...]:
+        return self.up.writes
+
+    def remapped(self, remap: Remap) -> Self:
+        return replace(self, gate=self.gate.remapped(remap), up=self.up.remapped(remap))
+
+
+@dataclass(frozen=True, eq=False)
 class Foreign:
     """An operator that is left to the front end's library, which also allocates what it writes.
 
@@ -175,7 +241,7 @@ class Foreign:
         return replace(self, reads=tuple(map(remap, self.reads)))
 
 
-KernelNode: TypeAlias = Map | ContractionNode | AttentionNode
+KernelNode: TypeAlias = Map | ContractionNode | AttentionNode | ExpertsNode | GatedNode
 Node: TypeAlias = KernelNode | Foreign
 
 

@@ -3,27 +3,33 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import cast
 
 from msgspec.structs import replace
 
+from tilewright.dtypes import DType
 from tilewright.errors import PlanError
 from tilewright.graph.arena import Arena, lifetimes, peak_bytes, place
 from tilewright.graph.attention import with_attention
-from tilewright.graph.nodes import ContractionNode, Foreign, Graph, KernelNode, Node
+from tilewright.graph.gating import join_gates
+from tilewright.graph.nodes import ContractionNode, Foreign, GatedNode, Graph, KernelNode, Node
 from tilewright.graph.padding import Padding, pad_rows
 from tilewright.graph.passes import optimise
-from tilewright.graph.quantization import quantize_weights, stored_codes, with_integer_products_in_f64
+from tilewright.graph.quantization import quantize_layers, stored_codes, with_integer_products_in_f64
 from tilewright.graph.resizing import Resizer
+from tilewright.graph.scaled_integers import keep_codes
 from tilewright.graph.updates import update_in_place
 from tilewright.graph.views import View
 from tilewright.hardware.machine import Machine
 from tilewright.ops.contraction import Contraction
+from tilewright.ops.gated_matmul import GatedMatmul
+from tilewright.ops.matmul import Matmul
 from tilewright.ops.op import Op
-from tilewright.ops.quantized import checked_format, coded_tensor
+from tilewright.ops.quantized import checked_scheme, coded_tensor
 from tilewright.ops.tensor import Tensor
 from tilewright.planning.backend import Backend, planner_of
 from tilewright.planning.buckets import bucket_schedule, fewer_rows
-from tilewright.planning.schedule import AnySchedule, require
+from tilewright.planning.schedule import AnySchedule
 from tilewright.sizes import Numbers, Trace, example
 
 
@@ -65,6 +71,8 @@ def weights_of(node: Node) -> View | None:
     """The constant operand as `prepack` takes it: filters, or one (n, k) matrix."""
     if not isinstance(node, ContractionNode) or not node.b.buffer.constant or node.b.is_open:
         return None
+    if node.b.dtype is DType.e4m3:  # which is widened as it is packed, block by block
+        return None
     return node.b if node.windows else node.b.without((0, 1)) if node.b.shape[:2] == (1, 1) else None
 
 
@@ -87,16 +95,17 @@ class GraphLayout:
     def of(graph: Graph, target: Target, overrides: Mapping[str, object]) -> "GraphLayout":
         """The key "quantize" among the `overrides` is for the weights, and all others are for the planner."""
         graph = with_attention(graph, target.machine)
-        graph = graph if target.machine.kind == "cpu" else with_integer_products_in_f64(graph)
-        graph = optimise(graph, has_any_strides=True)
-        overrides = dict(overrides)
-        if (format := overrides.pop("quantize", None)) is not None:
-            require(target.machine.kind == "cpu", f"quantize={format!r} runs only on the CPU; leave it out")
-            graph = quantize_weights(graph, checked_format(format))
+        is_cpu, overrides = target.machine.kind == "cpu", dict(overrides)
+        graph = optimise(keep_codes(graph) if is_cpu else with_integer_products_in_f64(graph), has_any_strides=True)
+        if (scheme := overrides.pop("quantize", None)) is not None:
+            graph = quantize_layers(graph, checked_scheme(scheme))
         graph, paddings = pad_rows(update_in_place(graph), target.machine)
+        graph = join_gates(graph) if is_cpu and not overrides else graph  # which are for plain products
         return GraphLayout(graph, target, overrides, paddings, place(lifetimes(graph)))
 
     def _problem(self, node: KernelNode, trace: Trace) -> Op:
+        if isinstance(node, GatedNode):
+            return GatedMatmul(*(cast(Matmul, self._problem(half, trace)) for half in (node.gate, node.up)))
         weights, problem = weights_of(node), Resizer(trace.adopt)(node).problem
         if weights and isinstance(node, ContractionNode) and isinstance(problem, Contraction):
             if coded := stored_codes(weights, self.target.machine):

@@ -1,40 +1,63 @@
-"""Quantised weights in a graph. They are constants like any other, which the CPU stores and reads as their codes."""
+"""Quantised weights in a graph. They are constants like any other, which are stored and read as their codes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from hashlib import blake2b
 
-from tilewright.dtypes import FLOATS, DType
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.dtypes import FLOATS, WIDE_FLOATS, DType
 from tilewright.graph.builder import Builder
 from tilewright.graph.constants import value_of
-from tilewright.graph.nodes import ContractionNode, Graph, Node
+from tilewright.graph.fusion import fuse_sweeps
+from tilewright.graph.nodes import ContractionNode, ExpertsNode, Graph, Node
 from tilewright.graph.views import Constant, View
 from tilewright.hardware.machine import Machine
 from tilewright.ops.coding import Coding, Format
-from tilewright.ops.quantized import Codes, coding_for, quantized
+from tilewright.ops.quantized import (
+    DYNAMIC,
+    LARGEST_CODES,
+    Codes,
+    checked_format,
+    coding_for,
+    packed_in_turn,
+    quantized,
+)
 from tilewright.ops.tensor import Tensor
+from tilewright.scalar.expr import ACC, Expr, apply, substitute, tensor
+from tilewright.scalar.functions import clamp
 
+Layer = ContractionNode | ExpertsNode
+_LEAST_SCALE = 2.0**-126  # of a row of zeros
 _HEAD_WIDTH = 4  # a last layer that is so many times wider than deep spans a vocabulary
 _LEAST_SIDE = 32  # a smaller matrix would hardly shrink, beside its scales and its padding
 
 
 @dataclass(eq=False)
 class Coded(Constant):
-    """A dense matrix of n `rows` by k. `codes` is called only when the weights are needed."""
+    """A dense matrix of n `rows` by k. `codes` is called only when the weights are needed.
+
+    A GPU keeps the codes only if that `was_asked` for, as its kernels for floats have been timed and these have not.
+    """
 
     rows: int = field(kw_only=True)
     coding: Coding = field(kw_only=True)
     codes: Callable[[], Codes] = field(kw_only=True)
+    was_asked: bool = field(kw_only=True)
 
 
-def coded_matrix(name: str, key: bytes, dense: Tensor, coding: Coding, codes: Callable[[], Codes]) -> View:
+def coded_matrix(
+    name: str, key: bytes, dense: Tensor, coding: Coding, codes: Callable[[], Codes], was_asked: bool = False
+) -> View:
     """`key` names what the codes are made from."""
 
     def forced() -> Codes:
         return replace(codes(), coding=coding)  # its zero points may all turn out to be the usual one
 
     key = blake2b(key + f"{dense} {coding}".encode(), digest_size=16).digest()
-    known = Coded(key, rows=dense.shape[0], coding=coding, codes=forced)
+    known = Coded(key, rows=dense.shape[0], coding=coding, codes=forced, was_asked=was_asked)
     known.load = lambda: codes().values().T.astype(dense.dtype.numpy).ravel()
     return View.allocate(name, dense, known)
 
@@ -47,38 +70,100 @@ def coded_as(weights: View) -> Coded | None:
 
 
 def stored_codes(weights: View, machine: Machine) -> Coded | None:
-    """`weights` are as `prepack` takes them. Other machines store the values that the codes stand for."""
-    is_read_so = machine.kind == "cpu" and len(weights.shape) == 2 and weights.dtype is not DType.f64
-    return coded_as(weights) if is_read_so else None
+    """`weights` are as `prepack` takes them. If None, the values that the codes stand for are stored."""
+    coded = coded_as(weights) if len(weights.shape) == 2 and weights.dtype is not DType.f64 else None
+    return coded if coded and (machine.kind == "cpu" or coded.was_asked) else None
 
 
-def why_not_quantized(node: ContractionNode) -> str | None:
-    if node.windows:
+def is_quantized(node: Layer) -> bool:
+    return node.b.dtype.itemsize == 1 or bool(coded_as(node.b))
+
+
+def why_not_quantized(node: Layer) -> str | None:
+    if isinstance(node, ContractionNode) and node.windows:
         return "it is a convolution"
-    if not node.b.buffer.constant or node.b.is_open or node.b.shape[:2] != (1, 1):
+    if not node.b.buffer.constant or node.b.is_open or (node.b.rank == 4 and node.b.shape[:2] != (1, 1)):
         return "its right operand is not one constant matrix"
-    if node.b.dtype not in FLOATS or node.b.dtype is DType.f64:
+    if node.b.dtype not in WIDE_FLOATS or node.b.dtype is DType.f64:
         return f"it is in {node.b.dtype}"
-    return f"its weights have a side under {_LEAST_SIDE}" if min(node.b.shape[2:]) < _LEAST_SIDE else None
+    return f"its weights have a side under {_LEAST_SIDE}" if min(node.b.shape[-2:]) < _LEAST_SIDE else None
 
 
-def quantize_weights(graph: Graph, format: Format) -> Graph:
-    """A language model's head takes int8 whatever the format, as outliers in its input magnify every error."""
-    outputs = {view.buffer for view in graph.outputs.values()}
+def _key(weights: View) -> bytes:
+    assert weights.buffer.constant
+    return weights.buffer.constant.key + repr(weights[1:]).encode()
 
-    def converted(node: Node) -> Node:
-        if not isinstance(node, ContractionNode) or why_not_quantized(node) or coded_as(node.b):
-            return node
-        matrix, known = node.b.without((0, 1)), node.b.buffer.constant
-        assert known
-        n, k = matrix.shape
-        own: Format = "int8" if node.out.buffer in outputs and n > _HEAD_WIDTH * k else format
-        key, coding = known.key + repr(matrix[1:]).encode(), coding_for(own, k)
-        dense = Tensor.dense(matrix.dtype, matrix.shape)
-        weights = coded_matrix(matrix.buffer.name, key, dense, coding, lambda: quantized(value_of(matrix).T, own))
-        return replace(node, b=weights.unsqueeze(0, 1))
 
-    return replace(graph, nodes=list(map(converted, graph.nodes)))
+def _with_coded_weights(node: ContractionNode, format: Format) -> ContractionNode:
+    matrix = node.b.without((0, 1))
+    dense, coding = Tensor.dense(matrix.dtype, matrix.shape), coding_for(format, matrix.shape[1])
+    codes = coded_matrix(
+        matrix.buffer.name, _key(matrix), dense, coding, lambda: quantized(value_of(matrix).T, format), True
+    )
+    return replace(node, b=codes.unsqueeze(0, 1), precision=None)
+
+
+def _with_coded_experts(node: ExpertsNode, format: Format) -> ExpertsNode:
+    (experts, n, k), weights = node.b.shape, node.b
+    coding = coding_for(format, k)
+
+    def load() -> NDArray[np.uint8]:
+        return packed_in_turn([replace(quantized(each.T, format), coding=coding) for each in value_of(weights)])
+
+    known = Constant(blake2b(_key(weights) + format.encode(), digest_size=16).digest(), load)
+    packed = View.allocate(weights.buffer.name, Tensor.dense(DType.u8, [experts * coding.nbytes(n, k)]), known)
+    return replace(node, b=packed, coding=coding)
+
+
+def _by_rows(x: View, format: Format) -> tuple[View, View, Sequence[Node]]:
+    """Codes, the scale of each row, and the nodes that make them, which a constant needs none of."""
+    g, largest = Builder(), float(LARGEST_CODES[format])
+    g.name = f"{x.buffer.name}, in {format}"
+    sizes = g.reduce("row_max", g.map(partial(apply, "abs"), x, dtype=DType.f32), [-1])
+    scales = g.map(lambda size: apply("max", size / largest, _LEAST_SCALE), sizes)
+
+    def code(value: Expr, scale: Expr) -> Expr:
+        return clamp(apply("round", value / scale) if format == "int8" else value / scale, -largest, largest)
+
+    codes = g.map(code, x, scales, dtype=DType.i8 if format == "int8" else DType.e4m3)
+    return codes, scales, fuse_sweeps(Graph({}, {"codes": codes, "scales": scales}, g.nodes)).nodes
+
+
+def _with_rounded_rows(node: ContractionNode, format: Format, a: View, a_scales: View) -> ContractionNode:
+    factors = [a_scales]
+    if format == "int8":
+        b, b_scales, _ = _by_rows(node.b, format)
+        node, factors = replace(node, b=b, precision=None), [a_scales, b_scales.swap()]
+    else:
+        node = _with_coded_weights(node, format)
+    scaled = ACC
+    for slot in range(len(node.operands), len(node.operands) + len(factors)):
+        scaled *= tensor(slot)
+    operands = (*node.operands, *(factor.broadcast(node.out.shape) for factor in factors))
+    return replace(node, a=a, expr=substitute(node.expr, {ACC: scaled}), operands=operands)
+
+
+def quantize_layers(graph: Graph, scheme: str) -> Graph:
+    """A language model's head keeps its input, and takes int8 whatever the format: its outliers magnify any error."""
+    outputs, format = {view.buffer for view in graph.outputs.values()}, checked_format(scheme.removesuffix(DYNAMIC))
+    nodes: list[Node] = []
+    rounded: dict[View, tuple[View, View]] = {}
+    for node in graph.nodes:
+        if not isinstance(node, Layer) or why_not_quantized(node) or coded_as(node.b):
+            nodes.append(node)
+        elif isinstance(node, ExpertsNode):
+            nodes.append(_with_coded_experts(node, format))
+        elif node.out.buffer in outputs and node.b.shape[2] > _HEAD_WIDTH * node.b.shape[3]:
+            nodes.append(_with_coded_weights(node, "int8"))
+        elif not scheme.endswith(DYNAMIC):
+            nodes.append(_with_coded_weights(node, format))
+        else:
+            if node.a not in rounded:
+                codes, scales, makers = _by_rows(node.a, format)
+                rounded[node.a] = codes, scales
+                nodes += makers
+            nodes.append(_with_rounded_rows(node, format, *rounded[node.a]))
+    return replace(graph, nodes=nodes)
 
 
 def with_integer_products_in_f64(graph: Graph) -> Graph:

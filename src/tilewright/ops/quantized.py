@@ -14,9 +14,11 @@ from tilewright.errors import InputError, unknown
 from tilewright.ops.coding import PANEL, Coding, Format
 from tilewright.ops.tensor import Tensor, ceil_div, round_up
 
+DYNAMIC = "-dynamic"
+SCHEMES = *get_args(Format), f"int8{DYNAMIC}", f"fp8{DYNAMIC}"
 _FLOAT_TYPES = {"fp8": "float8_e4m3fn", "mxfp4": "float4_e2m1fn"}
 _USUAL_GROUPS = {"int4": 128, "mxfp4": 32}
-_LARGEST = {"int8": 127, "fp8": 448, "mxfp4": 6}
+LARGEST_CODES = {"int8": 127, "fp8": 448, "mxfp4": 6}
 _LARGEST_SCALE = 2.0**113  # kernels multiply it by up to 2¹⁴
 
 
@@ -118,6 +120,13 @@ def checked_format(name: object) -> Format:
     return cast(Format, name)
 
 
+def checked_scheme(name: object) -> str:
+    """What a whole model is quantised to: a format of weights, or one of activations too."""
+    if name not in SCHEMES:
+        raise unknown("format", str(name), SCHEMES)
+    return str(name)
+
+
 def coding_for(format: Format, k: int, group: int | None = None) -> Coding:
     """Only int4 is so coarse that zero points pay."""
     group = _USUAL_GROUPS.get(format, max(k, 1)) if group is None else group
@@ -135,7 +144,7 @@ def quantized(weights: NDArray[Any], format: Format, group: int | None = None) -
     grouped = _in_groups(weights.astype("f4", copy=False), group)
     least, most = grouped.min(1, initial=0), grouped.max(1, initial=0)
     with np.errstate(all="ignore"):  # weights that are not finite are refused by their scales
-        scales = most / 15 - least / 15 if format == "int4" else np.maximum(most, -least) / _LARGEST[format]
+        scales = most / 15 - least / 15 if format == "int4" else np.maximum(most, -least) / LARGEST_CODES[format]
         if format == "mxfp4":  # the standard's power of two, under which the largest weights may saturate
             scales = np.exp2(np.floor(np.log2(np.maximum(most, -least))) - 2)
         divisors = np.where(scales > 0, scales, 1)
@@ -143,7 +152,7 @@ def quantized(weights: NDArray[Any], format: Format, group: int | None = None) -
         steps = grouped / divisors[:, None]
         if format not in _FLOAT_TYPES:
             steps = np.rint(steps) + zeros[:, None]
-        limits = (0, 15) if format == "int4" else (-_LARGEST[format], _LARGEST[format])
+        limits = (0, 15) if format == "int4" else (-LARGEST_CODES[format], LARGEST_CODES[format])
         codes = steps.clip(*limits).astype(_code_type(format)).reshape(len(steps) * group, n)[:k]
     return Codes.of(format, group, codes, scales, zeros)
 

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from tilewright.graph.nodes import AttentionNode, ContractionNode, Foreign, Graph, Map
+from tilewright.graph.nodes import AttentionNode, ContractionNode, ExpertsNode, Foreign, GatedNode, Graph, Map
 from tilewright.graph.padding import Padding
 from tilewright.graph.program import GraphProgram, Step
-from tilewright.graph.quantization import coded_as, why_not_quantized
+from tilewright.graph.quantization import is_quantized, why_not_quantized
 from tilewright.graph.views import View
 from tilewright.report.text import section
 from tilewright.report.units import duration
@@ -25,7 +25,7 @@ def describe(step: Step) -> list[str]:
     node, schedule = step.node, step.schedule
     if isinstance(node, Foreign) or schedule is None:
         return [f"PyTorch's {getattr(node, 'operator', '')}"]
-    if isinstance(node, AttentionNode):
+    if isinstance(node, AttentionNode | ExpertsNode | GatedNode):
         return [str(schedule.problem), *(schedule.steps if schedule.steps[1:] else ())]
     operations = " ".join(dict.fromkeys(term.op for term in nodes(node.expr) if term.args))
     if isinstance(node, Map):
@@ -74,8 +74,11 @@ def _ports(views: Mapping[str, View]) -> list[str]:
 
 def _unquantized(graph: Graph) -> list[str]:
     """In a model that has any quantised weights."""
-    layers = [node for node in graph.nodes if isinstance(node, ContractionNode) and node.b.buffer.constant]
-    plain = [node for node in layers if not coded_as(node.b)]
+    halves = (
+        half for node in graph.nodes for half in ((node.gate, node.up) if isinstance(node, GatedNode) else [node])
+    )
+    layers = [node for node in halves if isinstance(node, ContractionNode | ExpertsNode) and node.b.buffer.constant]
+    plain = [node for node in layers if not is_quantized(node)]
     reasons = [f"{node.name}: {why_not_quantized(node) or 'the model gives them so'}" for node in plain]
     return reasons if len(plain) < len(layers) else []
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewright.graph.checks import Check
-from tilewright.graph.nodes import ContractionNode, Foreign, KernelNode
+from tilewright.graph.nodes import ContractionNode, Foreign, GatedNode, KernelNode
 from tilewright.graph.program import GraphLayout, weights_of
 from tilewright.graph.quantization import coded_as
 from tilewright.graph.views import Buffer, View
@@ -61,6 +61,8 @@ def results_of(layout: GraphLayout) -> list[Buffer]:
 
 def _kind(node: KernelNode) -> tuple[object, ...]:
     """Equal for nodes that are the same op."""
+    if isinstance(node, GatedNode):
+        return _kind(node.gate), _kind(node.up)
     _, *fields = vars(node.remapped(lambda view: view.tensor)).values()  # type: ignore[arg-type, return-value]
     weights = weights_of(node)
     coded = weights and coded_as(weights)
@@ -115,11 +117,17 @@ class Lowering:
         return slot, offset + view.offset * view.dtype.itemsize
 
     def _arguments(self, node: KernelNode) -> tuple[Place, ...]:
-        if isinstance(node, ContractionNode) and (weights := weights_of(node)):
+        if isinstance(node, GatedNode):
+            gate, up = node.gate, node.up
+            of_up = self._place(up.a), self._weights(up), *map(self._place, (up.out, *up.operands[:-1]))
+            return *of_up, self._weights(gate), *map(self._place, gate.operands), self._workspace
+        if isinstance(node, ContractionNode):
             a, _, *others = node.arguments
-            packed = self._keep(Stored(weights, node.groups))
-            return self._place(a), packed, *map(self._place, others), self._workspace
+            return self._place(a), self._weights(node), *map(self._place, others), self._workspace
         return *map(self._place, node.arguments), self._workspace
+
+    def _weights(self, node: ContractionNode) -> Place:
+        return self._keep(Stored(weights, node.groups)) if (weights := weights_of(node)) else self._place(node.b)
 
     def variant(self, op: int, trace: Trace) -> Variant:
         return Variant.of(self.layout.schedule(self.nodes[op], trace))

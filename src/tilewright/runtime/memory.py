@@ -9,14 +9,14 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.dtypes import DType
 from tilewright.graph.constants import elements_of
 from tilewright.graph.quantization import stored_codes
 from tilewright.graph.views import Buffer, View
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.system import ForkSafeLock
-from tilewright.ops.tensor import Tensor, round_up
-from tilewright.runtime.arrays import Device, aligned_bytes, array_at
+from tilewright.ops.quantized import packed_in_turn
+from tilewright.ops.tensor import round_up
+from tilewright.runtime.arrays import Device, aligned_bytes
 from tilewright.runtime.faults import Faults
 from tilewright.runtime.machines import backend_of
 
@@ -114,9 +114,7 @@ class Constants:
             return self._plain(view.buffer)
         block = self._held.get(key := key_of(view, groups))
         if block is None and (coded := stored_codes(view, machine)):
-            block = self.memory.allocate(coded.coding.nbytes(*view.shape))
-            coded.codes().pack(array_at(block.address, Tensor.dense(DType.u8, [block.nbytes])))
-            self._held[key] = block
+            block = self._held[key] = self.memory.upload(packed_in_turn([coded.codes()]))
         if block is None:
             _, nbytes, copy = backend_of(machine).prepack(view.tensor, groups, machine, self.memory.device.number)
             source, block = self._plain(view.buffer), self.memory.allocate(nbytes)

@@ -1,6 +1,6 @@
 """The CPU's answers to the Backend protocol."""
 
-from tilewright.backends.cpu import contractions, extended, sweep
+from tilewright.backends.cpu import contractions, extended, gated, sweep
 from tilewright.backends.cpu.integer.schedule import prepacked_bytes
 from tilewright.backends.cpu.launch import JobOperand, kernel
 from tilewright.backends.cpu.linking import link
@@ -11,6 +11,7 @@ from tilewright.hardware.machine import Cpu
 from tilewright.kernels import attention_stages
 from tilewright.ops.conv import Conv
 from tilewright.ops.extended_matmul import ExtendedMatmul
+from tilewright.ops.gated_matmul import GatedMatmul
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.op import Op
 from tilewright.ops.sweep import Sweep
@@ -22,6 +23,7 @@ from tilewright.tile.program import TileProgram
 PLANNERS: dict[type[Op], Planner] = {
     Matmul: contractions.PLANNER,
     ExtendedMatmul: extended.PLANNER,
+    GatedMatmul: gated.PLANNER,
     Conv: contractions.PLANNER,
     Sweep: sweep.PLANNER,
     TileProgram: tile_programs.PLANNER,

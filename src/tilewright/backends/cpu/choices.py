@@ -62,6 +62,13 @@ class ExpertChoices(Choices, frozen=True):
     threads: Count
 
 
+class GatedChoices(Choices, frozen=True):
+    mc: Count
+    nc: Count
+    rows: Count  # that its two kernels are planned for
+    threads: Count
+
+
 class ImplicitGemmChoices(GemmChoices, frozen=True):
     SELECTED_BY: ClassVar = {"winograd": False}
 

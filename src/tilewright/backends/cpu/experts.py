@@ -10,18 +10,19 @@ from tilewright.backends.cpu.choices import ExpertChoices
 from tilewright.backends.cpu.ir import I64, Value
 from tilewright.backends.cpu.launch import Job, JobOperand
 from tilewright.backends.cpu.memory import STORAGE
-from tilewright.backends.cpu.nested import Callee, Nested, bytes_between_columns, with_callees
-from tilewright.backends.cpu.schedule import CpuSchedule, JobSchedule, shared_among
+from tilewright.backends.cpu.nested import Callee, Nested, NestingSchedule, bytes_between_columns, with_callees
+from tilewright.backends.cpu.schedule import CpuSchedule, shared_among
 from tilewright.dtypes import DType, accumulator
 from tilewright.ops.contraction import OUT_SLOT
 from tilewright.ops.extended_matmul import SCALE_BLOCK, ExtendedMatmul
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.tensor import ceil_div
-from tilewright.planning.schedule import Command, Kernel, require
+from tilewright.planning.schedule import require
 from tilewright.sizes import example
 from tilewright.tile.parts import Group
 
-FEW_ROWS = 1, 4  # up to each, an expert has a kernel of its own
+FEW_ROWS = 1, 4, 16  # up to each, an expert has a kernel of its own
+_MOST_ROWS = 1024  # that share one copy of a block of weights
 _ZEROS = 16  # stored at a time
 
 
@@ -41,11 +42,11 @@ def _source(forms: tuple[Form, ...], scalars: int, callees: tuple[Callee, ...]) 
             return (index < 0).select(m.like(0), (index < experts).select(ended, m))
 
         start = end_of(expert - 1)
-        rows, addresses = end_of(expert) - start, {}
+        rows, addresses = end_of(expert) - start, []
         for slot, view in enumerate(views):
             for_expert, for_row, for_block = rest[3 * slot : 3 * slot + 3]
             first = view.base.address.convert("ptrtoint", I64)
-            addresses[slot] = first + expert * for_expert + start * for_row + across * for_block
+            addresses.append(first + expert * for_expert + start * for_row + across * for_block)
         rest = rest[3 * moving :]
         for is_real in f.either(expert < experts):
             if not is_real:
@@ -57,48 +58,35 @@ def _source(forms: tuple[Form, ...], scalars: int, callees: tuple[Callee, ...]) 
             for tier, (name, callee) in enumerate(named.items()):
                 fits = rows > (0, *FEW_ROWS)[tier]
                 with f.when(fits & (rows < FEW_ROWS[tier] + 1) if tier < len(callees) - 1 else fits):
-                    callee.emit(name, addresses, scalar_values, rest[: callee.length], rows, width)(scratch)
+                    callee.call(name, addresses, scalar_values, rest, (rows, width), scratch)
                 rest = rest[callee.length :]
     return with_callees(f, named)
 
 
 @dataclass(frozen=True)
-class ExpertsSchedule(JobSchedule[ExtendedMatmul, ExpertChoices]):
-    """`alone` gives the best schedule of a product on one thread."""
+class ExpertsSchedule(NestingSchedule[ExtendedMatmul, ExpertChoices]):
+    """`alone` gives the best schedule of a product on one thread, with blocks for up to so many rows."""
 
-    alone: Callable[[ExtendedMatmul], CpuSchedule[Matmul, Any]]
+    alone: Callable[[ExtendedMatmul, int], CpuSchedule[Matmul, Any]]
 
     def __post_init__(self) -> None:
         c, cores = self.choices, self.machine.cores
         require(c.threads <= cores, f"threads={c.threads} is over the {cores} cores")
         require(c.nc % SCALE_BLOCK == 0 and c.nc < 2**31, f"nc={c.nc} must be a multiple of {SCALE_BLOCK}, under 2^31")
         require(FEW_ROWS[-1] < c.rows < 2**31, f"rows={c.rows} must be over {FEW_ROWS[-1]}, and under 2^31")
-        assert self.tiers
+        assert self.nested
 
     @cached_property
-    def tiers(self) -> list[Nested]:
+    def nested(self) -> list[Nested]:
         """No more than the rows can need."""
         (_, m, n, _), c = self.problem.matmul.extents, self.choices
         counts = [*FEW_ROWS, c.rows][: 1 + sum(m > rows for rows in FEW_ROWS)]
-        return [Nested(self.alone(self.problem.one_expert(rows, min(c.nc, n)))) for rows in counts]
+        return [Nested(self.alone(self.problem.one_expert(rows, min(c.nc, n)), _MOST_ROWS)) for rows in counts]
 
     @property
     def parts(self) -> Sequence[Group]:
         experts, _, n, _ = self.problem.matmul.extents
         return [Group("tasks", experts, ceil_div(n, self.choices.nc))]
-
-    @property
-    def peak_flops(self) -> float:
-        return self.tiers[-1].schedule.peak_flops * self.machine.cores
-
-    def commands(self) -> list[Command]:
-        for tier in self.tiers:
-            tier.schedule.check_host()
-        return super().commands()
-
-    def build(self, device: int) -> Kernel:
-        self.commands()
-        return super().build(device)
 
     def _steps(self) -> list[int]:
         """In bytes, as `_source` takes them."""
@@ -118,9 +106,10 @@ class ExpertsSchedule(JobSchedule[ExtendedMatmul, ExpertChoices]):
         (experts, m, n, _), c = map(example, self.problem.matmul.extents), self.choices
         busy = min(experts, m)
         rows = m / max(busy, 1)
-        typical = self.tiers[min(sum(rows > few for few in FEW_ROWS), len(self.tiers) - 1)].schedule
-        runs = busy * n / max(typical.problem.extents[2], 1) * max(rows / typical.problem.extents[1], 1)
-        limits = {name: runs * seconds for name, seconds in typical.price.limits.items() if "calling" not in name}
+        typical = self.nested[min(sum(rows > few for few in FEW_ROWS), len(self.nested) - 1)]
+        _, height, width, _ = typical.schedule.problem.extents
+        runs = busy * n / max(width, 1) * max(rows / height, 1)
+        limits = {name: runs * seconds for name, seconds in typical.limits.items()}
         return shared_among(self.machine, busy * ceil_div(n, c.nc), c.threads, limits)
 
     @cached_property
@@ -131,12 +120,10 @@ class ExpertsSchedule(JobSchedule[ExtendedMatmul, ExpertChoices]):
         forms = (*forms[:OUT_SLOT], Form.of(op.matmul.out), *forms[OUT_SLOT + 1 :])
 
         def source() -> str:
-            return _source(forms, op.scalars, tuple(tier.callee for tier in self.tiers))
+            return _source(forms, op.scalars, tuple(tier.callee for tier in self.nested))
 
-        sizes = [experts, m, n, c.nc, *self._steps(), *(word for tier in self.tiers for word in tier.words)]
-        reaches = [*(f"up to {rows}" for rows in FEW_ROWS[: len(self.tiers) - 1]), "any more"]
-        ways = (
-            f"for {reach}, {tier.schedule.launches[0].step}" for reach, tier in zip(reaches, self.tiers, strict=True)
-        )
+        sizes = [experts, m, n, c.nc, *self._steps(), *(word for tier in self.nested for word in tier.words)]
+        reaches = [*(f"up to {rows}" for rows in FEW_ROWS[: len(self.nested) - 1]), "any more"]
+        ways = (f"for {reach}, {tier.step}" for reach, tier in zip(reaches, self.nested, strict=True))
         step, tasks = f"count each expert's rows; {'; '.join(ways)}", (experts + 1) * ceil_div(n, c.nc)
         return [Job("experts", step, source, operands, sizes, tasks, c.threads, self._limits(), op.scalars)]

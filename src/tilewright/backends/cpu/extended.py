@@ -1,19 +1,21 @@
 """The planner of matmuls with experts or with scales for blocks."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, cast
 
 from msgspec.structs import replace
 
 from tilewright.backends.cpu import candidates, contractions
-from tilewright.backends.cpu.choices import ExpertChoices, MatmulChoices
+from tilewright.backends.cpu.choices import ExpertChoices, IntegerChoices, MatmulChoices
 from tilewright.backends.cpu.experts import ExpertsSchedule
 from tilewright.backends.cpu.launch import Job
 from tilewright.backends.cpu.quantized.block_scales import ScalingSchedule
 from tilewright.backends.cpu.schedule import CpuSchedule, JobSchedule
 from tilewright.dtypes import DType
+from tilewright.errors import PlanError
 from tilewright.hardware.machine import Cpu
 from tilewright.ops.extended_matmul import SCALE_BLOCK, ExtendedMatmul
 from tilewright.ops.matmul import Matmul
@@ -23,7 +25,7 @@ from tilewright.planning.schedule import require
 from tilewright.planning.search import default
 from tilewright.tile.parts import Group, Ring, Tile
 
-_LEAST_ROWS, _MOST_ROWS = 12, 768  # that the kernel for an expert's many rows is planned for
+_LEAST_ROWS, _MOST_ROWS = 48, 768  # that the kernel for an expert's many rows is planned for
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,14 @@ class _BlockScaledSchedule(JobSchedule[ExtendedMatmul, MatmulChoices]):
 
 
 @lru_cache(256)
-def _alone(op: ExtendedMatmul, machine: Cpu) -> CpuSchedule[Matmul, Any]:
-    if not op.is_scaled:
-        return cast(CpuSchedule[Matmul, Any], default(contractions.PLANNER, op.matmul, machine).schedule)
-    return cast(_BlockScaledSchedule, default(PLANNER, op, machine).schedule).inner
+def alone(op: ExtendedMatmul, machine: Cpu, most_rows: int) -> CpuSchedule[Matmul, Any]:
+    """The best schedule on a machine of one core. If it copies blocks of b, up to so many rows share each copy."""
+    planner, problem = (PLANNER, op) if op.is_scaled else (contractions.PLANNER, op.matmul)
+    schedule: Any = default(planner, problem, machine).schedule
+    if isinstance(c := schedule.choices, IntegerChoices) or (isinstance(c, MatmulChoices) and not c.swap):
+        with suppress(PlanError):
+            schedule = planner.schedule(problem, machine, replace(c, mc=round_up(max(most_rows, c.mc), c.mr)))
+    return cast(CpuSchedule[Matmul, Any], schedule.inner if op.is_scaled else schedule)
 
 
 def _candidates(op: ExtendedMatmul, machine: Cpu) -> Iterator[ExpertChoices | MatmulChoices]:
@@ -68,7 +74,7 @@ def _schedule(op: ExtendedMatmul, machine: Cpu, choices: ExpertChoices | MatmulC
     if isinstance(choices, ExpertChoices):
         is_cached = op.matmul.b.distinct_bytes <= machine.l3_bytes
         one_core = replace(machine, cores=1, l3_bytes=machine.l3_bytes * is_cached)
-        return ExpertsSchedule(op, machine, choices, partial(_alone, machine=one_core))
+        return ExpertsSchedule(op, machine, choices, lambda part, rows: alone(part, one_core, rows))
     contractions.require_floats(*op.tensors[2:])
     require(op.matmul.precision is None, f"precision={op.matmul.precision!r} means nothing on a CPU; leave it out")
     require(op.matmul.out.dtype is not DType.f64, "sums that are scaled in blocks are f32; so must out be, or narrower")

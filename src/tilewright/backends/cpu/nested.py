@@ -1,6 +1,7 @@
 """A matmul's kernel, called by another task on a corner of the product that is known only at run time."""
 
-from collections.abc import Callable, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from tilewright.backends.cpu.arguments import TASK_SYMBOL, words
 from tilewright.backends.cpu.blocked.schedule import BlockedSchedule
 from tilewright.backends.cpu.ir import I64, VOID, Function, Value
 from tilewright.backends.cpu.memory import Pointer
-from tilewright.backends.cpu.schedule import CpuSchedule
+from tilewright.backends.cpu.schedule import OVERHEAD, AnyChoices, AnyOp, CpuSchedule, JobSchedule
 from tilewright.dtypes import DType
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.tensor import Tensor
@@ -34,23 +35,25 @@ class Callee(NamedTuple):
     rows_at: int
     is_swapped: bool
 
-    def emit(
-        self, name: str, addresses: Mapping[int, Value], scalars: Sequence[Value], given: Sequence[Value], *shape: Value
-    ) -> Callable[[Value], None]:
-        """Returns what runs all its tasks on a product of that `shape`, given scratch memory."""
-        f, (m, n) = shape[0].function, shape[::-1] if self.is_swapped else shape
-        own, first = list(given), self.first_size
+    def call(
+        self,
+        name: str,
+        addresses: Sequence[Value],
+        scalars: Sequence[Value],
+        given: Sequence[Value],
+        shape: tuple[Value, Value],
+        scratch: Value,
+    ) -> None:
+        """Runs all its tasks on a product of that `shape`. `given` starts with the words that it was planned with."""
+        f, (m, n) = scratch.function, shape[::-1] if self.is_swapped else shape
+        own, first = list(given[: self.length]), self.first_size
         own[self.rows_at : self.rows_at + 2] = m, n
         listed = [*(addresses[slot] for slot in self.slots), *(each.convert("bitcast", I64) for each in scalars), *own]
         block = f.stack(I64, len(listed))
         for index, word in enumerate(listed):
             (Pointer(block, DType.i64) + index).store(word)
-
-        def run(scratch: Value) -> None:
-            with f.loop(0, m.blocks_of(own[first + _MC]) * n.blocks_of(own[first + _NC])) as task:
-                f.call_named(name, VOID, block, task, scratch)
-
-        return run
+        with f.loop(0, m.blocks_of(own[first + _MC]) * n.blocks_of(own[first + _NC])) as task:
+            f.call_named(name, VOID, block, task, scratch)
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,14 @@ class Nested:
     """`schedule` is for one thread, one matrix and one launch."""
 
     schedule: CpuSchedule[Matmul, Any]
+
+    @property
+    def step(self) -> str:
+        return self.schedule.launches[0].step
+
+    @property
+    def limits(self) -> dict[str, float]:
+        return {name: seconds for name, seconds in self.schedule.price.limits.items() if name != OVERHEAD}
 
     @property
     def words(self) -> tuple[int, ...]:
@@ -70,6 +81,21 @@ class Nested:
         first, slots = length - len(job.sizes), tuple(operand.slot for operand in job.operands)
         rows_at = first + (not isinstance(self.schedule, BlockedSchedule))
         return Callee(job.source(), slots, length, first, rows_at, getattr(self.schedule, "swap", False))
+
+
+@dataclass(frozen=True)
+class NestingSchedule(JobSchedule[AnyOp, AnyChoices]):
+    @property
+    @abstractmethod
+    def nested(self) -> Sequence[Nested]: ...
+
+    @property
+    def peak_flops(self) -> float:
+        return self.nested[-1].schedule.peak_flops * self.machine.cores
+
+    def check_host(self) -> None:
+        for each in self.nested:
+            each.schedule.check_host()
 
 
 def with_callees(caller: Function, callees: Mapping[str, Callee]) -> str:

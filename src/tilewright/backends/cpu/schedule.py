@@ -23,6 +23,7 @@ C = TypeVar("C", bound=CpuChoices, covariant=True)
 AnyOp = TypeVar("AnyOp", bound=Op, covariant=True)
 AnyChoices = TypeVar("AnyChoices", bound=Choices, covariant=True)
 FMA_LATENCY = 4  # cycles
+OVERHEAD = "calling and waking threads"  # among the limits of a price
 _BLOCK_BITS = 62  # kernels add a block to an extent in a signed 64-bit word
 _CLAIM_SECONDS = 1.5e-6  # a task that follows another starts with cold prefetchers
 _STRAGGLER = 0.16  # of a task, for each doubling of the threads: they start late and run unevenly
@@ -61,7 +62,7 @@ def shared_among(machine: Cpu, tasks: int, threads: int, limits: dict[str, float
     share = (ceil_div(tasks, threads) + _STRAGGLER * log2(threads)) / max(tasks, 1)
     later_tasks = min(max(tasks / threads - 1, 0), 8)
     overhead = machine.call_seconds + (machine.wake_seconds + _CLAIM_SECONDS * later_tasks) * (threads > 1)
-    return {name: seconds * share for name, seconds in limits.items()} | {"calling and waking threads": overhead}
+    return {name: seconds * share for name, seconds in limits.items()} | {OVERHEAD: overhead}
 
 
 @dataclass(frozen=True)
@@ -75,10 +76,15 @@ class JobSchedule(Schedule[AnyOp, Cpu, AnyChoices]):
     def sources(self) -> dict[str, str]:
         return {f"{launch.name}.ll": launch.source() for launch in self.launches}
 
+    def check_host(self) -> None:
+        """A machine file may describe another processor."""
+
     def build(self, device: int) -> Kernel:
+        self.check_host()
         return kernel(self.launches, len(self.problem.tensors))
 
     def commands(self) -> list[Command]:
+        self.check_host()
         return commands(self.launches, len(self.problem.tensors))
 
     @property
@@ -119,17 +125,8 @@ class CpuSchedule(JobSchedule[P, C]):
         require(needed <= registers, f"{microtile} needs {needed} vector registers, of {registers}")
 
     def check_host(self) -> None:
-        """A machine file may describe another processor."""
         can_run = host_cpu().bf16_pairs or factor_dtype(self.problem, self.machine) is not DType.bf16
         require(can_run, f"{self.machine.name} has bf16_pairs, which this processor lacks; set it to false")
-
-    def commands(self) -> list[Command]:
-        self.check_host()
-        return super().commands()
-
-    def build(self, device: int) -> Kernel:
-        self.check_host()
-        return super().build(device)
 
     @cached_property
     def dtype(self) -> DType:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from tilewright.dtypes import BYTES, DType
 from tilewright.frontends.onnx.context import Context, operator
+from tilewright.frontends.onnx.layers import conv
 from tilewright.frontends.onnx.source import Unsupported, dtype_of
 from tilewright.graph.builder import Builder
 from tilewright.graph.constants import value_of
@@ -157,3 +158,37 @@ def _matmul_linear(
     sums = c.g.cast(_matmul_integer(c, a, b, a_zero, b_zero), DType.f32)
     steps = c.g.map(lambda x, p, q, r: x * (p * q / r), sums, _for_each_row(a_scale), b_scale, _for_each_row(scale))
     return _rounded(c.g, steps, _for_each_row(zero), zero.dtype)
+
+
+@operator("ConvInteger")
+def _conv_integer(
+    c: Context, x: View, w: View, x_zero: View | None = None, w_zero: View | None = None, **window: Any
+) -> View:
+    """The sums are exact in f64. With the zero points off first, padding is zeros as usual."""
+
+    def centred(values: View, zero: View | None) -> View:
+        centre = _spread(c, zero, values, 0, 0) if zero else 0
+        return c.g.map(Expr.__sub__, values, centre, dtype=DType.f64)
+
+    return c.g.cast(c.g.cast(conv(c, centred(x, x_zero), centred(w, w_zero), **window), DType.i64), DType.i32)
+
+
+@operator("QLinearConv")
+def _conv_linear(
+    c: Context,
+    x: View,
+    x_scale: View,
+    x_zero: View,
+    w: View,
+    w_scale: View,
+    w_zero: View,
+    scale: View,
+    zero: View,
+    bias: View | None = None,
+    **window: Any,
+) -> View:
+    g, sums = c.g, _conv_integer(c, x, w, x_zero, w_zero, **window)
+    sums = g.map(Expr.__add__, sums, along(bias, 1, sums.rank)) if bias else sums
+    scales = (_spread(c, each, sums, 1, 0) for each in (x_scale, w_scale, scale))
+    steps = g.map(lambda total, p, q, r: total * (p * q / r), g.cast(sums, DType.f32), *scales)
+    return _rounded(g, steps, g.reshape(zero, ()), zero.dtype)

@@ -18,7 +18,7 @@ from tilewright.frontends.pytorch.frozen import forget_weights
 from tilewright.frontends.pytorch.importer import UPDATED_ALIASES, UPDATES, import_graph
 from tilewright.frontends.pytorch.traced import is_ours, known
 from tilewright.graph.nodes import Graph
-from tilewright.ops.quantized import checked_format
+from tilewright.ops.quantized import checked_scheme
 from tilewright.runtime.arrays import Device, library_of
 
 _OPTIONS = "freeze", "quantize"
@@ -97,7 +97,7 @@ def backend(
     for key in (options or {}).keys() - set(_OPTIONS):
         raise unknown("option", key, _OPTIONS)
     freezes, may_capture = bool((options or {}).get("freeze")), "no-cudagraphs" not in (mode or "")
-    overrides = {"quantize": checked_format(format)} if (format := (options or {}).get("quantize")) else {}
+    overrides = {"quantize": checked_scheme(format)} if (format := (options or {}).get("quantize")) else {}
     if overrides and not freezes:
         raise InputError(f"quantize={format!r} rounds the weights once, so it needs the option freeze=True too")
 

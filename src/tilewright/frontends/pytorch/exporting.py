@@ -14,7 +14,7 @@ from tilewright.errors import InputError
 from tilewright.frontends.pytorch.aten.table import OPERATORS
 from tilewright.frontends.pytorch.exported import Call, ExportedSource, Program, Result
 from tilewright.frontends.pytorch.formulas import Formula, formula_of, symbols_in
-from tilewright.frontends.pytorch.traced import DTYPES, is_ours, name_of, results_of
+from tilewright.frontends.pytorch.traced import DTYPES, is_fp8, is_ours, name_of, results_of
 from tilewright.graph.constants import constant
 from tilewright.graph.views import View
 from tilewright.runtime.arrays import library_of
@@ -55,8 +55,10 @@ class _Recorder:
         return formula
 
     def result(self, name: str, traced: Any) -> Result:
-        if not is_ours(traced):
-            raise _refusal(f"{name} is not a dense tensor of {', '.join(DType)}")
+        if not is_ours(traced) or is_fp8(traced):
+            raise _refusal(
+                f"{name} is not a dense tensor of {', '.join(dtype for dtype in DType if dtype is not DType.e4m3)}"
+            )
         return Result(name, DTYPES[traced.dtype], tuple(map(self.size, traced.shape)))
 
     def argument(self, given: Any) -> Any:

@@ -11,6 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tilewright.dtypes import DType
+from tilewright.frontends.pytorch.aten.quantized import FP8_OPERATORS
 from tilewright.frontends.pytorch.aten.table import OPERATORS, AtenCall, Declined
 from tilewright.frontends.pytorch.attention import ATTENTION, attend, attend_at_any_size
 from tilewright.frontends.pytorch.foreign import (
@@ -30,6 +31,7 @@ from tilewright.frontends.pytorch.traced import (
     constant_view,
     describe,
     differs,
+    is_fp8,
     is_ours,
     name_of,
     results_of,
@@ -169,6 +171,8 @@ class _Importer:
         )
         has_opaque_input = any(isinstance(each, Opaque | torch.Tensor) for each in inputs)
         if not translate or has_opaque_input or not all(is_ours(each, device) for each in outputs):
+            raise Declined
+        if name not in FP8_OPERATORS and any(map(is_fp8, (*inputs, *outputs))):
             raise Declined
         layouts = [self.layout(each) for each in outputs] or [_NO_BYTES]
         results = translate(

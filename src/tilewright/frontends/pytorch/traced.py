@@ -11,7 +11,7 @@ from tilewright.graph.views import Constant, View
 from tilewright.ops.tensor import Tensor
 from tilewright.runtime.arrays import library_of
 
-DTYPES = {getattr(torch, dtype.long_name): dtype for dtype in DType if dtype is not DType.e4m3}
+DTYPES = {getattr(torch, dtype.long_name): dtype for dtype in DType}
 
 
 class Untranslatable(Exception):
@@ -29,10 +29,15 @@ def known(tensor: Any) -> Constant:
     return Constant(load=load)
 
 
+def is_fp8(value: Any) -> bool:
+    return getattr(value, "dtype", None) in (torch.float8_e4m3fn, DType.e4m3)
+
+
 def is_ours(value: Any, device: Any = None) -> bool:
     return (
         isinstance(value, torch.Tensor)
         and value.dtype in DTYPES
+        and (value.device.type == "cpu" or not is_fp8(value))  # on a GPU, its products stay with PyTorch
         and value.layout is torch.strided
         and device in (None, value.device)
         and not value.is_neg()  # whose memory holds the opposite of its values

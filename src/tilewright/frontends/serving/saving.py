@@ -23,6 +23,7 @@ from tilewright.frontends.serving.stages import Form, Recipe, Stage, Stages
 from tilewright.graph.checks import Bounds, NonZero
 from tilewright.graph.constants import array_of, elements_of, value_of
 from tilewright.graph.program import Target, prepacked
+from tilewright.graph.quantization import stored_codes
 from tilewright.graph.views import Buffer, Constant, View
 from tilewright.hardware.ascend import Ascend
 from tilewright.hardware.catalog import AnyMachine
@@ -104,7 +105,7 @@ def _packed_bytes(stored: Stored, machine: Machine) -> memoryview:
     view, groups = stored
     if not groups:
         return _bytes_of(elements_of(view.buffer))
-    if isinstance(machine, Cpu):
+    if isinstance(machine, Cpu) or stored_codes(view, machine):
         return _bytes_of(Constants(HostMemory(HOST)).get(view, groups, machine).owner)
     packed = prepacked(Target(machine, backend_of(machine)), view.tensor, groups)
     elements = np.zeros(backend_of(machine).prepack(view.tensor, groups, machine, 0)[1], np.uint8)

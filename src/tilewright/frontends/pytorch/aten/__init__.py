@@ -1,3 +1,3 @@
-"""The ATen operators that become our own nodes. Importing the three families fills the table."""
+"""The ATen operators that become our own nodes. Importing their families fills the table."""
 
-from tilewright.frontends.pytorch.aten import elementwise, layers, shapes  # noqa: F401
+from tilewright.frontends.pytorch.aten import elementwise, layers, quantized, shapes  # noqa: F401

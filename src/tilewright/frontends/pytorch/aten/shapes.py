@@ -17,7 +17,7 @@ from tilewright.ops.tensor import ceil_div
 from tilewright.sizes import is_open
 
 
-@operator("alias clone detach lift_fresh_copy _to_copy prims::convert_element_type")
+@operator("alias clone detach lift_fresh_copy")
 def _same(c: AtenCall, x: View, *dtype: Any, **storage: Any) -> View:
     return x
 

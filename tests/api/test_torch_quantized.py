@@ -1,0 +1,109 @@
+"""PyTorch's own low-precision and grouped products under torch.compile, on the CPU."""
+
+import pytest
+import torch
+from support import assert_close, to_float64
+from torch.nn import functional
+
+import tilewright as tw
+from tilewright.frontends.pytorch.backend import backend
+
+FP8 = torch.float8_e4m3fn
+pytestmark = pytest.mark.usefixtures("fresh")
+
+
+@pytest.fixture
+def fresh():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    with torch.no_grad():
+        yield
+
+
+def explained(function, *args, **overrides):
+    return tw.plan(function, args, machine="cpu", overrides=overrides).explain()
+
+
+def check(result, a, b, dtype="f32", bias=0):
+    assert_close(result, to_float64(a @ b + bias), dtype, to_float64(a.abs() @ b.abs() + 4))
+
+
+def test_casts_to_and_from_fp8_are_pytorchs():
+    def casts(x):
+        return x.to(FP8).view(torch.uint8), x.to(FP8).float() * 2, x.float().to(FP8)
+
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)
+    for ours, theirs in zip(torch.compile(casts, backend=backend)(x), casts(x), strict=True):
+        torch.testing.assert_close(ours.float()[~x.isnan()], theirs.float()[~x.isnan()], rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("by_rows", [False, True])
+def test_scaled_mm(by_rows):
+    def layer(x, w, x_scale, w_scale, bias):
+        return torch._scaled_mm((x / x_scale).to(FP8), w.T, x_scale, w_scale, bias, out_dtype=torch.bfloat16).relu()
+
+    scales = (torch.rand(20, 1) + 0.1, torch.rand(1, 48)) if by_rows else (torch.tensor(0.25), torch.tensor(0.5))
+    x, w, bias = torch.randn(20, 64), torch.randn(48, 64).to(FP8), torch.randn(48).bfloat16()
+    a, b = (x / scales[0]).to(FP8).double() * scales[0], w.T.double() * scales[1]
+    expected, magnitude = (a @ b + bias).relu(), a.abs() @ b.abs() + 4
+    result = torch.compile(layer, backend=backend)(x, w, *scales, bias)
+    assert_close(result, to_float64(expected), "bf16", to_float64(magnitude))
+    text = explained(layer, x, w, *scales, bias)
+    assert "2 launches" in text and "e4m3×e4m3→bf16" in text and "PyTorch" not in text
+
+
+def test_int_mm():
+    a, b = (torch.randint(-128, 128, shape, dtype=torch.int8) for shape in ((20, 700), (700, 24)))
+
+    def product(a, b):
+        return torch._int_mm(a, b)
+
+    assert torch.equal(torch.compile(product, backend=backend)(a, b), (a.long() @ b.long()).int())
+    assert "i8×i8→i32" in explained(product, a, b)
+
+
+class Experts(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(3, 40, 64).bfloat16())
+
+    def forward(self, x, ends):
+        return torch._grouped_mm(x, self.weight.transpose(1, 2), ends)
+
+
+@pytest.mark.parametrize("format", [None, "int4"])
+def test_grouped_mm_at_any_number_of_rows(format):
+    module, options = Experts(), {"freeze": True, "quantize": format}
+    compiled = torch.compile(module, backend=backend, options=options, dynamic=True)
+    weights = module.weight.transpose(1, 2)
+    weights = tw.quantize(weights, format).dequantize() if format else weights
+    for ends in [2, 2, 9], [0, 11, 12]:
+        x = torch.randn(ends[-1], 64).bfloat16()
+        result = compiled(x, torch.tensor(ends, dtype=torch.int32))
+        for start, stop, w in zip([0, *ends], ends, weights, strict=False):
+            check(result[start:stop], x[start:stop].double(), w.double(), "bf16")
+    text = explained(module, x, torch.tensor(ends, dtype=torch.int32), freeze=True, quantize=format)
+    assert f"among 3 experts, bf16×{format or 'bf16'}" in text
+
+
+class ScaledIntegers(torch.nn.Module):
+    def __init__(self, groups, finish=lambda weights: weights):
+        super().__init__()
+        self.register_buffer("codes", torch.randint(-128, 128, (48, groups, 128 // groups), dtype=torch.int8))
+        self.register_buffer("scales", torch.rand(48, groups, 1))
+        self.finish = finish
+
+    def weights(self):
+        return self.finish(self.codes.float() * self.scales).reshape(48, 128)
+
+    def forward(self, x):
+        return functional.linear(x, self.weights())
+
+
+@pytest.mark.parametrize(
+    ("groups", "finish", "types"), [(1, torch.clone, "int8"), (4, torch.clone, "int8"), (1, torch.abs, "f32")]
+)
+def test_an_integer_weight_times_a_scale_keeps_its_codes(groups, finish, types):
+    module, x = ScaledIntegers(groups, finish), torch.randn(3, 128)
+    check(torch.compile(module, backend=backend, options={"freeze": True})(x), x.double(), module.weights().T.double())
+    assert f"f32×{types}" in explained(module, x, freeze=True)
