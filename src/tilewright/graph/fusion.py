@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import TypeVar
 
-from tilewright.dtypes import FLOATS, WIDE_FLOATS, DType
+from tilewright.dtypes import BYTES, FLOATS, DType
 from tilewright.graph.nodes import ContractionNode, Graph, Map, Node
 from tilewright.graph.rounding import narrowed
 from tilewright.graph.views import Buffer, View, memory_order
@@ -125,21 +125,37 @@ def absorb(producer: Producer, consumer: Map) -> Producer | None:
     return _checked(replace(producer, out=out).computing(expr, [*producer.operands, *sides]), producer, consumer)
 
 
-def _as_epilogue(producer: Node, consumer: Map) -> Node | None:
-    """Only what the contraction kernels do at full speed: reals, vectors, and one tensor laid out like the output."""
-    if not isinstance(producer, ContractionNode) or producer.a.dtype not in FLOATS:
-        return None  # epilogues compute in reals, and a sum of integers must stay exact
-    if not (fused := absorb(producer, consumer)):
+def _whole_sides(node: ContractionNode) -> list[View]:
+    """Those that are no mere vectors."""
+    return [side for side in node.operands if side.strides[node.column_axis] and side.strides[2]]
+
+
+def _as_epilogue(producer: Node, consumer: Map) -> ContractionNode | None:
+    """Only what the contraction kernels do at full speed: vectors, and one tensor laid out like the output.
+
+    A product of floats computes in reals. One of bytes may also take integers off its sums, and round them again.
+    """
+    if not isinstance(producer, ContractionNode) or not (fused := absorb(producer, consumer)):
         return None
-    allowed = [dtype for dtype in WIDE_FLOATS if dtype is not DType.f64 or producer.a.dtype is DType.f64]
-    if any(view.dtype not in allowed for view in (fused.out, *fused.operands)):
+    types, refused = [DType.bf16, DType.f16, DType.f32], ["size", "gather"]
+    if producer.a.dtype in FLOATS:
+        types += [DType.f64] if producer.a.dtype is DType.f64 else []
+        refused += ["int", "to_real", *STEPS]
+    else:
+        types += [*BYTES, DType.i32]
+    if any(view.dtype not in types for view in (fused.out, *fused.operands)):
         return None
-    if any(term.op in ("int", "size", "to_real", "gather", *STEPS) for term in nodes(fused.expr)):
+    if any(term.op in refused for term in nodes(fused.expr)):
         return None
-    axis = fused.column_axis
-    whole = [side for side in fused.operands if side.strides[axis] and side.strides[2]]
-    is_dense = all(view.tensor.is_contiguous_along(axis) for view in (fused.out, *whole))
+    whole = _whole_sides(fused)
+    is_dense = all(view.tensor.is_contiguous_along(fused.column_axis) for view in (fused.out, *whole))
     return fused if is_dense and len(whole) <= 1 else None
+
+
+def _as_early_epilogue(producer: Node, consumer: Map) -> Node | None:
+    """The residual of a product of bytes waits until the maps are joined, as it may well be read as bytes too."""
+    fused = _as_epilogue(producer, consumer)
+    return None if fused and fused.a.dtype in BYTES and _whole_sides(fused) else fused
 
 
 def _as_one_map(producer: Node, consumer: Map) -> Node | None:
@@ -192,6 +208,6 @@ def fuse_sweeps(graph: Graph) -> Graph:
 
 def fuse(graph: Graph) -> Graph:
     """Epilogues go first, so that a bias or a residual is not swept into a map that no epilogue could take."""
-    for join in (_as_epilogue, _as_one_map, _as_epilogue, _as_one_sweep):
+    for join in (_as_early_epilogue, _as_one_map, _as_epilogue, _as_one_sweep):
         graph = _fuse(graph, join)
     return graph

@@ -40,7 +40,7 @@ def _affine_start(node: ContractionNode, vectors: dict[Expr, View]) -> tuple[Exp
 def _fold_scale(node: Node) -> Node:
     if not isinstance(node, ContractionNode) or not node.b.is_constant or node.b.is_open:
         return node
-    if coded_as(node.b) or node.b.dtype in (DType.f16, DType.e4m3):  # they have too little range to take a scale
+    if coded_as(node.b) or node.b.dtype is DType.f16 or node.b.dtype.itemsize == 1:  # too narrow to take a scale
         return node
     vectors = _constant_vectors(node)
     part, scale = _affine_start(node, vectors)

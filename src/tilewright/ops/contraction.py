@@ -13,6 +13,7 @@ from tilewright.scalar.activations import ACTIVATIONS
 from tilewright.scalar.expr import ACC, Expr
 
 OUT_SLOT, FIRST_SIDE_SLOT = 2, 3  # among a contraction's tensors
+EXACT_SUM = expr.apply("as_i32", ACC)  # of a product of bytes. Alone, ACC is a real
 
 
 class Epilogue(Record, frozen=True, omit_defaults=True):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from tilewright.dtypes import BYTES, FLOATS, DType
-from tilewright.ops.contraction import Contraction
-from tilewright.scalar.expr import ACC
+from tilewright.ops.contraction import EXACT_SUM, Contraction
+from tilewright.scalar.expr import ACC, nodes
 
 
 class Matmul(Contraction, frozen=True, tag="matmul"):
@@ -26,7 +26,7 @@ class Matmul(Contraction, frozen=True, tag="matmul"):
         return bool(self.b.coding) or any(tensor.dtype.itemsize == 1 for tensor in self.tensors)
 
     def why_not_typed(self) -> str | None:
-        """Floats give floats. Bytes give their exact sums, or floats."""
+        """Floats give floats. Bytes give their exact sums, or floats, or whatever a model makes of those sums."""
         a, b, out, *sides = (tensor.dtype for tensor in self.tensors)
         if not any(a in kind and b in kind for kind in (FLOATS, BYTES)):
             return f"operands are both floats or both bytes, not {a} and {b}"
@@ -34,8 +34,8 @@ class Matmul(Contraction, frozen=True, tag="matmul"):
             return None
         if a in FLOATS:
             return "a product of floats takes floats, and gives them"
-        is_plain = out is DType.i32 and self.epilogue.expr == ACC
-        return None if is_plain else "a product of integers is i32 as it stands; for more, give floats and out_dtype"
+        is_exact = (out is DType.i32 and self.epilogue.expr == ACC) or EXACT_SUM in nodes(self.epilogue.expr)
+        return None if is_exact else "a product of integers is i32 as it stands; for more, give floats and out_dtype"
 
     def transposed(self) -> Matmul:
         """The same bytes computed as outᵀ = b · aᵀ."""

@@ -53,8 +53,12 @@ class Codes:
     zeros: NDArray[np.float32]
 
     @staticmethod
+    def can_hold(scales: NDArray[Any], zeros: NDArray[Any]) -> bool:
+        return bool((abs(scales) < _LARGEST_SCALE).all() and np.isfinite(zeros).all())
+
+    @staticmethod
     def of(format: Format, group: int, codes: NDArray[Any], scales: NDArray[Any], zeros: NDArray[Any]) -> Codes:
-        if not ((abs(scales) < _LARGEST_SCALE).all() and np.isfinite(zeros).all()):
+        if not Codes.can_hold(scales, zeros):
             raise InputError(f"weights and zero points must be finite, and scales under {_LARGEST_SCALE:.0e}")
         has_zeros = bool((zeros != Coding(format, group).usual_zero).any())
         return Codes(Coding(format, group, has_zeros), codes, scales.astype("f4"), zeros.astype("f4"))

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from tilewright.backends.cpu import vector_math
 from tilewright.backends.cpu.arguments import StridedPointer
-from tilewright.backends.cpu.ir import Value
-from tilewright.backends.cpu.memory import Pointer
-from tilewright.dtypes import DType
-from tilewright.scalar.expr import Expr, interpret, nodes
+from tilewright.backends.cpu.ir import I64, Value
+from tilewright.backends.cpu.memory import STORAGE, Pointer
+from tilewright.dtypes import FLOATS, DType
+from tilewright.ops.contraction import EXACT_SUM
+from tilewright.scalar.expr import ACC, NARROWINGS, Expr, fold, nodes, scalar, tensor
 
-_ONE_INSTRUCTION = {"add", "sub", "mul", "max", "min"}
+_ONE_INSTRUCTION = {"add", "sub", "mul", "max", "min", "round", "to_real", "to_int", *NARROWINGS}
 _POLYNOMIAL = 16  # instructions, or thereabouts
 
 
@@ -36,17 +37,20 @@ class OutputWriter:
         return [pointer + columns * view.strides[-1] for pointer, view in zip(row, self.views, strict=True)]
 
     def result(self, acc: Value, row: Sequence[Pointer], count: Value | None = None) -> Value:
-        sides = zip(row[1:], self.views[1:], strict=True)
-        inputs = {
-            "acc": [acc],
-            "tensor": [pointer.load(self.dtype, acc.lanes, count, view.strides[-1]) for pointer, view in sides],
-            "scalar": [acc.like(scalar.convert("fptrunc", acc.element)) for scalar in self.scalars],
-        }
+        """`acc` is real, or the 32-bit sums of bytes."""
+        f, lanes, real = acc.function, acc.lanes, STORAGE[self.dtype]
+        known = {ACC: acc} if acc.is_float else {ACC: acc.convert("sitofp", real), EXACT_SUM: acc.convert("sext", I64)}
+        for index, (pointer, view) in enumerate(zip(row[1:], self.views[1:], strict=True)):
+            dtype = self.dtype if pointer.dtype in FLOATS else DType.i64
+            known[tensor(index)] = pointer.load(dtype, lanes, count, view.strides[-1])
+        known |= {scalar(index): each.convert("fptrunc", real).splat(lanes) for index, each in enumerate(self.scalars)}
 
-        def leaf(node: Expr) -> Value:
-            return acc.like(node.value) if node.op == "const" else inputs[node.op][node.index]
+        def visit(node: Expr, args: list[Value]) -> Value:
+            if args:
+                return vector_math.operate(node, args, real)
+            return f.constant(node.index, I64, lanes) if node.op == "int" else f.constant(node.value, real, lanes)
 
-        return interpret(self.expr, vector_math.OPERATIONS, leaf)
+        return fold(self.expr, visit, known)
 
     def store(self, acc: Value, row: Sequence[Pointer], count: Value | None = None) -> None:
         row[0].store(self.result(acc, row, count), count, self.views[0].strides[-1])

@@ -10,9 +10,9 @@ from functools import cache, reduce
 from math import inf
 
 from tilewright.backends.cpu.arguments import Form, StridedPointer, new_task, sizeless, unpack
-from tilewright.backends.cpu.ir import F64, I32, I64, Function, Number, Value, Variable
+from tilewright.backends.cpu.ir import F64, I64, Function, Number, Value, Variable
 from tilewright.backends.cpu.memory import STORAGE
-from tilewright.backends.cpu.vector_math import OPERATIONS
+from tilewright.backends.cpu.vector_math import OPERATIONS, operate
 from tilewright.dtypes import FLOATS, DType
 from tilewright.ops.sweep import LONGEST_F32_SUM, Sweep
 from tilewright.scalar.expr import READS, Expr
@@ -42,13 +42,6 @@ def _in_segments(combine: Callable[..., Value], x: Value, segment: int) -> Value
     """Every lane gets the total of its segment."""
     members = ([lane - lane % segment + member for lane in range(x.lanes)] for member in range(segment))
     return reduce(combine, (x.shuffle(x, lanes) for lanes in members))
-
-
-def _is_clamped(node: Expr) -> bool:
-    """Between two small constants."""
-    if node.op != "min" or node.args[0].op != "max":
-        return False
-    return all(bound.op == "const" and abs(bound.value) < 2**31 for bound in (node.args[1], node.args[0].args[1]))
 
 
 class _Emitter:
@@ -93,11 +86,8 @@ class _Emitter:
             return self.arguments[node.index]
         if node.op == "const":
             return self.f.constant(node.value, STORAGE[self.sweep.real])
-        if node.op == "to_real":
-            return args[0].convert("sitofp", STORAGE[self.sweep.real])
-        if node.op == "to_int" and _is_clamped(node.args[0]):  # as in quantising, where 32 bits are much quicker
-            return args[0].compare("==", args[0]).select(args[0], 0).convert("fptosi", I32).convert("sext", I64)
-        return OPERATIONS[node.op](*(arg.splat(max(other.lanes for other in args)) for arg in args))
+        lanes = max(arg.lanes for arg in args)
+        return operate(node, [arg.splat(lanes) for arg in args], STORAGE[self.sweep.real])
 
     def _vectors(self, place: _Place, start: Number, stop: Value) -> Iterator[_Place]:
         """Emits its caller's loop body for the whole vectors, and again for a last, partial one."""

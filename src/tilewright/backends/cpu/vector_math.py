@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.backends.cpu.ir import F32, F64, I32, I64, Type, Value, vector
 from tilewright.backends.cpu.memory import as_stored
 from tilewright.dtypes import DType
-from tilewright.scalar.expr import NARROWINGS
+from tilewright.scalar.expr import NARROWINGS, Expr
 
 
 class _Format(NamedTuple):
@@ -173,3 +173,19 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "erf": erf,
     "sigmoid": sigmoid,
 }
+
+
+def _is_clamped(node: Expr) -> bool:
+    """Between two small constants."""
+    if node.op != "min" or node.args[0].op != "max":
+        return False
+    return all(bound.op == "const" and abs(bound.value) < 2**31 for bound in (node.args[1], node.args[0].args[1]))
+
+
+def operate(node: Expr, args: list[Value], real: Type) -> Value:
+    """One of the `OPERATIONS`, or a conversion to the kernel's reals."""
+    if node.op == "to_real":
+        return args[0].convert("sitofp", real)
+    if node.op == "to_int" and _is_clamped(node.args[0]):  # as in quantising, where 32 bits are much quicker
+        return args[0].compare("==", args[0]).select(args[0], 0).convert("fptosi", I32).convert("sext", I64)
+    return OPERATIONS[node.op](*args)

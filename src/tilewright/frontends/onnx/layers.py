@@ -91,7 +91,7 @@ def _einsum(c: Context, *inputs: View, equation: str) -> View:
     return arranged(x, term, result)
 
 
-def _windows(
+def windows_of(
     extents: Sizes,
     kernel: Sizes,
     auto_pad: str = "NOTSET",
@@ -124,7 +124,7 @@ def conv(
     c: Context, x: View, w: View, bias: View | None = None, group: int = 1, kernel_shape: Sizes = (), **sliding: Any
 ) -> View:
     _require_flat(x)
-    y = c.g.conv(x, c.g.cast(w, x.dtype), _windows(x.shape[2:], w.shape[2:], **sliding), group)
+    y = c.g.conv(x, c.g.cast(w, x.dtype), windows_of(x.shape[2:], w.shape[2:], **sliding), group)
     return affine(c.g, y, None, bias and along(bias, 1, y.rank))
 
 
@@ -142,7 +142,7 @@ def _conv_transpose(
     **sliding: Any,
 ) -> View:
     _require_flat(x)
-    windows, extra = _windows(x.shape[2:], w.shape[2:], **sliding), output_padding or [0] * (x.rank - 2)
+    windows, extra = windows_of(x.shape[2:], w.shape[2:], **sliding), output_padding or [0] * (x.rank - 2)
     if output_shape or auto_pad.startswith("SAME"):
         wanted = output_shape[2 - x.rank :] or [
             e * window.stride for e, window in zip(x.shape[2:], windows, strict=True)
@@ -165,7 +165,7 @@ def _pool(
     storage_order: int = 0,
     **sliding: Any,
 ) -> View:
-    windows = _windows(x.shape[2:], kernel_shape, **sliding)
+    windows = windows_of(x.shape[2:], kernel_shape, **sliding)
     return pool(c.g, op, x, kernel_shape, windows, bool(ceil_mode), bool(count_include_pad))
 
 

@@ -19,8 +19,16 @@ from tilewright.frontends.onnx.streaming import initializers
 from tilewright.frontends.serving.ports import Port
 from tilewright.graph.constants import constant
 from tilewright.graph.views import View
+from tilewright.ops.tensor import ceil_div
 
 STANDARD = ("", "ai.onnx")
+_IN_A_BYTE = {"int4": 2, "uint4": 2, "float4_e2m1fn": 2, "int2": 4, "uint2": 4}
+_DEQUANTIZERS = "DequantizeLinear", "GatherBlockQuantized"
+_CODE_TYPES = {
+    onnx.TensorProto.INT4: DType.i8,
+    onnx.TensorProto.UINT4: DType.i8,
+    onnx.TensorProto.FLOAT8E4M3FN: DType.e4m3,
+}
 
 
 def _port(value: Any, is_output: bool = False) -> Port:
@@ -79,6 +87,20 @@ class Reader:
             self.other_constants[name] = self._whole(tensor).SerializeToString()
         return name
 
+    def adopt_codes(self, nodes: Sequence[Node], outputs: Iterable[str]) -> None:
+        """Weights in 4 bits or fp8 become constants of our own, a byte for each, if they are only ever dequantised."""
+        tensors = {name: onnx.TensorProto.FromString(each) for name, each in self.other_constants.items()}
+        codes, others = set[str](), set(outputs)
+        for node in nodes:
+            is_dequantizer = node.operator.endswith(_DEQUANTIZERS) and not node.function
+            is_ours = is_dequantizer and any(name in tensors for name in node.inputs[:1])
+            (codes if is_ours else others).update(name for name in node.reads if name in tensors)
+        if codes.isdisjoint(others) and all(tensors[name].data_type in _CODE_TYPES for name in codes):
+            for name in sorted(codes):
+                dtype = _CODE_TYPES[tensors[name].data_type].numpy
+                self.constants[name] = constant(self.array(tensors[name], dtype).astype(dtype), name)
+                del self.other_constants[name]
+
     def _whole(self, tensor: Any) -> Any:
         """With its data inside it, for onnx's own evaluator."""
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
@@ -127,9 +149,12 @@ class Reader:
                 return np.asarray(onnx.numpy_helper.to_array(tensor))
             entries = {entry.key: entry.value for entry in tensor.external_data}
             file, count = self._external(entries.get("location", "")), prod(tensor.dims)
-            offset = int(entries.get("offset", 0))
-            if not 0 <= offset <= file.stat().st_size - count * dtype.itemsize:
+            offset, in_byte = int(entries.get("offset", 0)), _IN_A_BYTE.get(dtype.name, 1)
+            if not 0 <= offset <= file.stat().st_size - (nbytes := ceil_div(count * dtype.itemsize, in_byte)):
                 raise ValueError(f"{file.name} is too short to hold it")
+            if in_byte > 1:
+                raw = np.fromfile(file, np.uint8, nbytes, offset=offset).tobytes()
+                return self.array(onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=raw), dtype)
             return np.fromfile(file, dtype, count, offset=offset).reshape(tuple(tensor.dims))
         except (OSError, ValueError, TypeError) as error:
             raise InputError(f"cannot read tensor {tensor.name!r} of {self.path or self.title}: {error}") from None
@@ -185,11 +210,13 @@ def read(model: Path | bytes | Any) -> OnnxModel:
             reader.add(node.attribute[0].t, next(iter(node.output), ""))
         else:
             nodes.append(node)
+    records = reader.nodes(nodes)
+    reader.adopt_codes(records, (value.name for value in (*graph.input, *graph.output)))
     definition = Definition(
         inputs=tuple(_port(value) for value in graph.input if value.name not in defaults),
         optional_inputs=tuple(_port(value) for value in graph.input if value.name in reader.constants),
         outputs=tuple(_port(value, is_output=True) for value in graph.output),
-        nodes=reader.nodes(nodes),
+        nodes=records,
         opsets=opsets_of(proto.opset_import),
         functions=functions,
         other_constants=reader.other_constants,

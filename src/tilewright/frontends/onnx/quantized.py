@@ -1,5 +1,6 @@
 """The operators of models that are already quantised."""
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -7,13 +8,14 @@ from numpy.typing import NDArray
 
 from tilewright.dtypes import BYTES, DType
 from tilewright.frontends.onnx.context import Context, operator
-from tilewright.frontends.onnx.layers import conv
+from tilewright.frontends.onnx.layers import conv, windows_of
 from tilewright.frontends.onnx.source import Unsupported, dtype_of
 from tilewright.graph.builder import Builder
 from tilewright.graph.constants import value_of
+from tilewright.graph.integer_products import integer_conv, integer_matmul, unless_zero
 from tilewright.graph.operators import along
 from tilewright.graph.quantization import coded_matrix
-from tilewright.graph.views import View
+from tilewright.graph.views import Sizes, View
 from tilewright.ops.coding import Coding
 from tilewright.ops.quantized import Codes, adopted, checked_format
 from tilewright.ops.tensor import Tensor, ceil_div
@@ -86,7 +88,7 @@ def _rounded(g: Builder, steps: View, zero: View | None, dtype: DType) -> View:
 
 
 @operator("QuantizeLinear", only={"precision": 0})
-def _quantize(
+def quantize(
     c: Context,
     x: View,
     scale: View,
@@ -104,15 +106,15 @@ def _quantize(
 
 
 @operator("DequantizeLinear", only={"output_dtype": 0})
-def _dequantize(c: Context, x: View, scale: View, zero: View | None = None, axis: int = 1, block_size: int = 0) -> View:
-    centred = c.g.map(Expr.__sub__, x, _spread(c, zero, x, axis, block_size), dtype=DType.i32) if zero else x
-    return c.g.map(
-        Expr.__mul__, c.g.cast(centred, DType.f32), _spread(c, scale, x, axis, block_size), dtype=scale.dtype
-    )
+def dequantize(c: Context, x: View, scale: View, zero: View | None = None, axis: int = 1, block_size: int = 0) -> View:
+    if zero := unless_zero(zero):
+        exact = DType.f32 if x.dtype is DType.e4m3 else DType.i32
+        x = c.g.map(Expr.__sub__, x, _spread(c, zero, x, axis, block_size), dtype=exact)
+    return c.g.map(Expr.__mul__, c.g.cast(x, DType.f32), _spread(c, scale, x, axis, block_size), dtype=scale.dtype)
 
 
 @operator("DynamicQuantizeLinear")
-def _quantize_dynamically(c: Context, x: View) -> list[View]:
+def quantize_dynamically(c: Context, x: View) -> list[View]:
     g, f32 = c.g, DType.f32
 
     def extreme(name: str) -> View:
@@ -126,51 +128,48 @@ def _quantize_dynamically(c: Context, x: View) -> list[View]:
     return [_rounded(g, g.map(Expr.__truediv__, x, scale, dtype=f32), zero, DType.u8), scale, zero]
 
 
-def _is_zero(zero: View) -> bool:
-    return zero.is_constant and not value_of(zero).any()
-
-
 def _for_each_row(vector: View) -> View:
     return vector.unsqueeze(1) if vector.rank == 1 and vector.size > 1 else vector
 
 
 @operator("MatMulInteger")
-def _matmul_integer(c: Context, a: View, b: View, a_zero: View | None = None, b_zero: View | None = None) -> View:
-    """The bytes are multiplied as they stand. Sums of their rows and columns then take the zero points off."""
-    g, i32 = c.g, DType.i32
+def matmul_integer(c: Context, a: View, b: View, a_zero: View | None = None, b_zero: View | None = None) -> View:
     if min(a.rank, b.rank) < 2:
         raise Unsupported("a vector")
-    result, depth = g.matmul(a, b, i32), a.shape[-1]
-    if a_zero and not _is_zero(a_zero):
-        sums = g.reduce("row_sum", b, [-2], i32)
-        if b_zero:
-            sums = g.map(lambda total, zero, k: total - zero * k, sums, b_zero, depth)
-        result = g.map(lambda x, zero, total: x - zero * total, result, _for_each_row(a_zero), sums)
-    if b_zero and not _is_zero(b_zero):
-        result = g.map(lambda x, zero, total: x - zero * total, result, b_zero, g.reduce("row_sum", a, [-1], i32))
-    return result
+    return integer_matmul(c.g, a, b, a_zero and _for_each_row(a_zero), b_zero)
 
 
 @operator("QLinearMatMul")
 def _matmul_linear(
     c: Context, a: View, a_scale: View, a_zero: View, b: View, b_scale: View, b_zero: View, scale: View, zero: View
 ) -> View:
-    sums = c.g.cast(_matmul_integer(c, a, b, a_zero, b_zero), DType.f32)
+    sums = c.g.cast(matmul_integer(c, a, b, a_zero, b_zero), DType.f32)
     steps = c.g.map(lambda x, p, q, r: x * (p * q / r), sums, _for_each_row(a_scale), b_scale, _for_each_row(scale))
     return _rounded(c.g, steps, _for_each_row(zero), zero.dtype)
 
 
 @operator("ConvInteger")
 def _conv_integer(
-    c: Context, x: View, w: View, x_zero: View | None = None, w_zero: View | None = None, **window: Any
+    c: Context,
+    x: View,
+    w: View,
+    x_zero: View | None = None,
+    w_zero: View | None = None,
+    group: int = 1,
+    kernel_shape: Sizes = (),
+    **sliding: Any,
 ) -> View:
-    """The sums are exact in f64. With the zero points off first, padding is zeros as usual."""
+    """In groups, the sums are taken in floats that hold them exactly. With the zero points off, padding is zeros."""
+    exact = DType.f32 if w.shape[1] == 1 and prod(w.shape[1:]) * 255**2 < 2**24 else DType.f64
 
     def centred(values: View, zero: View | None) -> View:
-        centre = _spread(c, zero, values, 0, 0) if zero else 0
-        return c.g.map(Expr.__sub__, values, centre, dtype=DType.f64)
+        return c.g.map(Expr.__sub__, values, _spread(c, zero, values, 0, 0) if zero else 0, dtype=exact)
 
-    return c.g.cast(c.g.cast(conv(c, centred(x, x_zero), centred(w, w_zero), **window), DType.i64), DType.i32)
+    if group == 1 and x.rank == w.rank == 4 and x.shape[1] == w.shape[1] and x.size and w.size:
+        windows = windows_of(x.shape[2:], w.shape[2:], **sliding)
+        return integer_conv(c.g, x, w, x_zero and c.g.reshape(x_zero, ()), w_zero, windows)
+    sums = conv(c, centred(x, x_zero), centred(w, w_zero), None, group, **sliding)
+    return c.g.cast(c.g.cast(sums, DType.i64), DType.i32)
 
 
 @operator("QLinearConv")

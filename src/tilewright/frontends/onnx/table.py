@@ -1,4 +1,13 @@
 """The table of translations, once every file has filled in its own."""
 
-from tilewright.frontends.onnx import attention, elementwise, fusions, layers, quantized, resize, shapes  # noqa: F401
+from tilewright.frontends.onnx import (  # noqa: F401
+    attention,
+    elementwise,
+    fusions,
+    layers,
+    quantized,
+    quantized_fusions,
+    resize,
+    shapes,
+)
 from tilewright.frontends.onnx.context import OPERATORS as OPERATORS

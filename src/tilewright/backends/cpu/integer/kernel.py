@@ -6,10 +6,10 @@ from functools import cache
 from tilewright.backends.cpu.arguments import Form, new_task, unpack
 from tilewright.backends.cpu.epilogue import OutputWriter
 from tilewright.backends.cpu.integer.words import SHIFT, Words
-from tilewright.backends.cpu.ir import F32, I32, Value, Variable
+from tilewright.backends.cpu.ir import I32, Value, Variable
 from tilewright.backends.cpu.memory import Pointer
 from tilewright.dtypes import DType
-from tilewright.scalar.expr import Expr
+from tilewright.scalar.expr import ACC, Expr
 
 _AHEAD_WORDS = 1024
 
@@ -65,10 +65,10 @@ def source(forms: tuple[Form, ...], words: Words, mr: int, nr: int, expr: Expr, 
             sums, start = (tile + row * nr + column).load(DType.i32, lanes), output.row(*batch, i + row, left + j)
             if words.is_shifted(forms[1].dtype, "b"):
                 sums += (row_sums + row).load(DType.i32) * SHIFT
-            if forms[2].dtype is DType.i32:
+            if forms[2].dtype is DType.i32 and expr == ACC:
                 output.moved(start, column)[0].store(sums, count, outputs[0].strides[-1])
             else:
-                output.store(sums.convert("sitofp", F32), output.moved(start, column), count)
+                output.store(sums, output.moved(start, column), count)
 
         if not is_prepacked:
             with f.loop(0, width, lanes) as j:
