@@ -4,18 +4,19 @@ A few neighbours at a time are lifted and put down anew, and the result is kept 
 seeded, so a model always maps alike.
 """
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import dist
 from random import Random
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from tilewright.mesh.buffering import Choice
 from tilewright.mesh.epoch import Epoch, build_epoch
 from tilewright.mesh.legaliser import Models
-from tilewright.mesh.links import Router, Transfer, lay
+from tilewright.mesh.links import LinkLoads, Router
 from tilewright.mesh.op_model import OpModel
 from tilewright.mesh.operators import Operator, Role
 from tilewright.mesh.options import Options
@@ -29,11 +30,11 @@ _HOP_PRICE = 0.1  # of the mean link's load
 
 
 class _Stream(NamedTuple):
-    holder: Seat
-    taker: Seat
+    """None stands for a queue, whose banks are not yet known."""
+
+    holder: Seat | None
+    taker: Seat | None
     role: Role
-    nbytes: float
-    operand: int  # keeps apart two reads that are otherwise alike
 
 
 class _Arrangement(NamedTuple):
@@ -41,8 +42,8 @@ class _Arrangement(NamedTuple):
 
     seats: Seats
     epoch: Epoch
-    routed: Mapping[_Stream, Sequence[Transfer]]
-    busy: list[float]
+    routed: Mapping[_Stream, LinkLoads]  # for one byte
+    busy: LinkLoads
     price: float
 
 
@@ -71,7 +72,7 @@ class Arranger:
         key = pattern(ops, self._options), *choice.seats.values(), *(op in choice.cuts for op in ops)
         if key not in self._known:
             best = self._search(choice, rivals)
-            self._known[key] = [best.seats[op] for op in ops], max(best.busy)
+            self._known[key] = [best.seats[op] for op in ops], float(best.busy.max())
         seats, busiest = self._known[key]
         epoch = self._epoch(choice, dict(zip(ops, seats, strict=True)))
         return replace(epoch, limits={**epoch.limits, "a link": busiest})
@@ -81,33 +82,31 @@ class Arranger:
 
     def _search(self, choice: Choice, rivals: Mapping[Operator, Models]) -> _Arrangement:
         dice, tries, epoch = Random(0), 0, self._epoch(choice, choice.seats)
-        best = self._priced(choice.seats, epoch, {}, self._router.idle())
-        while tries < len(epoch.ops) * (_TRIES_IF_CROWDED if max(best.busy) > _CROWDED * best.epoch.pace else _TRIES):
+        best = self._priced(choice.seats, epoch, {})
+        while tries < len(epoch.ops) * (_TRIES_IF_CROWDED if best.busy.max() > _CROWDED * best.epoch.pace else _TRIES):
             tries += 1
             if not (seats := self._shaken(best, rivals, dice)) or seats == best.seats:
                 continue
             is_resized = any(seat.model is not best.seats[op].model for op, seat in seats.items())
             epoch = self._epoch(choice, seats) if is_resized else best.epoch
             if epoch.cycles < best.price:
-                best = min(best, self._priced(seats, epoch, best.routed, best.busy), key=lambda each: each.price)
+                best = min(best, self._priced(seats, epoch, best.routed), key=lambda each: each.price)
         return best
 
-    def _priced(
-        self, seats: Seats, epoch: Epoch, routed: Mapping[_Stream, Sequence[Transfer]], busy: list[float]
-    ) -> _Arrangement:
+    def _routed(self, stream: _Stream) -> LinkLoads:
+        holder, taker, role = stream
+        if holder and taker:
+            return self._router.between(holder, taker, role)
+        return self._router.queued(cast(Seat, holder or taker), role, is_write=not taker)
+
+    def _priced(self, seats: Seats, epoch: Epoch, routed: Mapping[_Stream, LinkLoads]) -> _Arrangement:
         """Streams that have not changed keep their routes."""
-        streams = [
-            _Stream(seats[holder], seats[op.operator], read.role, op.arriving(read), operand)
-            for op in epoch.ops
-            for operand, (holder, read) in enumerate(op.feeds)
-        ]
-        kept, busy = {stream: routed[stream] for stream in streams if stream in routed}, busy.copy()
-        for stream in (stream for stream in routed if stream not in kept):
-            lay(routed[stream], busy, -1)
-        for stream in (stream for stream in streams if stream not in kept):
-            kept[stream] = list(self._router.between(stream.holder, stream.taker, stream.role, stream.nbytes))
-            lay(kept[stream], busy)
-        loads = np.array([epoch.pace, *busy])
+        nbytes: dict[_Stream, float] = defaultdict(float)
+        for holder, taker, role, size in epoch.streams:
+            nbytes[_Stream(holder and seats[holder], taker and seats[taker], role)] += size
+        kept = {stream: routed[stream] if stream in routed else self._routed(stream) for stream in nbytes}
+        busy = sum((size * kept[stream] for stream, size in nbytes.items()), self._router.idle())
+        loads = np.append(epoch.pace, busy)
         crowding = float(np.linalg.norm(loads, _SOFTNESS) - epoch.pace + _HOP_PRICE * loads[1:].mean())
         return _Arrangement(seats, epoch, kept, busy, epoch.cycles + epoch.microbatch * crowding)
 
@@ -115,16 +114,16 @@ class Arranger:
         """Any operator, or half the time one that loads the busiest link, and some that are near it."""
         seat = dice.choice(list(now.seats.values()))
         if dice.random() < 0.5:
-            busiest = now.busy.index(max(now.busy))
-            crowd = (stream for stream, routed in now.routed.items() if any(busiest in each.links for each in routed))
-            seat = dice.choice([end for stream in crowd for end in (stream.holder, stream.taker)] or [seat])
+            busiest = now.busy.argmax()
+            crowd = (stream for stream, routed in now.routed.items() if routed[busiest])
+            seat = dice.choice([end for stream in crowd for end in (stream.holder, stream.taker) if end] or [seat])
         near = sorted(now.seats, key=lambda op: dist(now.seats[op].spot.corner, seat.spot.corner) * dice.random())
         return near[: dice.randint(1, _MOST_LIFTED)]
 
     def _shaken(self, now: _Arrangement, rivals: Mapping[Operator, Models], dice: Random) -> Seats | None:
         """Some operators in new places, largest first. Half the time, one tries a rival that keeps the pace first."""
         lifted = sorted(self._lifted(now, dice), key=lambda op: -now.seats[op].model.cores)
-        seats, pace = dict(now.seats), max(now.epoch.pace, *now.busy)
+        seats, pace = dict(now.seats), max(now.epoch.pace, now.busy.max())
         height, width = self._placer.machine.grid
         spare = height * width - taken_by(seats).bit_count()
         taken = taken_by(seats) - sum(seats[op].spot.mask for op in lifted)

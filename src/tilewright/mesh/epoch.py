@@ -150,6 +150,17 @@ class Epoch:
     def placed(self) -> dict[Operator, PlacedOp]:
         return {op.operator: op for op in self.ops}
 
+    @cached_property
+    def streams(self) -> list[tuple[Operator | None, Operator | None, Role, float]]:
+        """Who holds and who takes how many bytes for each input, with None for a queue."""
+        found: list[tuple[Operator | None, Operator | None, Role, float]] = []
+        for op in self.ops:
+            found += [(holder, op.operator, read.role, op.arriving(read)) for holder, read in op.feeds]
+            for access in (each for each in op.accesses(self.stores) if not each.is_preload):
+                holder, taker = (op.operator, None) if access.is_write else (None, op.operator)
+                found.append((holder, taker, access.role, access.nbytes))
+        return found
+
     def ring(self, source: PlacedOp) -> SliceRing:
         """Where an operator's slices wait: in its output buffer, and in the fork-join buffers of its consumers."""
         rooms = [(source, buffer) for buffer in source.buffers if buffer.purpose == "output"]

@@ -1,6 +1,9 @@
 """What each kind of operator computes, as a tile program over views of the graph's buffers."""
 
 from collections.abc import Sequence
+from itertools import product
+from math import prod
+from statistics import fmean
 from typing import NamedTuple
 
 from tilewright.backends.tensix.formats import TILE
@@ -18,11 +21,19 @@ _LONGEST_WHOLE_ROW = 1024  # a longer one is read in pieces, once for each reduc
 
 class Job(NamedTuple):
     """The first of the `programs` that fits in L1 is run. Each of their tensors has the strides of a view, or with
-    none, is a dense stack of matrices, as the result is. A block's width in tiles must divide `grain`."""
+    none, is a dense stack of matrices, as the result is. A block's width in tiles must divide `grain`.
+
+    Windows have a `coverage` for each column of tiles: the share that is inside the image, and so has to be moved.
+    """
 
     programs: tuple[TileProgram, ...]
     views: tuple[View | None, ...]
     grain: int = 0
+    coverage: tuple[float, ...] = (1,)
+
+    def busiest_coverage(self, width: int) -> float:
+        """When each core takes so many columns of tiles."""
+        return max(fmean(self.coverage[first : first + width]) for first in range(0, len(self.coverage), width))
 
 
 def map_job(node: Map, walk: Walk) -> Job:
@@ -48,7 +59,14 @@ def windows_job(node: ContractionNode, images: View, shape: Sequence[int]) -> Jo
     is_tapwise = channels % TILE == 0 or taps == [1, 1]
     out = Tensor.dense(images.dtype, shape)
     program = windows_program(images.tensor, out, node.windows or (), (count, p, q), taps, is_tapwise)
-    return Job((program,), (images, None), channels // TILE if is_tapwise and taps != [1, 1] else 0)
+    if not is_tapwise or taps == [1, 1]:
+        return Job((program,), (images, None))
+    inside = (
+        [fmean(0 <= int(window.source(at, tap)) < extent for at in range(positions)) for tap in range(size)]
+        for window, extent, positions, size in zip(node.windows or (), node.a.shape[2:], (p, q), taps, strict=True)
+    )
+    coverage = tuple(prod(shares) for shares in product(*inside) for _ in range(channels // TILE))
+    return Job((program,), (images, None), channels // TILE, coverage)
 
 
 def _with_rows_merged(view: View, batch_rank: int) -> Tensor:

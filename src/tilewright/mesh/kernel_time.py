@@ -19,13 +19,15 @@ _SIGNALS = 8  # the cores that a writer tells of each slice, before its neighbou
 class Loops(NamedTuple):
     """How one core goes through one matrix: in `counts` of blocks along each axis, of which `blocks` make a slice.
 
-    A factor is multicast to a line of so many cores, by its slot in `lines`.
+    A factor is multicast to a line of so many cores, by its slot in `lines`. Of what it loads, the share `coverage` is
+    not a convolution's padding.
     """
 
     block: Block
     counts: Block
     blocks: int
     lines: Pair
+    coverage: float
 
     def line(self, flow: Flow) -> int:
         return self.lines[flow.slot] if flow.slot < 2 else 1
@@ -45,14 +47,14 @@ class Loops(NamedTuple):
     def filled(self, flow: Flow) -> list[int]:
         return list(map(min, tiles_of(flow.sides, self.block), flow.spans))
 
-    def moving(self, flow: Flow) -> float:
+    def moving(self, flow: Flow, scale: float = 1) -> float:
         """The cycles of one block on the busiest core, which has the last unless that is the quickest."""
         (rows, columns), last, fetched = self.filled(flow), [], []
         for side, size, span, edge in zip(flow.sides, (rows, columns), flow.spans, flow.movement.edges, strict=True):
             count = max(self.counts[side] if isinstance(side, str) else ceil_div(span, size), 1)
             last.append((edge > 0 or count * size >= span) / count)
             fetched.append(size - (count * size >= span) * flow.short / count)
-        return flow.movement.cycles(rows, columns, *last) + flow.fetching * fetched[0]
+        return scale * flow.movement.cycles(rows, columns, *last) + flow.fetching * fetched[0]
 
 
 class KernelTime(NamedTuple):
@@ -93,7 +95,8 @@ def kernel_time(
     reading, preload, trips = [0.0, 0.0], 0.0, 1  # for a block, and for a step
     for flow in profile.loads:
         nbytes, line, latency = loops.nbytes(flow), loops.line(flow), flow.movement.latency
-        moving = loops.moving(flow) * (from_bank if flow.slot in constants else 1)
+        is_paced_by_bank = flow.slot in constants and flow.movement.tile.moves <= 1  # short runs wait for their issue
+        moving = loops.moving(flow, from_bank if is_paced_by_bank else loops.coverage)
         if flow.slot in shared:
             preload += ceil_div(loops.distinct(flow), line) * moving + latency
             moving, latency = nbytes / noc.bytes_per_cycle, near

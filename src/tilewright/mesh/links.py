@@ -1,8 +1,11 @@
 """Transfers between rectangles of cores, and the links that they keep busy."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tilewright.backends.tensix.device.noc import topology
 from tilewright.backends.tensix.group.team import READER_NOC, WRITER_NOC
@@ -10,6 +13,10 @@ from tilewright.hardware.tensix import Coordinate, Tensix
 from tilewright.mesh.operators import Pair, Role
 from tilewright.mesh.placer import Seat
 from tilewright.ops.tensor import ceil_div
+
+Line: TypeAlias = tuple[Coordinate, ...]
+Route: TypeAlias = NDArray[np.int64]  # the numbers of links
+LinkLoads: TypeAlias = NDArray[np.float64]  # cycles, by the number of a link
 
 
 class Delivery(NamedTuple):
@@ -20,11 +27,15 @@ class Delivery(NamedTuple):
     share: float
 
 
-class Transfer(NamedTuple):
-    """It keeps each of its `links` busy for `cycles`."""
+class Spread(NamedTuple):
+    """A queue's `grid` of parts, and the `banks` that each of them lies in."""
 
-    cycles: float
-    links: Sequence[int]
+    grid: Pair
+    banks: Sequence[tuple[int, ...]]
+
+    @staticmethod
+    def even(machine: Tensix) -> "Spread":
+        return Spread((1, 1), [tuple(range(len(machine.dram.banks)))])
 
 
 def _overlaps(parts: int, others: int) -> Iterator[tuple[int, int, float]]:
@@ -49,32 +60,41 @@ def pieces(source: Pair, split: Pair, role: Role) -> list[Delivery]:
 
 
 class Router:
-    """A list of `busy` cycles, by link, holds what has been routed so far."""
+    """Each method gives the cycles for which one byte of a tensor keeps every link busy."""
 
     def __init__(self, machine: Tensix) -> None:
         self.machine, self.topology = machine, topology(machine)
+        self._read, self._with_banks = cache(self._links_of_read), cache(self._links_with_banks)
 
-    def idle(self) -> list[float]:
-        return [0.0] * len(self.topology.link_names)
+    def idle(self) -> LinkLoads:
+        return np.zeros(len(self.topology.link_names))
 
-    def read(self, cycles: float, source: Coordinate, line: Sequence[Coordinate]) -> Transfer:
+    def _summed(self, routes: Sequence[Route], shares: Sequence[float]) -> LinkLoads:
+        weights = np.repeat(shares, list(map(len, routes)))
+        return np.bincount(np.concatenate(routes), weights, len(self.topology.link_names)).astype(float)
+
+    def _links_of_read(self, source: Coordinate, line: Line) -> Route:
         """The first of a line of cores reads, and multicasts to any others."""
-        links = self.topology.path(READER_NOC, source, line[0]).links
-        return Transfer(
-            cycles, links + self.topology.tree(READER_NOC, line[0], tuple(line[1:])).links if line[1:] else links
-        )
+        onward = self.topology.tree(READER_NOC, line[0], line[1:]).links if line[1:] else ()
+        return np.array(self.topology.path(READER_NOC, source, line[0]).links + onward)
 
-    def write(self, cycles: float, source: Coordinate, target: Coordinate) -> Transfer:
-        return Transfer(cycles, self.topology.path(WRITER_NOC, source, target).links)
+    def _links_with_banks(self, banks: tuple[int, ...], line: Line, is_write: bool) -> Route:
+        ports = [self.machine.dram.banks[bank].ports for bank in banks]
+        if is_write:
+            return np.concatenate([self.topology.path(WRITER_NOC, line[0], each[WRITER_NOC]).links for each in ports])
+        return np.concatenate([self._read(each[READER_NOC], line) for each in ports])
 
-    def between(self, holder: Seat, taker: Seat, role: Role, nbytes: float) -> Iterator[Transfer]:
-        sources, targets = holder.cores(self.machine), taker.cores(self.machine)
-        for part, cores, share in pieces(holder.model.split, taker.model.split, role):
-            yield self.read(nbytes * share / self.machine.noc.bytes_per_cycle, sources[part], targets[cores])
+    def between(self, holder: Seat, taker: Seat, role: Role) -> LinkLoads:
+        sources, targets = holder.cores(self.machine), tuple(taker.cores(self.machine))
+        own = pieces(holder.model.split, taker.model.split, role)
+        routes = [self._read(sources[part], targets[cores]) for part, cores, _ in own]
+        return self._summed(routes, [each.share for each in own]) / self.machine.noc.bytes_per_cycle
 
-
-def lay(transfers: Iterable[Transfer], busy: list[float], sign: int = 1) -> None:
-    """Adds them to the links' cycles, or with a negative sign takes them off."""
-    for cycles, links in transfers:
-        for link in links:
-            busy[link] += sign * cycles
+    def queued(self, seat: Seat, role: Role, is_write: bool, spread: Spread | None = None) -> LinkLoads:
+        """With no `spread`, the queue is taken to be interleaved. A transfer holds its links at its bank's rate."""
+        machine, cores = self.machine, tuple(seat.cores(self.machine))
+        grid, banks = spread or Spread.even(machine)
+        own = pieces(grid, seat.model.split, role)
+        routes = [self._with_banks(banks[part], cores[run], is_write) for part, run, _ in own]
+        rate = min(machine.bank_bytes_per_cycle, machine.noc.bytes_per_cycle)
+        return self._summed(routes, [each.share / len(banks[each.part]) for each in own]) / rate

@@ -235,11 +235,11 @@ def models_that_fit(
     mblock, slices = (height // ublock[0], width // ublock[1]), matrices * t[0]
     down, across = height // block[0], width // block[1] if COLUMNS in kernels.store.sides else 1
     output = Need("output", None, 2 * streaming.stacks * height * width * op.out.tile_bytes)
-    waiting = _waiting_bytes(op, cores, slices)
+    waiting, coverage = _waiting_bytes(op, cores, slices), op.job.busiest_coverage(width * t[1])
     for u_kt in [op.u_kt] if op.u_kt else reversed(divisors(op.depth)) if op.kind == "matmul" else [0]:
         counts = {ROWS: t[0] * down, COLUMNS: t[1] * across, DEPTH: op.depth // u_kt if u_kt else 0}
         lines = (split[1], split[0]) if u_kt else (1, 1)
-        loops = Loops({ROWS: block[0], COLUMNS: block[1], DEPTH: u_kt}, counts, down * across, lines)
+        loops = Loops({ROWS: block[0], COLUMNS: block[1], DEPTH: u_kt}, counts, down * across, lines, coverage)
         needs = [*_needs(op, kernels, loops, storage, u_kt), output]
         inputs = sum(need.nbytes for need in needs if need.purpose == "input")
         room = usable_l1(machine) - sum(need.nbytes for need in needs) + inputs

@@ -12,7 +12,7 @@ from tilewright.errors import PlanError
 from tilewright.hardware.tensix import Coordinate, Tensix
 from tilewright.mesh.blocking import Interleaved, MeshBlocking
 from tilewright.mesh.epoch import Epoch, PlacedOp
-from tilewright.mesh.links import pieces
+from tilewright.mesh.links import Spread, pieces
 from tilewright.mesh.operators import MeshTensor, Role
 from tilewright.mesh.options import Options, some_of
 from tilewright.mesh.placer import hops
@@ -72,9 +72,10 @@ class Queue:
     def total_hops(self) -> int:
         return sum(sum(self.hops_to(place.bank, buffer)) for buffer, place in enumerate(self.places))
 
-    def banks_of(self, part: int) -> list[int]:
-        """Where one cell of the form's grid lies."""
-        return [place.bank for place in (self.places if self.is_interleaved else self.places[part : part + 1])]
+    @property
+    def spread(self) -> Spread:
+        banks = tuple(place.bank for place in self.places)
+        return Spread(self.form.grid, [banks] if self.is_interleaved else [(bank,) for bank in banks])
 
     def hops_to(self, bank: int, buffer: int) -> list[int]:
         """For each use, from the core whose part lies where the buffer's does. Pages go to all the cores."""
