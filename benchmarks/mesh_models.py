@@ -22,7 +22,7 @@ from tilewright.hardware.catalog import load_machine
 from tilewright.mesh.options import POLICIES
 
 MICROBATCH = 64
-TARGETS = [1000 * thousands for thousands in (10, 15, 20, 25, 30, 35, 40, 45, 50, 60, 80, 100, 160)]
+TARGETS = [1000 * thousands for thousands in (25, 35, 40, 50, 60, 70, 80, 100, 120, 140, 170, 200, 260, 330, 450)]
 SHAPES = {
     "minilm": dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), (1, 128)),
     "resnet50": {"pixels": (1, 3, 224, 224)},

@@ -103,7 +103,7 @@ class Arranger:
         """Streams that have not changed keep their routes."""
         nbytes: dict[_Stream, float] = defaultdict(float)
         for holder, taker, role, size in epoch.streams:
-            nbytes[_Stream(holder and seats[holder], taker and seats[taker], role)] += size
+            nbytes[_Stream(seats[holder] if holder else None, seats[taker] if taker else None, role)] += size
         kept = {stream: routed[stream] if stream in routed else self._routed(stream) for stream in nbytes}
         busy = sum((size * kept[stream] for stream, size in nbytes.items()), self._router.idle())
         loads = np.append(epoch.pace, busy)
