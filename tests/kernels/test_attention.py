@@ -11,8 +11,13 @@ from tile_engine import run_on_engine
 from typer.testing import CliRunner
 
 import tilewright as tw
+from tilewright.api.planning import plan_lowered
+from tilewright.backends.cuda.nvrtc import compile_cubin
 from tilewright.bench.tables import workloads_of
 from tilewright.cli import app
+from tilewright.frontends.eager.attention import GRADIENTS, TRAINING
+from tilewright.frontends.eager.call import describe, inspect
+from tilewright.hardware.catalog import load_machine
 
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 2e-5}
 
@@ -120,6 +125,25 @@ def test_gradients(where, seed):
         assert_near(one, expected)
 
 
+@pytest.mark.parametrize(("machine", "capability"), [("h100", 90), ("a100", 80)])
+def test_gpu_gradients_under_a_mask_of_floats(machine, capability):
+    def run(operation, *arrays):
+        tensors, _ = describe(operation, inspect(operation, (*arrays, None, None))[2])
+        plan = plan_lowered(operation.lower(*tensors), load_machine(machine), None)
+        for stage in plan._schedule.schedules:
+            assert all(compile_cubin(launch.source, capability)[0] for launch in stage.launches())
+        run_on_engine(plan, arrays)
+
+    torch.manual_seed(0)
+    q, k, v, out, d_out, *found = torch.randn(8, 1, 2, 70, 64).bfloat16()
+    mask, logsumexp = torch.randn(70, 70), torch.empty(1, 4, 70)
+    run(TRAINING, q, k, v, out, logsumexp, mask)
+    run(GRADIENTS, q, k, v, out, logsumexp, d_out, *found, mask)
+    exact = [each.double().requires_grad_() for each in (q, k, v)]
+    for one, expected in zip(found, torch.autograd.grad(reference(*exact, mask), exact, d_out.double()), strict=True):
+        assert_near(one, expected)
+
+
 def test_nan_in_a_query_shows_in_its_row_alone(device):
     q, k, v = torch.randn(3, 1, 2, 70, 64, device=device).bfloat16()
     q[0, 1, 9, 3] = nan
@@ -130,6 +154,14 @@ def test_a_row_of_the_lowest_finite_float_gives_the_mean(device):
     q, k, v = torch.randn(3, 1, 1, 70, 64, device=device)
     mask = torch.full((70,), torch.finfo(torch.float32).min, device=device)
     assert_near(tw.attention(q, k, v, mask=mask), v.double().mean(2, keepdim=True).expand(v.shape))
+
+
+@pytest.mark.parametrize("hidden", [-1e9, torch.finfo(torch.float32).min])
+def test_a_row_whose_mask_swallows_its_scores_shares_its_gradient_among_the_values(device, hidden):
+    q, k, v = (torch.randn(1, 2, 70, 64, device=device, requires_grad=True) for _ in "qkv")
+    mask = torch.zeros(70, 70, device=device).index_fill(0, torch.tensor(3, device=device), hidden)
+    results = tw.attention(q, k, v, mask=mask), (q @ k.mT / 8 + mask).softmax(-1) @ v
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (q, k, v)) for y in results), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("size", [30.0, 3e3, 3e4, 1e9])

@@ -36,6 +36,7 @@ class Form:
     softcap: float | None
     scales_late: bool  # scores stay raw until their exponential, which then takes one FMA
     mask_has_rows: bool
+    is_additive: bool  # such a mask may swallow the logarithm of a row's sum, which is then kept apart
     has_whole_tiles: bool  # the machine computes past a tile's edge, and has to mask that
 
 
@@ -227,7 +228,10 @@ def attention(q: TensorRef, k: TensorRef, v: TensorRef, out: TensorRef, form: Fo
         out[batch, head, queries, part] = acc * tl.where(total == 0, 0, 1 / total)
         if (logsumexp := given.get("logsumexp")) is not None:
             once = tl.where(part.start == 0, batch, -1) if parts else batch
-            logsumexp[once, head, queries] = tl.where(total == 0, inf, top + rule.log(total)).sum(1)
+            whole = top if form.is_additive else top + rule.log(total)
+            logsumexp[once, head, queries] = tl.where(total == 0, inf, whole).sum(1)
+            if form.is_additive:
+                logsumexp[once, head + heads, queries] = tl.where(total == 0, 0, 1 / total).sum(1)
 
 
 def _score_gradients(rule: Scores, scores: TileValue, weights: TileValue, d_weights: TileValue) -> TileValue:
@@ -239,7 +243,8 @@ def row_statistics(out: TensorRef, logsumexp: TensorRef, d_out: TensorRef, tops:
     """The weighted mean of each row's weight gradients, and its log-sum-exp again, both on a pitch that suits TMA."""
     for batch, head, rows in tl.parallel(*out.shape[:2], tl.tiles(out.shape[2])):
         means[batch, head, rows] = (out[batch, head, rows] * d_out[batch, head, rows]).sum(1)
-        tops[batch, head, rows] = logsumexp[batch, head, rows][:, None].sum(1)
+        for own in (head, head + out.shape[1]) if logsumexp.shape[1] > out.shape[1] else (head,):
+            tops[batch, own, rows] = logsumexp[batch, own, rows][:, None].sum(1)
 
 
 def attention_dq(
@@ -250,6 +255,7 @@ def attention_dq(
         sequence, shared = Sequence(form, batch, length, given), head // (heads // k.shape[1])
         query, gradient = (Rows(tensor, (batch, head, rows), 512) for tensor in (q, d_out))
         top, mean = (given[name][batch, head, rows][:, None] for name in ("tops", "means"))
+        share = given["tops"][batch, head + heads, rows][:, None] if form.is_additive else None
         acc = tl.zeros((rows, part := _part(parts, width)))
         for keys in sequence.keys_seen(head, rows.start, rows.stop):
             products = query.times(_loader(k, batch, shared, keys), (rows, keys))
@@ -257,7 +263,7 @@ def attention_dq(
             seen = sequence.hidden(scores, rows.index[:, None], keys.index, sequence.mask(head, rows, keys))
             d_scores = _score_gradients(rule, scores, rule.weights(sequence.ended(seen, keys), top), d_weights - mean)
             acc += d_scores.astype(k.dtype) @ k[batch, shared, keys, part]
-        d_q[batch, head, rows, part] = acc * tl.parameter(form.scale)
+        d_q[batch, head, rows, part] = (acc if share is None else acc * share) * tl.parameter(form.scale)
 
 
 def attention_dkv(
@@ -286,6 +292,8 @@ def attention_dkv(
                 mask = sequence.mask(head, rows, keys)
                 seen = sequence.hidden(scores, rows.index, keys.index[:, None], None if mask is None else mask.T)
                 weights = rule.weights(seen, top)
+                if form.is_additive:
+                    weights *= given["tops"][batch, head + q.shape[1], rows]
                 d_scores = _score_gradients(rule, scores, weights, d_weights - mean)
                 value_acc += weights.astype(v.dtype) @ d_out[batch, head, rows, value_part]
                 key_acc += d_scores.astype(q.dtype) @ q[batch, head, rows, key_part]

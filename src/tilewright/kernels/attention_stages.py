@@ -34,7 +34,6 @@ def _packs(op: Attention) -> bool:
 def _form(op: Attention, may_pack: bool, has_whole_tiles: bool, has_fma: bool) -> Form:
     seen, queries, mask = op.visibility, op.q.shape[2], op.visibility.mask
     is_packed = may_pack and _packs(op)
-    is_additive = mask is not None and mask.dtype is not DType.bool
     is_moderate = _LATE_SCALES[0] < op.scale < _LATE_SCALES[1]
     sees_to_the_end = not seen.top_left and seen.right is not None and seen.right >= queries - 1
     return Form(
@@ -46,8 +45,9 @@ def _form(op: Attention, may_pack: bool, has_whole_tiles: bool, has_fma: bool) -
         is_packed=is_packed,
         scale=op.scale,
         softcap=op.softcap,
-        scales_late=has_fma and is_moderate and op.softcap is None and not is_additive,
+        scales_late=has_fma and is_moderate and op.softcap is None and not seen.is_additive,
         mask_has_rows=mask is not None and (_varies(mask, 2) or (is_packed and _varies(mask, 1))),
+        is_additive=seen.is_additive,
     )
 
 
@@ -72,7 +72,8 @@ def forward_stages(op: Attention, has_whole_tiles: bool = True, has_fma: bool = 
 def backward_stages(op: AttentionGradients, has_whole_tiles: bool = True, has_fma: bool = True) -> list[TileProgram]:
     forward, form = op.forward, _form(op.forward, may_pack=False, has_whole_tiles=has_whole_tiles, has_fma=has_fma)
     before, bounds = _bounds(forward, form)
-    statistics = dict.fromkeys(("tops", "means"), Tensor.dense(DType.f32, forward.q.shape[:3], pitch_multiple=4))
+    shapes = {"tops": op.named["logsumexp"].shape, "means": forward.q.shape[:3]}
+    statistics = {name: Tensor.dense(DType.f32, shape, pitch_multiple=4) for name, shape in shapes.items()}
 
     def named(*names: str) -> dict[str, Tensor]:
         return {name: op.named[name] for name in names} | statistics

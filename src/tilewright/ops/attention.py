@@ -26,13 +26,20 @@ class Visibility(Record, frozen=True, omit_defaults=True):
     pages: Tensor | None = None
 
     @property
+    def is_additive(self) -> bool:
+        return self.mask is not None and self.mask.dtype is not DType.bool
+
+    @property
     def tensors(self) -> dict[str, Tensor]:
         named = {"mask": self.mask, "lengths": self.lengths, "pages": self.pages}
         return {name: tensor for name, tensor in named.items() if tensor is not None}
 
 
 class Attention(Record, frozen=True, omit_defaults=True, tag_field="kind", tag="attention"):
-    """softmax(softcap · tanh(scale · q kᵀ / softcap) + mask) v. Gradients need each row's `logsumexp`."""
+    """softmax(softcap · tanh(scale · q kᵀ / softcap) + mask) v. Gradients need each row's `logsumexp`.
+
+    Under an additive mask, `logsumexp` has twice the heads: the rows' maxima, and then the reciprocals of their sums.
+    """
 
     q: Tensor
     k: Tensor

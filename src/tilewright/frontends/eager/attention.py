@@ -109,7 +109,8 @@ def _lower_for_training(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, logsumexp: Tensor | None, *rest: Any
 ) -> Lowered:
     op: Any = lower(q, k, v, out, *rest).problem
-    logsumexp = logsumexp or Tensor.dense(DType.f32, q.shape[:3])
+    batch, heads, queries, _ = q.shape
+    logsumexp = logsumexp or Tensor.dense(DType.f32, (batch, heads * (1 + op.visibility.is_additive), queries))
     return Lowered(replace(op, logsumexp=logsumexp), (op.out, logsumexp))
 
 

@@ -53,6 +53,11 @@ def _like(tensor: Any, width: Any) -> Any:
     return torch.empty_permuted((*tensor.shape[:3], width), order, dtype=tensor.dtype, device=tensor.device)
 
 
+def _results(q: Any, k: Any, v: Any, mask: Any, *options: Any) -> tuple[Any, Any]:
+    (batch, heads, queries, _), is_additive = q.shape, mask is not None and mask.dtype is not torch.bool
+    return _like(q, v.shape[3]), q.new_empty((batch, heads * (1 + is_additive), queries), dtype=torch.float32)
+
+
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
     ctx.save_for_backward(*inputs[:3], *output, *inputs[3:6])
     ctx.options = inputs[6:-1]
@@ -65,9 +70,16 @@ def _differentiate(ctx: Any, d_out: Any, _: Any) -> tuple[Any, ...]:
     return *gradients, *[None] * (4 + len(ctx.options))
 
 
-_attention.register_fake(lambda q, k, v, *_: (_like(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)))
+_attention.register_fake(_results)
 _gradients.register_fake(lambda *tensors: tuple(_like(tensor, tensor.shape[3]) for tensor in tensors[:3]))
 _attention.register_autograd(_differentiate, setup_context=_remember)
+
+
+def differentiable(
+    tensors: tuple[Any, ...], causal: Any, window: Any, scale: Any, softcap: Any, machine: Any = None, plan: Any = None
+) -> Any:
+    options = _CAUSAL.index(causal), *(window or (None, None)), scale, softcap
+    return torch.ops.tilewright.attention(*tensors, *options, machine, plan)[0]
 
 
 def tracked(
@@ -87,5 +99,4 @@ def tracked(
         raise InputError("attention over pages gives no gradients; use torch.no_grad(), or pass dense keys and values")
     if causal not in _CAUSAL or not (window is None or (isinstance(window, tuple) and len(window) == 2)):
         raise InputError(f"causal={causal!r} must be True or False, and window={window!r} None or (left, right)")
-    rest = _CAUSAL.index(causal), *(window or (None, None)), scale, softcap
-    return torch.ops.tilewright.attention(*tensors, *rest, machine and str(machine), plan and plan.to_json())[0]
+    return differentiable(tensors, causal, window, scale, softcap, machine and str(machine), plan and plan.to_json())
