@@ -66,6 +66,39 @@ def test_pytorch(form, device, monkeypatch):
         assert 2 <= len(linked) <= 4
 
 
+@pytest.mark.parametrize("form", ["top left", "repeat_kv", "bias"])
+def test_training(form, device):
+    (*trained, bias, seen), tolerance = operands(device), 1e-5 if device == "cpu" else 5e-2
+    trained = [each.requires_grad_() for each in trained]
+
+    def gradients(function):
+        return torch.autograd.grad(function(*trained, bias, seen).sin().sum(), trained)
+
+    expected, compiled = gradients(FORMS[form]), torch.compile(FORMS[form], backend=backend)
+    torch.testing.assert_close(gradients(compiled), expected, atol=tolerance, rtol=tolerance)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        gradients(compiled)
+    assert "tilewright::attention_gradients" in {event.name for event in profile.events()}
+
+
+def test_a_mask_that_needs_a_gradient_gets_one():
+    *rest, bias, seen = operands("cpu")
+    functions = torch.compile(FORMS["bias"], backend=backend), FORMS["bias"]
+    bias.requires_grad_()
+    torch.testing.assert_close(*(torch.autograd.grad(f(*rest, bias, seen).sin().sum(), bias) for f in functions))
+
+
+def test_a_mask_whose_keys_lie_apart_is_copied():
+    def function(q, k, v, table):
+        return sdpa(q, k, v, table.permute(2, 0, 1), enable_gqa=True)
+
+    arguments = *operands("cpu")[:3], torch.randn(21, 50, HEADS)
+    with torch.no_grad():
+        _, attention, *_ = tw.plan(function, arguments)._program.steps
+        assert attention.node.mask.strides == (0, 21 * 50, 50, 1)
+        torch.testing.assert_close(torch.compile(function, backend=backend)(*arguments), function(*arguments))
+
+
 def test_layers_with_caches_of_their_own_share_one_kernel_at_all_lengths(monkeypatch):
     def step(q, caches):
         for k, v in caches:

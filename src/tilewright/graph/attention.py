@@ -37,11 +37,15 @@ def fits(q: View, k: View, v: View) -> bool:
     return is_alike and max(widths) <= WIDEST and bool(q.size and k.size and v.size)
 
 
+def _distinct(mask: View) -> View:
+    return mask.with_axes([(extent if stride else 1, stride) for extent, stride in mask.axes])
+
+
 def hides_only(mask: View, queries: int, keys: int) -> str | None:
     """Whether a constant mask hides "nothing", or is "causal"."""
     if not mask.is_constant:
         return None
-    distinct = mask.with_axes([(extent if stride else 1, stride) for extent, stride in mask.axes])
+    distinct = _distinct(mask)
     if distinct.size > _MOST_COMPARED:
         return None
     values = value_of(distinct)
@@ -74,15 +78,20 @@ def _with_fixed_width(x: View) -> View:
     return x.with_axes([*x.axes[:-1], (int(x.shape[-1]), x.strides[-1])])
 
 
-def _direct(node: AttentionNode, writers: dict[Buffer, list[Node]]) -> AttentionNode:
+def _direct(node: AttentionNode, writers: dict[Buffer, list[Node]]) -> list[Node]:
     k, v = (_uncopied(each, writers, may_share=True) for each in (node.k, node.v))
     if k.shape[1] != v.shape[1]:
         k, v = (_uncopied(each, writers, may_share=False) for each in (node.k, node.v))
     q, k, v, out = map(_with_fixed_width, (_uncopied(node.q, writers, may_share=False), k, v, node.out))
     node = replace(node, q=q, k=k, v=v, out=out)
     if node.mask and not node.lengths and (hidden := hides_only(node.mask, node.q.shape[2], k.shape[2])):
-        return replace(node, mask=None, is_causal=node.is_causal or hidden == "causal")
-    return node
+        return [replace(node, mask=None, is_causal=node.is_causal or hidden == "causal")]
+    if node.mask and node.mask.strides[3] not in (0, 1):  # as a table of relative positions is, once it is permuted
+        g = Builder()
+        g.name = node.name
+        dense = g.copy(_distinct(node.mask)).broadcast(node.mask.shape)
+        return [*g.nodes, replace(node, mask=dense)]
+    return [node]
 
 
 class _Affine(NamedTuple):
@@ -203,4 +212,5 @@ def with_attention(graph: Graph, machine: Machine) -> Graph:
     for node in graph.nodes:
         work += found.get(node.out.buffer, [node]) if isinstance(node, ContractionNode) else [node]
     writers = replace(graph, nodes=work).writers()
-    return replace(graph, nodes=[_direct(node, writers) if isinstance(node, AttentionNode) else node for node in work])
+    parts = (_direct(node, writers) if isinstance(node, AttentionNode) else [node] for node in work)
+    return replace(graph, nodes=[node for part in parts for node in part])
