@@ -198,6 +198,7 @@ def test_image_operators(device):
         return (
             F.silu(F.group_norm(x, 3, w, w)),
             F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+            F.avg_pool2d(x, 1280, ceil_mode=True),
             F.max_pool2d(x, 2, 1, 1, dilation=2),
             F.interpolate(x, scale_factor=2),
             F.pad(x, (1, 2, 0, 1), mode="reflect"),

@@ -45,14 +45,16 @@ def pool(
     for axis, (window, extent, taps) in enumerate(zip(windows, map(int, x.shape[first:]), kernel, strict=True)):
         window = Resizer(int)(window)
         sources = _taps(window, extent, taps, ceil_mode)
-        sources = np.expand_dims(sources, [other for other in range(2 * count) if other % count != axis])
         inside = (sources >= 0) & (sources < extent)
+        counted = sources < extent + window.after if count_padding else inside
+        needed = inside.any(0) if inside.any() else [0]  # a window may be far larger than the image
+        others = [other for other in range(2 * count) if other % count != axis]
+        sources, inside = (np.expand_dims(each[:, needed], others) for each in (sources, inside))
         indices.append(constant(sources.clip(0, extent - 1)))
         # A tap outside the image reads the edge, which an undilated window holds anyway: a maximum needs no mask.
         if not (inside.all() or (op == "row_max" and window.dilation == 1)):
             insides.append(constant(inside))
-        counted = sources < extent + window.after if count_padding else inside
-        counts.append(counted.sum(tuple(range(count, 2 * count))))
+        counts.append(np.expand_dims(counted, others).sum(tuple(range(count, 2 * count))))
     patches, rows = take(g, x, first, indices), range(x.rank, x.rank + count)
     neutral = full((), 0 if op == "row_sum" else -inf, x.dtype)
     for mask in insides:
@@ -72,6 +74,17 @@ def resample(g: Builder, x: View, axis: int, sources: NDArray[Any], weights: NDA
     factors = constant(weights.astype(wide(x).numpy)).unsqueeze(*range(2, x.rank + 1 - axis))
     terms = g.map(Expr.__mul__, take(g, x, axis, [constant(sources)]), factors, dtype=wide(x))
     return g.reduce("row_sum", terms, [axis + 1], x.dtype).select(axis + 1, 0)
+
+
+def add_at(g: Builder, x: View, axis: int, targets: NDArray[Any], extent: int) -> View:
+    """Element i along `axis` becomes the sum of those whose target is i, in their order."""
+    counts = np.bincount(targets, minlength=extent)
+    taps = np.arange(counts.max())
+    sources = np.argsort(targets, kind="stable").take((counts.cumsum() - counts)[:, None] + taps, mode="clip")
+    terms, is_own = take(g, x, axis, [constant(sources)]), taps < counts[:, None]
+    if not is_own.all():
+        terms = g.map(select, constant(is_own).unsqueeze(*range(2, x.rank + 1 - axis)), terms, 0.0, dtype=x.dtype)
+    return g.reduce("row_sum", terms, [axis + 1], wide(x)).select(axis + 1, 0)
 
 
 class _Phases(NamedTuple):

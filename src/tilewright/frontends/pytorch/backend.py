@@ -9,11 +9,13 @@ import torch
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils.checkpoint import CheckpointPolicy
 
 from tilewright.errors import InputError, unknown
 from tilewright.frontends.pytorch.aten.table import DECOMPOSED
 from tilewright.frontends.pytorch.attention import defer_attention
 from tilewright.frontends.pytorch.compiled import Compiled, graph_device
+from tilewright.frontends.pytorch.foreign import is_pure
 from tilewright.frontends.pytorch.frozen import forget_weights
 from tilewright.frontends.pytorch.importer import UPDATED_ALIASES, UPDATES, import_graph
 from tilewright.frontends.pytorch.traced import is_ours, known
@@ -68,6 +70,16 @@ def _updates() -> dict[int, int]:
     }
 
 
+def _partition(joint: Any, *inputs: Any, **options: Any) -> Any:
+    """What depends on no input is computed in both passes, where it folds, and is not handed from one to the other."""
+    constants = set[Any]()
+    for node in joint.graph.nodes:
+        if is_pure(node.target) and constants.issuperset(node.all_input_nodes):
+            constants.add(node)
+            node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+    return min_cut_rematerialization_partition(joint, *inputs, **options)
+
+
 def _trace(
     module: Any, example_inputs: Sequence[Any], training: Callable[..., Any], inference: Callable[..., Any]
 ) -> Any:
@@ -84,9 +96,7 @@ def _trace(
         "bw_compiler": lambda *traced: training(*traced),
         "inference_compiler": partial(forward, inference),
     }
-    return aot_autograd(
-        **compilers, decompositions=_decompositions(), partition_fn=min_cut_rematerialization_partition
-    )(module, example_inputs)
+    return aot_autograd(**compilers, decompositions=_decompositions(), partition_fn=_partition)(module, example_inputs)
 
 
 def backend(

@@ -135,6 +135,8 @@ class _Importer:
         traced, target = node.meta.get("val"), node.target
         if node.meta.get("unbacked_bindings"):
             raise Untranslatable("a size depends on the data")
+        if isinstance(target, torch._ops.HigherOrderOperator) and "val" not in node.meta:
+            raise Untranslatable(f"{target} was added after tracing")  # as for random numbers in a checkpoint
         if isinstance(traced, torch.SymInt | int):
             return self.size(traced)
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.values.__getitem__)

@@ -11,9 +11,11 @@ from tilewright.dtypes import FLOATS, DType
 from tilewright.frontends.pytorch.aten.table import AtenCall, operator, require
 from tilewright.graph import operators
 from tilewright.graph.builder import full
-from tilewright.graph.constants import constant
+from tilewright.graph.constants import constant, value_of
 from tilewright.graph.views import Sizes, View
+from tilewright.graph.windows import add_at
 from tilewright.ops.tensor import ceil_div
+from tilewright.scalar.expr import Expr
 from tilewright.sizes import is_open
 
 
@@ -164,3 +166,18 @@ def _index(is_trusted: bool, c: AtenCall, x: View, indices: Sequence[View | None
 
 operator("index.Tensor")(partial(_index, False))
 operator("_unsafe_index.Tensor")(partial(_index, True))
+
+
+@operator("_unsafe_index_put")
+def _accumulate(c: AtenCall, x: View, indices: Sequence[View | None], terms: View, accumulate: bool = False) -> View:
+    """The gradient of a resampling, whose indices are constants that each run along their own axis."""
+    given = {axis: index for axis, index in enumerate(indices) if index}
+    require(accumulate and c.dtype in FLOATS and terms.rank == x.rank and terms.size and not terms.is_open)
+    require(list(given) == list(range(x.rank - len(given), x.rank)) and not x.is_open)
+    sums = terms
+    for axis, index in given.items():
+        own = index.unsqueeze(*range(x.rank - index.rank))
+        require(index.is_constant and index.dtype in (DType.i32, DType.i64) and not index.is_open)
+        require(own.size == own.shape[axis] == terms.shape[axis])
+        sums = add_at(c.g, sums, axis, value_of(own).ravel() % x.shape[axis], x.shape[axis])
+    return c.map(Expr.__add__, x, sums)

@@ -17,13 +17,19 @@ F = TypeVar("F", bound=Callable[..., Any])
 OPERATORS: dict[str, Callable[..., View | Sequence[View | None] | None]] = {}
 # PyTorch rewrites these in terms of the others.
 DECOMPOSED = """
-    addcdiv addcmul dot elu glu hardshrink lerp linalg_vector_norm masked_fill mish mv nan_to_num
-    pixel_shuffle _prelu_kernel roll rsub _safe_softmax softplus stack threshold unbind
-    cudnn_batch_norm _fused_rms_norm native_batch_norm _native_batch_norm_legit_functional
+    addcdiv addcmul celu dot elu glu hardshrink lerp linalg_vector_norm log_sigmoid_forward masked_fill mish mv
+    nan_to_num _prelu_kernel rsub _safe_softmax softplus threshold
+    channel_shuffle pixel_shuffle pixel_unshuffle roll stack unbind
+    cudnn_batch_norm _fused_rms_norm native_batch_norm _native_batch_norm_legit_functional _weight_norm_interface
     upsample_bilinear2d upsample_nearest1d upsample_nearest2d
-    native_dropout_backward
-    gelu_backward _log_softmax_backward_data native_batch_norm_backward native_layer_norm_backward select_backward
-    sigmoid_backward silu_backward slice_backward _softmax_backward_data tanh_backward threshold_backward
+    binary_cross_entropy_with_logits huber_loss mse_loss smooth_l1_loss
+
+    elu_backward gelu_backward glu_backward hardsigmoid_backward hardswish_backward hardtanh_backward
+    leaky_relu_backward log_sigmoid_backward mish_backward _prelu_kernel_backward sigmoid_backward silu_backward
+    softplus_backward tanh_backward threshold_backward
+    _log_softmax_backward_data _softmax_backward_data native_dropout_backward select_backward slice_backward
+    _fused_rms_norm_backward native_batch_norm_backward native_group_norm_backward native_layer_norm_backward
+    huber_loss_backward mse_loss_backward smooth_l1_loss_backward
 """
 
 

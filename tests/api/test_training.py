@@ -1,0 +1,60 @@
+"""Forward and backward passes under torch.compile."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from tilewright.frontends.pytorch.backend import backend
+from tilewright.frontends.pytorch.importer import _Importer
+
+
+def loss(function):
+    return lambda x: function(x, x.flip(0).sigmoid())
+
+
+LAYERS = {
+    "activations": lambda: lambda x: sum(f(4 * x) for f in (F.hardswish, F.hardsigmoid, F.relu6, F.leaky_relu)),
+    "smooth activations": lambda: lambda x: sum(f(4 * x) for f in (F.elu, F.celu, F.mish, F.softplus, F.logsigmoid)),
+    "glu and prelu": lambda: nn.Sequential(nn.GLU(1), nn.PReLU(4)),
+    "shuffles": lambda: nn.Sequential(nn.PixelUnshuffle(2), nn.ChannelShuffle(4)),
+    "group norm": lambda: nn.GroupNorm(2, 8),
+    "rms norm": lambda: nn.RMSNorm(10),
+    "losses": lambda: lambda x: sum(loss(f)(x) for f in (F.mse_loss, F.huber_loss, F.smooth_l1_loss)),
+    "logits": lambda: loss(F.binary_cross_entropy_with_logits),
+    "nearest": lambda: nn.Upsample(scale_factor=2),
+    "nearest, fewer": lambda: nn.Upsample((4, 13)),
+    "bilinear": lambda: nn.Upsample((13, 7), mode="bilinear"),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_nothing_stays_with_pytorch(name, device, monkeypatch):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    layer, x = LAYERS[name](), torch.randn(3, 8, 6, 10, device=device, requires_grad=True)
+    inputs = [x, *layer.to(device).parameters()] if isinstance(layer, nn.Module) else [x]
+
+    def results(function):
+        y = function(x)
+        return y, torch.autograd.grad(y.sin().sum(), inputs)
+
+    monkeypatch.setattr(_Importer, "add_foreign", lambda _, operator, *rest, **named: pytest.fail(operator))
+    torch.testing.assert_close(results(torch.compile(layer, backend=backend)), results(layer), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dropout", [0, 0.5])
+def test_a_checkpoint_repeats_its_random_numbers(dropout, device):
+    def block(x):
+        return F.dropout(F.scaled_dot_product_attention(x, x.cos(), x.sin(), is_causal=True), dropout).square()
+
+    def results(function):
+        torch.manual_seed(0)
+        y = function(x)
+        return y, torch.autograd.grad(y.sum(), x)
+
+    torch.compiler.reset()
+    x = torch.randn(2, 2, 20, 16, device=device, requires_grad=True)
+    compiled = torch.compile(lambda x: checkpoint(block, x, use_reentrant=False), backend=backend)
+    torch.testing.assert_close(results(compiled), results(block), atol=1e-4, rtol=1e-4)
