@@ -148,6 +148,21 @@ def test_a_gated_product_is_one_launch(tmp_path, scheme):
     assert model.plan.explain().count("matmul") == model.plan.explain().count("gated matmul") == 1
 
 
+@pytest.mark.parametrize(
+    "product",
+    ["MatMul(x, w)", "com.microsoft.MatMulNBits<K=80, N=40, bits=4, block_size=32>(x, nibbles, scales)"],
+    ids=["floats", "codes"],
+)
+def test_both_halves_of_a_gate_in_one_matrix(tmp_path, product):
+    nodes = f"p = {product}  h = Add(p, ws)  u, g = Split<axis=2, num_outputs=2>(h)  e = Gelu(g)  y = Mul(e, u)"
+    path = saved(tmp_path, nodes, WEIGHTS | {"w": RNG.standard_normal((80, 40), np.float32)})
+    model = tw.compile(path, machine="cpu")
+    for x in X[:1], X:
+        (expected,) = reference(path, {"x": x})
+        np.testing.assert_allclose(model(x=x)["y"], expected, atol=1e-5 * abs(expected).max())
+    assert "1 launches" in model.plan.explain() and "gated matmul 18x20x80" in model.plan.explain()
+
+
 @pytest.mark.parametrize("in_blocks", [False, True])
 def test_dequantised_weights_keep_their_codes(tmp_path, in_blocks):
     w, fifths = WEIGHTS["w"].astype(float), RNG.random((5, 40), np.float32)

@@ -107,3 +107,17 @@ def test_an_integer_weight_times_a_scale_keeps_its_codes(groups, finish, types):
     module, x = ScaledIntegers(groups, finish), torch.randn(3, 128)
     check(torch.compile(module, backend=backend, options={"freeze": True})(x), x.double(), module.weights().T.double())
     assert f"f32×{types}" in explained(module, x, freeze=True)
+
+
+@pytest.mark.parametrize(("family", "quantize"), [("Mixtral", None), ("GptOss", None), ("Mixtral", "int8")])
+def test_hugging_faces_experts(family, quantize):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"num_hidden_layers": 1, "vocab_size": 9, "num_local_experts": 4, "num_experts_per_tok": 2}
+    config = getattr(transformers, f"{family}Config")(**sizes)
+    layer = transformers.AutoModel.from_config(config, experts_implementation="grouped_mm").layers[0].mlp.experts
+    arguments = torch.randn(9, 64), torch.rand(9, 4).topk(2).indices, torch.rand(9, 2)
+    expected = layer(*arguments)
+    result = torch.compile(layer, backend=backend, options={"freeze": True, "quantize": quantize})(*arguments)
+    torch.testing.assert_close(result, expected, rtol=0, atol=(0.03 if quantize else 1e-5) * expected.abs().max())
+    assert explained(layer, *arguments, freeze=True, quantize=quantize).count(f"experts, f32×{quantize or 'f32'}") == 2

@@ -130,7 +130,7 @@ def _whole_sides(node: ContractionNode) -> list[View]:
     return [side for side in node.operands if side.strides[node.column_axis] and side.strides[2]]
 
 
-def _as_epilogue(producer: Node, consumer: Map) -> ContractionNode | None:
+def as_epilogue(producer: Node, consumer: Map) -> ContractionNode | None:
     """Only what the contraction kernels do at full speed: vectors, and one tensor laid out like the output.
 
     A product of floats computes in reals. One of bytes may also take integers off its sums, and round them again.
@@ -154,7 +154,7 @@ def _as_epilogue(producer: Node, consumer: Map) -> ContractionNode | None:
 
 def _as_early_epilogue(producer: Node, consumer: Map) -> Node | None:
     """The residual of a product of bytes waits until the maps are joined, as it may well be read as bytes too."""
-    fused = _as_epilogue(producer, consumer)
+    fused = as_epilogue(producer, consumer)
     return None if fused and fused.a.dtype in BYTES and _whole_sides(fused) else fused
 
 
@@ -208,6 +208,6 @@ def fuse_sweeps(graph: Graph) -> Graph:
 
 def fuse(graph: Graph) -> Graph:
     """Epilogues go first, so that a bias or a residual is not swept into a map that no epilogue could take."""
-    for join in (_as_early_epilogue, _as_one_map, _as_epilogue, _as_one_sweep):
+    for join in (_as_early_epilogue, _as_one_map, as_epilogue, _as_one_sweep):
         graph = _fuse(graph, join)
     return graph

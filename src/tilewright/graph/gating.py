@@ -1,9 +1,14 @@
-"""Finds the two halves of a gated MLP, once each has its epilogue."""
+"""Finds the two halves of a gated MLP, which a model may keep in one matrix or in two."""
 
 from dataclasses import replace
 from typing import TypeGuard
 
-from tilewright.graph.nodes import ContractionNode, GatedNode, Graph, Node
+from tilewright.dtypes import FLOATS
+from tilewright.graph.fusion import as_epilogue
+from tilewright.graph.nodes import ContractionNode, GatedNode, Graph, Map, Node
+from tilewright.graph.quantization import coded_as, coded_rows
+from tilewright.graph.views import View
+from tilewright.ops.tensor import Tensor
 from tilewright.scalar.expr import renumber
 
 
@@ -11,6 +16,41 @@ def _is_layer(node: Node) -> TypeGuard[ContractionNode]:
     if not isinstance(node, ContractionNode) or node.windows:
         return False
     return node.b.is_constant and not node.b.is_open and node.b.shape[:2] == (1, 1)
+
+
+def _half(whole: ContractionNode, start: int) -> ContractionNode:
+    stop = start + whole.out.shape[3] // 2
+    b = coded_rows(whole.b, start, stop).unsqueeze(0, 1) if coded_as(whole.b) else whole.b.slice(2, start, stop)
+    out = View.allocate(whole.name, Tensor.dense(whole.out.dtype, (*whole.out.shape[:3], stop - start)))
+    return replace(whole, b=b, out=out, operands=tuple(side.slice(3, start, stop) for side in whole.operands))
+
+
+def _split(whole: Node, reader: Node) -> list[Node] | None:
+    """As two products, if the reader takes one half of the columns from each, and can be the second one's epilogue."""
+    if not (_is_layer(whole) and whole.a.dtype in FLOATS and isinstance(reader, Map)) or whole.out.shape[3] % 2:
+        return None
+    reads = sorted((view for view in reader.operands if view.buffer is whole.out.buffer), key=lambda view: view.offset)
+    if len(reads) != 2:
+        return None
+    width, halves, moves = whole.out.shape[3] // 2, [], {}
+    for start, read in zip((0, width), reads, strict=True):
+        halves.append(_half(whole, start))
+        if not (moved := read.through(whole.out.slice(3, start, start + width), halves[-1].out)):
+            return None
+        moves[read] = moved
+    second = as_epilogue(halves[1], reader.remapped(lambda view: moves.get(view, view)))
+    return [halves[0], second] if second and _joined(halves[0], second) else None
+
+
+def split_gates(graph: Graph) -> Graph:
+    users, fixed, nodes = graph.users(), graph.fixed, list[Node]()
+    for node in graph.nodes:
+        made = nodes[-1].writes[0].buffer if nodes and nodes[-1].writes else None
+        if made and len(users[made]) == 2 and made not in fixed and (pair := _split(nodes[-1], node)):
+            nodes[-1:] = pair
+        else:
+            nodes.append(node)
+    return replace(graph, nodes=nodes)
 
 
 def _joined(gate: Node, up: Node) -> GatedNode | None:

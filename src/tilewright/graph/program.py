@@ -11,7 +11,7 @@ from tilewright.dtypes import DType
 from tilewright.errors import PlanError
 from tilewright.graph.arena import Arena, lifetimes, peak_bytes, place
 from tilewright.graph.attention import with_attention
-from tilewright.graph.gating import join_gates
+from tilewright.graph.gating import join_gates, split_gates
 from tilewright.graph.nodes import ContractionNode, Foreign, GatedNode, Graph, KernelNode, Node
 from tilewright.graph.padding import Padding, pad_rows
 from tilewright.graph.passes import optimise
@@ -97,10 +97,13 @@ class GraphLayout:
         graph = with_attention(graph, target.machine)
         is_cpu, overrides = target.machine.kind == "cpu", dict(overrides)
         graph = optimise(keep_codes(graph) if is_cpu else with_integer_products_in_f64(graph), has_any_strides=True)
-        if (scheme := overrides.pop("quantize", None)) is not None:
+        scheme = overrides.pop("quantize", None)
+        has_gates = is_cpu and not overrides  # which are for plain products
+        graph = split_gates(graph) if has_gates else graph
+        if scheme is not None:
             graph = quantize_layers(graph, checked_scheme(scheme))
         graph, paddings = pad_rows(update_in_place(graph), target.machine)
-        graph = join_gates(graph) if is_cpu and not overrides else graph  # which are for plain products
+        graph = join_gates(graph) if has_gates else graph
         return GraphLayout(graph, target, overrides, paddings, place(lifetimes(graph)))
 
     def _problem(self, node: KernelNode, trace: Trace) -> Op:

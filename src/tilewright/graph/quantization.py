@@ -69,6 +69,19 @@ def coded_as(weights: View) -> Coded | None:
     return known if isinstance(known, Coded) and is_whole and known.rows == matrix.shape[0] else None
 
 
+def coded_rows(weights: View, start: int, stop: int) -> View:
+    """Some of the n rows of a coded matrix, as a matrix of their own."""
+    whole = coded_as(weights)
+    assert whole
+
+    def codes() -> Codes:
+        each = whole.codes()
+        return Codes(each.coding, *(part[:, start:stop] for part in (each.codes, each.scales, each.zeros)))
+
+    dense, key = Tensor.dense(weights.dtype, (stop - start, weights.shape[-1])), whole.key + str(start).encode()
+    return coded_matrix(weights.buffer.name, key, dense, whole.coding, codes, whole.was_asked)
+
+
 def stored_codes(weights: View, machine: Machine) -> Coded | None:
     """`weights` are as `prepack` takes them. If None, the values that the codes stand for are stored."""
     coded = coded_as(weights) if len(weights.shape) == 2 and weights.dtype is not DType.f64 else None
