@@ -130,7 +130,7 @@ def test_a_quantised_model_is_compiled_and_saved_for_a_gpu(tmp_path, scheme):
     path = saved(tmp_path, "y = MatMul(x, w)", {"w": np.ones((80, 128), np.float32)})
     model = tw.compile(path, machine="h100", shapes={"x": X.shape}, quantize=scheme)
     model.save(tmp_path / "model.tw")
-    assert "tiles_product" in model.plan.source()
+    assert "tiles_product" in model.plan.source() and "only compiled" in model.plan.explain()
 
 
 @pytest.mark.parametrize("scheme", [None, "int4", "int8-dynamic"])

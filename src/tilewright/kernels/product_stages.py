@@ -18,6 +18,7 @@ from tilewright.tile.program import TileProgram
 
 AnyMatmul: TypeAlias = Matmul | ExtendedMatmul
 _Located: TypeAlias = tuple[Tensor, int, int]  # a tensor, its slot, and the bytes past that slot's address
+ONLY_COMPILED = "only compiled: this kernel has not yet been run on a GPU"
 _CODE_TYPES = {"int8": DType.i8, "int4": DType.u8, "fp8": DType.e4m3, "mxfp4": DType.u8}
 
 
@@ -64,6 +65,10 @@ def _stages(given: AnyMatmul) -> list[TileProgram]:
 
 @dataclass(frozen=True)
 class _ProductSchedule(StagedSchedule):
+    @property
+    def steps(self) -> list[str]:
+        return [f"{step}; {ONLY_COMPILED}" for step in super().steps]
+
     @cached_property
     def given(self) -> dict[str, tuple[int, int]]:
         return {name: (slot, offset) for name, (_, slot, offset) in _located(_extended(self.problem)).items()}

@@ -117,6 +117,6 @@ def staged_planner(
         schedules = [
             tiles.schedule(each, machine, default(tiles, at_example(each), machine).schedule.choices) for each in others
         ]
-        return family(op, machine, choices, [*schedules, tiles.schedule(last, machine, choices)], link)
+        return family(op, machine, choices, (*schedules, tiles.schedule(last, machine, choices)), link)
 
     return Planner(lambda op, machine: tiles.candidates(traced(op)[-1], machine), schedule, representative)
