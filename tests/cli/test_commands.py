@@ -22,6 +22,14 @@ def test_run_checks_and_times_beside_a_peer(device):
     assert len(report["seconds"]) == 2
 
 
+def test_bench_checks_and_times_narrow_types():
+    peers = {"f32xint4xf32": "PyTorch, unquantised", "i8xi8xi32": "PyTorch", "fp8xfp8xbf16": "PyTorch"}
+    result = command("bench", *(f"3x80x160_{types}" for types in peers), "--machine", "cpu", "--json")
+    assert result.returncode == 0, result.stderr
+    for row, peer in zip(json.loads(result.stdout)["rows"], peers.values(), strict=True):
+        assert row["error"] < 0.01 and peer in row["seconds"]
+
+
 def test_bench_reads_a_table_and_names_the_rows_it_leaves_out(tmp_path):
     (table := tmp_path / "shapes.csv").write_text("m,n,k\n8,16,32\n4096,4096,4096\n")
     printed = command("bench", table, "2048x2048x2048", "--machine", "cpu", "--max-gflop", 1).stdout

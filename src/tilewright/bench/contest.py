@@ -1,7 +1,7 @@
 """One workload run by Tilewright and by its peers: checked first, then timed in turns."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias, cast
 
@@ -13,10 +13,13 @@ from tilewright.api.prepack import prepack
 from tilewright.bench import peers
 from tilewright.bench.reference import relative_error, tolerance
 from tilewright.errors import DeviceError, InputError
+from tilewright.frontends.eager.packed import Packed, Packing
 from tilewright.frontends.workload import Workload
 from tilewright.ops.attention import Attention
 from tilewright.ops.contraction import OUT_SLOT, Contraction
 from tilewright.ops.conv import Conv
+from tilewright.ops.quantized import Codes
+from tilewright.ops.tensor import Tensor
 from tilewright.runtime.arrays import HOST, aligned_bytes, array_over
 from tilewright.runtime.machines import MachineName, check_runs_on, device_of
 from tilewright.runtime.samples import POISON, check_fits_in_memory, check_has_work, normal_memory
@@ -26,6 +29,7 @@ from tilewright.runtime.timing import Stopwatch, host_stopwatch, interleaved_med
 Checked: TypeAlias = Contraction | Attention
 OURS = "Tilewright"
 _BETWEEN, _MIXED = "the kernel between", "mixed "
+_UNQUANTIZED = ", unquantised"
 _SMALL_KERNEL_SECONDS = 1e-6
 PAUSE_SECONDS = 0.15  # OpenBLAS and OpenMP threads spin for about 0.1 s after a call
 
@@ -93,10 +97,17 @@ def contest(
     return Outcome(workload.name, problem.flops, plan.predicted_seconds, error, seconds, apart)
 
 
+def _values(memory: Any, tensor: Tensor) -> Any:
+    """Those that quantised weights stand for."""
+    if not tensor.coding:
+        return array_over(memory, tensor)
+    return Codes.unpacked(memory, tensor.with_axes(tensor.axes[:-3:-1])).values().T.reshape(tensor.shape)
+
+
 def _checked(name: str, problem: Checked, memories: Mapping[int, Any], out: Any) -> float:
     """The error of `out`, which is shaped as the user sees it."""
     arrays = [
-        out.reshape(t.shape) if slot in problem.output_slots else array_over(memories[slot], t)
+        out.reshape(t.shape) if slot in problem.output_slots else _values(memories[slot], t)
         for slot, t in enumerate(problem.tensors)
     ]
     error, limit = relative_error(problem, arrays), tolerance(problem) * (1 if name == OURS else 4)
@@ -114,31 +125,46 @@ def _inputs(workload: Workload, view: Callable[[Any, Any], Any], memories: Any) 
     return [view(memories[slot], tensor) for slot, tensor in tensors.items() if tensor]
 
 
+def _our_view(memory: Any, tensor: Tensor) -> Any:
+    return Packed(Packing(tensor, HOST), memory, 0) if tensor.coding else array_over(memory, tensor)
+
+
+def _unquantized(workload: Workload) -> Workload:
+    """What peers run in place of quantised weights, whose packing is ours alone: floats of the activations' type."""
+    a, b, *others = workload.operands
+    return replace(workload, operands=(a, Tensor.dense(a.dtype, b.shape, (1, 0)) if b.coding else b, *others))
+
+
+def _samples(problem: Checked) -> dict[int, Any]:
+    inputs = (pair for pair in enumerate(problem.tensors) if pair[0] not in problem.output_slots)
+    return {slot: normal_memory(tensor, seed=slot) for slot, tensor in inputs}
+
+
 def _on_host(
     workload: Workload, plan: Plan | None, machine: MachineName, prepacked: bool
 ) -> tuple[float, dict[str, Stopwatch]]:
     problem = cast(Checked, workload.lower().problem)
-    memories = {
-        slot: normal_memory(tensor, seed=slot)
-        for slot, tensor in enumerate(problem.tensors)
-        if slot not in problem.output_slots
-    }
-    arrays = _inputs(workload, array_over, memories)
+    memories = _samples(problem)
+    arrays = _inputs(workload, _our_view, memories)
     operands, options = arrays[: len(workload.operands)], {**workload.options, "machine": machine, "plan": plan}
     if workload.bias:
         options["bias"] = arrays[-1]
-    if prepacked:
+    if prepacked and not workload.operands[1].coding:
         operands[1] = prepack(operands[1], groups=workload.options.get("groups", 1), machine=machine)
     calls = {OURS: partial(getattr(tilewright, workload.call.name), *operands, **options)}
     poisoned = aligned_bytes(len(problem.out.span))
     poisoned[:] = POISON
     error = _checked(OURS, problem, memories, calls[OURS](out=array_over(poisoned, workload.lower().results[0])))
+    note = _UNQUANTIZED if workload.operands[1].coding else ""
+    if note:
+        workload = _unquantized(workload)
+        memories = _samples(problem := cast(Checked, workload.lower().problem))
     if peer := peers.numpy_peer(workload):
-        calls["NumPy"] = partial(peer, *arrays)
-        _checked("NumPy", problem, memories, np.asarray(calls["NumPy"]()))
+        calls[name := f"NumPy{note}"] = partial(peer, *_inputs(workload, array_over, memories))
+        _checked(name, problem, memories, np.asarray(calls[name]()))
     if peer := peers.torch_peer(workload, on_gpu=False):
-        calls["PyTorch"] = partial(peer, *_inputs(workload, peers.torch_view, memories))
-        _checked("PyTorch", problem, memories, _from_torch(calls["PyTorch"]()))
+        calls[name := f"PyTorch{note}"] = partial(peer, *_inputs(workload, peers.torch_view, memories))
+        _checked(name, problem, memories, _from_torch(calls[name]()))
         if isinstance(problem, Conv):
             dense = [tensor.contiguous() for tensor in _inputs(workload, peers.torch_view, memories)]
             calls["PyTorch NCHW"] = partial(peer, *dense)
@@ -156,13 +182,17 @@ def _on_gpu(workload: Workload, plan: Plan, mixed: bool) -> tuple[float, dict[st
     ours[0]()
     error = _checked(OURS, problem, bed.memories, array_over(out.read(), problem.out))
     stopwatches = {OURS: bed.stopwatch(ours, plan.predicted_seconds)}
+    name, their_bed = "cuDNN" if isinstance(problem, Conv | Attention) else "cuBLAS", bed
+    if workload.operands[1].coding:
+        workload, name = _unquantized(workload), name + _UNQUANTIZED
+        their_bed = Testbed(problem := cast(Checked, workload.lower().problem), device=0)
     if peer := peers.torch_peer(workload, on_gpu=True):
-        cuda, name = peers.installed_torch().cuda, "cuDNN" if isinstance(problem, Conv | Attention) else "cuBLAS"
+        cuda = peers.installed_torch().cuda
         theirs: list[Callable[[], object]] = [
-            partial(peer, *_inputs(workload, peers.torch_view, each)) for each in bed.copies
+            partial(peer, *_inputs(workload, peers.torch_view, each)) for each in their_bed.copies
         ]
         with cuda.stream(cuda.ExternalStream(bed.stream.handle)):
-            _checked(name, problem, bed.memories, _from_torch(theirs[0]()))
+            _checked(name, problem, their_bed.memories, _from_torch(theirs[0]()))
             stopwatches[name] = bed.stopwatch(theirs, plan.predicted_seconds)
             if mixed:
                 between = peers.small_kernel()

@@ -58,6 +58,8 @@ def torch_peer(workload: Workload, on_gpu: bool) -> Peer | None:
     functional, activation = torch.nn.functional, workload.options.get("activation")
     activations: dict[str | None, Peer] = {None: lambda x: x, "gelu_tanh": partial(functional.gelu, approximate="tanh")}
     activate = activations.get(activation) or getattr(functional, str(activation))
+    if a.dtype.itemsize == 1:
+        return _narrow_product(workload, activate, on_gpu) if workload.call is MATMUL else None
     if workload.call is not MATMUL:
         return _convolution(workload, activate, on_gpu)
     out_dtype = workload.options.get("out_dtype") or a.dtype
@@ -70,6 +72,19 @@ def torch_peer(workload: Workload, on_gpu: bool) -> Peer | None:
     if len(b.shape) > 2:
         return None if workload.bias else lambda a, b: activate(a @ b)
     return lambda a, b, bias=None: activate(functional.linear(a, b.t(), bias))
+
+
+def _narrow_product(workload: Workload, activate: Peer, on_gpu: bool) -> Peer | None:
+    """On a GPU, PyTorch refuses few rows of int8, and other sides that are not whole vectors."""
+    torch, result, (a, b) = installed_torch(), workload.lower().results[0].dtype, workload.operands
+    if on_gpu and (any(side % 16 for side in b.shape) or (a.dtype is DType.i8 and a.shape[0] <= 16)):
+        return None
+    if a.dtype is not DType.e4m3:
+        return cast(Peer, torch._int_mm) if a.dtype is DType.i8 and result is DType.i32 else None
+    if on_gpu and workload.bias and result is DType.f32:
+        return None
+    one, dtype = torch.ones((), device="cuda" if on_gpu else "cpu"), getattr(torch, result.long_name)
+    return lambda a, b, bias=None: activate(torch._scaled_mm(a, b, one, one, bias, out_dtype=dtype))
 
 
 def _attention(problem: Attention, on_gpu: bool) -> Peer:

@@ -89,4 +89,4 @@ def _print_outcome(schedule: AnySchedule, outcome: Outcome | Rehearsal, as_json:
     }
     print(title)
     for label, text in {"plan": schedule.choices, "check": check, **rates, **verdict}.items():
-        print(f"{label:<14}{text}")
+        print(label.ljust(max(12, *map(len, rates))), text, sep="  ")

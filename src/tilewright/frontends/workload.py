@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
-from tilewright.dtypes import DType, parse_dtype
+from tilewright.dtypes import WIDE_FLOATS, DType, parse_dtype
 from tilewright.errors import InputError, unknown
 from tilewright.frontends.eager.attention import ATTENTION
 from tilewright.frontends.eager.call import EagerCall
@@ -13,11 +13,13 @@ from tilewright.frontends.eager.conv2d import CONV2D
 from tilewright.frontends.eager.lowering import Lowered
 from tilewright.frontends.eager.matmul import MATMUL
 from tilewright.hardware.machine import Machine
+from tilewright.ops.coding import Format
 from tilewright.ops.conv import CHANNELS_LAST
+from tilewright.ops.quantized import checked_format, coded_tensor, coding_for
 from tilewright.ops.tensor import Tensor
 
 _SIZE, _BY = r"(\d{1,18})", r"\s*[x×]\s*"
-_PRODUCT = re.compile(rf"(?:mmt_)?{_SIZE}{_BY}{_SIZE}{_BY}{_SIZE}(?:_([a-z0-9]+?)x([a-z0-9]+?)x([a-z0-9]+))?")
+_PRODUCT = re.compile(rf"(?:mmt_)?{_SIZE}{_BY}{_SIZE}{_BY}{_SIZE}(?:_([a-z0-9]+?)x(mxfp4|[a-z0-9]+?)x([a-z0-9]+))?")
 _CONV_EXAMPLE = "conv:n=32,c=64,h=56,w=56,k=64,r=3,s=3,stride=1,padding=1"
 _ATTENTION_EXAMPLE = "attention:b=4,h=32,hk=8,q=4096,k=4096,d=128,causal=1"
 _ATTENTION_SIZES, _ATTENTION_OPTIONS = ("b", "h", "q", "k", "d"), ("hk", "causal", "window")
@@ -60,9 +62,12 @@ def parse_workload(text: str, machine: Machine, dtype: object = None) -> Workloa
             f"or {_CONV_EXAMPLE}, or {_ATTENTION_EXAMPLE}"
         )
     (m, n, k), types = parts
-    a, b, out = map(parse_dtype, types) if types else (element, element, None)
-    operands = Tensor.dense(a, (m, k)), Tensor.dense(b, (k, n), order=(1, 0))
-    return Workload(name, MATMUL, operands, {"out_dtype": out} if out else {})
+    a, out = map(parse_dtype, types[::2]) if types else (element, None)
+    if types and a in WIDE_FLOATS and types[1] in get_args(Format):
+        b = coded_tensor(coding_for(checked_format(types[1]), k), n, k, a).permuted(1, 0)
+    else:
+        b = Tensor.dense(parse_dtype(types[1]) if types else element, (k, n), order=(1, 0))
+    return Workload(name, MATMUL, (Tensor.dense(a, (m, k)), b), {"out_dtype": out} if out else {})
 
 
 def _entries(name: str, kind: str, sizes: Sequence[str], options: Sequence[str], example: str) -> dict[str, str]:

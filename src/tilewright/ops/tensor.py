@@ -80,6 +80,8 @@ class Tensor(Record, frozen=True, omit_defaults=True):
         """The bytes that the elements lie between, from the first element's address."""
         if not self.size:
             return 0, 0
+        if self.coding:
+            return 0, self.distinct_bytes
         reaches = [(extent - 1) * stride * self.dtype.itemsize for extent, stride in self.axes]
         return sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches) + self.dtype.itemsize
 

@@ -1,5 +1,6 @@
 """Random operands for timing and checking."""
 
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -9,7 +10,9 @@ from numpy.typing import NDArray
 from tilewright.dtypes import FLOATS, DType
 from tilewright.errors import InputError
 from tilewright.hardware import system
+from tilewright.ops.coding import PANEL
 from tilewright.ops.op import Op
+from tilewright.ops.quantized import packed_in_turn, quantized
 from tilewright.ops.tensor import Tensor
 from tilewright.runtime.arrays import aligned_bytes
 
@@ -37,6 +40,11 @@ def check_fits_in_memory(problem: Op) -> None:
 def normal_memory(tensor: Tensor, seed: int) -> NDArray[np.uint8]:
     """The bytes of the tensor's span, holding normal values. Power draw, and so speed, depends on the values."""
     memory = aligned_bytes(len(tensor.span))
+    if tensor.size and (coding := tensor.coding):  # one panel repeats, as quantising is slow
+        panel = normal_memory(Tensor.dense(DType.f32, [PANEL * tensor.shape[-1]]), seed).view("f4").reshape(-1, PANEL)
+        codes = packed_in_turn([replace(quantized(panel, coding.format, coding.group), coding=coding)])
+        memory.reshape(-1, codes.size)[...] = codes
+        return memory
     values, pool = memory.view(tensor.dtype.numpy), _pool(tensor.dtype, seed)
     for start in range(0, values.size, _POOL):
         values[start : start + _POOL] = pool[: values.size - start]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tilewright.dtypes import BYTES, DType
+from tilewright.dtypes import BYTES
 from tilewright.errors import InputError
 from tilewright.hardware.machine import Cpu, Gpu
 from tilewright.ops.contraction import Contraction
@@ -38,13 +38,11 @@ def timer_for(schedule: AnySchedule) -> Callable[[Any], Stopwatch]:
         return lambda each: bed.stopwatch(bed.calls(each), each.price.seconds)
     memories = [normal_memory(tensor, seed) for seed, tensor in enumerate(problem.tensors)]
 
-    if isinstance(problem, Contraction) and (panel := problem.b.panel):
+    if isinstance(problem, Contraction) and not problem.b.coding and (panel := problem.b.panel):
         # Strides do not give its span: each group's last panel is whole
         _, _, n, k = problem.extents
         depth = 2 * k + 4 * panel if problem.b.dtype in BYTES else k  # bytes may be widened, and have their sums
         memories[1] = normal_memory(Tensor.dense(problem.b.dtype, [getattr(problem, "groups", 1), n + panel, depth]), 1)
-    if isinstance(problem, Contraction) and problem.b.coding:
-        memories[1] = normal_memory(Tensor.dense(DType.f32, [problem.b.distinct_bytes // 4]), 1)
     addresses = [m.ctypes.data - t.span.start for m, t in zip(memories, problem.tensors, strict=True)]
 
     def run(kernel: Any, workspace: Any, _kept_alive: object) -> None:
