@@ -283,3 +283,14 @@ def test_a_transposed_convolution_spreads_no_nan(size, options, device):
         expected = layer(x).float()
         actual = torch.compile(layer.float().to(device), backend=backend)(x.float().to(device))
     torch.testing.assert_close(actual.cpu(), expected, equal_nan=True, atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_checks_that_only_raise_still_run(requires_grad):
+    def function(x):
+        return torch.linalg.inv(x * 2).sin() + torch.linalg.cholesky(x @ x.T)
+
+    x = torch.randn(5, 5, requires_grad=requires_grad)
+    torch.testing.assert_close(compiled(function)(x), function(x), atol=1e-4, rtol=1e-4)
+    with pytest.raises(torch.linalg.LinAlgError, match="singular"):
+        compiled(function)(torch.zeros(5, 5, requires_grad=requires_grad))

@@ -162,6 +162,8 @@ class Compiled:
         self.memory = TorchMemory(graph_device(module))
         traced = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
         self.tensors = [position for position, value in enumerate(traced) if is_ours(value, self.memory.native)]
+        fixed = (position for position in self.tensors if not is_symbolic(traced[position]))
+        self.tokens = [position for position in fixed if traced[position].shape == (0,)]
         self.frozen = FrozenWeights([position for position in self.tensors if position in frozen])
         scalars = torch.SymInt | torch.SymFloat | torch.SymBool | int | float
         self.scalars = [position for position, value in enumerate(traced) if isinstance(value, scalars)]
@@ -190,6 +192,9 @@ class Compiled:
         return _Sized(regions.get(numbers, plan), numbers)
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
+        for position in self.tokens:  # what orders side effects is traced as an empty tensor, and passed as None
+            if arguments[position] is None:
+                arguments[position] = torch.empty(0, device=self.memory.native)
         addresses = [arguments[position].data_ptr() for position in self.tensors]
         weights = self.frozen.of(arguments)
         misalignments = reduce(or_, addresses, 0) % MAX_ALIGNMENT and tuple(each % MAX_ALIGNMENT for each in addresses)

@@ -268,6 +268,8 @@ class _Importer:
 
         arguments, traced = torch.fx.map_arg((args, node.kwargs), argument), node.meta.get("val")
         used = used_results(node) & {0} if is_attention(node.target) else used_results(node)
+        if node.target is torch.ops.higher_order.with_effects:
+            used -= {0}  # its token stays opaque: an empty tensor of ours would need no writer
         layouts = [
             self.layout(each) if index in used and is_ours(each, self.device) else None
             for index, each in enumerate(results_of(node))
