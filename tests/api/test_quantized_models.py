@@ -80,10 +80,10 @@ def test_quantised_operators_against_onnx_runtime(tmp_path, device, nodes):
     assert ("×int" in model.plan.explain()) == ("NBits" in nodes and device == "cpu")
 
 
-def test_a_model_is_quantised_explained_and_saved(tmp_path):
+def test_a_model_is_quantised_explained_and_saved(tmp_path, device):
     weights = {"w": RNG.standard_normal((80, 300), np.float32), "thin": RNG.standard_normal((300, 4), np.float32)}
     model = tw.compile(
-        saved(tmp_path, "h = MatMul(x, w)  y = MatMul(h, thin)", weights), machine="cpu", quantize="int4"
+        saved(tmp_path, "h = MatMul(x, w)  y = MatMul(h, thin)", weights), machine=device, quantize="int4"
     )
     result = model(x=X)["y"]
     np.testing.assert_allclose(result, X @ tw.quantize(weights["w"], "int4").dequantize() @ weights["thin"], atol=1e-3)
@@ -95,8 +95,8 @@ def test_a_model_is_quantised_explained_and_saved(tmp_path):
 
 
 @torch.no_grad()
-def test_a_module_is_quantised():
-    layer, x = torch.nn.Linear(80, 64), torch.from_numpy(X)
+def test_a_module_is_quantised(device):
+    layer, x = torch.nn.Linear(80, 64, device=device), torch.from_numpy(X).to(device)
     compiled = torch.compile(layer, backend=backend, options={"freeze": True, "quantize": "int8"})
     expected = x @ tw.quantize(layer.weight.T, "int8").dequantize() + layer.bias
     torch.testing.assert_close(compiled(x), expected)
@@ -111,12 +111,12 @@ def by_rows(x, scheme):
 
 
 @pytest.mark.parametrize(("scheme", "types"), [("int8-dynamic", "i8×i8"), ("fp8-dynamic", "e4m3×fp8")])
-def test_activations_are_quantised_row_by_row(tmp_path, scheme, types):
+def test_activations_are_quantised_row_by_row(tmp_path, device, scheme, types):
     weights = {"w": RNG.standard_normal((80, 100), np.float32), "c": RNG.standard_normal(100, np.float32)}
     path, x = saved(tmp_path, "p = MatMul(x, w)  h = Add(p, c)  y = Relu(h)", weights), X.copy()
     x[0, 1], x[0, 2] = 0, x[0, 2] * 1e4
     a, b = by_rows(x, scheme), by_rows(weights["w"].T, scheme).T
-    model = tw.compile(path, machine="cpu", quantize=scheme)
+    model = tw.compile(path, machine=device, quantize=scheme)
     assert_close(model(x=x)["y"], np.maximum(a @ b + weights["c"], 0), "f32", abs(a) @ abs(b))
     assert "3 launches" in model.plan.explain() and types in model.plan.explain()
     model.save(tmp_path / "model.tw")

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support import DTYPES, Guarded, activate, assert_close
+from support import DTYPES, Guarded, activate, assert_close, to_float64
 from tile_engine import run_on_engine
 
 import tilewright as tw
@@ -15,7 +15,9 @@ from tilewright.frontends.eager.extended_matmul import ARRAYS
 RNG = np.random.default_rng(0)
 FP8 = ml_dtypes.float8_e4m3fn
 CAPABILITIES = {"h100": 90, "a100": 80}
-TARGETS = pytest.mark.parametrize("target", ["cpu", "h100"])
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+TARGETS = pytest.mark.parametrize("target", ["cpu", "h100", CUDA])
+FORMATS = "int8", "int4", "fp8", "mxfp4"
 
 
 def operand(dtype, *shape):
@@ -39,7 +41,7 @@ def stretched(scales, shape):
 
 def reference(a, b, a_scale=None, b_scale=None, offsets=None, bias=0.0, residual=0.0, activation=None, alpha=1.0):
     """The result, and the size of its terms."""
-    b = b.dequantize() if hasattr(b, "dequantize") else b
+    b = to_float64(b.dequantize()) if hasattr(b, "dequantize") else b
     a, b = (x.astype(float) * stretched(scales, x.shape) for x, scales in ((a, a_scale), (b, b_scale)))
     addends = np.asarray(bias, float) + np.asarray(residual, float)
     both = activate(alpha * a @ b + addends, activation), abs(alpha * a) @ abs(b) + abs(addends)
@@ -50,9 +52,21 @@ def reference(a, b, a_scale=None, b_scale=None, offsets=None, bias=0.0, residual
     return [np.where(experts[:, None] < len(b), each[experts.clip(max=len(b) - 1), rows], 0) for each in both]
 
 
+def device_of(target):
+    return "cpu" if target == "h100" else target
+
+
+def placed(target, x):
+    """On a GPU, a NumPy array becomes a tensor with its axes in the same order."""
+    if target != "cuda" or not isinstance(x, np.ndarray):
+        return x
+    return torch.from_numpy(x.view(f"i{x.itemsize}")).to(target).view(getattr(torch, x.dtype.name))
+
+
 def run(target, a, b, out, **options):
-    if target == "cpu":
-        return tw.matmul(a, b, out=out, **options)
+    if target != "h100":
+        options = {name: placed(target, value) for name, value in options.items()}
+        return tw.matmul(placed(target, a), placed(target, b), out=out, **options)
     plan = tw.plan(tw.matmul, (a, b), options | {"out": out}, machine=target)
     given = {"a": a, "b": b, "out": out} | options
     arrays = [given[name] for name in ARRAYS if name in given and not isinstance(given[name], float)]
@@ -62,7 +76,7 @@ def run(target, a, b, out, **options):
 
 def check(target, a, b, dtype="f32", storage="dense", **options):
     expected, magnitude = reference(a, b, **options)
-    out = Guarded(expected.shape, dtype, storage)
+    out = Guarded(expected.shape, dtype, storage, device_of(target))
     run(target, a, b, out.array, **options)
     assert_close(out.array, expected, dtype, magnitude)
     out.assert_guards_intact()
@@ -102,19 +116,35 @@ def test_sums_of_bytes_are_exact_past_24_bits(target):
     a, b, out = (
         RNG.integers(200, 256, (3, 900), np.uint8),
         RNG.integers(-128, -99, (900, 5), np.int8),
-        np.empty((3, 5), "i4"),
+        placed(target, np.zeros((3, 5), "i4")),
     )
     run(target, a, b, out)
-    assert np.array_equal(out, a.astype(int) @ b) and abs(out).min() > 2**24
+    assert np.array_equal(to_float64(out), a.astype(int) @ b) and abs(out).min() > 2**24
 
 
-@pytest.mark.parametrize("format", ["int8", "int4", "fp8", "mxfp4"])
-def test_a_gpu_reads_the_same_packing(format):
-    w = tw.quantize(RNG.standard_normal((200, 70)), format)
-    check("h100", operand("bf16", 2, 5, 200), w, bias=scale(70))
+@pytest.mark.parametrize("target", ["h100", CUDA])
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_gpu_reads_the_same_packing(target, format):
+    w = tw.quantize(placed(target, RNG.standard_normal((200, 70))), format)
+    check(target, operand("bf16", 2, 5, 200), w, bias=scale(70))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [1, 64, 1100])
+@pytest.mark.parametrize("kind", [*FORMATS, "fp8 by block", "i8 by row"])
+def test_a_gpu_reuses_its_stages_and_blocks(kind, m):
+    """These sizes are too large for the event engine, and aligned for TMA."""
+    n, k = 2048, 1536
+    if kind in FORMATS:
+        check("cuda", operand("bf16", m, k), tw.quantize(placed("cuda", operand("f32", k, n)), kind), "bf16")
+    else:
+        dtype, _, extent = kind.split()
+        a_scale, b_scale = (scale(m, 12), scale(12, 16)) if extent == "block" else (scale(m, 1), scale(n))
+        check("cuda", operand(dtype, m, k), operand(dtype, n, k).T, "bf16", a_scale=a_scale, b_scale=b_scale)
 
 
 ENDS = np.array([1, 1, 4, 30, 35], np.int32)  # one row, none, a few, many; and two rows are left over
+BAD_ENDS = [-5, 2**31 - 1, 7], [9, 2, 30], [0, 0, 0]
 
 
 @TARGETS
@@ -128,8 +158,8 @@ def test_experts(target, dtype, is_transposed):
 @TARGETS
 def test_quantised_experts(target):
     weights = RNG.standard_normal((5, 200, N), np.float32)
-    w = tw.quantize(weights, "int4")
-    assert np.array_equal(w.dequantize()[3], tw.quantize(weights[3], "int4").dequantize())
+    w = tw.quantize(placed(target, weights), "int4")
+    assert np.array_equal(to_float64(w.dequantize()[3]), tw.quantize(weights[3], "int4").dequantize())
     check(target, operand("f16", M, 200), w, offsets=ENDS.astype(np.int64))
 
 
@@ -140,6 +170,22 @@ def test_experts_with_scales(target, dtype, a_scale, b_scale):
     check(target, a, w, offsets=ENDS, a_scale=scale(*a_scale), b_scale=scale(*b_scale))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", [None, "int4"])
+def test_a_cuda_graph_of_experts_reads_its_offsets_at_each_replay(format):
+    a, w = operand("bf16", M, 256), operand("bf16", 5, 128, 256).swapaxes(1, 2)
+    w = tw.quantize(placed("cuda", w), format) if format else w
+    operands, offsets = (placed("cuda", a), placed("cuda", w)), placed("cuda", ENDS)
+    tw.matmul(*operands, offsets=offsets)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = tw.matmul(*operands, offsets=offsets)
+    for ends in ENDS, np.array([0, 20, 20, 21, M], np.int32):
+        offsets.copy_(torch.from_numpy(ends))
+        graph.replay()
+        expected, magnitude = reference(a, w, offsets=ends)
+        assert_close(out, expected, "bf16", magnitude)
+
+
 def test_experts_that_someone_else_quantised():
     values, scales, zeros = RNG.integers(0, 16, (2, 8, 5)), scale(2, 2, 5), np.array([8, 3]).reshape(2, 1, 1)
     w = tw.prepack(values, scales=scales, zeros=zeros, bits=4)
@@ -148,12 +194,19 @@ def test_experts_that_someone_else_quantised():
 
 @pytest.mark.parametrize(
     ("target", "ends"),
-    [("cpu", [-5, 2**31 - 1, 7]), ("cpu", [9, 2, 30]), ("cpu", [0, 0, 0]), ("h100", [-5, 9, 2**31 - 1])],
+    [
+        *(("cpu", ends) for ends in BAD_ENDS),
+        *(pytest.param("cuda", ends, marks=pytest.mark.gpu) for ends in BAD_ENDS),
+        ("h100", [-5, 9, 2**31 - 1]),
+    ],
 )
 def test_bad_offsets_stay_in_bounds(target, ends):
-    a, w, out = Guarded((20, 70), "f32", rng=RNG), Guarded((3, 70, N), "f32", rng=RNG), Guarded((20, N), "f32")
+    a, w, out = (
+        Guarded(shape, "f32", device=device_of(target), rng=rng)
+        for shape, rng in (((20, 70), RNG), ((3, 70, N), RNG), ((20, N), None))
+    )
     run(target, a.array, w.array, out.array, offsets=np.array(ends, np.int32))
-    assert np.isfinite(out.array).all()
+    assert np.isfinite(to_float64(out.array)).all()
     out.assert_guards_intact()
 
 
@@ -199,21 +252,25 @@ def gpu_cases():
     a, b, w = np.zeros((512, 1024), FP8), np.zeros((1024, 1024), FP8).T, np.ones((2, 1024, 256), np.float32)
     ends, half = np.zeros(2, np.int32), np.zeros(a.shape, DTYPES["bf16"])
     return {
+        "fp8 by tensor": (a, b, {"a_scale": scale(), "b_scale": scale(), "out_dtype": "bf16"}),
         "fp8 by row": (a, b, {"a_scale": scale(512, 1), "b_scale": scale(1024), "out_dtype": "bf16"}),
         "fp8 by block": (a, b, {"a_scale": scale(512, 8), "b_scale": scale(8, 8), "out_dtype": "bf16"}),
         "int8": (a.view("i1"), b.view("i1"), {}),
-        "int4": (half, tw.quantize(w[0], "int4"), {}),
+        **{f"{format} weights": (half, tw.quantize(w[0], format), {}) for format in FORMATS},
         "experts": (half, w.astype(half.dtype), {"offsets": ends}),
         "mxfp4 experts": (half, tw.quantize(w, "mxfp4"), {"offsets": ends}),
     }
 
 
-@pytest.mark.parametrize(("case", "machine"), [*((case, "h100") for case in gpu_cases()), ("int4", "a100")])
+@pytest.mark.parametrize("machine", CAPABILITIES)
+@pytest.mark.parametrize("case", list(gpu_cases()))
 def test_gpu_kernels_compile_with_no_spill(case, machine):
     a, b, options = gpu_cases()[case]
     sources = tw.plan(tw.matmul, (a, b), options, machine=machine)._sources()
-    for source in (text for name, text in sources.items() if name.endswith(".cu")):
-        assert " 0 bytes spill stores" in compile_cubin(source, CAPABILITIES[machine])[1]
+    (source,) = (text for name, text in sources.items() if name.endswith(".cu"))
+    cubin, report = compile_cubin(source, CAPABILITIES[machine])
+    may_spill = (case, machine) == ("mxfp4 experts", "a100")
+    assert cubin and (may_spill or " 0 bytes spill stores" in report)
 
 
 A, B, W = np.ones((4, 300), FP8), np.ones((300, 200), FP8), np.ones((2, 300, 200), np.float32)
