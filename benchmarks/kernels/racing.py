@@ -26,6 +26,8 @@ class Case(NamedTuple):
     name: str
     operands: Callable[[], Sequence[Any]]
     contenders: Mapping[str, Callable[..., Any]]
+    least_bytes: int = 0  # that a contender reads, if those are not the operands'
+    tolerance: float = 2e-2
 
 
 def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -85,12 +87,12 @@ def race(case: Case, rounds: int = 7) -> dict[str, float]:
         except Exception as error:
             print(f"  ({name} cannot run: {str(error).strip().splitlines()[0][:120]})", file=sys.stderr)
             continue
-        assert difference < 2e-2, f"{name} and ours differ by {difference:.1e} on {case.name}"
+        assert difference < case.tolerance, f"{name} and ours differ by {difference:.1e} on {case.name}"
         contenders[name] = call
     if DEVICE == "cpu":
         stopwatches = [host_stopwatch(partial(call, *sets[0]), pause=0.1) for call in contenders.values()]
     else:
-        nbytes = sum(each.nbytes for each in sets[0] if isinstance(each, torch.Tensor))
+        nbytes = case.least_bytes or sum(each.nbytes for each in sets[0] if isinstance(each, torch.Tensor))
         sets += [case.operands() for _ in range(min(int(_ROTATED_BYTES // nbytes), 47) or 1)]
         torch.cuda.synchronize()
         calls = max(len(sets), min(96, int(_GRAPH_SECONDS / _graph_stopwatch(contenders[OURS], sets, 2)())))
