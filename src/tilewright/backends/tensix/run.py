@@ -2,7 +2,7 @@
 
     python run.py [--inputs FILE.npz] [--onnx MODEL.onnx] [--repeats N]
 
-It needs only ttnn and NumPy. A model is checked against ONNX Runtime, on random inputs unless some are given, with the
+It needs ttnn and NumPy, and onnxruntime for --onnx. A model is checked on random inputs unless some are given, with the
 microbatch as their first axis. A matmul is checked against expected.npz. The outputs go to outputs.npz.
 """
 
