@@ -223,6 +223,15 @@ def test_plans_are_explained_saved_and_pinned():
     assert_close(tw.matmul(a[:20], w, offsets=ENDS, plan=tw.Plan.from_json(plan.to_json())), expected, "f32", magnitude)
 
 
+def test_a_gpu_prices_each_row_once_however_many_experts_there_are():
+    a, w = np.zeros((8192, 256), np.float16), np.zeros((32, 256, 1024), np.float16)
+    few, many = (
+        tw.plan(tw.matmul, (a, w[:count]), {"offsets": np.zeros(count, np.int32)}, machine="h100").predicted_seconds
+        for count in (2, 32)
+    )
+    assert many < 3 * few
+
+
 def test_pytorch_tensors_also_under_compile(device):
     a, b = (torch.randn(shape).to(device, torch.float8_e4m3fn) for shape in ((M, K), (K, N)))
     a_scale = torch.rand(M, 1, device=device)

@@ -1,7 +1,7 @@
 """Which tile program runs a product, and how it sees the op's tensors."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 from tilewright.dtypes import DType
@@ -12,7 +12,7 @@ from tilewright.ops.extended_matmul import ExtendedMatmul
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.tensor import Tensor, ceil_div
 from tilewright.planning.backend import Planner
-from tilewright.planning.schedule import require
+from tilewright.planning.schedule import Price, require
 from tilewright.tile.lang.binding import Binding
 from tilewright.tile.program import TileProgram
 
@@ -63,11 +63,23 @@ def _stages(given: AnyMatmul) -> list[TileProgram]:
     return [Binding(function, tuple(tensors), scalars, (("form", form),)).trace(tuple(tensors.values()))]
 
 
+@lru_cache(16)
+def _with_mean_rows(op: ExtendedMatmul) -> TileProgram:
+    return _stages(op.with_mean_rows())[0]
+
+
 @dataclass(frozen=True)
 class _ProductSchedule(StagedSchedule):
     @property
     def steps(self) -> list[str]:
         return [f"{step}; {ONLY_COMPILED}" for step in super().steps]
+
+    @cached_property
+    def price(self) -> Price:
+        """As if experts shared the rows evenly. The program's own price would give them all to each."""
+        (schedule,), op = self.schedules, _extended(self.problem)
+        price: Price = (replace(schedule, problem=_with_mean_rows(op)) if op.offsets else schedule).price
+        return price
 
     @cached_property
     def given(self) -> dict[str, tuple[int, int]]:

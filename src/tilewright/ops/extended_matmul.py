@@ -76,6 +76,19 @@ class ExtendedMatmul(Record, frozen=True, omit_defaults=True, tag_field="kind", 
         a_scale = self.a_scale and corner(self.a_scale, rows, blocks)
         return ExtendedMatmul(matmul, a_scale, self.b_scale and corner(self.b_scale, scale_rows, blocks))
 
+    def with_mean_rows(self) -> "ExtendedMatmul":
+        """With only as many rows as an expert has on average."""
+        experts, m, _, _ = self.matmul.extents
+
+        def shortened(tensor: Tensor) -> Tensor:
+            return tensor.with_axes([*tensor.axes[:2], (ceil_div(m, experts), tensor.strides[2]), tensor.axes[3]])
+
+        a, _, *results = self.matmul.tensors
+        out, *sides = map(shortened, results)
+        epilogue = replace(self.matmul.epilogue, tensors=tuple(sides))
+        matmul = replace(self.matmul, a=shortened(a), out=out, epilogue=epilogue)
+        return replace(self, matmul=matmul, a_scale=self.a_scale and shortened(self.a_scale))
+
     def __str__(self) -> str:
         batch, m, n, k = self.matmul.extents
         title = f"matmul {m}x{n}x{k} among {batch} experts, {self.matmul.types}" if self.offsets else str(self.matmul)
