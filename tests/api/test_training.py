@@ -17,6 +17,7 @@ def loss(function):
 LAYERS = {
     "activations": lambda: lambda x: sum(f(4 * x) for f in (F.hardswish, F.hardsigmoid, F.relu6, F.leaky_relu)),
     "smooth activations": lambda: lambda x: sum(f(4 * x) for f in (F.elu, F.celu, F.mish, F.softplus, F.logsigmoid)),
+    "sign": lambda: lambda x: x.sgn() * x,
     "glu and prelu": lambda: nn.Sequential(nn.GLU(1), nn.PReLU(4)),
     "shuffles": lambda: nn.Sequential(nn.PixelUnshuffle(2), nn.ChannelShuffle(4)),
     "group norm": lambda: nn.GroupNorm(2, 8),

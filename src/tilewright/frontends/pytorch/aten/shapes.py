@@ -114,7 +114,7 @@ operator("replication_pad1d replication_pad2d")(partial(_pad, "edge"))
 operator("tril")(lambda c, x, diagonal=0: operators.triangle(c.g, x, diagonal, upper=False))
 operator("triu")(lambda c, x, diagonal=0: operators.triangle(c.g, x, diagonal, upper=True))
 
-operator("zeros zeros_like new_zeros empty.memory_format empty_like new_empty")(
+operator("zeros zeros_like new_zeros _efficientzerotensor empty.memory_format empty_like new_empty")(
     lambda c, *_, **__: full(c.shape, 0, c.dtype)
 )
 operator("ones ones_like new_ones")(lambda c, *_, **__: full(c.shape, 1, c.dtype))
