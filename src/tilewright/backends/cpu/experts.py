@@ -93,7 +93,7 @@ class ExpertsSchedule(NestingSchedule[ExtendedMatmul, ExpertChoices]):
         op, nc = self.problem, self.choices.nc
         a, b, *results = op.matmul.tensors
         for_expert = b.coding.nbytes(*b.shape[2:]) * bool(b.strides[1]) if b.coding else b.strides[1] * b.dtype.itemsize
-        steps = [0, a.strides[2] * a.dtype.itemsize, 0, for_expert, 0, bytes_between_columns(b, nc)]
+        steps = [0, a.strides[2] * a.dtype.itemsize, 0, for_expert, 0, bytes_between_columns(b, nc, self.machine)]
         counted = [(tensor, (*tensor.strides[1:3], tensor.strides[3] * nc)) for tensor in results]
         if scale := op.a_scale:
             counted.append((scale, (*scale.strides[1:3], 0)))

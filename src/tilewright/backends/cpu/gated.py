@@ -80,7 +80,7 @@ class GatedSchedule(NestingSchedule[GatedMatmul, GatedChoices]):
         op, nc = self.problem, self.choices.nc
         for slot, tensor in enumerate(op.tensors):
             if slot in (1, len(op.up.tensors) - 1):
-                yield from (0, bytes_between_columns(tensor, nc))
+                yield from (0, bytes_between_columns(tensor, nc, self.machine))
             else:
                 yield tensor.strides[2] * tensor.dtype.itemsize
                 yield tensor.strides[3] * tensor.dtype.itemsize * nc * (slot > 0)

@@ -8,20 +8,24 @@ from typing import Any, NamedTuple
 from tilewright.backends.cpu import jit
 from tilewright.backends.cpu.arguments import TASK_SYMBOL, words
 from tilewright.backends.cpu.blocked.schedule import BlockedSchedule
+from tilewright.backends.cpu.integer.words import Words
 from tilewright.backends.cpu.ir import I64, VOID, Function, Value
 from tilewright.backends.cpu.memory import Pointer
 from tilewright.backends.cpu.schedule import OVERHEAD, AnyChoices, AnyOp, CpuSchedule, JobSchedule
-from tilewright.dtypes import DType
+from tilewright.dtypes import BYTES, DType
+from tilewright.hardware.machine import Cpu
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.tensor import Tensor
 
 _MC, _NC = 4, 5  # among the sizes of every matmul's kernel
 
 
-def bytes_between_columns(b: Tensor, columns: int) -> int:
+def bytes_between_columns(b: Tensor, columns: int, machine: Cpu) -> int:
     """From one run of so many of an (n, k) operand's rows to the next. They fill whole panels."""
     if b.coding:
         return b.coding.nbytes(columns, b.shape[-1])
+    if b.panel and b.dtype in BYTES:
+        return columns * Words.on(machine).panel_rows(b.shape[-1]) * DType.i32.itemsize
     return columns * (b.shape[-1] if b.panel else b.strides[-2]) * b.dtype.itemsize
 
 
