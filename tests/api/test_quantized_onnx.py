@@ -29,8 +29,14 @@ WEIGHTS = {
     "signed": np.int8(-3),
 }
 WEIGHTS |= {"w": integers("u1", 64, 40), "ws": scales(40), "wz": integers("u1", 40), "c": scales(40) * 99}
-WEIGHTS |= {"v": integers("i1", 40, 64), "vz": np.zeros(40, "i1"), "ci": integers("i2", 40).astype("i4")}
-WEIGHTS |= {"f": integers("i1", 20, 20, 3, 2), "fs": scales(20), "fz": np.zeros(20, "i1"), "fc": WEIGHTS["ci"][:20]}
+# Signed weights have seven bits, as ONNX Runtime saturates on larger ones where there is no VNNI.
+WEIGHTS |= {"v": integers("i1", 40, 64) // 2, "vz": np.zeros(40, "i1"), "ci": integers("i2", 40).astype("i4")}
+WEIGHTS |= {
+    "f": integers("i1", 20, 20, 3, 2) // 2,
+    "fs": scales(20),
+    "fz": np.zeros(20, "i1"),
+    "fc": WEIGHTS["ci"][:20],
+}
 WEIGHTS |= {"g": integers("u1", 20, 1, 3, 3), "h": integers("u1", 20, 10, 1, 1), "blocks": scales(4, 40)}
 WEIGHTS |= {"i4": integers(ml_dtypes.int4, 64, 40), "u4": integers(ml_dtypes.uint4, 64, 40)}
 WEIGHTS |= {"u4z": integers(ml_dtypes.uint4, 4, 40), "e4": X.reshape(18, 64).T.repeat(2, 1).astype("float8_e4m3fn")}
