@@ -85,6 +85,7 @@ class _Mover(Kernel):
         self.name, self.control, self.neighbours, self.base = name, control, neighbours, self.code.parameter("control")
         self.dram_bytes = 0.0
         self.transfers: dict[int, Transfer] = {}
+        self.located: list[Stored] = []
 
     @contextmanager
     def around_all(self) -> Iterator[None]:
@@ -112,6 +113,7 @@ class _Mover(Kernel):
         return offset
 
     def _located(self, stored: Stored) -> Call:
+        self.located.append(stored)
         memories = dict.fromkeys(store.pages.memory for store in stored.stores if store.pages)
         names = {memory: arena_of(stored.format) if memory == "arena" else memory for memory in memories}
         return movers.located(stored, self.input, {key: self.code.parameter(name) for key, name in names.items()})

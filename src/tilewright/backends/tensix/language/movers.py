@@ -4,7 +4,7 @@ A tile that lies whole in a page moves as that page. Otherwise it moves in runs 
 that the NoC cannot align goes through a bounce buffer. Each effect below takes the same steps as its C++.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -46,7 +46,8 @@ _MOVES = """
     // elements apart, and the matrix ends after `height` and `width`.
     struct Spot { uint64_t page; uint32_t alignment, row, column, rows, columns, height, width; int32_t down, across; };
     // A tensor's pages for one input, and where the memories that they lie in start.
-    struct Store { Spot (*locate)(const Store&, int32_t); uint32_t page_bytes; int32_t input, arena, queues, heap; };
+    struct Store { uint32_t layout, page_bytes; int32_t input, arena, queues, heap; };
+    static Spot locate(const Store& s, int32_t offset);
     // Some rows and columns of a tensor, and where they start in a block of tiles.
     struct Slice { int32_t offset, down, across, rows, columns; };
     struct Block { uint32_t address, tiles_down, tiles_across, row, column; };
@@ -126,7 +127,7 @@ _MOVES = """
             const int32_t first = slice.offset + top * slice.down + left * slice.across;
             const uint32_t tile = address_in(b, s.page_bytes, b.row + top, b.column + left);
             if (rows > 0 && columns > 0) {
-                const Spot at = s.locate(s, first);
+                const Spot at = locate(s, first);
                 const bool is_even = (rows == 1 || (slice.down == at.down && rows <= at.rows)) &&
                                      (columns == 1 || (slice.across == at.across && columns <= at.columns));
                 const bool fills = (rows == 32 || at.row + rows == at.height) &&
@@ -143,7 +144,7 @@ _MOVES = """
                 if (rows * columns > 0) noc_async_read_barrier();
             }
             for (uint32_t i = 0; i < rows; ++i) for (uint32_t j = 0, run; j < columns; j += run) {
-                const Spot at = s.locate(s, first + int32_t(i) * slice.down + int32_t(j) * slice.across);
+                const Spot at = locate(s, first + int32_t(i) * slice.down + int32_t(j) * slice.across);
                 const uint32_t own = b.column + left + j, size = s.page_bytes / 1024;
                 run = std::min({columns - j, at.columns, 16 - at.column % 16, 16 - own % 16});
                 if (slice.across != at.across) run = 1;
@@ -155,7 +156,7 @@ _MOVES = """
 
     // Integers are stored as f32.
     [[maybe_unused]] static int32_t fetch(const Store& s, int32_t offset) {
-        const Spot at = s.locate(s, offset);
+        const Spot at = locate(s, offset);
         const uint64_t far = at.page + place_in_tile(at.row, at.column) * 4;
         const uint32_t skew = uint32_t(far) % 64, spare = bounce.address + 64 * 32;
         noc_async_read(far - skew, spare, 64);
@@ -218,7 +219,7 @@ def spot_of(stored: Stored, offset: int) -> Spot:
 
 @lru_cache(256)
 def _locator(stores: tuple[Store, ...], overlaps: bool) -> tuple[str, str]:
-    """`spot_of` and the page's address, as a C++ function: its name and its text."""
+    """`spot_of` and the page's address, as a C++ function: a hash that names it, and its text."""
     code, offset, banks = Writer("locate", "int32_t"), IntVariable("offset"), IntVariable("int32_t(NUM_DRAM_BANKS)")
     for number, store in reversed(list(enumerate(stores))):
         at = store.position(offset, code.let)
@@ -240,8 +241,20 @@ def _locator(stores: tuple[Store, ...], overlaps: bool) -> tuple[str, str]:
             code.do(result(holder, address, row, column, *following))
     if not stores:
         code.do(Instruction("return {{}}", lambda *_: None)())
-    name = f"locate_{crc32(cpp.function(code.routine(), '').encode()):08x}"
-    return name, cpp.function(code.routine(), f"static Spot {name}(const Store& s, [[maybe_unused]] int32_t offset)")
+    layout = f"{crc32(cpp.function(code.routine(), '').encode()):08x}"
+    signature = f"static Spot locate_{layout}(const Store& s, [[maybe_unused]] int32_t offset)"
+    return layout, cpp.function(code.routine(), signature)
+
+
+def locate_source(tensors: Iterable[Stored]) -> str:
+    """The C++ of `locate`, for a kernel that moves these.
+
+    It chooses by a number, as Metalium loads a function's address with an AUIPC that Wolfpine does not wrap to 32 bits.
+    """
+    texts = dict(_locator(each.stores, each.overlaps) for each in tensors)
+    cases = "".join(f"    if (s.layout == 0x{layout}) return locate_{layout}(s, offset);\n" for layout in texts)
+    signature = "static Spot locate([[maybe_unused]] const Store& s, [[maybe_unused]] int32_t offset)"
+    return "\n\n".join([*texts.values(), f"[[gnu::noinline]] {signature} {{\n{cases}    return {{}};\n}}\n"])
 
 
 class Located(NamedTuple):
@@ -253,13 +266,14 @@ class Located(NamedTuple):
 
 
 def located(stored: Stored, input: Int, starts: Mapping[str, Int]) -> Call:
-    name, text = _locator(stored.stores, stored.overlaps)
-    spelling = f"Store{{{{{name}, {stored.format.tile_bytes}, {', '.join(f'int32_t({{{n}}})' for n in range(4))}}}}}"
+    layout, _ = _locator(stored.stores, stored.overlaps)
+    fields = f"0x{layout}", str(stored.format.tile_bytes), *(f"int32_t({{{n}}})" for n in range(4))
+    spelling = f"Store{{{{{', '.join(fields)}}}}}"
 
     def effect(_: Mover, input: int, *own: int) -> Located:
         return Located(stored, input, dict(zip(MEMORIES, own, strict=True)))
 
-    return Instruction(spelling, effect, text)(input, *(starts.get(memory, 0) for memory in MEMORIES))
+    return Instruction(spelling, effect, DEFINITIONS)(input, *(starts.get(memory, 0) for memory in MEMORIES))
 
 
 def _far(mover: TileMover, at: Located, spot: Spot, writes: bool) -> NocAddress:
