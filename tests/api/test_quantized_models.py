@@ -141,7 +141,7 @@ def test_a_gated_product_is_one_launch(tmp_path, scheme):
     model = tw.compile(saved(tmp_path, nodes, weights), machine="cpu", quantize=scheme)
     rounded = {None: np.float64, "int4": lambda w: tw.quantize(w, "int4").dequantize()}
     gate, up = (rounded.get(scheme, lambda w: by_rows(w.T, scheme).T)(weights[name]) for name in ("gate", "up"))
-    for x in X[:1], RNG.standard_normal((70, 9, 80), np.float32)[: 70 if scheme is None else 1]:
+    for x in X[:1], RNG.standard_normal((56, 9, 80), np.float32):  # so many rows take several blocks of columns
         a = by_rows(x, scheme) if scheme == "int8-dynamic" else x.astype(float)
         expected = activate(a @ gate + weights["c"], "silu") * (a @ up)
         assert_close(model(x=x)["y"], expected, "f32", (abs(a) @ abs(gate) + 4) * (abs(a) @ abs(up)))
