@@ -29,6 +29,7 @@ _ELEMENTWISE: dict[str, Callable[..., Expr]] = {
     "minimum clamp_max": FUNCTIONS["min"],
     "hardsigmoid": FUNCTIONS["hard_sigmoid"],
     "hardswish": FUNCTIONS["hard_swish"],
+    "sgn": FUNCTIONS["sign"],
 }
 _COMPARISONS = {"eq": "equal", "ne": "unequal", "lt": "less", "le": "at_most", "gt": "greater", "ge": "at_least"}
 # Each operand keeps its own type.
