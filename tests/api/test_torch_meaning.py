@@ -294,3 +294,11 @@ def test_checks_that_only_raise_still_run(requires_grad):
     torch.testing.assert_close(compiled(function)(x), function(x), atol=1e-4, rtol=1e-4)
     with pytest.raises(torch.linalg.LinAlgError, match="singular"):
         compiled(function)(torch.zeros(5, 5, requires_grad=requires_grad))
+
+
+def test_an_integer_product_takes_fractional_factors_as_eager_does():
+    def function(x):
+        return torch.baddbmm(x, x, x, alpha=2.6, beta=0.2)
+
+    x = torch.arange(18).view(2, 3, 3)
+    assert torch.equal(compiled(function)(x), function(x))

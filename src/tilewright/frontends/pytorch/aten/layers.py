@@ -125,6 +125,7 @@ def _matmul(c: AtenCall, a: View, b: View) -> View:
 
 @operator("addmm addmv baddbmm")
 def _addmm(c: AtenCall, bias: View, a: View, b: View, beta: float = 1, alpha: float = 1) -> View:
+    require(c.dtype in FLOATS or not (isinstance(alpha, float) or isinstance(beta, float)))  # PyTorch truncates them
     return operators.scaled_product(c.g, a, b, alpha, bias, beta)
 
 
