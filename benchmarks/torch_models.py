@@ -1,9 +1,9 @@
-"""Whole models under torch.compile on a GPU: Tilewright beside Inductor, both frozen, in bf16.
+"""The stock models under torch.compile, frozen: in bf16 beside Inductor on a GPU, or in fp32 beside eager on the CPU.
 
-    python benchmarks/torch_models.py [resnet50] [convnext] [bert] [gpt2] [gpt2-lm]
+    [DEVICE=cpu] python benchmarks/torch_models.py [--max-autotune] [CASE...]
 
-Each model has its own process and empty caches. The processes compile side by side, and then take turns on the GPU.
-A run is one replay of a CUDA graph that holds the whole call. Weights are random.
+Each model has its own process and empty caches. On a GPU, several compile side by side and then take turns, and a run
+is one replay of a CUDA graph that holds the whole call. --max-autotune gives Inductor the better of two modes.
 """
 
 import multiprocessing
@@ -11,44 +11,22 @@ import os
 import sys
 import tempfile
 import time
+from functools import partial
 
 import torch
-import transformers
+from stock_models import CASES, ON_GPU, build
 from torch._inductor import config as inductor_config
 
+from tilewright.bench.contest import PAUSE_SECONDS
 from tilewright.bench.markdown import heading, ratio, row
 from tilewright.frontends.pytorch.backend import backend
 from tilewright.report.units import duration
 from tilewright.runtime.timing import host_stopwatch, interleaved_medians
 
-MODELS = {
-    "resnet50": lambda: transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000)),
-    "convnext": lambda: transformers.ConvNextModel(transformers.ConvNextConfig(layer_scale_init_value=0.1)),
-    "bert": lambda: transformers.BertModel(transformers.BertConfig()),
-    "gpt2": lambda: transformers.GPT2Model(transformers.GPT2Config(use_cache=False)),
-    "gpt2-lm": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False)),
-}
-VISION = "resnet50", "convnext"
-TITLES = {
-    "resnet50": "ResNet-50, batch 32, channels-last",
-    "convnext": "ConvNeXt-T, batch 32, channels-last",
-    "bert": "BERT-base, 8×512",
-    "gpt2": "GPT-2, 8×512",
-    "gpt2-lm": "GPT-2 with its output head, 8×512",
-}
-COLUMNS = "Model", "Tilewright", "Inductor", "Eager", "Ratio", "Ours, from Python", "Cold compiles", "Errors"
-
-
-def build(name):
-    """The model in bf16, its input, and the fp32 model's answer."""
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        model = MODELS[name]().eval()
-        x = torch.randn(32, 3, 224, 224) if name in VISION else torch.randint(30000, (8, 512))
-    if name in VISION:
-        model, x = model.to(memory_format=torch.channels_last), x.contiguous(memory_format=torch.channels_last)
-    expected = model(x)[0]
-    return model.bfloat16(), x.bfloat16() if x.is_floating_point() else x, expected
+SIDE_BY_SIDE = 4 if ON_GPU else 1
+MODES = ["default", *["max-autotune-no-cudagraphs"] * ("--max-autotune" in sys.argv)] if ON_GPU else []
+COLUMNS = "Model", "Tilewright", "Over eager", "Cold compile", "Error"
+INDUCTOR_COLUMNS = "Over Inductor", "Its cold compile", "Its error"
 
 
 def graph_stopwatch(call, replays=20):
@@ -69,48 +47,52 @@ def graph_stopwatch(call, replays=20):
     return measure
 
 
-def first_call(compiled, x):
+def first_call(call):
     start = time.perf_counter()
-    compiled(x)
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
+    call().cpu()
+    return f"{time.perf_counter() - start:.1f} s"
 
 
-@torch.no_grad()
 def compare(name, all_compiled, turn):
-    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.benchmark = inductor_config.freezing = True
     try:
-        model, x, expected = build(name)
-        torch.compile(torch.sin, backend="aot_eager")(expected)  # neither contender pays for importing Dynamo
-        contenders = {"Tilewright": torch.compile(model, backend=backend, options={"freeze": True})}
-        compile_seconds = {"Tilewright": first_call(contenders["Tilewright"], x)}
-        inductor_config.freezing = True
-        contenders |= {"Inductor": torch.compile(model), "eager": model}
-        compile_seconds["Inductor"] = first_call(contenders["Inductor"], x)
+        model, call = build(name)
+        expected = call(model)
+        model.to(torch.bfloat16 if ON_GPU else torch.float32)
+        torch.compile(torch.sin, backend="aot_eager")(expected)  # no contender pays for importing Dynamo
+        ours = torch.compile(model, backend=backend, options={"freeze": True})
+        calls = [partial(call, run) for run in (model, ours, *(torch.compile(model, mode=mode) for mode in MODES))]
+        _, our_compile, *their_compiles = map(first_call, calls)
     finally:
         all_compiled.wait()
     with turn:
-        errors = [((run(x)[0] - expected).norm() / expected.norm()).item() for run in contenders.values()]
-        times = interleaved_medians([graph_stopwatch(lambda run=run: run(x)) for run in contenders.values()])
-        calls = host_stopwatch(
-            lambda: ([contenders["Tilewright"](x) is None for _ in range(50)], torch.cuda.synchronize())
-        )
-        from_python = duration(interleaved_medians([calls], 3)[0] / 50)
-        cold = "; ".join(f"{compile_seconds[each]:.1f} s" for each in ("Tilewright", "Inductor"))
-        wrong = "; ".join(f"{error:.1%}" for error in errors)
-        row(TITLES[name], *map(duration, times), ratio(times[1] / times[0]), from_python, cold, wrong)
+        _, our_error, *their_errors = (f"{(each() - expected).norm() / expected.norm():.0e}" for each in calls)
+        stopwatch = graph_stopwatch if ON_GPU else partial(host_stopwatch, pause=PAUSE_SECONDS)
+        eager, own, *theirs = interleaved_medians(list(map(stopwatch, calls)), 9 if ON_GPU else 5)
+        inductor = [ratio(min(theirs) / own), their_compiles[0], their_errors[0]] if theirs else []
+        row(f"`{name}`", duration(own), ratio(eager / own), our_compile, our_error, *inductor)
 
 
-if __name__ == "__main__":
-    names, spawn = sys.argv[1:] or list(MODELS), multiprocessing.get_context("spawn")
-    all_compiled, turn, processes = spawn.Barrier(len(names), timeout=600), spawn.Lock(), []
-    heading(*COLUMNS)
+def run_together(names):
+    """Returns those that failed."""
+    spawn = multiprocessing.get_context("spawn")
+    all_compiled, turn, processes = spawn.Barrier(len(names), timeout=600), spawn.Lock(), {}
     with tempfile.TemporaryDirectory() as caches:
         for name in names:
             for variable in ("TILEWRIGHT_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
                 os.environ[variable] = f"{caches}/{name}/{variable}"
-            processes.append(spawn.Process(target=compare, args=(name, all_compiled, turn)))
-            processes[-1].start()
-        for process in processes:
+            processes[name] = spawn.Process(target=compare, args=(name, all_compiled, turn))
+            processes[name].start()
+        for process in processes.values():
             process.join()
-    sys.exit(any(process.exitcode for process in processes))
+    return [name for name, process in processes.items() if process.exitcode]
+
+
+if __name__ == "__main__":
+    names = [word for word in sys.argv[1:] if word != "--max-autotune"] or list(CASES)
+    if not CASES.keys() >= set(names):
+        sys.exit(f"the cases are {', '.join(CASES)}")
+    heading(*COLUMNS, *INDUCTOR_COLUMNS * ON_GPU)
+    groups = (names[first : first + SIDE_BY_SIDE] for first in range(0, len(names), SIDE_BY_SIDE))
+    if failed := [name for group in groups for name in run_together(group)]:
+        sys.exit(f"these failed: {', '.join(failed)}")
