@@ -18,7 +18,7 @@ from tilewright.sizes import is_open
 from tilewright.tile.program import TileProgram
 
 _MOST_PACKED_QUERIES = 32  # with more, one head fills half a tile by itself
-_TYPICAL_QUERIES, _TYPICAL_KEYS = 384, 1024
+_TYPICAL_BATCH, _TYPICAL_QUERIES, _TYPICAL_KEYS = 2, 384, 1024
 _LATE_SCALES = 2.0**-20, 2.0**20
 
 
@@ -100,13 +100,14 @@ def _representative(op: Attention) -> Attention:
 
 def _at_typical_lengths(op: Attention, given: Attention) -> Attention:
     """Where a tile costs only as much as it is filled, one kernel serves all lengths about as well as any."""
-    queries = op.q.shape[2]
+    batch, _, queries, _ = op.q.shape
+    batch = _TYPICAL_BATCH if is_open(batch) else batch
     if is_open(queries):
         queries = _MOST_PACKED_QUERIES if _packs(op) else _TYPICAL_QUERIES
     keys = _TYPICAL_KEYS if is_open(op.keys) else op.keys
 
     def sized(tensor: Tensor, *lengths: int) -> Tensor:
-        return _blurred(replace(tensor, shape=(*tensor.shape[:2], *lengths, *tensor.shape[2 + len(lengths) :])))
+        return _blurred(replace(tensor, shape=(batch, tensor.shape[1], *lengths, *tensor.shape[2 + len(lengths) :])))
 
     mask, logsumexp = given.visibility.mask, given.logsumexp
     q, out, k, v = sized(given.q, queries), sized(given.out, queries), sized(given.k, keys), sized(given.v, keys)

@@ -42,8 +42,8 @@ class Planner:
     spelling: Spelling = Spelling()  # noqa: RUF009  # it has no state
     # (schedule, op): the schedule's choices, fitted to an op of neighbouring sizes. They must select the same kernel.
     stretched: Callable[[Any, Any], Choices] = lambda schedule, op: schedule.choices
-    # (op, given): whose choices serve a bucket of open sizes, of which `given` has one call's. Matmuls have their own.
-    typical: Callable[[Any, Any], Op] = lambda op, given: given
+    # (op, given): whose choices serve all open sizes, of which `given` has one call's. Else each bucket has its own.
+    typical: Callable[[Any, Any], Op] | None = None
     # Whether the best tile hangs on how a matmul's rows fill the last wave, so that its buckets must be narrow.
     has_waves: bool = False
     # (op): another planner, whose choices have other keys, if this one does not run that op.

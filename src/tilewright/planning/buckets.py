@@ -51,12 +51,14 @@ def _batch(extent: int) -> int:
 
 def _typical(planner: Planner, op: Op, given: Op) -> Op:
     """Guards are left that keep `op` within the bucket."""
+    if planner.typical:
+        return planner.typical(op, given)
     if not isinstance(op, Matmul) or not isinstance(given, Matmul):
         elements = outputs_of(op)[0].size
         _ = _power_of_two(elements) if op.flops else sum(elements >= start for start in _ELEMENTS)
         if isinstance(op, Attention):
             _power_of_two(op.keys)
-        return planner.typical(op, given)
+        return given
     *batch, m, n = op.out.shape
     if _has_narrow_buckets(planner, op):
         return given.with_rows(_narrow_rows(m))
