@@ -24,7 +24,7 @@ from tilewright.report.units import duration
 from tilewright.runtime.timing import host_stopwatch, interleaved_medians
 
 SIDE_BY_SIDE = 4 if ON_GPU else 1
-MODES = ["default", *["max-autotune-no-cudagraphs"] * ("--max-autotune" in sys.argv)] if ON_GPU else []
+MODES = ["default", "max-autotune-no-cudagraphs"] if "--max-autotune" in sys.argv else ["default"]
 COLUMNS = "Model", "Tilewright", "Over eager", "Cold compile", "Error"
 INDUCTOR_COLUMNS = "Over Inductor", "Its cold compile", "Its error"
 
@@ -61,7 +61,8 @@ def compare(name, all_compiled, turn):
         model.to(torch.bfloat16 if ON_GPU else torch.float32)
         torch.compile(torch.sin, backend="aot_eager")(expected)  # no contender pays for importing Dynamo
         ours = torch.compile(model, backend=backend, options={"freeze": True})
-        calls = [partial(call, run) for run in (model, ours, *(torch.compile(model, mode=mode) for mode in MODES))]
+        peers = [torch.compile(model, mode=mode) for mode in MODES] if ON_GPU else []
+        calls = [partial(call, run) for run in (model, ours, *peers)]
         _, our_compile, *their_compiles = map(first_call, calls)
     finally:
         all_compiled.wait()
@@ -92,7 +93,7 @@ if __name__ == "__main__":
     names = [word for word in sys.argv[1:] if word != "--max-autotune"] or list(CASES)
     if not CASES.keys() >= set(names):
         sys.exit(f"the cases are {', '.join(CASES)}")
-    heading(*COLUMNS, *INDUCTOR_COLUMNS * ON_GPU)
+    heading(*COLUMNS, *(INDUCTOR_COLUMNS if ON_GPU else ()))
     groups = (names[first : first + SIDE_BY_SIDE] for first in range(0, len(names), SIDE_BY_SIDE))
     if failed := [name for group in groups for name in run_together(group)]:
         sys.exit(f"these failed: {', '.join(failed)}")

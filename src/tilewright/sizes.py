@@ -84,7 +84,9 @@ def _text(terms: Polynomial) -> str:
             return f"n[{atom[1]:d}]"
         return ("max({}, {})" if atom[0] == "max" else "(({}) // ({}))").format(_text(atom[1]), _text(atom[2]))
 
-    products = ([f"{factor:d}"] * (factor != 1 or not atoms) + [*map(spelt, atoms)] for atoms, factor in terms)
+    products = (
+        map(spelt, atoms) if factor == 1 and atoms else [f"{factor:d}", *map(spelt, atoms)] for atoms, factor in terms
+    )
     return " + ".join(map("*".join, products)) or "0"
 
 
@@ -118,7 +120,8 @@ class Guard(NamedTuple):
         text = f"({_text(self.terms)})"
         above = "" if self.lowest is None else f"{self.lowest:d} <= "
         below = "" if self.highest is None else f" <= {self.highest:d}"
-        tests = [f"{above}{text}{below}"] * bool(above or below) + [f"{text} != {each:d}" for each in self.excluded]
+        tests = [f"{above}{text}{below}"] if above or below else []
+        tests += [f"{text} != {each:d}" for each in self.excluded]
         return " and ".join(tests) or "True"
 
 

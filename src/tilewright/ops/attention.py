@@ -104,7 +104,7 @@ class Attention(Record, frozen=True, omit_defaults=True, tag_field="kind", tag="
     def __str__(self) -> str:
         (batch, heads, queries, width), seen = self.q.shape, self.visibility
         window = "causal" if (seen.left, seen.right) == (None, 0) else f"window ({seen.left}, {seen.right})"
-        notes = [*[window] * ((seen.left, seen.right) != (None, None)), *seen.tensors]
+        notes = [*seen.tensors] if (seen.left, seen.right) == (None, None) else [window, *seen.tensors]
         sizes = f"{batch} × {heads} ({self.k.shape[1]}) heads, {queries} × {self.keys} × {width}"
         return ", ".join([f"attention {sizes} {self.q.dtype}", *notes])
 

@@ -133,7 +133,7 @@ def _functions(kernel: Assembled) -> list[str]:
     guards = {"cube": "CUBE", "vector": "VEC"}
     sides = {
         "cube": (kernel, fifos),
-        "vector": (kernel.partner, ["if (get_subblockid() != 0) return;"] * is_alone + fifos),
+        "vector": (kernel.partner, ["if (get_subblockid() != 0) return;", *fifos] if is_alone else fifos),
     }
     functions = [
         f"#ifdef __DAV_{guards[unit]}__\n{_function(side, f'AICORE inline void {name}_{unit}({listed})', more)}\n#endif"

@@ -97,12 +97,11 @@ def _write(division: Division, machine: Ascend, choices: AscendTileChoices, name
     given = [p.scalar(f"scalar_{number}", "float" if number in reals else "int64") for number in range(program.scalars)]
     vector = p.vector_cores(split=division.is_split) if is_mixed else p
     links, order, cycles = _links(division, p, vector), tile_order(program, workers, 2**62, None), dict[str, float]()
-    sides = [
-        VectorSide(division, vector, p._arguments, given),
-        *[CubeSide(division, p, p._arguments, given)] * is_mixed,
-    ]
+    sides: list[VectorSide | CubeSide] = [VectorSide(division, vector, p._arguments, given)]
+    if is_mixed:
+        sides.append(CubeSide(division, p, p._arguments, given))
     for side in sides if order.tiles else ():
-        side.write(order, links, in_place if isinstance(side, VectorSide) else choices.stages)  # type: ignore[attr-defined]
+        side.write(order, links, in_place if isinstance(side, VectorSide) else choices.stages)  # type: ignore[arg-type]
         core = "vector" if isinstance(side, VectorSide) else "cube"
         cycles |= {_PIPES.get(pipe, f"{pipe} of the {core} cores"): spent for pipe, spent in side.cycles.items()}
     if in_place and order.tiles:  # the vector unit waits while the next sums land

@@ -78,7 +78,9 @@ def following(node: Map, image: View, blocks: View) -> Map | None:
     old, attempts = split_axis(image, 1, FRACTAL_ROWS), [node]
     for axis, extent in enumerate(node.out.shape):
         if extent > FRACTAL_ROWS and extent % FRACTAL_ROWS == 0:
-            row = [each + (each > axis) for each in node.row_axes] + [axis + 1] * (axis in node.row_axes)
+            row = [each + (each > axis) for each in node.row_axes]
+            if axis in node.row_axes:
+                row.append(axis + 1)
             split = node.remapped(partial(split_axis, axis=axis, inner=FRACTAL_ROWS))
             attempts.append(replace(split, row_axes=tuple(sorted(row))))
     for each in attempts:

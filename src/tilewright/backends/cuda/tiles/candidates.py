@@ -72,7 +72,7 @@ def _with_products(program: TileProgram, machine: Gpu) -> Iterator[GpuTileChoice
             sums, is_plenty = _sums(program, plain), _tiles(program, plain) > 16 * machine.sms
             if sums > _MOST_SUMS * 2 // max(consumers, 2) or (sums < _FEW_SUMS and is_plenty):
                 continue
-            for style in plain, *[replace(plain, rotate=True, turns=consumers > 1)] * may_rotate:
+            for style in (plain, replace(plain, rotate=True, turns=consumers > 1)) if may_rotate else (plain,):
                 yield style
                 if consumers == 1:
                     yield replace(style, blocks_per_sm=2)

@@ -91,8 +91,9 @@ class _Printer:
                 needs_fence = self.block.is_hopper and self.block.is_copied(self.plan.rings[target])
                 self.out(f"ring{target}.wait();", *["tma::fence();"] * needs_fence)
             case "release":
-                is_prefetched = any(each.ring == target for each in self.plan.prefetched.values())
-                self.out(*["__syncwarp();"] * is_prefetched, f"ring{target}.release();")
+                if any(each.ring == target for each in self.plan.prefetched.values()):
+                    self.out("__syncwarp();")
+                self.out(f"ring{target}.release();")
             case "stage":
                 self.exchanges.stage(target)
             case "sync":
@@ -208,7 +209,9 @@ class _Printer:
         block, out, (kept, claimed) = self.block, self.out, self.block.registers
         self.is_producer = True
         with out.block(f"if (consumer == {self.plan.consumers})"):
-            out(*[f"give_up_registers<{kept}>();"] * (kept != claimed), "const u32 thread = threadIdx.x % 128;")
+            if kept != claimed:
+                out(f"give_up_registers<{kept}>();")
+            out("const u32 thread = threadIdx.x % 128;")
             with out.block("" if block.has_copies else f"if (warp == {4 * self.plan.consumers} && elect_one())"):
                 for fill in (fill for ring in self.plan.rings for fill in ring.loads):
                     if block.tma_load(self.program, fill.load, fill.operand):
@@ -218,9 +221,11 @@ class _Printer:
                 for number, ring in enumerate(self.plan.rings):
                     if ring.is_multicast:
                         out(f"{'if (thread == 0) ' * block.has_copies}ring{number}.outlast_readers();")
-                out(*["commit_copies(), wait_for_own_copies<0>();"] * block.has_copies)
+                if block.has_copies:
+                    out("commit_copies(), wait_for_own_copies<0>();")
             out("return;")
-        out(*[f"claim_registers<{claimed}>();"] * (kept != claimed))
+        if kept != claimed:
+            out(f"claim_registers<{claimed}>();")
         self.is_producer = False
 
     def kernel(self, entry: str) -> str:

@@ -71,7 +71,8 @@ class Exchanges:
                     self._when(
                         self._within(axes), f"{self.shared.element(reader, side, *elements.place.positions)} = {value};"
                     )
-        self.out(*["tma::fence();"] * (node.op == "dot" and self.block.uses_wgmma(reader)))
+        if node.op == "dot" and self.block.uses_wgmma(reader):
+            self.out("tma::fence();")
 
     def _clamped(self, axes: Axes, side: int) -> str:
         at, is_past = self.elements.place.positions[side], self._within(axes, (side,))

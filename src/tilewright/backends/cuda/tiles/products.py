@@ -51,7 +51,9 @@ class Products:
             self.out("consumers_meet();")
             for side in self.plan.scrubbed[dot]:
                 self.out(f"{self.shared.factor(dot, side)}.scrub<{extents[side]}, {depth}>(depth{dot});")
-            self.out(*["tma::fence();"] * self.block.is_hopper, "consumers_meet();")
+            if self.block.is_hopper:
+                self.out("tma::fence();")
+            self.out("consumers_meet();")
 
     def issue(self, dot: int) -> None:
         with self.out.block():
@@ -114,7 +116,8 @@ class Products:
         (m, n, k), dtype = dot_axes(self.program, dot), DType(node.text)
         self.definitions[dtype] = f"namespace of_{dtype} {{\n{MmaInstruction(dtype).multiply_source()}\n}}"
         rows = self.block.values((m, n))[0]
-        self.out(*[f"u32 fetched[{rows // 2}][4];"] * (not self._holds_a(dot)))
+        if not self._holds_a(dot):
+            self.out(f"u32 fetched[{rows // 2}][4];")
         with self.out.block(f"{unrolled('k', self.plan.extent(k), 16)} {unrolled('n', self.plan.extent(n), 16)}"):
             self.out("u32 columns[4];", "b.fetch<false>(n, k, columns);")
             with self.out.block(unrolled("i", rows, 2)):

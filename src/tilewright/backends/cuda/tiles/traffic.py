@@ -126,7 +126,9 @@ class Traffic:
         if is_copied:
             for fill in (fill for fill, view in views if not view):
                 self._by_copies(ring, fill)
-            self.out(*["tma::fence();"] * self.block.is_hopper, f"{ring}.arrive_after_copies();")
+            if self.block.is_hopper:
+                self.out("tma::fence();")
+            self.out(f"{ring}.arrive_after_copies();")
 
     def _store_by_tma(self, position: int, view: transfers.TmaView) -> None:
         node = self.program[position]
@@ -165,7 +167,8 @@ class Traffic:
                 return
             width, element = self._store_width(node), stored_type(node.dtype)
             with elements.sweep(node.axes):
-                self.out(*[f"if (j % {width}) continue;"] * (width > 1))
+                if width > 1:
+                    self.out(f"if (j % {width}) continue;")
                 positions = elements.place.positions
                 address, inside, _ = elements.locate(node, positions)
                 owns = (

@@ -367,7 +367,8 @@ class Writer(_Mover):
                 for peer in neighbours.borrowers:
                     self.wait_for(peer, peer.slices_for(blocks, input, bands))
         yield
-        code.do(*[dataflow.finish_writes()] * bool(neighbours.consumers))
+        if neighbours.consumers:
+            code.do(dataflow.finish_writes())
         own = self.base + self.control.progress(*self.seating.cores.at(self.worker))
         for cores in dict.fromkeys(peer.cores for peer in (*neighbours.consumers, *neighbours.lenders)):
             with self.counting("core", cores.size) as core:
