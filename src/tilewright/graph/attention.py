@@ -38,7 +38,7 @@ def fits(q: View, k: View, v: View) -> bool:
 
 
 def _distinct(mask: View) -> View:
-    return mask.with_axes([(extent if stride else 1, stride) for extent, stride in mask.axes])
+    return mask.with_axes(mask.tensor.unbroadcast.axes)
 
 
 def hides_only(mask: View, queries: int, keys: int) -> str | None:

@@ -102,7 +102,7 @@ def why_not_quantized(node: Layer) -> str | None:
     return f"its weights have a side under {_LEAST_SIDE}" if min(node.b.shape[-2:]) < _LEAST_SIDE else None
 
 
-def _key(weights: View) -> bytes:
+def weights_key(weights: View) -> bytes:
     assert weights.buffer.constant
     return weights.buffer.constant.key + repr(weights[1:]).encode()
 
@@ -111,7 +111,7 @@ def _with_coded_weights(node: ContractionNode, format: Format) -> ContractionNod
     matrix = node.b.without((0, 1))
     dense, coding = Tensor.dense(matrix.dtype, matrix.shape), coding_for(format, matrix.shape[1])
     codes = coded_matrix(
-        matrix.buffer.name, _key(matrix), dense, coding, lambda: quantized(value_of(matrix).T, format), True
+        matrix.buffer.name, weights_key(matrix), dense, coding, lambda: quantized(value_of(matrix).T, format), True
     )
     return replace(node, b=codes.unsqueeze(0, 1), precision=None)
 
@@ -123,7 +123,7 @@ def _with_coded_experts(node: ExpertsNode, format: Format) -> ExpertsNode:
     def load() -> NDArray[np.uint8]:
         return packed_in_turn([replace(quantized(each.T, format), coding=coding) for each in value_of(weights)])
 
-    known = Constant(blake2b(_key(weights) + format.encode(), digest_size=16).digest(), load)
+    known = Constant(blake2b(weights_key(weights) + format.encode(), digest_size=16).digest(), load)
     packed = View.allocate(weights.buffer.name, Tensor.dense(DType.u8, [experts * coding.nbytes(n, k)]), known)
     return replace(node, b=packed, coding=coding)
 

@@ -17,7 +17,7 @@ from tilewright.graph.constants import recipe_of, value_of
 from tilewright.graph.fusion import inline
 from tilewright.graph.integer_products import integer_conv, integer_matmul
 from tilewright.graph.nodes import ContractionNode, Graph, Map, Node
-from tilewright.graph.quantization import coded_as, coded_matrix, why_not_quantized
+from tilewright.graph.quantization import coded_as, coded_matrix, weights_key, why_not_quantized
 from tilewright.graph.rounding import narrowed
 from tilewright.graph.views import Buffer, View
 from tilewright.ops.coding import Coding, Format
@@ -135,9 +135,7 @@ def _as_codes(matrix: View, group: int) -> View | None:
         values = value_of(found.codes).reshape(n, k).T.astype("f4" if format == "fp8" else "i2") + gain
         return adopted(values, scales, zeros + gain, 8 // coding.steps_in_byte, group)
 
-    assert matrix.buffer.constant
-    key = matrix.buffer.constant.key + repr(matrix[1:]).encode()
-    return coded_matrix(matrix.buffer.name, key, Tensor.dense(matrix.dtype, (n, k)), coding, made)
+    return coded_matrix(matrix.buffer.name, weights_key(matrix), Tensor.dense(matrix.dtype, (n, k)), coding, made)
 
 
 def _with_kept_codes(node: ContractionNode) -> ContractionNode:

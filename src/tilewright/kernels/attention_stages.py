@@ -56,7 +56,7 @@ def _bounds(op: Attention, form: Form) -> tuple[list[TileProgram], dict[str, Ten
     mask = op.visibility.mask
     if mask is None or not mask.size or not _varies(mask, 3) or (form.is_packed and _varies(mask, 1)):
         return [], {}
-    distinct = mask.with_axes([(extent if stride else 1, stride) for extent, stride in mask.axes])
+    distinct = mask.unbroadcast
     bounds = Tensor.dense(DType.i64, [*distinct.shape[:2], ceil_div(distinct.shape[2], MASK_ROWS), 2])
     stretched = bounds.broadcast([*mask.shape[:2], ceil_div(mask.shape[2], MASK_ROWS), 2])
     assert stretched is not None

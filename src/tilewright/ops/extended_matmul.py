@@ -79,15 +79,9 @@ class ExtendedMatmul(Record, frozen=True, omit_defaults=True, tag_field="kind", 
     def with_mean_rows(self) -> "ExtendedMatmul":
         """With only as many rows as an expert has on average."""
         experts, m, _, _ = self.matmul.extents
-
-        def shortened(tensor: Tensor) -> Tensor:
-            return tensor.with_axes([*tensor.axes[:2], (ceil_div(m, experts), tensor.strides[2]), tensor.axes[3]])
-
-        a, _, *results = self.matmul.tensors
-        out, *sides = map(shortened, results)
-        epilogue = replace(self.matmul.epilogue, tensors=tuple(sides))
-        matmul = replace(self.matmul, a=shortened(a), out=out, epilogue=epilogue)
-        return replace(self, matmul=matmul, a_scale=self.a_scale and shortened(self.a_scale))
+        rows, scale = ceil_div(m, experts), self.a_scale
+        a_scale = scale and replace(scale, shape=(*scale.shape[:2], rows, scale.shape[3]))
+        return replace(self, matmul=self.matmul.with_rows(rows), a_scale=a_scale)
 
     def __str__(self) -> str:
         batch, m, n, k = self.matmul.extents

@@ -106,6 +106,11 @@ class Tensor(Record, frozen=True, omit_defaults=True):
     def with_axes(self, axes: Sequence[tuple[int, int]]) -> Tensor:
         return replace(self, shape=tuple(axis[0] for axis in axes), strides=tuple(axis[1] for axis in axes))
 
+    @property
+    def unbroadcast(self) -> Tensor:
+        """With one element along each axis that repeats."""
+        return self.with_axes([(extent if stride else 1, stride) for extent, stride in self.axes])
+
     def permuted(self, *order: int) -> Tensor:
         return self.with_axes([self.axes[axis] for axis in order])
 
