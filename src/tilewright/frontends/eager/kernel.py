@@ -5,7 +5,8 @@ import inspect as python
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -43,6 +44,8 @@ def _codes(code: CodeType) -> list[CodeType]:
 
 
 class KernelFunction:
+    by_key: ClassVar["WeakValueDictionary[str, KernelFunction]"] = WeakValueDictionary()
+
     def __init__(self, function: Callable[..., None]) -> None:
         if not python.isfunction(function):
             raise InputError(f"a kernel is a plain function, not {function!r}")
@@ -56,6 +59,8 @@ class KernelFunction:
         loads = (step for code in _codes(function.__code__) for step in dis.get_instructions(code))
         self._globals = list(dict.fromkeys(step.argval for step in loads if step.opname == "LOAD_GLOBAL"))
         self._roles: dict[tuple[type, ...], _Roles] = {}
+        self.key = f"{self.name} {id(self):x}"  # before PyTorch 2.13, Dynamo takes no object of ours as a constant
+        self.by_key[self.key] = self
 
     def _values(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         if not kwargs and len(args) == self.positional == len(self.names):

@@ -46,9 +46,9 @@ _kernel.register_fake(lambda *_: None)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _register(function: KernelFunction, names: tuple[str, ...], constants: Any, machine: Any, plan: str | None) -> str:
-    call = f"{function.name} {id(function):x} {names} {constants} {machine} {hash(plan):x}"
-    _calls[call] = function, names, dict(constants), machine, plan
+def _register(key: str, names: tuple[str, ...], constants: Any, machine: Any, plan: str | None) -> str:
+    call = f"{key} {names} {constants} {machine} {hash(plan):x}"
+    _calls[call] = KernelFunction.by_key[key], names, dict(constants), machine, plan
     return call
 
 
@@ -79,7 +79,8 @@ def _launch(call: str, *values: Any) -> None:
 
 def launch(function: KernelFunction, args: Sequence[Any], kwargs: Mapping[str, Any], machine: Any, plan: Any) -> None:
     """Dynamo traces this, and in PyTorch 2.8 cannot trace `isinstance(x, A | B)`."""
-    given, names, values, constants = {**dict(zip(function.names, args, strict=False)), **kwargs}, [], [], []
+    given = {**dict(zip(function.names[: len(args)], args, strict=True)), **kwargs}
+    names, values, constants = [], [], []
     for position, name in enumerate(function.names):
         if name in given:
             value = given[name]
@@ -89,4 +90,4 @@ def launch(function: KernelFunction, args: Sequence[Any], kwargs: Mapping[str, A
                 values.append(value)
             else:
                 constants.append((name, value))
-    _launch(_register(function, tuple(names), tuple(constants), machine, plan and plan.to_json()), *values)
+    _launch(_register(function.key, tuple(names), tuple(constants), machine, plan and plan.to_json()), *values)
