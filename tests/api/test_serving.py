@@ -87,7 +87,10 @@ def test_declared_ranges_leave_nothing_to_plan(encoder, device, plannings):
         agrees(model, encoder, *shape)
     assert not plannings
     agrees(model, encoder, 5, 40)
-    assert "attention 5 × 2 (2) heads, 40 × 40 × 8" in model.plan.explain()
+    attention = (
+        "attention 5 × 2 (2) heads, 40 × 40 × 8" if device == "cpu" else "rows of 40"
+    )  # fp32 stays three kernels
+    assert attention in model.plan.explain()
 
 
 def test_ranges_that_fit_only_in_pairs(tmp_path, plannings):
@@ -211,7 +214,9 @@ def test_the_habits_of_onnx_runtime(encoder):
 def test_a_profile_names_the_layers(encoder, device):
     profile = tw.compile(encoder, machine=device).profile(**tokens(2, 8))
     names = [layer.name for layer in profile.layers]
-    assert {"projected", "mixed"} <= set(names) and "mixed: attention" in str(profile)
+    assert {"projected", "mixed"} <= set(names) and f"mixed: {'attention' if device == 'cpu' else 'matmul'}" in str(
+        profile
+    )
     assert all(layer.measured_seconds > 0 and layer.predicted_seconds > 0 for layer in profile.layers)
     assert [event["name"] for event in json.loads(profile.to_json())["traceEvents"] if event["ph"] == "X"] == names * 2
 

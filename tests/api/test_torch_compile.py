@@ -257,11 +257,12 @@ def test_constant_masks_are_dropped_and_others_kept(device):
     def function(q, hidden):
         positions = torch.ones(6, device=q.device).cumsum(0)
         causal = positions[:, None] >= positions
-        masks = causal, (positions > 0)[:, None].expand(6, 6), causal.T, causal & hidden, causal.float()
+        masks = causal, (positions > 0)[:, None].expand(6, 6), causal.T, causal & hidden, causal.to(q.dtype)
         return [F.scaled_dot_product_attention(q, q * 2, q + 1, mask).transpose(1, 2).flatten(2) for mask in masks]
 
-    args = torch.randn(2, 3, 6, 8, device=device), torch.tensor([1, 1, 0, 1, 0, 1], device=device).bool()
-    check(function, *args, calls=3)
+    dtype, tolerance = (torch.float32, 2e-5) if device == "cpu" else (torch.float16, 5e-3)  # where attention is ours
+    args = torch.randn(2, 3, 6, 8, device=device, dtype=dtype), torch.tensor([1, 1, 0, 1, 0, 1], device=device).bool()
+    check(function, *args, calls=3, tolerance=tolerance)
     steps = tw.plan(function, args)._program.steps
     assert [len(step.node.reads) for step in steps if isinstance(step.node, AttentionNode)] == [3, 3, 4, 4, 4]
 

@@ -47,15 +47,17 @@ def test_nothing_stays_with_pytorch(name, device, monkeypatch):
 
 @pytest.mark.parametrize("dropout", [0, 0.5])
 def test_a_checkpoint_repeats_its_random_numbers(dropout, device):
-    def block(x):
-        return F.dropout(F.scaled_dot_product_attention(x, x.cos(), x.sin(), is_causal=True), dropout).square()
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x.cos(), x.sin(), is_causal=True)
 
-    def results(function):
-        torch.manual_seed(0)
-        y = function(x)
-        return y, torch.autograd.grad(y.sum(), x)
+    def block(x):
+        return F.dropout(attend(x), dropout).square()
 
     torch.compiler.reset()
+    torch.manual_seed(0)
     x = torch.randn(2, 2, 20, 16, device=device, requires_grad=True)
-    compiled = torch.compile(lambda x: checkpoint(block, x, use_reentrant=False), backend=backend)
-    torch.testing.assert_close(results(compiled), results(block), atol=1e-4, rtol=1e-4)
+    y = torch.compile(lambda x: checkpoint(block, x, use_reentrant=False), backend=backend)(x)
+    assert (y == 0).float().mean().item() == pytest.approx(dropout, abs=0.1)
+    expected = (attend(x) * (y != 0) / (1 - dropout)).square()
+    found, expected = ((each, torch.autograd.grad(each.sum(), x)) for each in (y, expected))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
