@@ -1,11 +1,13 @@
 """Sinks transposes into loads, folds constants, and makes products accumulate."""
 
+from functools import lru_cache
+
 from msgspec.structs import replace
 
 from tilewright.dtypes import FLOATS, DType
 from tilewright.tile.meaning import evaluate, held
 from tilewright.tile.passes.rewrite import Rewriter
-from tilewright.tile.program import NOWHERE, SCALAR, TileNode, TileProgram
+from tilewright.tile.program import NOWHERE, SCALAR, UNIT, TileNode, TileProgram
 
 
 def simplified(program: TileProgram) -> TileProgram:
@@ -19,6 +21,10 @@ def _is_free_to_transpose(new: Rewriter, position: int) -> bool:
     return (node.is_elementwise or node.op == "load") and all(_is_free_to_transpose(new, arg) for arg in node.args)
 
 
+def _turned(access: TileNode) -> tuple[int, ...]:
+    return tuple(axis if axis == NOWHERE else 1 - axis for axis in access.along)
+
+
 def _transposed(new: Rewriter, position: int) -> int:
     node = new[position]
     if node.axes == SCALAR:
@@ -28,8 +34,7 @@ def _transposed(new: Rewriter, position: int) -> int:
     if not _is_free_to_transpose(new, position):
         return new.add(TileNode("transpose", (position,), node.dtype, node.axes[::-1], line=node.line))
     args = tuple(_transposed(new, arg) for arg in node.args)
-    along = tuple(axis if axis == NOWHERE else 1 - axis for axis in node.along)
-    return new.add(replace(node, args=args, axes=node.axes[::-1], along=along))
+    return new.add(replace(node, args=args, axes=node.axes[::-1], along=_turned(node)))
 
 
 def _unrounded(new: Rewriter, position: int, dtype: DType) -> int:
@@ -59,6 +64,21 @@ def _folded(program: TileProgram) -> TileProgram:
             value = evaluate(node, values, (1, 1)).item()
             literal = {"op": "real", "text": repr(value)} if node.dtype in FLOATS else {"op": "int", "number": value}
             new.copy(position, args=(), **literal)
+        else:
+            new.copy(position)
+    return new.finish()
+
+
+@lru_cache(32)
+def with_column_stores(program: TileProgram) -> TileProgram:
+    """A column that is transposed only to be stored as a vector is stored as it is."""
+    new = Rewriter(program)
+    for position, node in enumerate(program.nodes):
+        is_vector = node.op == "store" and node.axes[0] == UNIT and program[node.args[-1]].op == "transpose"
+        if is_vector and all(program[index].axes == SCALAR for index in node.indices):
+            store = new.translated(position)
+            column = new[store.args[-1]].args[0]
+            new.copy(position, args=(*store.indices, column), axes=store.axes[::-1], along=_turned(store))
         else:
             new.copy(position)
     return new.finish()

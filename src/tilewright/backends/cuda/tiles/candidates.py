@@ -15,6 +15,7 @@ from tilewright.hardware.machine import Gpu
 from tilewright.ops.tensor import ceil_div, round_up
 from tilewright.planning.tile_programs import blocks_of, choices_with, combinations, launches
 from tilewright.tile.passes.rewrite import free_loops
+from tilewright.tile.passes.simplify import with_column_stores
 from tilewright.tile.passes.split import split_loop
 from tilewright.tile.passes.work import elements, grid, reach
 from tilewright.tile.program import UNIT, TileProgram
@@ -133,7 +134,7 @@ def _with_splits(program: TileProgram, machine: Gpu) -> Iterator[GpuTileChoices]
 
 
 def candidates(program: TileProgram, machine: Gpu) -> Iterator[GpuTileChoices]:
-    for choices in _with_splits(program, machine):
+    for choices in _with_splits(with_column_stores(program), machine):
         yield choices
         if repacked(program)[1]:
             yield replace(choices, repack=True)

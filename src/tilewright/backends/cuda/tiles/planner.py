@@ -21,6 +21,7 @@ from tilewright.planning import tile_programs
 from tilewright.planning.backend import Planner
 from tilewright.planning.schedule import Command, Price, require
 from tilewright.tile.parts import Group, Ring, Tile
+from tilewright.tile.passes.simplify import with_column_stores
 from tilewright.tile.program import TileProgram
 
 
@@ -41,7 +42,8 @@ class GpuTileSchedule(LaunchSchedule[TileProgram, GpuTileChoices]):
 
     @cached_property
     def pieces(self) -> tile_programs.Launches:
-        return tile_programs.launches(repacked(self.problem)[0] if self.copies else self.problem, self.choices)
+        program = repacked(self.problem)[0] if self.copies else self.problem
+        return tile_programs.launches(with_column_stores(program), self.choices)
 
     @property
     def copies(self) -> dict[int, Copy]:
