@@ -174,15 +174,11 @@ def host_time() -> None:
     }
     with tempfile.TemporaryDirectory() as cache:
         settings = {"TILEWRIGHT_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
-        processes = {}
         for name, setup in calls.items():
             script = f"import time, torch; from {name} import {name} as kernel; {setup}; arguments[0].sum().item(); "
             script += "start = time.perf_counter(); kernel(*arguments); print(time.perf_counter() - start)"
-            processes[name] = subprocess.Popen(
-                [sys.executable, "-c", script], env=os.environ | settings, cwd=EXAMPLES, stdout=subprocess.PIPE
-            )
-        for name, process in processes.items():
-            markdown.row(f"First call of `{name}`, with empty caches", f"{float(process.communicate()[0]):.2f} s")
+            seconds = subprocess.check_output([sys.executable, "-c", script], env=os.environ | settings, cwd=EXAMPLES)
+            markdown.row(f"First call of `{name}`, with empty caches", f"{float(seconds):.2f} s")
     small = {"causal_attention": _causal((1, 1, 1, 16, 16, 16)), "matmul_epilogue": _with_epilogue(16, 16, 16)}
     for name, arguments in small.items():
         kernel, times = example(name), []
