@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tilewright.graph.builder import FEW_CHANNELS
-from tilewright.graph.nodes import ContractionNode, Graph, relocated
+from tilewright.graph.nodes import AttentionNode, ContractionNode, Graph, Node, relocated
 from tilewright.graph.views import Buffer, View
 from tilewright.hardware.machine import Machine
 from tilewright.ops.tensor import ceil_div
@@ -50,18 +50,27 @@ def weight_paddings(graph: Graph, machine: Machine) -> list[Padding]:
     return list(paddings.values())
 
 
+def _wishes(node: Node, machine: Machine) -> Iterator[tuple[Buffer, int, Pitch]]:
+    """For each buffer that it reads in dense rows: their pitch now, and the one that it wants."""
+    if isinstance(node, ContractionNode):
+        _, m, n, _ = node.problem.extents
+        for operand, row in _rows(node):
+            buffer = operand.buffer
+            if is_open(row):
+                yield buffer, row, open_pitch(machine, buffer.dtype, row)
+            else:
+                yield buffer, row, preferred_pitch(machine, buffer.dtype, row, m, n, buffer.size // row)
+    elif isinstance(node, AttentionNode) and node.mask and node.mask.strides[3] == 1:
+        pitches = [stride for extent, stride in node.mask.axes[:3] if extent > 1 and stride]
+        if pitches and pitches[-1] == (row := node.mask.shape[3]):
+            yield node.mask.buffer, row, open_pitch(machine, node.mask.dtype, row)
+
+
 def pad_rows(graph: Graph, machine: Machine) -> tuple[Graph, list[Padding]]:
     users, fixed, nodes = graph.users(), graph.fixed, list(graph.nodes)
     paddings: dict[Buffer, Padding] = {}
     for consumer in graph.nodes:
-        if not isinstance(consumer, ContractionNode):
-            continue
-        for operand, row in _rows(consumer):
-            buffer, (_, m, n, _) = operand.buffer, consumer.problem.extents
-            if is_open(row):
-                pitch = open_pitch(machine, buffer.dtype, row)
-            else:
-                pitch = preferred_pitch(machine, buffer.dtype, row, m, n, buffer.size // row)
+        for buffer, row, pitch in _wishes(consumer, machine):
             if not (is_open(pitch.pad_bytes) or pitch.pad_bytes) or buffer.constant or buffer in paddings:
                 continue
             rows, obstacle = ceil_div(buffer.size, row), None
