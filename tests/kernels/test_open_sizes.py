@@ -6,6 +6,7 @@ from tilewright.dtypes import DType
 from tilewright.graph.resizing import Resizer
 from tilewright.ops.attention import Attention, Visibility
 from tilewright.ops.tensor import Tensor
+from tilewright.planning.backend import planner_of
 from tilewright.planning.buckets import bucket_schedule
 from tilewright.runtime.machines import backend_of, find_machine
 from tilewright.runtime.variants import Variant
@@ -22,7 +23,8 @@ def attention(batch, queries, keys, has_mask):
 
 @pytest.mark.parametrize("name", ["cpu", "h100"])
 @pytest.mark.parametrize(
-    ("first", "other", "has_mask"), [((3, 301, 301), (3, 317, 335), False), ((2, 1, 2101), (2, 1, 2907), True)]
+    ("first", "other", "has_mask"),
+    [((3, 301, 301), (3, 317, 335), False), ((2, 1, 2101), (2, 1, 2907), True), ((3, 601, 601), (3, 617, 635), True)],
 )
 def test_neighbouring_sizes_pass_the_guards(name, first, other, has_mask):
     machine, trace = find_machine(name), Trace(first, pricing=True)
@@ -30,7 +32,8 @@ def test_neighbouring_sizes_pass_the_guards(name, first, other, has_mask):
     variant = Variant.of(schedule := bucket_schedule(backend_of(machine), op, Resizer(example)(op), machine, {}))
     guards = trace.end()
     assert admission(guards)(other), [str(guard) for guard in guards if not admission([guard])(other)]
-    fixed = backend_of(machine).PLANNERS[Attention].schedule(attention(*other, has_mask), machine, schedule.choices)
+    op = attention(*other, has_mask)
+    fixed = planner_of(backend_of(machine), op, machine).schedule(op, machine, schedule.choices)
     for ours, theirs in zip(variant.commands, fixed.commands(), strict=True):
         found, expected = evaluator(ours.numbers)(other), theirs.numbers
         # How many tasks a thread claims at once is only a guess, which stays that of the example.

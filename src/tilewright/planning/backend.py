@@ -46,8 +46,8 @@ class Planner:
     typical: Callable[[Any, Any], Op] | None = None
     # Whether the best tile hangs on how a matmul's rows fill the last wave, so that its buckets must be narrow.
     has_waves: bool = False
-    # (op): another planner, whose choices have other keys, if this one does not run that op.
-    delegate: Callable[[Any], "Planner | None"] = lambda op: None
+    # (op, machine): another planner, whose choices have other keys, if this one does not run that op.
+    delegate: Callable[[Any, Any], "Planner | None"] = lambda op, machine: None
 
 
 class Backend(Protocol):
@@ -79,4 +79,4 @@ def planner_of(backend: Backend, op: Op, machine: Machine) -> Planner:
     if machine.kind not in ("cpu", "cuda") and any(t.coding or t.dtype is DType.e4m3 for t in op.tensors):
         raise PlanError(f"quantised weights and fp8 run on CPUs and NVIDIA GPUs, not on {machine.name}; pass floats")
     planner = backend.PLANNERS[type(op)]
-    return planner.delegate(op) or planner
+    return planner.delegate(op, machine) or planner

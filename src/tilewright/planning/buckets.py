@@ -14,7 +14,7 @@ from tilewright.ops.op import Op, outputs_of
 from tilewright.ops.tensor import Tensor
 from tilewright.planning.backend import Backend, Planner, planner_of
 from tilewright.planning.schedule import AnySchedule
-from tilewright.planning.search import search
+from tilewright.planning.search import decide
 from tilewright.sizes import is_open
 
 _FEW_ROWS, _TILE_ROWS = 4, 64
@@ -74,8 +74,8 @@ def _typical(planner: Planner, op: Op, given: Op) -> Op:
     return replace(given, a=sized(given.a, m, k), b=sized(given.b, n, k), out=out, epilogue=epilogue)
 
 
-def _search(backend: Backend, op: Op, machine: Machine, overrides: tuple[tuple[str, object], ...]) -> AnySchedule:
-    return search(backend, op, machine, dict(overrides)).schedule
+def _search(planner: Planner, op: Op, machine: Machine, overrides: tuple[tuple[str, object], ...]) -> AnySchedule:
+    return decide(planner, op, machine, dict(overrides)).schedule
 
 
 _searched: Callable[..., AnySchedule] = lru_cache(4096)(_search)  # layers repeat, within a model and between its sizes
@@ -87,27 +87,24 @@ def bucket_schedule(
     """`given` is `op` at the sizes of one call, or `op` itself if it has no open ones."""
     planner, pinned = planner_of(backend, op, machine), tuple(overrides.items())
     if given is op:
-        return _searched(backend, op, machine, pinned)
+        return _searched(planner, op, machine, pinned)
     try:
-        typical = _searched(backend, _typical(planner, op, given), machine, pinned)
+        typical = _searched(planner, _typical(planner, op, given), machine, pinned)
         return planner.schedule(op, machine, typical.choices if pinned else planner.stretched(typical, op))
     except PlanError:
-        return planner.schedule(op, machine, _searched(backend, given, machine, pinned).choices)
+        return planner.schedule(op, machine, _searched(planner, given, machine, pinned).choices)
 
 
 def fewer_rows(
     backend: Backend, op: Op, given: Op, machine: Machine, overrides: Mapping[str, object]
 ) -> list[AnySchedule]:
     """Of narrow buckets, the schedule of each up to the op's next power of two."""
-    if not (
-        isinstance(op, Matmul)
-        and isinstance(given, Matmul)
-        and _has_narrow_buckets(planner_of(backend, op, machine), op)
-    ):
+    planner = planner_of(backend, op, machine)
+    if not (isinstance(op, Matmul) and isinstance(given, Matmul) and _has_narrow_buckets(planner, op)):
         return []
     rows, schedules = 0, []
     while rows < 1 << (given.extents[1] - 1).bit_length():
         rows = _narrow_rows(rows + 1)
         with suppress(PlanError):
-            schedules.append(_searched(backend, given.with_rows(rows), machine, tuple(overrides.items())))
+            schedules.append(_searched(planner, given.with_rows(rows), machine, tuple(overrides.items())))
     return schedules

@@ -47,7 +47,10 @@ class Decision:
 
 
 def search(backend: Backend, op: Op, machine: Machine, overrides: Mapping[str, object] | None = None) -> Decision:
-    planner = planner_of(backend, op, machine)
+    return decide(planner_of(backend, op, machine), op, machine, overrides)
+
+
+def decide(planner: Planner, op: Op, machine: Machine, overrides: Mapping[str, object] | None) -> Decision:
     return _decide(planner, op, machine, overrides) if overrides else default(planner, op, machine)
 
 
