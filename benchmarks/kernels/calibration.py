@@ -29,7 +29,7 @@ from tilewright.backends.cuda.tiles.planner import PLANNER
 from tilewright.dtypes import DType
 from tilewright.frontends.eager.attention import GRADIENTS, lower
 from tilewright.hardware.calibration import TILES_FILE, TileCosts, tile_costs
-from tilewright.kernels.attention_stages import backward_stages, forward_stages
+from tilewright.kernels.attention_stages import Abilities, backward_stages, forward_stages
 from tilewright.ops.tensor import Tensor
 from tilewright.planning.search import default
 from tilewright.runtime.cuda.testbed import Testbed
@@ -58,9 +58,9 @@ def _attention(row, causal, is_backward=False):
         Tensor.dense(DType.bf16, (batch, *sizes, width), (0, 2, 1, 3)) for sizes in ((heads, queries), (shared, keys))
     )
     if not is_backward:
-        return forward_stages(lower(q, k, k, causal=causal).problem)
+        return forward_stages(lower(q, k, k, causal=causal).problem, Abilities())
     saved = q, k, k, q, Tensor.dense(DType.f32, q.shape[:3]), q
-    return backward_stages(GRADIENTS.lower(*saved, *[None] * 6, causal).problem)
+    return backward_stages(GRADIENTS.lower(*saved, *[None] * 6, causal).problem, Abilities())
 
 
 def _example(name, *arguments, module=""):

@@ -18,6 +18,7 @@ from tilewright.cli import app
 from tilewright.frontends.eager.attention import GRADIENTS, TRAINING
 from tilewright.frontends.eager.call import describe, inspect
 from tilewright.hardware.catalog import load_machine
+from tilewright.kernels import attention_stages
 
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 2e-5}
 
@@ -41,7 +42,7 @@ def reference(q, k, v, mask=None, causal=False, window=None, scale=None, softcap
     return torch.where(is_blind, 0, torch.where(is_blind, 0, scores.masked_fill(~seen, -inf)).softmax(-1)) @ v
 
 
-def drawn(seed, device, may_page=True, longest=300):
+def drawn(seed, device, may_page=True, longest=300, decodes=False):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     dtype = rng.choice([torch.bfloat16, torch.bfloat16, torch.float16, torch.float32])
     batch, shared, group = rng.randint(1, 3), rng.randint(1, 2), rng.choice([1, 1, 3, 4])
@@ -51,9 +52,15 @@ def drawn(seed, device, may_page=True, longest=300):
     )
     width = rng.choice([64, 64, 128, 128, 32, 72, 5, 256, 512])
     value_width, options = rng.choice([width, width, width, 48, 320]), {}
+    if decodes:
+        dtype, queries = (
+            rng.choice([torch.bfloat16, torch.float16]),
+            rng.choice([1, 1, 2, 16 // group] if group > 1 else [1]),
+        )
+        width, value_width = (own if own % 8 == 0 and own <= 256 else 96 for own in (width, value_width))
 
     def tensor(batch, heads, length, width):
-        style = rng.randrange(6)
+        style = rng.choice([0, 5]) if decodes else rng.randrange(6)
         if style < 3:
             return torch.randn(batch, length, heads, width, generator=generator).to(device, dtype).transpose(1, 2)
         if style == 3:
@@ -62,7 +69,7 @@ def drawn(seed, device, may_page=True, longest=300):
 
     q, cache = tensor(batch, shared * group, queries, width), (batch, shared, keys)
     if may_page and rng.random() < 0.25:
-        page = rng.choice([16, 16, 24, 64])
+        page = rng.choice([16, 16, 48 if decodes else 24, 64])
         count = -(-keys // page)
         keys, cache = count * page, (batch * count + 1, shared, page)
         options["pages"] = torch.randperm(cache[0], generator=generator)[1:].view(batch, count).int().to(device)
@@ -144,16 +151,19 @@ def test_gpu_gradients_under_a_mask_of_floats(machine, capability):
         assert_near(one, expected)
 
 
-def test_nan_in_a_query_shows_in_its_row_alone(device):
+@pytest.mark.parametrize("queries", [6, 70])
+def test_nan_in_a_query_shows_in_its_row_alone(device, queries):
     q, k, v = torch.randn(3, 1, 2, 70, 64, device=device).bfloat16()
-    q[0, 1, 9, 3] = nan
-    assert tw.attention(q, k, v, causal=True).isnan().any(-1).nonzero().tolist() == [[0, 1, 9]]
+    q[0, 1, 4, 3] = nan
+    found = tw.attention(q[:, :, :queries], k[:, :1], v[:, :1], causal=True)
+    assert found.isnan().any(-1).nonzero().tolist() == [[0, 1, 4]]
 
 
-def test_a_row_of_the_lowest_finite_float_gives_the_mean(device):
-    q, k, v = torch.randn(3, 1, 1, 70, 64, device=device)
-    mask = torch.full((70,), torch.finfo(torch.float32).min, device=device)
-    assert_near(tw.attention(q, k, v, mask=mask), v.double().mean(2, keepdim=True).expand(v.shape))
+@pytest.mark.parametrize(("queries", "dtype"), [(70, torch.float32), (1, torch.float16)])
+def test_a_row_of_the_lowest_finite_float_gives_the_mean(device, queries, dtype):
+    q, k, v = torch.randn(3, 1, 1, 70, 64, device=device, dtype=dtype)
+    q, mask = q[:, :, :queries], torch.full((70,), torch.finfo(torch.float32).min, device=device)
+    assert_near(tw.attention(q, k, v, mask=mask), v.double().mean(2, keepdim=True).expand(q.shape))
 
 
 @pytest.mark.parametrize("hidden", [-1e9, torch.finfo(torch.float32).min])
@@ -167,7 +177,8 @@ def test_a_row_whose_mask_swallows_its_scores_shares_its_gradient_among_the_valu
 @pytest.mark.parametrize("size", [30.0, 3e3, 3e4, 1e9])
 def test_huge_scores(device, size):
     q, k, v = torch.randn(3, 1, 2, 200, 64, device=device, generator=torch.Generator(device).manual_seed(0)).bfloat16()
-    assert_near(tw.attention(q * size, k * size, v), reference(q * size, k * size, v))
+    for queries in q, q[:, :, :1]:
+        assert_near(tw.attention(queries * size, k * size, v), reference(queries * size, k * size, v))
 
 
 def test_empty_lengths(device):
@@ -214,3 +225,50 @@ def test_a_workload_string_runs_beside_its_peer():
     with pytest.raises(tw.InputError, match="lacks k, d"):
         tw.plan("attention:b=1,h=4,q=20")
     assert all(tw.plan(text, machine="a100").source() for text in workloads_of("decode")[:1])
+
+
+def with_holes(seed, device, heads, queries, keys):
+    """Blocks of 128 that are hidden, or else seen here and there. Nothing sees the sixth block of keys."""
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    blocks = torch.rand(rng.choice([1, -(-queries // 128)]), -(-keys // 128), generator=generator) < 0.6
+    blocks[:, 5] = False
+    mask = blocks.repeat_interleave(128, 1)[:, :keys]
+    mask = mask.repeat_interleave(128, 0)[:queries] if len(mask) > 1 else mask
+    mask = mask & (torch.rand(mask.shape, generator=generator) < 0.8)
+    q, k, v = (torch.randn(1, *sizes, 64, generator=generator) for sizes in ((heads, queries), (1, keys), (1, keys)))
+    options = rng.choice([{}, {}, {"causal": True}, {"window": (300, 100)}])
+    options["mask"] = rng.choice([mask, torch.where(mask, 0.5, -inf)]).to(device)
+    return [each.to(device, torch.float32 if device == "cpu" else torch.bfloat16) for each in (q, k, v)], options
+
+
+def poisoned(q, k, v):
+    return q, *(each.index_fill(2, torch.arange(640, 768, device=q.device), nan) for each in (k, v))
+
+
+@pytest.fixture
+def runs_for_few_rows(monkeypatch):
+    monkeypatch.setattr(attention_stages, "_PLENTY_OF_ROWS", 0)
+
+
+@pytest.mark.parametrize(("where", "seed"), seeds(1, 8))
+def test_holes_in_a_mask_are_not_computed(where, seed, runs_for_few_rows):
+    operands, options = with_holes(seed, where, heads=2, queries=400, keys=1000)
+    ours, exact = ([each.to(own).requires_grad_() for each in operands] for own in (operands[0].dtype, torch.float64))
+    found, expected = tw.attention(*poisoned(*ours), **options), reference(*exact, **options)
+    assert_near(found.detach(), expected.detach())
+    gradient = torch.randn_like(found)
+    found, expected = (
+        torch.autograd.grad(found, ours, gradient),
+        torch.autograd.grad(expected, exact, gradient.double()),
+    )
+    for one, other in zip(found, expected, strict=True):
+        assert_near(one, other)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 1))))
+def test_holes_on_the_event_engine(seed, runs_for_few_rows):
+    operands, options = with_holes(seed, "cpu", heads=1, queries=300, keys=900)
+    q, k, v, out = (each.bfloat16() for each in (*operands, operands[0]))
+    plan = tw.plan(tw.attention, (q, k, v), {"out": out, **options}, machine="h100")
+    run_on_engine(plan, [*poisoned(q, k, v), out, options["mask"]])
+    assert_near(out, reference(q, k, v, **options))

@@ -4,20 +4,20 @@ Scores are in base 2. The backward pass finds them again from each row's log-sum
 and once for those of k and v, so that no two workers add to the same element.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil, e, inf, log2
 from typing import Any
 
 from tilewright.dtypes import DType
+from tilewright.kernels.masks import runs_seen, within_bounds
 from tilewright.tile.lang import functions as tl
 from tilewright.tile.lang.values import TensorRef, TileRange, TileValue
 
 LOG2_E = log2(e)
 LOWEST = -3.4028234663852886e38  # as a row's maximum before it has seen a key, it gives no NaN
 WIDEST = 256  # of one product's result
-MASK_ROWS = 64  # that share their bounds
 _ALIGNMENT = 16  # of a loop's start, so that TMA can fetch masks and vectors
 _PIECE = 64
 _HUGE = 2.0**28
@@ -75,6 +75,10 @@ class Scores:
         return tl.log(total) * LOG2_E if self.form.scales_late else tl.log(total)
 
 
+def _aligned(low: Any, high: Any, overruns: bool = False) -> tl.LoopRange:
+    return replace(tl.tiles(low // _ALIGNMENT * _ALIGNMENT, high), overruns=overruns)
+
+
 class Sequence:
     """One sequence of the batch: its count of keys, and which of them each query sees."""
 
@@ -85,26 +89,25 @@ class Sequence:
             self.length = tl.minimum(tl.maximum(given["lengths"][batch], 0), form.keys)
         self.diagonal = 0 if form.top_left else self.length - queries
         # Dense keys and values are zero past their end, so one mask does for the edge. A cache may hold anything there.
-        self.overruns = form.has_whole_tiles and "lengths" not in given and "pages" not in given
+        # A run of keys must not reach into the next.
+        self.overruns = form.has_whole_tiles and given.keys().isdisjoint(("lengths", "pages", "key_runs"))
 
-    def keys_seen(self, head: TileValue, first: Any, stop: Any) -> tl.LoopRange:
-        """By the queries from `first` to `stop`."""
+    def keys_seen(self, head: TileValue, first: Any, stop: Any) -> Iterable[tl.LoopRange]:
+        """Runs of them, by the queries from `first` to `stop`."""
         low: Any = 0
         form, high = self.form, self.length
         if form.left is not None:
             low = tl.maximum(first + (self.diagonal - form.left), 0)
         if form.right is not None:
             high = tl.minimum(stop + (self.diagonal + form.right), high)
+        rows = (first, stop) if form.mask_has_rows else None
+        if (runs := self.given.get("key_runs")) is not None:
+            return (_aligned(*run) for run in runs_seen(runs, (self.batch, head), rows, low, high, form.keys))
         if (bounds := self.given.get("bounds")) is not None:
-            lowest, highest = (bounds[self.batch, head, first // MASK_ROWS, end] for end in (0, 1))
-            for rows in tl.range(first // MASK_ROWS + 1, (stop - 1) // MASK_ROWS + 1) if form.mask_has_rows else ():
-                lowest = tl.minimum(lowest, bounds[self.batch, head, rows, 0])
-                highest = tl.maximum(highest, bounds[self.batch, head, rows, 1])
-            low = tl.maximum(tl.minimum(tl.maximum(lowest, 0), form.keys), low)
-            high = tl.minimum(tl.maximum(highest, 0), high)
-        return replace(tl.tiles(low // _ALIGNMENT * _ALIGNMENT, high), overruns=self.overruns)
+            low, high = within_bounds(bounds, (self.batch, head), rows, low, high, form.keys)
+        return [_aligned(low, high, self.overruns)]
 
-    def queries_seeing(self, keys: TileRange) -> tl.LoopRange:
+    def queries_seeing(self, head: TileValue, keys: TileRange) -> Iterable[tl.LoopRange]:
         low: Any = 0
         high: Any = self.queries
         form = self.form
@@ -112,8 +115,10 @@ class Sequence:
             low = tl.maximum(keys.start - (self.diagonal + form.right), 0)
         if form.left is not None:
             high = tl.minimum(keys.stop - (self.diagonal - form.left), high)
-        # Past the last query, the output's gradient is zero.
-        return replace(tl.tiles(low // _ALIGNMENT * _ALIGNMENT, high), overruns=True)
+        if (runs := self.given.get("query_runs")) is not None:
+            found = runs_seen(runs, (self.batch, head), (keys.start, keys.stop), low, high, self.queries)
+            return (_aligned(*run) for run in found)
+        return [_aligned(low, high, overruns=True)]  # past the last query, the output's gradient is zero
 
     def cached(self, tensor: TensorRef, head: TileValue, keys: TileRange, columns: Any = slice(None)) -> TileValue:
         """Keys or values."""
@@ -144,20 +149,6 @@ class Sequence:
         """With −∞ for the keys past the end, if nothing else hides them."""
         is_exposed = self.overruns and (self.form.right != 0 or self.form.top_left)
         return tl.where(keys.index < self.length, scores, -inf) if is_exposed else scores
-
-
-def mask_bounds(mask: TensorRef, bounds: TensorRef) -> None:
-    """For each few rows, the first key that any of them sees, and the one after the last."""
-    batches, heads, queries, length = mask.shape
-    for batch, head, rows in tl.parallel(batches, heads, tl.tiles(queries, size=MASK_ROWS if queries > 1 else 1)):
-        first, stop = tl.full((rows, 1), length, "i64"), tl.zeros((rows, 1), "i64")
-        for keys in tl.tiles(length):
-            entries = mask[batch, head, rows, keys]
-            is_seen = entries if mask.dtype is DType.bool else entries != -inf
-            first = tl.minimum(first, tl.where(is_seen, keys.index, length).min(1, keepdims=True))
-            stop = tl.maximum(stop, tl.where(is_seen, keys.index + 1, 0).max(1, keepdims=True))
-        bounds[batch, head, rows.start // MASK_ROWS, 0] = first.min()
-        bounds[batch, head, rows.start // MASK_ROWS, 1] = stop.max()
 
 
 def _parts(width: int, widest: int = WIDEST) -> list[Any]:
@@ -209,15 +200,16 @@ def attention(q: TensorRef, k: TensorRef, v: TensorRef, out: TensorRef, form: Fo
             Rows(q, (batch, head, queries), 1024),
         )
         top, total, acc = tl.full((rows, 1), LOWEST), tl.zeros((rows, 1)), tl.zeros((rows, part))
-        for keys in sequence.keys_seen(first_head, first, stop):
-            mask = sequence.mask(head if form.mask_has_rows else first_head, queries, keys)
-            scores = rule.of(query.times(partial(sequence.cached, k, shared, keys), (rows, keys)))
-            scores = sequence.ended(sequence.hidden(scores, position, keys.index, mask), keys)
-            new_top = tl.maximum(top, rule.top(scores))
-            weights, shrink = rule.weights(scores, new_top), rule.exp(top - new_top)
-            total = total * shrink + weights.sum(1, keepdims=True)
-            acc = acc * shrink + weights.astype(v.dtype) @ sequence.cached(v, shared, keys, part)
-            top = new_top
+        for run in sequence.keys_seen(first_head, first, stop):
+            for keys in run:
+                mask = sequence.mask(head if form.mask_has_rows else first_head, queries, keys)
+                scores = rule.of(query.times(partial(sequence.cached, k, shared, keys), (rows, keys)))
+                scores = sequence.ended(sequence.hidden(scores, position, keys.index, mask), keys)
+                new_top = tl.maximum(top, rule.top(scores))
+                weights, shrink = rule.weights(scores, new_top), rule.exp(top - new_top)
+                total = total * shrink + weights.sum(1, keepdims=True)
+                acc = acc * shrink + weights.astype(v.dtype) @ sequence.cached(v, shared, keys, part)
+                top = new_top
 
         def combine(earlier: Any, later: Any) -> tuple[TileValue, ...]:
             highest = tl.maximum(earlier[0], later[0])
@@ -257,12 +249,15 @@ def attention_dq(
         top, mean = (given[name][batch, head, rows][:, None] for name in ("tops", "means"))
         share = given["tops"][batch, head + heads, rows][:, None] if form.is_additive else None
         acc = tl.zeros((rows, part := _part(parts, width)))
-        for keys in sequence.keys_seen(head, rows.start, rows.stop):
-            products = query.times(_loader(k, batch, shared, keys), (rows, keys))
-            d_weights, scores = gradient.times(_loader(v, batch, shared, keys), (rows, keys)), rule.of(products)
-            seen = sequence.hidden(scores, rows.index[:, None], keys.index, sequence.mask(head, rows, keys))
-            d_scores = _score_gradients(rule, scores, rule.weights(sequence.ended(seen, keys), top), d_weights - mean)
-            acc += d_scores.astype(k.dtype) @ k[batch, shared, keys, part]
+        for run in sequence.keys_seen(head, rows.start, rows.stop):
+            for keys in run:
+                products = query.times(_loader(k, batch, shared, keys), (rows, keys))
+                d_weights, scores = gradient.times(_loader(v, batch, shared, keys), (rows, keys)), rule.of(products)
+                seen = sequence.hidden(scores, rows.index[:, None], keys.index, sequence.mask(head, rows, keys))
+                d_scores = _score_gradients(
+                    rule, scores, rule.weights(sequence.ended(seen, keys), top), d_weights - mean
+                )
+                acc += d_scores.astype(k.dtype) @ k[batch, shared, keys, part]
         d_q[batch, head, rows, part] = (acc if share is None else acc * share) * tl.parameter(form.scale)
 
 
@@ -285,18 +280,19 @@ def attention_dkv(
         key_part, value_part = _part(parts, k.shape[3]), _part(parts, v.shape[3])
         key_acc, value_acc = tl.zeros((keys, key_part)), tl.zeros((keys, value_part))
         for head in tl.range(shared * group, (shared + 1) * group):
-            for rows in sequence.queries_seeing(keys):
-                top, mean = (given[name][batch, head, rows] for name in ("tops", "means"))
-                products = key.times(_loader(q, batch, head, rows), (keys, rows))
-                d_weights, scores = value.times(_loader(d_out, batch, head, rows), (keys, rows)), rule.of(products)
-                mask = sequence.mask(head, rows, keys)
-                seen = sequence.hidden(scores, rows.index, keys.index[:, None], None if mask is None else mask.T)
-                weights = rule.weights(seen, top)
-                if form.is_additive:
-                    weights *= given["tops"][batch, head + q.shape[1], rows]
-                d_scores = _score_gradients(rule, scores, weights, d_weights - mean)
-                value_acc += weights.astype(v.dtype) @ d_out[batch, head, rows, value_part]
-                key_acc += d_scores.astype(q.dtype) @ q[batch, head, rows, key_part]
+            for run in sequence.queries_seeing(head, keys):
+                for rows in run:
+                    top, mean = (given[name][batch, head, rows] for name in ("tops", "means"))
+                    products = key.times(_loader(q, batch, head, rows), (keys, rows))
+                    d_weights, scores = value.times(_loader(d_out, batch, head, rows), (keys, rows)), rule.of(products)
+                    mask = sequence.mask(head, rows, keys)
+                    seen = sequence.hidden(scores, rows.index, keys.index[:, None], None if mask is None else mask.T)
+                    weights = rule.weights(seen, top)
+                    if form.is_additive:
+                        weights *= given["tops"][batch, head + q.shape[1], rows]
+                    d_scores = _score_gradients(rule, scores, weights, d_weights - mean)
+                    value_acc += weights.astype(v.dtype) @ d_out[batch, head, rows, value_part]
+                    key_acc += d_scores.astype(q.dtype) @ q[batch, head, rows, key_part]
         if "lengths" in given:  # whatever lies past a length may be NaN
             is_live = keys.index[:, None] < sequence.length
             key_acc, value_acc = tl.where(is_live, key_acc, 0), tl.where(is_live, value_acc, 0)

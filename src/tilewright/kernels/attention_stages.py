@@ -1,13 +1,16 @@
 """Which tile programs run an attention, and in what form."""
 
 import dataclasses
+from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from tilewright.dtypes import DType
 from tilewright.kernels import attention as programs
-from tilewright.kernels.attention import MASK_ROWS, Form
+from tilewright.kernels import masks
+from tilewright.kernels.attention import Form
 from tilewright.kernels.stages import Link, stage, staged_planner
 from tilewright.ops.attention import Attention, AttentionGradients
 from tilewright.ops.op import Op
@@ -18,8 +21,36 @@ from tilewright.sizes import is_open
 from tilewright.tile.program import TileProgram
 
 _MOST_PACKED_QUERIES = 32  # with more, one head fills half a tile by itself
-_TYPICAL_BATCH, _TYPICAL_QUERIES, _TYPICAL_KEYS = 2, 384, 1024
 _LATE_SCALES = 2.0**-20, 2.0**20
+_SHORT_MASK = 512  # keys, up to which another launch costs more than the holes that it finds
+_PLENTY_OF_ROWS = 8192  # with fewer, splitting the keys gains more, and that takes a single run of them
+
+
+class Abilities(NamedTuple):
+    """A machine's."""
+
+    has_whole_tiles: bool = True  # it computes past a tile's edge, and has to mask that
+    has_fma: bool = True
+    skips_holes: bool = False
+
+
+class _Buckets(NamedTuple):
+    """Where those of open sizes end."""
+
+    batches: Sequence[int]
+    queries: Sequence[int]
+    keys: Sequence[int]
+
+
+_FEW_BUCKETS = _Buckets((3, 16), (64, 128, 512, 2048), (64, 128, 512, 2048, 8192))
+_ONE_BUCKET = _Buckets([2], [384], [1024])  # where a tile costs only as much as it is filled
+
+
+class _Survey(NamedTuple):
+    """The stages that find what a mask hides, and their result as the others see it."""
+
+    stages: list[TileProgram]
+    tensors: dict[str, Tensor]
 
 
 def _varies(mask: Tensor, axis: int) -> bool:
@@ -31,7 +62,7 @@ def _packs(op: Attention) -> bool:
     return queries <= _MOST_PACKED_QUERIES and (heads > op.k.shape[1] or queries == 1)
 
 
-def _form(op: Attention, may_pack: bool, has_whole_tiles: bool, has_fma: bool) -> Form:
+def _form(op: Attention, may_pack: bool, machine: Abilities) -> Form:
     seen, queries, mask = op.visibility, op.q.shape[2], op.visibility.mask
     is_packed = may_pack and _packs(op)
     is_moderate = _LATE_SCALES[0] < op.scale < _LATE_SCALES[1]
@@ -41,48 +72,73 @@ def _form(op: Attention, may_pack: bool, has_whole_tiles: bool, has_fma: bool) -
         right=None if sees_to_the_end else seen.right,
         top_left=seen.top_left,
         keys=op.keys,
-        has_whole_tiles=has_whole_tiles,
+        has_whole_tiles=machine.has_whole_tiles,
         is_packed=is_packed,
         scale=op.scale,
         softcap=op.softcap,
-        scales_late=has_fma and is_moderate and op.softcap is None and not seen.is_additive,
+        scales_late=machine.has_fma and is_moderate and op.softcap is None and not seen.is_additive,
         mask_has_rows=mask is not None and (_varies(mask, 2) or (is_packed and _varies(mask, 1))),
         is_additive=seen.is_additive,
     )
 
 
-def _bounds(op: Attention, form: Form) -> tuple[list[TileProgram], dict[str, Tensor]]:
-    """The stage that finds which keys a mask hides altogether, and its result as the others see it."""
-    mask = op.visibility.mask
-    if mask is None or not mask.size or not _varies(mask, 3) or (form.is_packed and _varies(mask, 1)):
-        return [], {}
-    distinct = mask.unbroadcast
-    bounds = Tensor.dense(DType.i64, [*distinct.shape[:2], ceil_div(distinct.shape[2], MASK_ROWS), 2])
-    stretched = bounds.broadcast([*mask.shape[:2], ceil_div(mask.shape[2], MASK_ROWS), 2])
+def _stretched(tensor: Tensor, *extents: int) -> Tensor:
+    stretched = tensor.broadcast([*extents, *tensor.shape[len(extents) :]])
     assert stretched is not None
-    return [stage(programs.mask_bounds, {"mask": distinct, "bounds": bounds})], {"bounds": stretched}
+    return stretched
 
 
-def forward_stages(op: Attention, has_whole_tiles: bool = True, has_fma: bool = True) -> list[TileProgram]:
-    form = _form(op, may_pack=True, has_whole_tiles=has_whole_tiles, has_fma=has_fma)
-    before, bounds = _bounds(op, form)
-    return [*before, stage(programs.attention, op.named | bounds, form=form)]
+def _bounds(mask: Tensor) -> _Survey:
+    *matrices, rows, _ = mask.unbroadcast.shape
+    bounds = Tensor.dense(DType.i64, [*matrices, ceil_div(rows, masks.BOUNDED_ROWS), 2])
+    finding = stage(masks.mask_bounds, {"mask": mask.unbroadcast, "bounds": bounds})
+    return _Survey([finding], {"bounds": _stretched(bounds, *mask.shape[:2])})
 
 
-def backward_stages(op: AttentionGradients, has_whole_tiles: bool = True, has_fma: bool = True) -> list[TileProgram]:
-    forward, form = op.forward, _form(op.forward, may_pack=False, has_whole_tiles=has_whole_tiles, has_fma=has_fma)
-    before, bounds = _bounds(forward, form)
+def _runs(mask: Tensor, is_backward: bool) -> _Survey:
+    *matrices, rows, keys = mask.unbroadcast.shape
+    blocks = Tensor.dense(DType.i32, [*matrices, ceil_div(rows, masks.BLOCK), ceil_div(keys, masks.BLOCK)])
+    survey = _Survey([stage(masks.mask_blocks, {"mask": mask.unbroadcast, "blocks": blocks})], {})
+    views = {"key_runs": blocks}
+    if is_backward:
+        views["query_runs"] = _stretched(blocks, *matrices, ceil_div(mask.shape[2], masks.BLOCK)).permuted(0, 1, 3, 2)
+    for name, view in views.items():
+        runs = Tensor.dense(DType.i32, [*view.shape[:3], view.shape[3] + 1, 3])
+        survey.stages.append(stage(masks.mask_runs, {"blocks": view, name: runs}))
+        survey.tensors[name] = _stretched(runs, *mask.shape[:2])
+    return survey
+
+
+def _survey(op: Attention, form: Form, machine: Abilities, is_backward: bool = False) -> _Survey:
+    mask, (batch, heads, queries, _) = op.visibility.mask, op.q.shape
+    if mask is None or not mask.size or not _varies(mask, 3) or (form.is_packed and _varies(mask, 1)):
+        return _Survey([], {})
+    is_long = machine.skips_holes and not form.is_packed and op.keys > _SHORT_MASK
+    if is_long and (is_backward or batch * heads * queries >= _PLENTY_OF_ROWS):
+        return _runs(mask, is_backward)
+    return _bounds(mask)
+
+
+def forward_stages(op: Attention, machine: Abilities) -> list[TileProgram]:
+    form = _form(op, may_pack=True, machine=machine)
+    survey = _survey(op, form, machine)
+    return [*survey.stages, stage(programs.attention, op.named | survey.tensors, form=form)]
+
+
+def backward_stages(op: AttentionGradients, machine: Abilities) -> list[TileProgram]:
+    forward, form = op.forward, _form(op.forward, may_pack=False, machine=machine)
+    survey = _survey(forward, form, machine, is_backward=True)
     shapes = {"tops": op.named["logsumexp"].shape, "means": forward.q.shape[:3]}
     statistics = {name: Tensor.dense(DType.f32, shape, pitch_multiple=4) for name, shape in shapes.items()}
 
     def named(*names: str) -> dict[str, Tensor]:
         return {name: op.named[name] for name in names} | statistics
 
-    common = named("q", "k", "v", "d_out") | forward.visibility.tensors
+    common = named("q", "k", "v", "d_out") | forward.visibility.tensors | survey.tensors
     return [
-        *before,
+        *survey.stages,
         stage(programs.row_statistics, named("out", "logsumexp", "d_out")),
-        stage(programs.attention_dq, common | named("d_q") | bounds, form=form),
+        stage(programs.attention_dq, common | named("d_q"), form=form),
         stage(programs.attention_dkv, common | named("d_k", "d_v"), form=form),
     ]
 
@@ -98,32 +154,31 @@ def _representative(op: Attention) -> Attention:
     return replace(op, q=_blurred(op.q), k=_blurred(op.k), v=_blurred(op.v), out=_blurred(op.out))
 
 
-def _at_typical_lengths(op: Attention, given: Attention) -> Attention:
-    """Where a tile costs only as much as it is filled, one kernel serves all lengths about as well as any."""
-    batch, _, queries, _ = op.q.shape
-    batch = _TYPICAL_BATCH if is_open(batch) else batch
-    if is_open(queries):
-        queries = _MOST_PACKED_QUERIES if _packs(op) else _TYPICAL_QUERIES
-    keys = _TYPICAL_KEYS if is_open(op.keys) else op.keys
-
+def _resized(op: Attention, batch: int, queries: int, keys: int) -> Attention:
     def sized(tensor: Tensor, *lengths: int) -> Tensor:
         return _blurred(replace(tensor, shape=(batch, tensor.shape[1], *lengths, *tensor.shape[2 + len(lengths) :])))
 
-    mask, logsumexp = given.visibility.mask, given.logsumexp
-    q, out, k, v = sized(given.q, queries), sized(given.out, queries), sized(given.k, keys), sized(given.v, keys)
-    seen = replace(given.visibility, mask=mask and sized(mask, queries, keys))
-    return replace(given, q=q, k=k, v=v, out=out, visibility=seen, logsumexp=logsumexp and sized(logsumexp, queries))
+    mask, logsumexp = op.visibility.mask, op.logsumexp
+    q, out, k, v = sized(op.q, queries), sized(op.out, queries), sized(op.k, keys), sized(op.v, keys)
+    seen = replace(op.visibility, mask=mask and sized(mask, queries, keys))
+    return replace(op, q=q, k=k, v=v, out=out, visibility=seen, logsumexp=logsumexp and sized(logsumexp, queries))
 
 
-def planners(
-    tiles: Planner, link: Link | None = None, has_whole_tiles: bool = True, has_fma: bool = True
-) -> dict[type[Op], Planner]:
+def _bucket(extent: int, ends: Sequence[int]) -> int:
+    """The first of the `ends` that an open extent does not pass, or the last."""
+    return next((end for end in ends[:-1] if extent <= end), ends[-1]) if is_open(extent) else extent
+
+
+def _typical(buckets: _Buckets, op: Attention, given: Attention) -> Attention:
+    batch, _, queries, _ = op.q.shape
+    queries = _bucket(queries, [_MOST_PACKED_QUERIES] if _packs(op) else buckets.queries)
+    return _resized(given, _bucket(batch, buckets.batches), queries, _bucket(op.keys, buckets.keys))
+
+
+def planners(tiles: Planner, abilities: Abilities, link: Link | None = None) -> dict[type[Op], Planner]:
     """For a machine whose planner of tile programs is `tiles`."""
-    forward, backward = (
-        partial(each, has_whole_tiles=has_whole_tiles, has_fma=has_fma) for each in (forward_stages, backward_stages)
-    )
-    attention = staged_planner(tiles, link, forward, _representative)
-    return {
-        Attention: attention if has_whole_tiles else dataclasses.replace(attention, typical=_at_typical_lengths),
-        AttentionGradients: staged_planner(tiles, link, backward, lambda op: op),
-    }
+    attention = staged_planner(tiles, link, partial(forward_stages, machine=abilities), _representative)
+    buckets = _FEW_BUCKETS if abilities.has_whole_tiles else _ONE_BUCKET
+    attention = dataclasses.replace(attention, typical=partial(_typical, buckets))
+    gradients = staged_planner(tiles, link, partial(backward_stages, machine=abilities), lambda op: op)
+    return {Attention: attention, AttentionGradients: gradients}

@@ -62,6 +62,7 @@ class TileNode(Record, frozen=True, omit_defaults=True):
     along: tuple[int, ...] = ()
     line: int = 0
     overruns: bool = False  # of a loop whose body itself hides all that lies past its stop
+    usually_once: bool = False  # of a loop whose stop is loaded, for prices
 
     @property
     def is_elementwise(self) -> bool:

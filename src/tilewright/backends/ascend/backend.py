@@ -53,5 +53,5 @@ def candidates(problem: Contraction, machine: Ascend) -> Iterator[AscendChoices]
 
 PLANNERS: dict[type[Op], Planner] = dict.fromkeys((Matmul, Conv), Planner(candidates, AscendSchedule))
 PLANNERS[TileProgram] = tile_planner.PLANNER
-PLANNERS |= attention_stages.planners(tile_planner.PLANNER, has_fma=False)
+PLANNERS |= attention_stages.planners(tile_planner.PLANNER, attention_stages.Abilities(has_fma=False))
 prepack = plain_copy

@@ -28,7 +28,8 @@ PLANNERS: dict[type[Op], Planner] = {
     Sweep: sweep.PLANNER,
     TileProgram: tile_programs.PLANNER,
 }
-PLANNERS |= attention_stages.planners(tile_programs.PLANNER, link, has_whole_tiles=False)
+_ABILITIES = attention_stages.Abilities(has_whole_tiles=False, skips_holes=True)
+PLANNERS |= attention_stages.planners(tile_programs.PLANNER, _ABILITIES, link)
 CHOICES = contractions.CpuSettings
 
 

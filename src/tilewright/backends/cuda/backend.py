@@ -23,13 +23,13 @@ from tilewright.tile.program import TileProgram
 
 _PRODUCTS = product_stages.planner(tile_programs.PLANNER, link)
 PLANNERS: dict[type[Op], Planner] = {
-    Matmul: replace(contractions.PLANNER, delegate=lambda op: _PRODUCTS if op.is_quantized else None),
+    Matmul: replace(contractions.PLANNER, delegate=lambda op, _: _PRODUCTS if op.is_quantized else None),
     ExtendedMatmul: _PRODUCTS,
     Conv: contractions.PLANNER,
     Sweep: sweep.PLANNER,
     TileProgram: tile_programs.PLANNER,
 }
-PLANNERS |= attention_stages.planners(tile_programs.PLANNER, link)
+PLANNERS |= attention_stages.planners(tile_programs.PLANNER, attention_stages.Abilities(skips_holes=True), link)
 CHOICES = contractions.GpuSettings
 
 

@@ -106,6 +106,6 @@ PLANNERS: dict[type[Op], Planner] = {
     Matmul: Planner(candidates, schedule),
     TileProgram: tile_planner.PLANNER,
     Conv: tile_planner.PLANNER,
-    **attention_stages.planners(tile_planner.PLANNER),
+    **attention_stages.planners(tile_planner.PLANNER, attention_stages.Abilities()),
 }
 prepack = plain_copy

@@ -36,11 +36,14 @@ class LoopRange:
     stop: Operand
     size: int | None
     is_tiled: bool
-    overruns: bool = False  # only the built-in programs promise this
+    overruns: bool = False  # only the built-in programs promise these
+    usually_once: bool = False
 
     def node(self, op: str) -> TileNode:
         bounds = (scalar_integer(bound, "a loop's bound").position for bound in (self.start, self.stop))
-        return TileNode(op, tuple(bounds), number=self.size or 0, overruns=self.overruns)
+        return TileNode(
+            op, tuple(bounds), number=self.size or 0, overruns=self.overruns, usually_once=self.usually_once
+        )
 
     def variable(self, position: int) -> TileRange | TileValue:
         start = TileValue(position, DType.i64, SCALAR, 0)

@@ -40,6 +40,8 @@ def _largest(program: TileProgram) -> int:
 def reach(program: TileProgram, loop: int) -> int:
     """The extent that a loop is likely to cover: a known bound, or else that of the tensors along it."""
     start, stop = (program[arg] for arg in program[loop].args)
+    if program[loop].usually_once:
+        return 1
     if stop.op in ("int", "size"):
         return max(example(stop.number - (start.number if start.op in ("int", "size") else 0)), 0)
     extents = [
