@@ -188,6 +188,8 @@ class _Worker(OrderedActor):
                 yield from self.await_signal(block.turns[number], done + 1)
             case "give":
                 self.signal(block.turns[(number + 1) % self.plan.consumers])
+            case "anchor":
+                pass
             case _:
                 getattr(self, kind)(target)
         self.counts[action] += 1

@@ -9,6 +9,7 @@
 | hold | dot | Readies its accumulator, and any operand that comes from registers |
 | issue | dot | Starts it. It goes on reading its operands, and has no result, until it is drained |
 | drain | count | Waits until at most so many issued dots are unfinished |
+| anchor | | Keeps a compiler from moving later arithmetic ahead of the drain before it |
 | scrub | dot | Zeroes what lies past the edge of its operands in rings, and has the consumers meet if it did |
 | stage | node | Writes its operands, or its partial results, to shared memory |
 | sync | | All the consumers meet |

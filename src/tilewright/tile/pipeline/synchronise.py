@@ -161,7 +161,10 @@ class _Synchroniser:
         return last in self.accumulators and has_own_rings and not is_shared
 
     def _rotated(self, loop: int, scalars: Actions, statements: Sequence[int]) -> PipelinedLoop:
-        """The closing product is issued behind the next iteration's opening one, and runs during its arithmetic."""
+        """The closing product is issued behind the next iteration's opening one, and runs during its arithmetic.
+
+        Without turns it is drained at the first reduction. Its next operand is then packed between the exponentials.
+        """
         *others, closing = statements
         opening = next(each for each in others if self.program[each].op == "dot")
         self.is_rotated, has_turns = True, self.workers.turns and self.workers.consumers > 1
@@ -173,6 +176,9 @@ class _Synchroniser:
             for statement in others:
                 if statement != opening or is_first:
                     consumer.statement(statement)
+                    if not has_turns and self.program[statement].op == "reduce" and consumer.in_flight:
+                        consumer.drain(len(consumer.in_flight))
+                        consumer.actions.append(Action("anchor"))
                     continue
                 consumer.evaluate(opening)
                 consumer.receive(opening)

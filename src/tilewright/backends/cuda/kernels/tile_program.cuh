@@ -88,6 +88,11 @@ template <class T, int N, class From> DEVICE Vector<T, N> narrowed(const From* v
   return vector;
 }
 
+// ptxas moves arithmetic across anything but a branch. This one is never taken.
+DEVICE void end_basic_block(int not_negative) {
+  while (not_negative < 0) asm volatile("nanosleep.u32 1;");
+}
+
 DEVICE void consumers_meet() { asm volatile("bar.sync 1, %0;" : : "n"(CONSUMER_THREADS) : "memory"); }
 DEVICE void take_turn(int consumer) { asm volatile("bar.sync %0, 256;" : : "r"(8 + consumer) : "memory"); }
 DEVICE void give_turn(int consumer) {

@@ -96,6 +96,8 @@ class _Printer:
                 self.out(f"ring{target}.release();")
             case "stage":
                 self.exchanges.stage(target)
+            case "anchor":
+                self.out("end_basic_block(p.tiles);")
             case "sync":
                 self.out("consumers_meet();")
             case "take" | "give":
