@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 import tilewright as tw
 from tilewright.api.planning import plan_lowered
+from tilewright.backends.cuda import flash_decode
 from tilewright.backends.cuda.nvrtc import compile_cubin
 from tilewright.bench.tables import workloads_of
 from tilewright.cli import app
@@ -107,8 +108,31 @@ def test_random_shapes_and_options(where, seed):
     assert_near(tw.attention(*operands, **options), reference(*operands, **options))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(100))
+def test_flash_decode(seed):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    operands, options = drawn(1000 + seed, "cuda", longest=3000, decodes=True)
+    rng = random.Random(seed)
+    overrides = {"warps": rng.choice([1, 3, 4]), "stages": rng.randint(1, 3), "splits": rng.choice([1, 2, 5, 8])}
+    plan = tw.plan(tw.attention, operands, options, overrides=overrides if seed % 2 else None)
+    assert "flash_decode" in plan.explain()
+    found, again = (tw.attention(*operands, **options, plan=plan) for _ in range(2))
+    assert torch.equal(found, again)
+    assert_near(found, reference(*operands, **options))
+
+
+@pytest.mark.parametrize("seed", [0, 7])
+def test_flash_decode_compiles(seed):
+    operands, options = drawn(1000 + seed, "cpu", decodes=True)
+    (launch,) = tw.plan(tw.attention, operands, options, machine="h100")._schedule.launches()
+    assert launch.entry == "flash_decode" and compile_cubin(launch.source, 90)[0]
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 10))))
-def test_gpu_plans_on_the_event_engine(seed):
+def test_gpu_plans_on_the_event_engine(seed, monkeypatch):
+    monkeypatch.setattr(flash_decode, "_MOST_ROWS", 0)  # the engine runs only tile programs
     operands, options = drawn(100 + seed, "cpu", longest=200)
     out = torch.full((*operands[0].shape[:3], operands[2].shape[3]), nan, dtype=operands[0].dtype)
     plan = tw.plan(tw.attention, operands, {"out": out, **options}, machine="a100" if seed % 5 == 4 else "h100")

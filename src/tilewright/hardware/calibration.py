@@ -174,6 +174,12 @@ class SmallKernelCosts(Record, frozen=True):
     diagonal_request_bytes: float  # what a pixel's request costs L2, beside its data
     direct_line: float  # seconds for a thread to load one line of the image
     direct_issue: float  # cycles for each instruction
+    decode_launch: float  # a ratio to an empty one
+    decode_latency: float  # seconds for a step to arrive from memory
+    decode_start: float  # seconds for a block to set up
+    decode_part: float  # seconds to merge one partial result
+    decode_overlap: float  # of its limits, as a power
+    decode_bytes_per_cycle: float  # that one SM loads
     adding_launch: float  # the launch that adds shards, as a ratio to a contraction's
 
 

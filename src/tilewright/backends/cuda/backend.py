@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tilewright.backends.cuda import contractions, launch, sweep
+from tilewright.backends.cuda import contractions, flash_decode, launch, sweep
 from tilewright.backends.cuda.gemm import filter_copy
 from tilewright.backends.cuda.linking import link
 from tilewright.backends.cuda.operands import aligned_copy
@@ -11,6 +11,7 @@ from tilewright.backends.cuda.tiles import planner as tile_programs
 from tilewright.dtypes import BYTES, FLOATS
 from tilewright.hardware.machine import Gpu
 from tilewright.kernels import attention_stages, product_stages
+from tilewright.ops.attention import Attention
 from tilewright.ops.conv import Conv
 from tilewright.ops.extended_matmul import ExtendedMatmul
 from tilewright.ops.matmul import Matmul
@@ -30,6 +31,7 @@ PLANNERS: dict[type[Op], Planner] = {
     TileProgram: tile_programs.PLANNER,
 }
 PLANNERS |= attention_stages.planners(tile_programs.PLANNER, attention_stages.Abilities(skips_holes=True), link)
+PLANNERS[Attention] = replace(PLANNERS[Attention], delegate=flash_decode.planner_for)
 CHOICES = contractions.GpuSettings
 
 

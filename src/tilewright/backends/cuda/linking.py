@@ -20,6 +20,7 @@ FORMATS = {"int32": "i", "int64": "q", "pointer": "Q", "scalar": "d", "divisor":
 FORMATS |= {"tensor_map": "128s", "no_tensor_map": "q120x"}
 _LARGEST_ALIGNMENT = 64  # so much more covers the struct's own padding
 _REMEMBERED_CALLS = 128
+PORTABLE_CLUSTER = 8  # blocks
 
 
 class Form(NamedTuple):
@@ -79,7 +80,7 @@ def tensor_map(description: tuple[Any, ...], address: int) -> bytes:
 
 
 @cache
-def _function(source: str, entry: str, shared_bytes: int, device: int) -> Any:
+def _function(source: str, entry: str, shared_bytes: int, cluster: int, device: int) -> Any:
     if nvrtc.major_version() > driver.version() // 1000:
         raise DeviceError(
             f"NVRTC {nvrtc.major_version()} is newer than the driver's CUDA {driver.version() // 1000}; "
@@ -90,6 +91,8 @@ def _function(source: str, entry: str, shared_bytes: int, device: int) -> Any:
         function = check(cuda.cuModuleGetFunction(check(cuda.cuModuleLoadData(cubin)), entry.encode()))
         keys = cuda.CUfunction_attribute
         check(cuda.cuFuncSetAttribute(function, keys.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes))
+        if cluster > PORTABLE_CLUSTER:
+            check(cuda.cuFuncSetAttribute(function, keys.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1))
     return function
 
 
@@ -124,7 +127,7 @@ class _Linked:
 
     def __init__(self, command: Command, device: int) -> None:
         form, self.device = Form(*command.form), device
-        self.function = _function(command.source, form.entry, form.shared_bytes, device)
+        self.function = _function(command.source, form.entry, form.shared_bytes, form.cluster, device)
         self.shape = form.dependent, form.threads, form.shared_bytes, form.cluster
         self.pack = struct.Struct(f"={''.join(FORMATS[kind] for kind in form.kinds)}{_LARGEST_ALIGNMENT}x").pack
         self.divisors, self.pointers, self.scalars, self.maps = (

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tilewright.ops.tensor import Tensor
 
 
@@ -39,6 +41,10 @@ def int32(value: int) -> Field:
 
 def int64(value: int) -> Field:
     return Field("i64", 8, (Word("int64", value),))
+
+
+def float_bits(value: float) -> Field:
+    return int32(int(np.float32(value).view(np.int32)))
 
 
 def divisor(value: int) -> Field:
