@@ -90,7 +90,7 @@ def contest(
         error, stopwatches = _on_gpu(workload, plan, mixed)
     # A GPU's clock follows its power draw from round to round, so it takes more of them.
     host_rounds = 9 if plan.predicted_seconds < 0.2 else 5
-    rounds = host_rounds if device == HOST else 31
+    rounds = host_rounds if device == HOST else 15
     seconds = dict(zip(stopwatches, interleaved_medians(list(stopwatches.values()), rounds), strict=True))
     between = seconds.pop(_BETWEEN, 0)
     apart = {name: seconds.pop(_MIXED + name) - between for name in stopwatches if _MIXED + name in seconds}

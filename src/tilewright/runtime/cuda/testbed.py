@@ -12,7 +12,7 @@ from tilewright.runtime.timing import Stopwatch
 
 # Calls rotate through copies of the inputs, so that they come from memory as they would in a model.
 _ROTATED_BYTES, _MOST_COPIES = 150_000_000, 64
-_GRAPH_SECONDS, _MOST_CALLS = 3e-3, 256
+_GRAPH_SECONDS, _MOST_CALLS = 2e-3, 256
 
 
 class Testbed:
