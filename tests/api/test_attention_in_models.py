@@ -217,3 +217,15 @@ def test_group_query_attention_follows_onnx_runtime(form, device):
             assert ours.shape == theirs.shape
             for own, other, length in zip(ours, theirs, lengths, strict=True):  # padding is unspecified
                 np.testing.assert_allclose(own[..., :length, :], other[..., :length, :], atol=1e-4)
+
+
+def test_a_mask_of_keys_stays_one_row_at_open_sizes(monkeypatch):
+    def function(q, seen):
+        everyone = torch.arange(q.shape[2])[:, None] >= 0  # as transformers spells it
+        return F.scaled_dot_product_attention(q, q, q, everyone & seen[:, None, None])
+
+    linked, commands = [], StagedSchedule.commands
+    monkeypatch.setattr(StagedSchedule, "commands", lambda own: linked.append(own) or commands(own))
+    q, seen = torch.randn(3, 2, 70, 16), torch.rand(3, 70) < 0.7
+    torch.testing.assert_close(torch.compile(function, backend=backend, dynamic=True)(q, seen), function(q, seen))
+    assert [each.problem.visibility.mask.strides[2] for each in linked] == [0]

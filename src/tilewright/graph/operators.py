@@ -19,6 +19,7 @@ from tilewright.scalar.functions import FUNCTIONS, equal, less, log1p, logical_n
 from tilewright.sizes import is_open
 
 _SCAN_BLOCK = 16
+_COUNTING = b"counting to "
 
 
 def wide(x: View) -> DType:
@@ -34,6 +35,11 @@ def counting(count: int) -> View:
     return _long_count(capacity).slice(0, 0, count)
 
 
+def is_counting(x: View) -> bool:
+    """Whether it is some of an open count, whose elements cannot be inspected, but are never negative."""
+    return x.buffer.constant is not None and x.buffer.constant.key.startswith(_COUNTING)
+
+
 def progression(g: Builder, start: int, step: int, count: int, dtype: DType) -> View:
     if start == 0 and step == 1:
         return g.cast(counting(count), dtype)
@@ -42,7 +48,7 @@ def progression(g: Builder, start: int, step: int, count: int, dtype: DType) -> 
 
 @cache
 def _long_count(capacity: int) -> View:
-    known = Constant(f"counting to {capacity}".encode(), partial(np.arange, capacity, dtype=np.int64))
+    known = Constant(_COUNTING + str(capacity).encode(), partial(np.arange, capacity, dtype=np.int64))
     return View.allocate("counting", Tensor.dense(DType.i64, [capacity]), known)
 
 

@@ -51,6 +51,9 @@ def _test(function: Callable[..., Expr], c: AtenCall, *operands: View) -> View:
 
 
 def _comparison(function: Callable[..., Expr], c: AtenCall, x: View, y: Operand) -> View:
+    # Masks are built from this term, which would make one of keys vary along the queries too.
+    if function is FUNCTIONS["at_least"] and type(y) is int and y == 0 and operators.is_counting(x):
+        return full(x.shape, True, DType.bool)
     return c.map(function, x, y, common=common_type(x, y))
 
 
