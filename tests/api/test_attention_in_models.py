@@ -222,7 +222,7 @@ def test_group_query_attention_follows_onnx_runtime(form, device):
 def test_a_mask_of_keys_stays_one_row_at_open_sizes(monkeypatch):
     def function(q, seen):
         everyone = torch.arange(q.shape[2])[:, None] >= 0  # as transformers spells it
-        return F.scaled_dot_product_attention(q, q, q, everyone & seen[:, None, None])
+        return sdpa(q, q, q, everyone & seen[:, None, None])
 
     linked, commands = [], StagedSchedule.commands
     monkeypatch.setattr(StagedSchedule, "commands", lambda own: linked.append(own) or commands(own))
