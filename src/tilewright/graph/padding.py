@@ -63,7 +63,8 @@ def _wishes(node: Node, machine: Machine) -> Iterator[tuple[Buffer, int, Pitch]]
     elif isinstance(node, AttentionNode) and node.mask and node.mask.strides[3] == 1:
         pitches = [stride for extent, stride in node.mask.axes[:3] if extent > 1 and stride]
         if pitches and pitches[-1] == (row := node.mask.shape[3]):
-            yield node.mask.buffer, row, open_pitch(machine, node.mask.dtype, row)
+            # An open row always gets some padding, so that no plan hangs on whether it has any.
+            yield node.mask.buffer, row, open_pitch(machine, node.mask.dtype, row, spare=int(is_open(row)))
 
 
 def pad_rows(graph: Graph, machine: Machine) -> tuple[Graph, list[Padding]]:

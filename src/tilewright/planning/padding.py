@@ -95,11 +95,11 @@ def preferred_pitch(
     return Pitch(pitch // dtype.itemsize, pitch - row_bytes, rule, reason)
 
 
-def open_pitch(machine: Machine, dtype: DType, row: int) -> Pitch:
+def open_pitch(machine: Machine, dtype: DType, row: int, spare: int = 0) -> Pitch:
     """One rule for rows of any length. Few lengths would crowd a CPU's cache, so it gets none."""
     if not isinstance(machine, Gpu):
         return Pitch(row, 0, "spread", "the length of its rows varies")
-    pitch = round_up(row, MAX_ALIGNMENT // dtype.itemsize)
+    pitch = round_up(row + spare, MAX_ALIGNMENT // dtype.itemsize)
     reason = f"TMA and vector loads need rows {MAX_ALIGNMENT}-byte aligned, whatever their length"
     return Pitch(pitch, (pitch - row) * dtype.itemsize, "unaligned", reason)
 
