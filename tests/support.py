@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import ml_dtypes
@@ -18,6 +19,7 @@ from tilewright.hardware.host import host_cpu
 DTYPES = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32, "f64": np.float64}
 TORCH_DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32, "f64": torch.float64}
 EPSILONS = {"bf16": 2.0**-7, "f16": 2.0**-10, "f32": 2.0**-23, "f64": 2.0**-52}
+FP8_SUMS = 2**8  # how much more than f32 a GPU errs on fp8, whose tensor cores keep about 14 bits within a block
 ACTIVATIONS = {
     None: lambda x: x,
     "relu": torch.relu,
@@ -87,6 +89,21 @@ def assert_close(actual, expected, out_dtype, magnitude, summed_in="f32"):
     limit += 2.0**-24 * (out_dtype == "f16")  # its smallest subnormal
     wrong = np.argwhere(~(np.abs(actual - expected) <= limit))
     assert not len(wrong), f"{len(wrong)} of {actual.size} are wrong, from {wrong[0]} to {wrong[-1]}"
+
+
+def any_candidate(rng):
+    """Each method is as likely as another, however few its candidates."""
+
+    def pick(plan):
+        methods = defaultdict(list)
+        for c in (each.choices for each in (plan._schedule, *plan._decision.runners_up)):
+            settings = {**c.SELECTED_BY, **msgspec.structs.asdict(c)}
+            cuts = [settings.get(key, 1) > 1 for key in ("split_k", "shards")]
+            cuts += [settings.get(key, 0) > 0 for key in ("stream_k", "column_slots")]
+            methods[type(c), *cuts, *map(settings.get, ("swap", "patches", "resident", "widen"))].append(settings)
+        return rng.choice(rng.choice(list(methods.values())))
+
+    return pick
 
 
 def machine_like(tmp_path, **changes):

@@ -42,7 +42,7 @@ EXPERTS = [
 LAYERS = (18944, 3584), (3584, 18944), (13824, 5120), (10240, 8192), (7168, 16384), (4608, 3584), (8192, 2048)
 EXPERT_LAYERS = (8, 4096, 14336), (16, 6400, 4096), (60, 2816, 2048), (64, 2048, 1024), (128, 3072, 4096)
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
-LLAMA_LAYERS, LLAMA_TOKENS = 8, 2048  # a quarter of its layers
+LLAMA_LAYERS, LLAMA_TOKENS, LLAMA_PROMPT = 8, 2048, 500  # a quarter of its layers, and by default of its vocabulary
 LARGE_LAYER, BLOCK = 50e6, 128
 
 
@@ -115,33 +115,57 @@ def experts(row: Row) -> Case:
 
 
 @cache
-def _llama() -> Any:
+def _llama(in_codes: bool = False) -> Any:
+    """Its weights are random. `in_codes`, int4 holds them exactly, so that the results can be compared closely."""
     import transformers
 
-    with torch.device(DEVICE):
+    with torch.device(DEVICE), torch.no_grad():
         config = transformers.LlamaConfig(**LLAMA_8B, num_hidden_layers=LLAMA_LAYERS)
-        return transformers.LlamaForCausalLM(config).bfloat16().eval()
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        for weights in (each for each in model.model.layers.parameters() if in_codes and each.ndim == 2):
+            weights.copy_(torch.randint_like(weights, -8, 8) * weights[:, :1].sign() / 256)
+    return model
 
 
 @cache
-def _compiled_llama(quantize: str | None) -> Any:
-    return torch.compile(_llama(), backend=backend, options={"freeze": True, "quantize": quantize})
+def _compiled(model: Any, quantize: str | None) -> Any:
+    return torch.compile(model, backend=backend, dynamic=False, options={"freeze": True, "quantize": quantize})
 
 
-def llama() -> Case:
-    """Its weights are random, and fp8 moves such a model's logits far more than it does a trained one's."""
-
-    @torch.no_grad()
-    def prefill(quantize: str | None, ids: Any) -> Any:
-        return _compiled_llama(quantize)(ids, use_cache=False, logits_to_keep=1)[0]
-
+def _llama_case(name: str, tokens: int, call: Callable[..., Any], quantize: str, tolerance: float) -> Case:
     return Case(
-        f"{LLAMA_LAYERS} layers, {LLAMA_TOKENS} tokens",
-        lambda: [torch.randint(30000, (1, LLAMA_TOKENS), device=DEVICE)],
-        {OURS: partial(prefill, "fp8-dynamic"), "our own bf16": partial(prefill, None)},
+        f"{LLAMA_LAYERS} layers, {name}",
+        lambda: [torch.randint(30000, (1, tokens), device=DEVICE)],
+        {OURS: torch.no_grad()(partial(call, quantize)), "our own bf16": torch.no_grad()(partial(call, None))},
         least_bytes=3 * LLAMA_LAYERS * LLAMA_8B["hidden_size"] * LLAMA_8B["intermediate_size"],
-        tolerance=0.5,
+        tolerance=tolerance,
     )
+
+
+def llama_prefill() -> Case:
+    """fp8 moves the logits of random weights far more than it does a trained model's."""
+
+    def prefill(quantize: str | None, ids: Any) -> Any:
+        return _compiled(_llama(), quantize)(ids, use_cache=False, logits_to_keep=1)[0]
+
+    return _llama_case(f"{LLAMA_TOKENS} tokens", LLAMA_TOKENS, prefill, "fp8-dynamic", 0.5)
+
+
+def llama_decode() -> Case:
+    @cache
+    def prompted() -> tuple[Any, Any]:
+        import transformers
+
+        kept = transformers.StaticCache(config=_llama(True).config, max_cache_len=LLAMA_TOKENS)
+        _llama(True)(torch.randint(30000, (1, LLAMA_PROMPT), device=DEVICE), past_key_values=kept, logits_to_keep=1)
+        return kept, torch.tensor([[LLAMA_PROMPT]], device=DEVICE)
+
+    def step(quantize: str | None, ids: Any) -> Any:
+        kept, position = prompted()
+        torch._foreach_clamp_max_([layer.cumulative_length for layer in kept.layers], LLAMA_PROMPT)
+        return _compiled(_llama(True), quantize)(ids, past_key_values=kept, position_ids=position)[0]
+
+    return _llama_case(f"one token after {LLAMA_PROMPT}", 1, step, "int4", 0.1)
 
 
 def _drawn(title: str, count: int, least: int, most: int, layers: Sequence[Row], step: int = 1) -> list[Row]:
@@ -167,7 +191,10 @@ def tables() -> dict[str, list[Case]]:
         listed = [(m, n, k) for m, n, k in PRODUCTS if least <= m <= most and n * k >= LARGE_LAYER]
         add(f"int4, {title}", int4, listed, least, most, large)
     add("experts", experts, EXPERTS, 64, 32768, EXPERT_LAYERS)
-    return families | {"llama's prefill in `fp8-dynamic`": [llama()]}
+    return families | {
+        "llama's prefill in `fp8-dynamic`": [llama_prefill()],
+        "llama's decoding in `int4`": [llama_decode()],
+    }
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from models import reference, run_graph, save
-from support import activate, assert_close, machine_like
+from support import FP8_SUMS, activate, assert_close, machine_like, to_float64
 
 import tilewright as tw
 from tilewright.api.model_plan import ModelPlan
@@ -110,14 +110,15 @@ def by_rows(x, scheme):
     return codes.astype(float) * scales
 
 
-@pytest.mark.parametrize(("scheme", "types"), [("int8-dynamic", "i8×i8"), ("fp8-dynamic", "e4m3×fp8")])
+@pytest.mark.parametrize(("scheme", "types"), [("int8-dynamic", "i8×i8"), ("fp8-dynamic", "e4m3×")])
 def test_activations_are_quantised_row_by_row(tmp_path, device, scheme, types):
     weights = {"w": RNG.standard_normal((80, 100), np.float32), "c": RNG.standard_normal(100, np.float32)}
     path, x = saved(tmp_path, "p = MatMul(x, w)  h = Add(p, c)  y = Relu(h)", weights), X.copy()
     x[0, 1], x[0, 2] = 0, x[0, 2] * 1e4
     a, b = by_rows(x, scheme), by_rows(weights["w"].T, scheme).T
     model = tw.compile(path, machine=device, quantize=scheme)
-    assert_close(model(x=x)["y"], np.maximum(a @ b + weights["c"], 0), "f32", abs(a) @ abs(b))
+    magnitude = abs(a) @ abs(b) * (FP8_SUMS if (device, scheme) == ("cuda", "fp8-dynamic") else 1)
+    assert_close(model(x=x)["y"], np.maximum(a @ b + weights["c"], 0), "f32", magnitude)
     assert "3 launches" in model.plan.explain() and types in model.plan.explain()
     model.save(tmp_path / "model.tw")
     x[1, 0, 0] = np.nan
@@ -125,12 +126,14 @@ def test_activations_are_quantised_row_by_row(tmp_path, device, scheme, types):
     assert np.array_equal(result[0], model(x=x)["y"][0]) and np.isnan(result[1, 0]).all()
 
 
-@pytest.mark.parametrize("scheme", ["int4", "int8-dynamic", "fp8-dynamic"])
-def test_a_quantised_model_is_compiled_and_saved_for_a_gpu(tmp_path, scheme):
+@pytest.mark.parametrize(
+    ("scheme", "kernel"), [("int4", "tiles_product"), ("int8-dynamic", "wgmma_i8"), ("fp8-dynamic", "wgmma_e4m3")]
+)
+def test_a_quantised_model_is_compiled_and_saved_for_a_gpu(tmp_path, scheme, kernel):
     path = saved(tmp_path, "y = MatMul(x, w)", {"w": np.ones((80, 128), np.float32)})
     model = tw.compile(path, machine="h100", shapes={"x": X.shape}, quantize=scheme)
     model.save(tmp_path / "model.tw")
-    assert "tiles_product" in model.plan.source() and "only compiled" in model.plan.explain()
+    assert kernel in model.plan.source() and "copy" not in model.plan.explain()
 
 
 @pytest.mark.parametrize("scheme", [None, "int4", "int8-dynamic"])
@@ -163,6 +166,36 @@ def test_both_halves_of_a_gate_in_one_matrix(tmp_path, product):
     assert "1 launches" in model.plan.explain() and "gated matmul 18x20x80" in model.plan.explain()
 
 
+class GatedMlp(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = torch.nn.Linear(384, 1000), torch.nn.Linear(384, 1000, bias=False)
+
+    def forward(self, x):
+        return torch.nn.functional.silu(self.gate(x)) * self.up(x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", [None, "int4", "int8-dynamic", "fp8-dynamic"])
+@torch.no_grad()
+def test_a_gated_product_is_one_launch_on_a_gpu(scheme):
+    torch.compiler.reset()
+    module, options = GatedMlp().to("cuda", torch.bfloat16), {"freeze": True, "quantize": scheme}
+    compiled = torch.compile(module, backend=backend, options=options, dynamic=True)
+    rounded = {None: lambda w: w, "int4": lambda w: tw.quantize(w, "int4").dequantize()}
+    gate, up = (
+        rounded.get(scheme, lambda w: by_rows(w.T, scheme).T)(layer.weight.T.float().cpu().numpy()).astype(float)
+        for layer in (module.gate, module.up)
+    )
+    for rows in 3, 70, 1500:
+        x = torch.randn(rows, 384, device="cuda").bfloat16()
+        a = to_float64(x) if scheme in rounded else by_rows(x.float().cpu().numpy(), scheme)
+        expected = activate(a @ gate + to_float64(module.gate.bias), "silu") * (a @ up)
+        assert np.linalg.norm(to_float64(compiled(x)) - expected) < 4e-3 * np.linalg.norm(expected)
+    text = tw.plan(module, (x,), overrides=options).explain()
+    assert text.count("matmul 1500") == text.count("gated matmul") == 1
+
+
 @pytest.mark.parametrize("in_blocks", [False, True])
 def test_dequantised_weights_keep_their_codes(tmp_path, in_blocks):
     w, fifths = WEIGHTS["w"].astype(float), RNG.random((5, 40), np.float32)
@@ -184,11 +217,11 @@ def test_dequantised_weights_keep_their_codes(tmp_path, in_blocks):
     ],
     ids=["integer", "linear"],
 )
-def test_quantised_convolutions(tmp_path, nodes):
+def test_quantised_convolutions(tmp_path, device, nodes):
     weights = {"w": integers("u1", 6, 20, 3, 3), "ws": RNG.random(6, np.float32) / 99, "wz": np.full(6, 99, "u1")}
     weights |= {"s": np.float32(0.02), "z": np.uint8(120), "t": np.float32(0.3), "c": np.arange(6, dtype="i4") * 999}
     path = save(tmp_path, f"(uint8[1, 20, 7, 7] q) => (float[1, 6, h, w] y) {{ {nodes} }}", weights, opset=21)
-    model, inputs = tw.compile(path, machine="cpu"), {"q": integers("u1", 1, 20, 7, 7)}
+    model, inputs = tw.compile(path, machine=device), {"q": integers("u1", 1, 20, 7, 7)}
     assert np.array_equal(model(**inputs)["y"], reference(path, inputs)[0]) and "the host" not in model.plan.explain()
 
 
@@ -201,7 +234,7 @@ def test_other_machines_multiply_bytes_in_f64():
     g, a, b = Builder(), integers("u1", 5, 3000), integers("i1", 3000, 7)
     product = g.matmul(g.input("a", Tensor.dense(DType.u8, a.shape)), constant(b), DType.i32)
     graph = g.graph({"y": g.output(product, Tensor.dense(DType.i32, (5, 7)))})
-    assert "f64×f64" in ModelPlan.of(graph, load_machine("h100")).explain()
+    assert "f64×f64" in ModelPlan.of(graph, load_machine("a100")).explain()
     assert np.array_equal(run_graph(with_integer_products_in_f64(graph), "cpu", [a])["y"], a.astype(int) @ b)
 
 

@@ -44,7 +44,7 @@ WEIGHTS |= {"rows": scales(64, 3), "rows4": integers(ml_dtypes.uint4, 64, 3), "p
 WEIGHTS |= {"pairs_z": integers("u1", 64, 3)}
 
 
-def compared(folder, nodes, x, step=0.0, **options):
+def compared(folder, nodes, x, step=0.0, device="cpu", **options):
     """The explanation. A result that is rounded again may fall a `step` the other way, but seldom."""
     names = set(nodes.replace("(", " ").replace(")", " ").replace(",", " ").split())
     shape, kind = ", ".join(["b", *map(str, x.shape[1:])]), "float" if x.dtype.kind == "f" else "int64"
@@ -52,7 +52,7 @@ def compared(folder, nodes, x, step=0.0, **options):
     path = save(folder, f"({kind}[{shape}] x) => (float[] y) {{ {nodes} }}", weights, opset=21, **options)
     settings = onnxruntime.SessionOptions()  # its own rewrites would round the activations of float products
     settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    model, session = tw.compile(path, machine="cpu"), onnxruntime.InferenceSession(path, settings)
+    model, session = tw.compile(path, machine=device), onnxruntime.InferenceSession(path, settings)
     for part in x[:1], x:
         (expected,), result = session.run(None, {"x": part}), model(x=part)["y"]
         noise = 1e-5 * abs(expected).max()
@@ -81,8 +81,9 @@ ROUNDED = "r = QuantizeLinear(p, t, z)  y = DequantizeLinear(r, t, z)"
     ],
     ids=range(7),
 )
-def test_the_bytes_between_pairs_are_multiplied(tmp_path, nodes, x, types):
-    assert types in compared(tmp_path, f"{nodes}  {ROUNDED}", x, WEIGHTS["t"])
+def test_the_bytes_between_pairs_are_multiplied(tmp_path, device, nodes, x, types):
+    text = compared(tmp_path, f"{nodes}  {ROUNDED}", x, WEIGHTS["t"], device)
+    assert (types if device == "cpu" else types.partition("→")[0]) in text
 
 
 @pytest.mark.parametrize(
@@ -116,8 +117,9 @@ def test_narrow_weights_keep_their_codes(tmp_path, weights, format, external):
     ],
     ids=range(11),
 )
-def test_operators_from_bytes_to_bytes(tmp_path, node, x):
-    compared(tmp_path, f"q = QuantizeLinear(x, s, z)  r = {node}  y = DequantizeLinear(r, t, z)", x, WEIGHTS["t"])
+def test_operators_from_bytes_to_bytes(tmp_path, device, node, x):
+    nodes = f"q = QuantizeLinear(x, s, z)  r = {node}  y = DequantizeLinear(r, t, z)"
+    compared(tmp_path, nodes, x, WEIGHTS["t"], device)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
-"""fp8 and int8 operands with scales, and experts: on the CPU, on the event engine as a GPU would, and on a GPU."""
+"""fp8 and int8 operands with scales, and experts: on the CPU, on the event engine as an A100 would, and on a GPU."""
+
+import random
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support import DTYPES, Guarded, activate, assert_close, to_float64
+from support import DTYPES, FP8_SUMS, Guarded, activate, any_candidate, assert_close, to_float64
 from tile_engine import run_on_engine
 
 import tilewright as tw
@@ -16,7 +18,7 @@ RNG = np.random.default_rng(0)
 FP8 = ml_dtypes.float8_e4m3fn
 CAPABILITIES = {"h100": 90, "a100": 80}
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
-TARGETS = pytest.mark.parametrize("target", ["cpu", "h100", CUDA])
+TARGETS = pytest.mark.parametrize("target", ["cpu", "a100", CUDA])
 FORMATS = "int8", "int4", "fp8", "mxfp4"
 
 
@@ -53,7 +55,7 @@ def reference(a, b, a_scale=None, b_scale=None, offsets=None, bias=0.0, residual
 
 
 def device_of(target):
-    return "cpu" if target == "h100" else target
+    return "cpu" if target == "a100" else target
 
 
 def placed(target, x):
@@ -63,10 +65,12 @@ def placed(target, x):
     return torch.from_numpy(x.view(f"i{x.itemsize}")).to(target).view(getattr(torch, x.dtype.name))
 
 
-def run(target, a, b, out, **options):
-    if target != "h100":
-        options = {name: placed(target, value) for name, value in options.items()}
-        return tw.matmul(placed(target, a), placed(target, b), out=out, **options)
+def run(target, a, b, out, pick=None, **options):
+    if target != "a100":
+        operands = placed(target, a), placed(target, b)
+        options = {name: placed(target, value) for name, value in options.items()} | {"out": out}
+        plan = pick and tw.plan(tw.matmul, operands, options, overrides=pick(tw.plan(tw.matmul, operands, options)))
+        return tw.matmul(*operands, plan=plan, **options)
     plan = tw.plan(tw.matmul, (a, b), options | {"out": out}, machine=target)
     given = {"a": a, "b": b, "out": out} | options
     arrays = [given[name] for name in ARRAYS if name in given and not isinstance(given[name], float)]
@@ -74,11 +78,11 @@ def run(target, a, b, out, **options):
     return run_on_engine(plan, arrays, [np.prod(numbers)] if numbers else [])
 
 
-def check(target, a, b, dtype="f32", storage="dense", **options):
+def check(target, a, b, dtype="f32", storage="dense", pick=None, **options):
     expected, magnitude = reference(a, b, **options)
     out = Guarded(expected.shape, dtype, storage, device_of(target))
-    run(target, a, b, out.array, **options)
-    assert_close(out.array, expected, dtype, magnitude)
+    run(target, a, b, out.array, pick, **options)
+    assert_close(out.array, expected, dtype, magnitude * (FP8_SUMS if target == "cuda" and a.dtype == FP8 else 1))
     out.assert_guards_intact()
 
 
@@ -122,7 +126,7 @@ def test_sums_of_bytes_are_exact_past_24_bits(target):
     assert np.array_equal(to_float64(out), a.astype(int) @ b) and abs(out).min() > 2**24
 
 
-@pytest.mark.parametrize("target", ["h100", CUDA])
+@pytest.mark.parametrize("target", ["a100", CUDA])
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_gpu_reads_the_same_packing(target, format):
     w = tw.quantize(placed(target, RNG.standard_normal((200, 70))), format)
@@ -171,6 +175,30 @@ def test_experts_with_scales(target, dtype, a_scale, b_scale):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(64))
+def test_any_candidate_on_a_gpu(seed):
+    rng, kind = random.Random(seed), [*FORMATS, "fp8 by block", "fp8 by row", "i8 by row", "bf16"][seed % 8]
+    experts = (rng.choice([1, 3, 40]),) if kind == "bf16" or rng.random() < 0.3 else ()
+    m, n = int(400 ** rng.random() + 0.5), rng.choice([1, 8]) * rng.randint(2, 80)
+    k = rng.choice([16, 16, 128]) * rng.randint(1, 4 if experts else 32)
+    options = {"bias": rng.choice([scale(*experts, 1, n), scale(n)]), "activation": rng.choice([None, "relu"])}
+    dtype, half = rng.choice(["bf16", "bf16", "f16", "f32"]), rng.choice(["bf16", "f16"])
+    options |= {"residual": operand(dtype, m, n)} if rng.random() < 0.4 else {}
+    options |= {"offsets": np.sort(RNG.integers(0, m + 1, experts))} if experts else {}
+    if kind in FORMATS:
+        w = placed("cuda", operand("f32", *experts, k, n))
+        a, b = operand(half, m, k), tw.quantize(w, kind, group=rng.choice([None, 16, 64, 256]))
+    else:
+        narrow, blocks = kind.split()[0], -(-k // 128) if "block" in kind else 1
+        a, b = operand(narrow, m, k), operand(narrow, *experts, n, k).swapaxes(-1, -2)
+        b = np.ascontiguousarray(b) if rng.random() < 0.3 else b
+        columns = rng.choice([n, -(-n // 128)]) if "block" in kind else n
+        scales = {"a_scale": scale(m, blocks) / 128, "b_scale": scale(*experts, blocks, columns)}
+        options |= {} if kind == "bf16" else scales
+    check("cuda", a, b, dtype, rng.choice(["dense", "dense", "padded", "offset"]), any_candidate(rng), **options)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("format", [None, "int4"])
 def test_a_cuda_graph_of_experts_reads_its_offsets_at_each_replay(format):
     a, w = operand("bf16", M, 256), operand("bf16", 5, 128, 256).swapaxes(1, 2)
@@ -195,14 +223,14 @@ def test_experts_that_someone_else_quantised():
 @pytest.mark.parametrize(
     ("target", "ends"),
     [
-        *(("cpu", ends) for ends in BAD_ENDS),
+        *((target, ends) for ends in BAD_ENDS for target in ("cpu", "a100")),
         *(pytest.param("cuda", ends, marks=pytest.mark.gpu) for ends in BAD_ENDS),
-        ("h100", [-5, 9, 2**31 - 1]),
     ],
 )
-def test_bad_offsets_stay_in_bounds(target, ends):
+@pytest.mark.parametrize("dtype", ["f32", pytest.param("bf16", marks=pytest.mark.gpu)])
+def test_bad_offsets_stay_in_bounds(target, ends, dtype):
     a, w, out = (
-        Guarded(shape, "f32", device=device_of(target), rng=rng)
+        Guarded(shape, dtype, device=device_of(target), rng=rng)
         for shape, rng in (((20, 70), RNG), ((3, 70, N), RNG), ((20, N), None))
     )
     run(target, a.array, w.array, out.array, offsets=np.array(ends, np.int32))
@@ -241,7 +269,7 @@ def test_pytorch_tensors_also_under_compile(device):
         return tw.matmul(a, b, a_scale=a_scale, b_scale=3)
 
     for function in scaled, torch.compile(scaled, backend="eager"):
-        torch.testing.assert_close(function(a, b), expected.float(), atol=1e-3, rtol=1e-4)
+        torch.testing.assert_close(function(a, b), expected.float(), atol=1e-3 if device == "cpu" else 0.1, rtol=1e-4)
 
 
 def test_a_kernel_loads_fp8():

@@ -1,8 +1,8 @@
-"""PyTorch's own low-precision and grouped products under torch.compile, on the CPU."""
+"""PyTorch's own low-precision and grouped products under torch.compile."""
 
 import pytest
 import torch
-from support import assert_close, to_float64
+from support import FP8_SUMS, assert_close, to_float64
 from torch.nn import functional
 
 import tilewright as tw
@@ -21,44 +21,45 @@ def fresh():
 
 
 def explained(function, *args, **overrides):
-    return tw.plan(function, args, machine="cpu", overrides=overrides).explain()
+    return tw.plan(function, args, machine=args[0].device.type, overrides=overrides).explain()
 
 
 def check(result, a, b, dtype="f32", bias=0):
     assert_close(result, to_float64(a @ b + bias), dtype, to_float64(a.abs() @ b.abs() + 4))
 
 
-def test_casts_to_and_from_fp8_are_pytorchs():
+def test_casts_to_and_from_fp8_are_pytorchs(device):
     def casts(x):
         return x.to(FP8).view(torch.uint8), x.to(FP8).float() * 2, x.float().to(FP8)
 
-    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(torch.float16)
     for ours, theirs in zip(torch.compile(casts, backend=backend)(x), casts(x), strict=True):
         torch.testing.assert_close(ours.float()[~x.isnan()], theirs.float()[~x.isnan()], rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("by_rows", [False, True])
-def test_scaled_mm(by_rows):
+def test_scaled_mm(device, by_rows):
     def layer(x, w, x_scale, w_scale, bias):
         return torch._scaled_mm((x / x_scale).to(FP8), w.T, x_scale, w_scale, bias, out_dtype=torch.bfloat16).relu()
 
     scales = (torch.rand(20, 1) + 0.1, torch.rand(1, 48)) if by_rows else (torch.tensor(0.25), torch.tensor(0.5))
     x, w, bias = torch.randn(20, 64), torch.randn(48, 64).to(FP8), torch.randn(48).bfloat16()
+    x, w, bias, *scales = (each.to(device) for each in (x, w, bias, *scales))
     a, b = (x / scales[0]).to(FP8).double() * scales[0], w.T.double() * scales[1]
     expected, magnitude = (a @ b + bias).relu(), a.abs() @ b.abs() + 4
     result = torch.compile(layer, backend=backend)(x, w, *scales, bias)
-    assert_close(result, to_float64(expected), "bf16", to_float64(magnitude))
+    assert_close(result, to_float64(expected), "bf16", to_float64(magnitude) * (FP8_SUMS if device == "cuda" else 1))
     text = explained(layer, x, w, *scales, bias)
     assert "2 launches" in text and "e4m3×e4m3→bf16" in text and "PyTorch" not in text
 
 
-def test_int_mm():
-    a, b = (torch.randint(-128, 128, shape, dtype=torch.int8) for shape in ((20, 700), (700, 24)))
+def test_int_mm(device):
+    a, b = (torch.randint(-128, 128, shape, dtype=torch.int8, device=device) for shape in ((20, 704), (704, 24)))
 
     def product(a, b):
         return torch._int_mm(a, b)
 
-    assert torch.equal(torch.compile(product, backend=backend)(a, b), (a.long() @ b.long()).int())
+    assert torch.equal(torch.compile(product, backend=backend)(a, b), (a.double() @ b.double()).int())
     assert "i8×i8→i32" in explained(product, a, b)
 
 
@@ -72,17 +73,17 @@ class Experts(torch.nn.Module):
 
 
 @pytest.mark.parametrize("format", [None, "int4"])
-def test_grouped_mm_at_any_number_of_rows(format):
-    module, options = Experts(), {"freeze": True, "quantize": format}
+def test_grouped_mm_at_any_number_of_rows(device, format):
+    module, options = Experts().to(device), {"freeze": True, "quantize": format}
     compiled = torch.compile(module, backend=backend, options=options, dynamic=True)
     weights = module.weight.transpose(1, 2)
     weights = tw.quantize(weights, format).dequantize() if format else weights
     for ends in [2, 2, 9], [0, 11, 12]:
-        x = torch.randn(ends[-1], 64).bfloat16()
-        result = compiled(x, torch.tensor(ends, dtype=torch.int32))
+        x = torch.randn(ends[-1], 64, device=device).bfloat16()
+        result = compiled(x, torch.tensor(ends, dtype=torch.int32, device=device))
         for start, stop, w in zip([0, *ends], ends, weights, strict=False):
             check(result[start:stop], x[start:stop].double(), w.double(), "bf16")
-    text = explained(module, x, torch.tensor(ends, dtype=torch.int32), freeze=True, quantize=format)
+    text = explained(module, x, torch.tensor(ends, dtype=torch.int32, device=device), freeze=True, quantize=format)
     assert f"among 3 experts, bf16×{format or 'bf16'}" in text
 
 
@@ -121,3 +122,15 @@ def test_hugging_faces_experts(family, quantize):
     result = torch.compile(layer, backend=backend, options={"freeze": True, "quantize": quantize})(*arguments)
     torch.testing.assert_close(result, expected, rtol=0, atol=(0.03 if quantize else 1e-5) * expected.abs().max())
     assert explained(layer, *arguments, freeze=True, quantize=quantize).count(f"experts, f32×{quantize or 'f32'}") == 2
+
+
+@pytest.mark.gpu
+def test_hugging_faces_experts_on_a_gpu():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 1, "vocab_size": 9}
+    model = transformers.AutoModel.from_config(transformers.MixtralConfig(**sizes), experts_implementation="grouped_mm")
+    layer, x = model.layers[0].mlp.experts.to("cuda", torch.bfloat16), torch.randn(300, 256).to("cuda", torch.bfloat16)
+    arguments = x, torch.rand(300, 8).cuda().topk(2).indices, torch.rand(300, 2).cuda()
+    expected, result = layer(*arguments), torch.compile(layer, backend=backend, options={"freeze": True})(*arguments)
+    torch.testing.assert_close(result, expected, rtol=0, atol=0.02 * float(expected.abs().max()))
+    assert explained(layer, *arguments, freeze=True).count("experts, bf16×bf16") == 2

@@ -1,7 +1,8 @@
 """Finds the two halves of a gated MLP, which a model may keep in one matrix or in two."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeGuard
+from typing import TypeAlias, TypeGuard
 
 from tilewright.dtypes import FLOATS
 from tilewright.graph.fusion import as_epilogue
@@ -10,6 +11,8 @@ from tilewright.graph.quantization import coded_as, coded_rows
 from tilewright.graph.views import View
 from tilewright.ops.tensor import Tensor
 from tilewright.scalar.expr import renumber
+
+Pays: TypeAlias = Callable[[GatedNode], bool]  # whether the machine has one launch for both that is worth having
 
 
 def _is_layer(node: Node) -> TypeGuard[ContractionNode]:
@@ -25,7 +28,7 @@ def _half(whole: ContractionNode, start: int) -> ContractionNode:
     return replace(whole, b=b, out=out, operands=tuple(side.slice(3, start, stop) for side in whole.operands))
 
 
-def _split(whole: Node, reader: Node) -> list[Node] | None:
+def _split(whole: Node, reader: Node, pays: Pays) -> list[Node] | None:
     """As two products, if the reader takes one half of the columns from each, and can be the second one's epilogue."""
     if not (_is_layer(whole) and whole.a.dtype in FLOATS and isinstance(reader, Map)) or whole.out.shape[3] % 2:
         return None
@@ -39,21 +42,21 @@ def _split(whole: Node, reader: Node) -> list[Node] | None:
             return None
         moves[read] = moved
     second = as_epilogue(halves[1], reader.remapped(lambda view: moves.get(view, view)))
-    return [halves[0], second] if second and _joined(halves[0], second) else None
+    return [halves[0], second] if second and _joined(halves[0], second, pays) else None
 
 
-def split_gates(graph: Graph) -> Graph:
+def split_gates(graph: Graph, pays: Pays) -> Graph:
     users, fixed, nodes = graph.users(), graph.fixed, list[Node]()
     for node in graph.nodes:
         made = nodes[-1].writes[0].buffer if nodes and nodes[-1].writes else None
-        if made and len(users[made]) == 2 and made not in fixed and (pair := _split(nodes[-1], node)):
+        if made and len(users[made]) == 2 and made not in fixed and (pair := _split(nodes[-1], node, pays)):
             nodes[-1:] = pair
         else:
             nodes.append(node)
     return replace(graph, nodes=nodes)
 
 
-def _joined(gate: Node, up: Node) -> GatedNode | None:
+def _joined(gate: Node, up: Node, pays: Pays) -> GatedNode | None:
     if not (_is_layer(gate) and _is_layer(up)):
         return None
     others = [side for side in up.operands if side.buffer is not gate.out.buffer]
@@ -61,14 +64,15 @@ def _joined(gate: Node, up: Node) -> GatedNode | None:
         return None
     order = (*others, gate.out)
     up = replace(up, operands=order, expr=renumber(up.expr, tuple(map(order.index, up.operands))))
-    return GatedNode(up.name, gate, up)
+    gated = GatedNode(up.name, gate, up)
+    return gated if pays(gated) else None
 
 
-def join_gates(graph: Graph) -> Graph:
+def join_gates(graph: Graph, pays: Pays) -> Graph:
     """Only neighbours are joined, so that nothing can have changed what the first one reads."""
     users, fixed, nodes = graph.users(), graph.fixed, list[Node]()
     for node in graph.nodes:
-        gated = _joined(nodes[-1], node) if nodes else None
+        gated = _joined(nodes[-1], node, pays) if nodes else None
         if gated and len(users[gated.gate.out.buffer]) == 2 and gated.gate.out.buffer not in fixed:
             nodes[-1] = gated
         else:

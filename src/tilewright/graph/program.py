@@ -15,7 +15,13 @@ from tilewright.graph.gating import join_gates, split_gates
 from tilewright.graph.nodes import ContractionNode, Foreign, GatedNode, Graph, KernelNode, Node
 from tilewright.graph.padding import Padding, pad_rows
 from tilewright.graph.passes import optimise
-from tilewright.graph.quantization import quantize_layers, stored_codes, with_integer_products_in_f64
+from tilewright.graph.quantization import (
+    is_hopper,
+    quantize_layers,
+    stored_codes,
+    with_integer_products_in_f64,
+    with_real_epilogues,
+)
 from tilewright.graph.resizing import Resizer
 from tilewright.graph.scaled_integers import keep_codes
 from tilewright.graph.updates import update_in_place
@@ -37,6 +43,26 @@ from tilewright.sizes import Numbers, Trace, example
 class Target:
     machine: Machine
     backend: Backend
+
+    def problem(self, node: KernelNode, resized: Resizer) -> Op:
+        if isinstance(node, GatedNode):
+            return GatedMatmul(*(cast(Matmul, self.problem(half, resized)) for half in (node.gate, node.up)))
+        weights, problem = weights_of(node), resized(node).problem
+        if weights and isinstance(node, ContractionNode) and isinstance(problem, Contraction):
+            if coded := stored_codes(weights, self.machine):
+                packed = coded_tensor(coded.coding, weights.shape[0], weights.shape[1], weights.dtype)
+            else:
+                packed = prepacked(self, weights.tensor, node.groups)
+            return replace(problem, b=packed.with_axes([(1, 0)] * (4 - len(packed.shape)) + packed.axes))
+        op: Op = problem
+        return op
+
+    def has_gated_kernel(self, node: GatedNode) -> bool:
+        op = self.problem(node, Resizer(example))
+        try:
+            return self.machine.kind == "cpu" or bool(bucket_schedule(self.backend, op, op, self.machine, {}))
+        except PlanError:
+            return False
 
 
 @dataclass(frozen=True)
@@ -95,32 +121,23 @@ class GraphLayout:
     def of(graph: Graph, target: Target, overrides: Mapping[str, object]) -> "GraphLayout":
         """The key "quantize" among the `overrides` is for the weights, and all others are for the planner."""
         graph = with_attention(graph, target.machine)
-        is_cpu, overrides = target.machine.kind == "cpu", dict(overrides)
-        graph = optimise(keep_codes(graph) if is_cpu else with_integer_products_in_f64(graph), has_any_strides=True)
+        has_bytes, overrides = target.machine.kind == "cpu" or is_hopper(target.machine), dict(overrides)
+        graph = optimise(keep_codes(graph) if has_bytes else with_integer_products_in_f64(graph), has_any_strides=True)
+        graph = with_real_epilogues(graph) if is_hopper(target.machine) else graph
         scheme = overrides.pop("quantize", None)
-        has_gates = is_cpu and not overrides  # which are for plain products
-        graph = split_gates(graph) if has_gates else graph
+        has_gates = has_bytes and not overrides  # which are for plain products
+        graph = split_gates(graph, target.has_gated_kernel) if has_gates else graph
         if scheme is not None:
-            graph = quantize_layers(graph, checked_scheme(scheme))
+            graph = quantize_layers(graph, checked_scheme(scheme), target.machine)
         graph, paddings = pad_rows(update_in_place(graph), target.machine)
-        graph = join_gates(graph) if has_gates else graph
+        graph = join_gates(graph, target.has_gated_kernel) if has_gates else graph
         return GraphLayout(graph, target, overrides, paddings, place(lifetimes(graph)))
 
-    def _problem(self, node: KernelNode, trace: Trace) -> Op:
-        if isinstance(node, GatedNode):
-            return GatedMatmul(*(cast(Matmul, self._problem(half, trace)) for half in (node.gate, node.up)))
-        weights, problem = weights_of(node), Resizer(trace.adopt)(node).problem
-        if weights and isinstance(node, ContractionNode) and isinstance(problem, Contraction):
-            if coded := stored_codes(weights, self.target.machine):
-                packed = coded_tensor(coded.coding, weights.shape[0], weights.shape[1], weights.dtype)
-            else:
-                packed = prepacked(self.target, weights.tensor, node.groups)
-            return replace(problem, b=packed.with_axes([(1, 0)] * (4 - len(packed.shape)) + packed.axes))
-        op: Op = problem
-        return op
-
     def _question(self, node: KernelNode, trace: Trace) -> tuple[Backend, Op, Op, Machine, Mapping[str, object]]:
-        op, overrides = self._problem(node, trace), self.overrides if isinstance(node, ContractionNode) else {}
+        op, overrides = (
+            self.target.problem(node, Resizer(trace.adopt)),
+            self.overrides if isinstance(node, ContractionNode) else {},
+        )
         return self.target.backend, op, Resizer(example)(op), self.target.machine, overrides
 
     def schedule(self, node: KernelNode, trace: Trace) -> AnySchedule:

@@ -8,14 +8,16 @@ from hashlib import blake2b
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.dtypes import FLOATS, WIDE_FLOATS, DType
+from tilewright.dtypes import BYTES, FLOATS, WIDE_FLOATS, DType
 from tilewright.graph.builder import Builder
 from tilewright.graph.constants import value_of
 from tilewright.graph.fusion import fuse_sweeps
-from tilewright.graph.nodes import ContractionNode, ExpertsNode, Graph, Node
+from tilewright.graph.nodes import ContractionNode, ExpertsNode, Graph, Map, Node
 from tilewright.graph.views import Constant, View
-from tilewright.hardware.machine import Machine
+from tilewright.hardware.machine import Gpu, Machine
 from tilewright.ops.coding import Coding, Format
+from tilewright.ops.contraction import EXACT_SUM
+from tilewright.ops.matmul import Matmul
 from tilewright.ops.quantized import (
     DYNAMIC,
     LARGEST_CODES,
@@ -39,7 +41,7 @@ _LEAST_SIDE = 32  # a smaller matrix would hardly shrink, beside its scales and 
 class Coded(Constant):
     """A dense matrix of n `rows` by k. `codes` is called only when the weights are needed.
 
-    A GPU keeps the codes only if that `was_asked` for, as its kernels for floats have been timed and these have not.
+    Where a GPU would be far slower on codes than on floats, it keeps them only if that `was_asked` for.
     """
 
     rows: int = field(kw_only=True)
@@ -82,10 +84,17 @@ def coded_rows(weights: View, start: int, stop: int) -> View:
     return coded_matrix(weights.buffer.name, key, dense, whole.coding, codes, whole.was_asked)
 
 
+def is_hopper(machine: Machine) -> bool:
+    return isinstance(machine, Gpu) and machine.capability == 90
+
+
 def stored_codes(weights: View, machine: Machine) -> Coded | None:
     """`weights` are as `prepack` takes them. If None, the values that the codes stand for are stored."""
     coded = coded_as(weights) if len(weights.shape) == 2 and weights.dtype is not DType.f64 else None
-    return coded if coded and (machine.kind == "cpu" or coded.was_asked) else None
+    if not coded or machine.kind == "cpu" or coded.was_asked:
+        return coded
+    is_fast = is_hopper(machine) and weights.dtype.itemsize == 2 and coded.coding.suits_wgmma(weights.shape[1])
+    return coded if is_fast else None
 
 
 def is_quantized(node: Layer) -> bool:
@@ -139,12 +148,17 @@ def _by_rows(x: View, format: Format) -> tuple[View, View, Sequence[Node]]:
         return clamp(apply("round", value / scale) if format == "int8" else value / scale, -largest, largest)
 
     codes = g.map(code, x, scales, dtype=DType.i8 if format == "int8" else DType.e4m3)
+    if x.is_constant and not codes.tensor.is_contiguous_along(-1):
+        codes = g.copy(codes)
     return codes, scales, fuse_sweeps(Graph({}, {"codes": codes, "scales": scales}, g.nodes)).nodes
 
 
-def _with_rounded_rows(node: ContractionNode, format: Format, a: View, a_scales: View) -> ContractionNode:
+def _with_rounded_rows(
+    node: ContractionNode, format: Format, a: View, a_scales: View, machine: Machine
+) -> ContractionNode:
+    """A CPU has no instruction for fp8, and expands its codes fastest."""
     factors = [a_scales]
-    if format == "int8":
+    if format == "int8" or machine.kind != "cpu":
         b, b_scales, _ = _by_rows(node.b, format)
         node, factors = replace(node, b=b, precision=None), [a_scales, b_scales.swap()]
     else:
@@ -156,7 +170,7 @@ def _with_rounded_rows(node: ContractionNode, format: Format, a: View, a_scales:
     return replace(node, a=a, expr=substitute(node.expr, {ACC: scaled}), operands=operands)
 
 
-def quantize_layers(graph: Graph, scheme: str) -> Graph:
+def quantize_layers(graph: Graph, scheme: str, machine: Machine) -> Graph:
     """A language model's head keeps its input, and takes int8 whatever the format: its outliers magnify any error."""
     outputs, format = {view.buffer for view in graph.outputs.values()}, checked_format(scheme.removesuffix(DYNAMIC))
     nodes: list[Node] = []
@@ -175,7 +189,7 @@ def quantize_layers(graph: Graph, scheme: str) -> Graph:
                 codes, scales, makers = _by_rows(node.a, format)
                 rounded[node.a] = codes, scales
                 nodes += makers
-            nodes.append(_with_rounded_rows(node, format, *rounded[node.a]))
+            nodes.append(_with_rounded_rows(node, format, *rounded[node.a], machine))
     return replace(graph, nodes=nodes)
 
 
@@ -191,3 +205,21 @@ def with_integer_products_in_f64(graph: Graph) -> Graph:
         else:
             g.nodes.append(node)
     return replace(graph, nodes=g.nodes)
+
+
+def with_real_epilogues(graph: Graph) -> Graph:
+    """For machines whose kernel for bytes has no integer arithmetic. That moves to a map after it."""
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        if isinstance(node, ContractionNode) and node.a.dtype in BYTES:
+            node = replace(node, expr=substitute(node.expr, {apply("to_real", EXACT_SUM): ACC}))
+            if isinstance(problem := node.problem, Matmul) and not problem.has_real_epilogue:
+                sums, read = (
+                    View.allocate(node.name, Tensor.dense(DType.i32, node.out.shape)),
+                    tensor(len(node.operands)),
+                )
+                expr = substitute(node.expr, {EXACT_SUM: read, ACC: apply("to_real", read)})
+                nodes.append(replace(node, out=sums, expr=ACC, operands=()))
+                node = Map(node.name, node.out, expr, (*node.operands, sums))
+        nodes.append(node)
+    return replace(graph, nodes=nodes)

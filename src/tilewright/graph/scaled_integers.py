@@ -20,8 +20,8 @@ from tilewright.graph.nodes import ContractionNode, Graph, Map, Node
 from tilewright.graph.quantization import coded_as, coded_matrix, weights_key, why_not_quantized
 from tilewright.graph.rounding import narrowed
 from tilewright.graph.views import Buffer, View
-from tilewright.ops.coding import Coding, Format
-from tilewright.ops.quantized import Codes, adopted
+from tilewright.ops.coding import Format
+from tilewright.ops.quantized import Codes, adopted, coding_with
 from tilewright.ops.tensor import Tensor
 from tilewright.scalar.expr import NARROWINGS, Expr, fold, integer, tensor, with_args
 from tilewright.sizes import is_open
@@ -129,7 +129,7 @@ def _as_codes(matrix: View, group: int) -> View | None:
     format, gain = _format_of(values := value_of(found.codes))
     if not Codes.can_hold(scales, zeros) or (format == "fp8" and (zeros.any() or np.isnan(values).any())):
         return None
-    coding = Coding(format, group, bool((zeros + gain != Coding(format, group).usual_zero).any()))
+    coding = coding_with(format, group, zeros + gain)
 
     def made() -> Codes:
         values = value_of(found.codes).reshape(n, k).T.astype("f4" if format == "fp8" else "i2") + gain

@@ -38,6 +38,15 @@ class HopperCosts(Record, frozen=True):
     multicast_latency: float
     wide_latency: float  # more, in a cluster of four
     latency_per_kib: float
+    # Promotion, in one warpgroup's step. benchmarks/calibrate.py times nothing that has it, and so leaves these alone
+    promotion: float  # for the tensor cores to drain
+    promoted_value: float
+    column_scale: float
+    expansion: float
+    expanding_setup: float  # once in a launch, for the first stage to land, which nothing hides
+    in_series: float  # a ratio to its own share of the tensor cores' time
+    scheduling: float  # the share of its other work that holds up the other warpgroups
+    promotion_overlap: float
     # Traffic, as ratios to the time at the machine's bandwidths
     l2_a: float
     l2_b: float

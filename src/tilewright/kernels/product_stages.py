@@ -18,7 +18,6 @@ from tilewright.tile.program import TileProgram
 
 AnyMatmul: TypeAlias = Matmul | ExtendedMatmul
 _Located: TypeAlias = tuple[Tensor, int, int]  # a tensor, its slot, and the bytes past that slot's address
-ONLY_COMPILED = "only compiled: this kernel has not yet been run on a GPU"
 _CODE_TYPES = {"int8": DType.i8, "int4": DType.u8, "fp8": DType.e4m3, "mxfp4": DType.u8}
 
 
@@ -70,10 +69,6 @@ def _with_mean_rows(op: ExtendedMatmul) -> TileProgram:
 
 @dataclass(frozen=True)
 class _ProductSchedule(StagedSchedule):
-    @property
-    def steps(self) -> list[str]:
-        return [f"{step}; {ONLY_COMPILED}" for step in super().steps]
-
     @cached_property
     def price(self) -> Price:
         """As if experts shared the rows evenly. The program's own price would give them all to each."""

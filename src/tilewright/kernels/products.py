@@ -1,4 +1,4 @@
-"""Products of 8-bit operands, of quantised weights and among experts, as tile programs.
+"""Products of 8-bit operands, of quantised weights and among experts, as tile programs: for what has no faster kernel.
 
 Narrow operands are widened to 16-bit floats, which hold them exactly. Sums of one block of depth start from zero, and
 are then scaled and added to the totals. That is also what keeps the sums of bytes exact.
@@ -9,8 +9,7 @@ from functools import partial
 from typing import Any
 
 from tilewright.dtypes import BYTES, DType
-from tilewright.ops.coding import PANEL, Coding
-from tilewright.ops.extended_matmul import SCALE_BLOCK
+from tilewright.ops.coding import PANEL, SCALE_BLOCK, Coding
 from tilewright.scalar.expr import NARROWINGS, Expr, interpret
 from tilewright.tile.lang import functions as tl
 from tilewright.tile.lang.values import TensorRef, TileRange, TileValue, elementwise, literal
@@ -135,7 +134,10 @@ def experts(a: TensorRef, b: TensorRef, out: TensorRef, offsets: TensorRef, form
     _, count, m, _ = out.shape
     for expert, columns in tl.parallel(count + 1, _columns(out, form)):
         is_real = expert < count
-        start = tl.minimum(tl.maximum(offsets[expert - 1], 0), m)
+        start = literal(0)
+        for before in tl.range(expert):  # offsets may fall, and no two experts may write one row
+            start = tl.maximum(start, offsets[before])
+        start = tl.minimum(start, m)
         stop = tl.where(is_real, tl.minimum(tl.maximum(offsets[expert], 0), m), m)
         for rows in tl.tiles(start, stop):
             result = _Tile(form, a, b, others, (literal(0), expert), rows, columns).result()

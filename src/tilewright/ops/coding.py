@@ -12,18 +12,21 @@ from tilewright.hardware.machine import Count, Record
 from tilewright.layout.core import ceil_div
 
 PANEL = 64
+SCALE_BLOCK = 128  # steps of depth that an 8-bit operand's scale may serve, and columns of b where they too share it
 Format: TypeAlias = Literal["int8", "int4", "fp8", "mxfp4"]
 
 
 class Coding(Record, frozen=True):
     """weight = (code − zero) · scale, with a scale and a zero point for each `group` steps of each column.
 
-    Unless it `has_zeros`, they are all the usual one.
+    Unless it `has_zeros`, they are all the usual one. Whole ones are integers that a signed byte holds, and so come off
+    the codes exactly in 16 bits.
     """
 
     format: Format
     group: Count
     has_zeros: bool = False
+    has_whole_zeros: bool = True
 
     @property
     def steps_in_byte(self) -> int:
@@ -40,6 +43,11 @@ class Coding(Record, frozen=True):
     @property
     def group_bytes(self) -> int:
         return self.header_bytes + PANEL * ceil_div(self.group, self.steps_in_byte)
+
+    def suits_wgmma(self, k: int) -> bool:
+        """A stage must be whole groups of whole instructions, or lie within one group."""
+        is_cut_evenly = self.group % SCALE_BLOCK == 0 or SCALE_BLOCK % self.group == 0 or self.group >= k
+        return self.has_whole_zeros and self.group % 16 == 0 and is_cut_evenly
 
     def nbytes(self, n: int, k: int) -> int:
         return ceil_div(n, PANEL) * ceil_div(k, self.group) * self.group_bytes

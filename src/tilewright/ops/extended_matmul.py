@@ -3,10 +3,9 @@
 from msgspec.structs import replace
 
 from tilewright.hardware.machine import Record
+from tilewright.ops.coding import SCALE_BLOCK
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.tensor import Tensor, ceil_div
-
-SCALE_BLOCK = 128  # steps of depth, and columns of b where they too share a scale
 
 
 class ExtendedMatmul(Record, frozen=True, omit_defaults=True, tag_field="kind", tag="extended matmul"):

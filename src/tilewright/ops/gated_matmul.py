@@ -1,9 +1,12 @@
 """Two products of one input, where the epilogue of the second reads the first, as in SwiGLU and GEGLU."""
 
+from msgspec.structs import replace
+
 from tilewright.hardware.machine import Record
-from tilewright.ops.contraction import FIRST_SIDE_SLOT, OUT_SLOT
+from tilewright.ops.contraction import FIRST_SIDE_SLOT, OUT_SLOT, Epilogue
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.tensor import Tensor
+from tilewright.scalar.expr import ACC, apply, substitute, tensor
 
 
 class GatedMatmul(Record, frozen=True):
@@ -20,12 +23,29 @@ class GatedMatmul(Record, frozen=True):
         return (*self.up.tensors[:-1], self.gate.b, *self.gate.tensors[FIRST_SIDE_SLOT:])
 
     @property
+    def matmul(self) -> Matmul:
+        """`up`, with both epilogues. The gate's sums are one of its tensors, which has no memory and so no strides."""
+        *own, result = self.up.epilogue.tensors
+        moved = {tensor(index): tensor(len(own) + 1 + index) for index in range(len(self.gate.epilogue.tensors))}
+        gate = substitute(self.gate.epilogue.expr, moved | {ACC: tensor(len(own))})
+        expr = substitute(self.up.epilogue.expr, {tensor(len(own)): apply(f"as_{result.dtype}", gate)})
+        sides = (*own, replace(result, strides=(0, 0, 0, 0)), *self.gate.epilogue.tensors)
+        return replace(self.up, epilogue=Epilogue(expr, sides))
+
+    @property
+    def extents(self) -> tuple[int, int, int, int]:
+        return self.up.extents
+
+    def with_rows(self, m: int) -> "GatedMatmul":
+        return GatedMatmul(self.gate.with_rows(m), self.up.with_rows(m))
+
+    @property
     def flops(self) -> int:
         return self.gate.flops + self.up.flops
 
     @property
     def least_bytes(self) -> int:
-        return sum(tensor.distinct_bytes for tensor in self.tensors)
+        return sum(each.distinct_bytes for each in self.tensors)
 
     @property
     def pin_key(self) -> tuple[object, ...]:

@@ -5,8 +5,11 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from tilewright.dtypes import BYTES, FLOATS, DType
-from tilewright.ops.contraction import EXACT_SUM, Contraction
+from tilewright.ops.contraction import EXACT_SUM, Contraction, Epilogue
 from tilewright.scalar.expr import ACC, nodes
+
+_REALS = DType.bf16, DType.f16, DType.f32
+_INTEGER_OPERATIONS = "int", "to_int", "to_real", "as_i8", "as_u8", "as_i32"
 
 
 class Matmul(Contraction, frozen=True, tag="matmul"):
@@ -24,6 +27,14 @@ class Matmul(Contraction, frozen=True, tag="matmul"):
     @property
     def is_quantized(self) -> bool:
         return bool(self.b.coding) or any(tensor.dtype.itemsize == 1 for tensor in self.tensors)
+
+    @property
+    def has_real_epilogue(self) -> bool:
+        """Whether it is all in 16- and 32-bit floats, or else leaves exact sums as they are."""
+        if self.out.dtype is DType.i32:
+            return self.dtype in BYTES and self.epilogue == Epilogue()
+        are_real = all(tensor.dtype in _REALS for tensor in self.tensors[2:])
+        return are_real and not any(node.op in _INTEGER_OPERATIONS for node in nodes(self.epilogue.expr))
 
     def why_not_typed(self) -> str | None:
         """Floats give floats. Bytes give their exact sums, or floats, or whatever a model makes of those sums."""

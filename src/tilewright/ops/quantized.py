@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, cast, get_args
 
 import numpy as np
@@ -43,6 +45,11 @@ def _checked_group(group: object, format: Format, k: int) -> int:
     return min(int(group), max(k, 1))
 
 
+def coding_with(format: Format, group: int, zeros: NDArray[Any]) -> Coding:
+    has_zeros = bool((zeros != Coding(format, group).usual_zero).any())
+    return Coding(format, group, has_zeros, has_whole_zeros=bool((zeros == np.rint(zeros).clip(-128, 127)).all()))
+
+
 @dataclass(frozen=True, eq=False)
 class Codes:
     """`codes` are (K, N). `scales` and `zeros` are f32, and have a row for each group."""
@@ -60,8 +67,7 @@ class Codes:
     def of(format: Format, group: int, codes: NDArray[Any], scales: NDArray[Any], zeros: NDArray[Any]) -> Codes:
         if not Codes.can_hold(scales, zeros):
             raise InputError(f"weights and zero points must be finite, and scales under {_LARGEST_SCALE:.0e}")
-        has_zeros = bool((zeros != Coding(format, group).usual_zero).any())
-        return Codes(Coding(format, group, has_zeros), codes, scales.astype("f4"), zeros.astype("f4"))
+        return Codes(coding_with(format, group, zeros), codes, scales.astype("f4"), zeros.astype("f4"))
 
     @property
     def tensor(self) -> Tensor:
@@ -96,7 +102,7 @@ class Codes:
 
 def with_one_coding(matrices: Sequence[Codes]) -> list[Codes]:
     """If any expert has zero points, all store them."""
-    coding = max((each.coding for each in matrices), key=lambda coding: coding.has_zeros)
+    coding = max((each.coding for each in matrices), key=lambda coding: (not coding.has_whole_zeros, coding.has_zeros))
     return [replace(each, coding=coding) for each in matrices]
 
 
@@ -141,11 +147,9 @@ def coded_tensor(coding: Coding, n: int, k: int, dtype: DType = DType.f32) -> Te
     return Tensor(dtype, (n, k), (1, PANEL), panel=PANEL, coding=coding)
 
 
-def quantized(weights: NDArray[Any], format: Format, group: int | None = None) -> Codes:
-    """Rounds (K, N) weights to the nearest code."""
-    k, n = weights.shape
-    group = coding_for(format, k, group).group
-    grouped = _in_groups(weights.astype("f4", copy=False), group)
+def _rounded(weights: NDArray[Any], format: Format, group: int) -> tuple[NDArray[Any], ...]:
+    """Codes, scales and zero points."""
+    (k, n), grouped = weights.shape, _in_groups(np.ascontiguousarray(weights).astype("f4", copy=False), group)
     least, most = grouped.min(1, initial=0), grouped.max(1, initial=0)
     with np.errstate(all="ignore"):  # weights that are not finite are refused by their scales
         scales = most / 15 - least / 15 if format == "int4" else np.maximum(most, -least) / LARGEST_CODES[format]
@@ -158,7 +162,17 @@ def quantized(weights: NDArray[Any], format: Format, group: int | None = None) -
             steps = np.rint(steps) + zeros[:, None]
         limits = (0, 15) if format == "int4" else (-LARGEST_CODES[format], LARGEST_CODES[format])
         codes = steps.clip(*limits).astype(_code_type(format)).reshape(len(steps) * group, n)[:k]
-    return Codes.of(format, group, codes, scales, zeros)
+    return codes, scales, zeros
+
+
+def quantized(weights: NDArray[Any], format: Format, group: int | None = None) -> Codes:
+    """Rounds (K, N) weights to the nearest code: on all cores, in strips that stay in their caches."""
+    k, n = weights.shape
+    group = coding_for(format, k, group).group
+    strips = (weights[:, first : first + PANEL] for first in range(0, max(n, 1), PANEL))
+    with ThreadPoolExecutor() as threads:
+        parts = zip(*threads.map(partial(_rounded, format=format, group=group), strips), strict=True)
+    return Codes.of(format, group, *(np.concatenate(part, 1) for part in parts))
 
 
 def _for_each_group(name: str, given: NDArray[Any], group: int, k: int, n: int) -> NDArray[Any]:

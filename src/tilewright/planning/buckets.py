@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from tilewright.errors import PlanError
 from tilewright.hardware.machine import Machine
 from tilewright.ops.attention import Attention
+from tilewright.ops.gated_matmul import GatedMatmul
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.op import Op, outputs_of
 from tilewright.ops.tensor import Tensor
@@ -17,6 +18,7 @@ from tilewright.planning.schedule import AnySchedule
 from tilewright.planning.search import decide
 from tilewright.sizes import is_open
 
+_BY_ROWS = Matmul, GatedMatmul
 _FEW_ROWS, _TILE_ROWS = 4, 64
 _BATCHES = (2, 4, 16, 64)  # where each bucket starts
 _ELEMENTS = tuple(1 << bits for bits in range(10, 21, 2))
@@ -40,8 +42,9 @@ def _narrow_rows(extent: int) -> int:
     return next(end for end in range(step, top + 1, step) if extent <= end)
 
 
-def _has_narrow_buckets(planner: Planner, op: Matmul) -> bool:
-    return planner.has_waves and is_open(op.extents[1]) and not is_open(op.b.shape)
+def _has_narrow_buckets(planner: Planner, op: Matmul | GatedMatmul) -> bool:
+    matmul = op.up if isinstance(op, GatedMatmul) else op
+    return planner.has_waves and is_open(op.extents[1]) and not is_open(matmul.b.shape)
 
 
 def _batch(extent: int) -> int:
@@ -53,6 +56,8 @@ def _typical(planner: Planner, op: Op, given: Op) -> Op:
     """Guards are left that keep `op` within the bucket."""
     if planner.typical:
         return planner.typical(op, given)
+    if isinstance(op, _BY_ROWS) and isinstance(given, _BY_ROWS) and _has_narrow_buckets(planner, op):
+        return given.with_rows(_narrow_rows(op.extents[1]))
     if not isinstance(op, Matmul) or not isinstance(given, Matmul):
         elements = outputs_of(op)[0].size
         _ = _power_of_two(elements) if op.flops else sum(elements >= start for start in _ELEMENTS)
@@ -60,8 +65,6 @@ def _typical(planner: Planner, op: Op, given: Op) -> Op:
             _power_of_two(op.keys)
         return given
     *batch, m, n = op.out.shape
-    if _has_narrow_buckets(planner, op):
-        return given.with_rows(_narrow_rows(m))
     if is_open(m) and not is_open(op.b.shape) and m <= _TILE_ROWS and m == given.extents[1]:
         return given  # a last tile's spare rows would be a large share of so few
     outer, inner, m, n, k = *map(_batch, batch), _rows(m), _power_of_two(n), _power_of_two(op.a.shape[3])
@@ -100,7 +103,7 @@ def fewer_rows(
 ) -> list[AnySchedule]:
     """Of narrow buckets, the schedule of each up to the op's next power of two."""
     planner = planner_of(backend, op, machine)
-    if not (isinstance(op, Matmul) and isinstance(given, Matmul) and _has_narrow_buckets(planner, op)):
+    if not (isinstance(op, _BY_ROWS) and isinstance(given, _BY_ROWS) and _has_narrow_buckets(planner, op)):
         return []
     rows, schedules = 0, []
     while rows < 1 << (given.extents[1] - 1).bit_length():

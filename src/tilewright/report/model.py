@@ -8,7 +8,6 @@ from tilewright.graph.padding import Padding
 from tilewright.graph.program import GraphProgram, Step
 from tilewright.graph.quantization import is_quantized, why_not_quantized
 from tilewright.graph.views import View
-from tilewright.kernels.product_stages import ONLY_COMPILED
 from tilewright.report.text import section
 from tilewright.report.units import duration
 from tilewright.scalar.expr import nodes
@@ -32,8 +31,7 @@ def describe(step: Step) -> list[str]:
     if isinstance(node, Map):
         return [f"{schedule.problem}: {operations or 'copy'}"]
     title = f"{schedule.problem}, prepacked" if step.weights else str(schedule.problem)
-    is_notable = len(schedule.steps) > 1 or any(ONLY_COMPILED in each for each in schedule.steps)
-    return [f"{title}, then {operations}" if operations else title, *(schedule.steps if is_notable else ())]
+    return [f"{title}, then {operations}" if operations else title, *(schedule.steps if schedule.steps[1:] else ())]
 
 
 def _step_lines(program: GraphProgram) -> list[str]:

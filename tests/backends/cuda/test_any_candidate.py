@@ -1,29 +1,12 @@
 """The default plan is one of hundreds, and another machine or shape may choose any of them."""
 
 import random
-from collections import defaultdict
 
 import pytest
-from msgspec.structs import asdict
-from support import STORAGES, check_conv2d, check_matmul
+from support import STORAGES, any_candidate, check_conv2d, check_matmul
 
 pytestmark = pytest.mark.gpu
 SEEDS = range(40)
-
-
-def any_candidate(rng):
-    """Each method is as likely as another, however few its candidates."""
-
-    def pick(plan):
-        methods = defaultdict(list)
-        for c in (each.choices for each in (plan._schedule, *plan._decision.runners_up)):
-            settings = {**c.SELECTED_BY, **asdict(c)}
-            cuts = [settings.get(key, 1) > 1 for key in ("split_k", "shards")]
-            cuts += [settings.get(key, 0) > 0 for key in ("stream_k", "column_slots")]
-            methods[type(c), *cuts, *map(settings.get, ("swap", "patches", "resident", "widen"))].append(settings)
-        return rng.choice(rng.choice(list(methods.values())))
-
-    return pick
 
 
 def common_options(rng):

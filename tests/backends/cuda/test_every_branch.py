@@ -43,6 +43,16 @@ def plans():
     yield planned(tw.matmul, single, single, overrides={"widen": False})
     yield planned(tw.matmul, double, double)
 
+    fp8, ends = a.to(torch.float8_e4m3fn), torch.zeros(2, dtype=torch.int32)
+    scales = {"a_scale": single[:, :4], "b_scale": single[:4, :4], "out_dtype": "bf16"}
+    yield planned(tw.matmul, fp8, fp8.T.expand(2, -1, -1), overrides=tile | {"slots": 1}, offsets=ends, **scales)
+    yield planned(tw.matmul, fp8, fp8.T, overrides=tile)
+    yield planned(tw.matmul, a[:8], tw.quantize(a.expand(2, -1, -1), "int4"), offsets=ends)
+    for x, format in (half, "int8"), (a, "fp8"), (a, "mxfp4"):
+        yield planned(tw.matmul, x[:8], tw.quantize(a, format))
+    gate, up = (torch.nn.Linear(512, 512, dtype=a.dtype) for _ in range(2))
+    yield planned(torch.no_grad()(lambda x: gate(x).relu() * up(x)), a[:8], overrides={"freeze": True})
+
     x, w = ones(2, 64, 16, 16), ones(64, 64, 3, 3)
     yield planned(tw.conv2d, x, w, overrides=tile | {"patches": True, "slots": 1})
     yield planned(tw.conv2d, x, w, overrides=tile | {"patches": True, "slots": 0})
@@ -69,7 +79,7 @@ def plans():
         tiles, *tensors[:4], *(each[:, :64] for each in (a.int(), a.clone(), ragged.new_ones(512, 65))), machine="a100"
     )
     yield planned(tw.attention, *[a.view(1, 8, 512, 64)] * 3, mask=a[0] > 0, machine="a100")
-    yield planned(tw.matmul, *[ones(64, 64).to(torch.float8_e4m3fn)] * 2)
+    yield planned(tw.matmul, *[ones(64, 64).to(torch.float8_e4m3fn)] * 2, machine="a100")
 
 
 def test_every_branch_compiles(monkeypatch):

@@ -13,8 +13,9 @@ from tilewright.backends.cpu.memory import STORAGE
 from tilewright.backends.cpu.nested import Callee, Nested, NestingSchedule, bytes_between_columns, with_callees
 from tilewright.backends.cpu.schedule import CpuSchedule, shared_among
 from tilewright.dtypes import DType, accumulator
+from tilewright.ops.coding import SCALE_BLOCK
 from tilewright.ops.contraction import OUT_SLOT
-from tilewright.ops.extended_matmul import SCALE_BLOCK, ExtendedMatmul
+from tilewright.ops.extended_matmul import ExtendedMatmul
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.tensor import ceil_div
 from tilewright.planning.schedule import require

@@ -17,7 +17,8 @@ from tilewright.backends.cpu.schedule import CpuSchedule, JobSchedule
 from tilewright.dtypes import DType
 from tilewright.errors import PlanError
 from tilewright.hardware.machine import Cpu
-from tilewright.ops.extended_matmul import SCALE_BLOCK, ExtendedMatmul
+from tilewright.ops.coding import SCALE_BLOCK
+from tilewright.ops.extended_matmul import ExtendedMatmul
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.tensor import ceil_div, round_up
 from tilewright.planning.backend import Planner

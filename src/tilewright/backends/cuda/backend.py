@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tilewright.backends.cuda import contractions, flash_decode, launch, sweep
+from tilewright.backends.cuda import contractions, flash_decode, launch, products, sweep
 from tilewright.backends.cuda.gemm import filter_copy
 from tilewright.backends.cuda.linking import link
 from tilewright.backends.cuda.operands import aligned_copy
@@ -14,6 +14,7 @@ from tilewright.kernels import attention_stages, product_stages
 from tilewright.ops.attention import Attention
 from tilewright.ops.conv import Conv
 from tilewright.ops.extended_matmul import ExtendedMatmul
+from tilewright.ops.gated_matmul import GatedMatmul
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.op import Op
 from tilewright.ops.sweep import Sweep
@@ -22,10 +23,19 @@ from tilewright.planning.backend import Planner
 from tilewright.planning.schedule import Kernel, require
 from tilewright.tile.program import TileProgram
 
-_PRODUCTS = product_stages.planner(tile_programs.PLANNER, link)
+_TILED_PRODUCTS = product_stages.planner(tile_programs.PLANNER, link)
+
+
+def _products(op: Matmul | ExtendedMatmul, machine: Gpu) -> Planner | None:
+    if isinstance(op, Matmul) and not op.is_quantized:
+        return None
+    return products.PLANNER if products.runs(op, machine) else _TILED_PRODUCTS
+
+
 PLANNERS: dict[type[Op], Planner] = {
-    Matmul: replace(contractions.PLANNER, delegate=lambda op, _: _PRODUCTS if op.is_quantized else None),
-    ExtendedMatmul: _PRODUCTS,
+    Matmul: replace(contractions.PLANNER, delegate=_products),
+    ExtendedMatmul: replace(_TILED_PRODUCTS, delegate=_products),
+    GatedMatmul: products.PLANNER,
     Conv: contractions.PLANNER,
     Sweep: sweep.PLANNER,
     TileProgram: tile_programs.PLANNER,

@@ -46,12 +46,16 @@ _LAST_KEYS = ("dependent_launch", "column_slots", "stream_k", "batch_invariant")
 _MAX_EXTENT = 2**31 - 1024  # coordinates are 32-bit, and tiles overhang
 
 
+def check_extents(problem: Contraction) -> None:
+    largest = max(*problem.extents, *problem.a.shape)
+    require(largest <= _MAX_EXTENT, f"an extent of {largest:,} is over the {_MAX_EXTENT:,} that a GPU takes")
+
+
 @lru_cache(16)
 def _check(problem: Contraction, machine: Gpu) -> None:
     for tensor in problem.tensors:
         require(tensor.dtype in WIDE_FLOATS, f"the GPU multiplies {', '.join(WIDE_FLOATS)}, not {tensor.dtype}")
-    largest = max(*problem.extents, *problem.a.shape)
-    require(largest <= _MAX_EXTENT, f"an extent of {largest:,} is over the {_MAX_EXTENT:,} that a GPU takes")
+    check_extents(problem)
     require(problem.precision in (None, "tf32"), f"precision={problem.precision!r} must be 'tf32' or left out")
     require(
         machine.capability >= OLDEST_CAPABILITY,
@@ -59,7 +63,7 @@ def _check(problem: Contraction, machine: Gpu) -> None:
     )
 
 
-def _representative(problem: Contraction) -> Contraction:
+def representative(problem: Contraction) -> Contraction:
     """Rounds m up: to a power of two while it is small, and then by a few percent at most."""
     m = problem.extents[1]
     rounded = (
@@ -109,4 +113,4 @@ class _GpuSpelling(Spelling):
         return choices
 
 
-PLANNER = Planner(_candidates, _schedule, _representative, _GpuSpelling(), has_waves=True)
+PLANNER = Planner(_candidates, _schedule, representative, _GpuSpelling(), has_waves=True)

@@ -11,7 +11,7 @@ from tilewright.backends.cuda.operands import DEPTH, GemmOperand, matrix_operand
 from tilewright.backends.cuda.output import Output
 from tilewright.backends.cuda.params import WORKSPACE, Address, Field
 from tilewright.backends.cuda.shards import Shards, unfinished
-from tilewright.dtypes import DType
+from tilewright.dtypes import BYTES, DType
 from tilewright.ops.contraction import Contraction, Epilogue
 from tilewright.ops.conv import CHANNELS_LAST, Conv, Window
 from tilewright.ops.matmul import Matmul
@@ -92,7 +92,11 @@ def product(
         require(not swap, "swap is for matmul and 1×1 filters")
         return _gathered(problem)
     a = matrix_operand("a", Address(0), problem.a, problem.dtype, k_major[swap])
-    b = matrix_operand("b", Address(1), problem.b, problem.dtype, k_major[not swap]).after(a)
+    if problem.b.coding:
+        b = GemmOperand(problem.b, Address(1))
+    else:
+        b_dtype = problem.b.dtype if problem.dtype in BYTES else problem.dtype
+        b = matrix_operand("b", Address(1), problem.b, b_dtype, k_major[not swap]).after(a)
     return Gemm(b, a, Output.of(problem).transposed()) if swap else Gemm(a, b, Output.of(problem))
 
 

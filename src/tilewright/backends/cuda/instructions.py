@@ -27,7 +27,7 @@ DEVICE void mma(f32* d, const f32* a, const f32* b) {
 
 def operand_type(dtype: DType) -> str:
     """As PTX's tensor-core instructions spell it."""
-    return "tf32" if dtype is DType.f32 else dtype
+    return {DType.f32: "tf32", DType.i8: "s8"}.get(dtype, dtype)
 
 
 def is_strict_f32(problem: Contraction) -> bool:

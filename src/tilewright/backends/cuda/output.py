@@ -9,13 +9,13 @@ from typing import Literal, TypeAlias
 
 from tilewright.backends.cuda import codegen, params
 from tilewright.backends.cuda.params import Address, Field
-from tilewright.dtypes import accumulator
+from tilewright.dtypes import BYTES, DType, accumulator
 from tilewright.ops.contraction import FIRST_SIDE_SLOT, OUT_SLOT, Contraction
 from tilewright.ops.conv import Conv
 from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor, merge_axes
 from tilewright.sizes import gcd
 
-Access: TypeAlias = Literal["gathered", "per_row", "per_column", "staged"]
+Access: TypeAlias = Literal["gathered", "per_row", "per_column", "staged", "gate"]
 _OUT = Address(OUT_SLOT)
 
 
@@ -89,8 +89,11 @@ class Output:
     def definitions(self, run: int, accesses: list[Access] | None = None) -> list[str]:
         """`run` is how many adjacent columns the kernel would like to store at once."""
         dtype = self.problem.dtype
+        is_scaled_integer = dtype in BYTES and self.out.dtype is not DType.i32
         return [
-            codegen.aliases(Input=dtype, Sum=accumulator(dtype), Output=self.out.dtype),
+            codegen.aliases(
+                Input=dtype, Sum=DType.f32 if is_scaled_integer else accumulator(dtype), Output=self.out.dtype
+            ),
             codegen.constants(SIDES=len(self.sides), SCATTERED=self.scattered, STORE_RUN=gcd(run, self.run)),
             *(
                 f"template <> struct Side<{index}> {{ using Element = {side.dtype}; "

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.backends.cuda.instructions import STEP_BYTES, operand_type
-from tilewright.dtypes import DType
+from tilewright.dtypes import BYTES, DType
 
 
 def _listed(items: Sequence[str], joint: str) -> str:
@@ -11,24 +11,31 @@ def _listed(items: Sequence[str], joint: str) -> str:
 
 
 def statement(
-    dtype: DType, sums: Sequence[str], a_k_major: bool | None, b_k_major: bool, accumulate: str | None = "accumulate"
+    dtype: DType,
+    sums: Sequence[str],
+    a_k_major: bool | None,
+    b_k_major: bool,
+    accumulate: str | None = "accumulate",
+    b_dtype: DType | None = None,
 ) -> str:
     """It reads the descriptors `a` and `b` or, where `a_k_major` is None, the four registers `a`.
 
-    `accumulate` is the condition under which it adds to `sums`. With None it overwrites them.
+    `accumulate` is the condition under which it adds to `sums`. With None it overwrites them. Only bytes may have
+    a `b_dtype` of their own.
     """
-    count, element = len(sums), operand_type(dtype)
+    count, elements = len(sums), f"{operand_type(dtype)}.{operand_type(b_dtype or dtype)}"
+    total, register, signs = ("s32", "r", "") if dtype in BYTES else ("f32", "f", ", 1, 1")
     inputs = [f'"r"(a[{i}])' for i in range(4)] if a_k_major is None else ['"l"(a)']
     a = ", ".join(f"%{count + i}" for i in range(len(inputs)))
     a, b = f"{{{a}}}" if a_k_major is None else a, count + len(inputs)
     majors = [k_major for k_major in (a_k_major, b_k_major) if k_major is not None and dtype.itemsize == 2]
     transposes = "".join(f", {int(not k_major)}" for k_major in majors)
     registers = _listed([f"%{value}" for value in range(count)], ', "\n      "')
-    outputs = _listed([f'"{"+" if accumulate else "="}f"({each})' for each in sums], ",\n        ")
+    outputs = _listed([f'"{"+" if accumulate else "="}{register}"({each})' for each in sums], ",\n        ")
     return f"""  asm volatile(
       "{{\\n\\t.reg .pred accumulate;\\n\\tsetp.ne.b32 accumulate, %{b + 1}, 0;\\n\\t"
-      "wgmma.mma_async.sync.aligned.m64n{2 * count}k{STEP_BYTES // dtype.itemsize}.f32.{element}.{element} {{"
+      "wgmma.mma_async.sync.aligned.m64n{2 * count}k{STEP_BYTES // dtype.itemsize}.{total}.{elements} {{"
       "{registers}}}, "
-      "{a}, %{b}, accumulate, 1, 1{transposes};\\n\\t}}"
+      "{a}, %{b}, accumulate{signs}{transposes};\\n\\t}}"
       : {outputs}
       : {", ".join(inputs)}, "l"(b), "{"r" if accumulate else "n"}"(int({accumulate or "false"})));"""

@@ -19,8 +19,9 @@ from tilewright.frontends.eager.matmul import (
     scalars_of,
     with_two_batch_axes,
 )
+from tilewright.ops.coding import SCALE_BLOCK
 from tilewright.ops.contraction import Epilogue
-from tilewright.ops.extended_matmul import SCALE_BLOCK, ExtendedMatmul
+from tilewright.ops.extended_matmul import ExtendedMatmul
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.tensor import Axis, Tensor, ceil_div
 

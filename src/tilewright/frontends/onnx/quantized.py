@@ -64,7 +64,8 @@ def _matmul_nbits(
         return adopted(values, value_of(scales).reshape(N, groups).T, centres, bits, block_size)
 
     key = repr([(view.buffer.constant and view.buffer.constant.key, view[1:]) for view in parts] + [N, K]).encode()
-    coding = Coding(checked_format(f"int{bits}"), min(block_size, K), has_zeros=zeros is not None)
+    are_whole = zeros is None or zeros.dtype is DType.u8
+    coding = Coding(checked_format(f"int{bits}"), min(block_size, K), zeros is not None, has_whole_zeros=are_whole)
     weights = coded_matrix(b.buffer.name, key, Tensor.dense(a.dtype, (N, K)), coding, codes)
     product = c.g.matmul(a, weights.swap())
     return c.g.map(Expr.__add__, product, bias) if bias else product

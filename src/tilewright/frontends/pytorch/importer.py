@@ -31,6 +31,7 @@ from tilewright.frontends.pytorch.traced import (
     constant_view,
     describe,
     differs,
+    has_narrow_products,
     is_fp8,
     is_ours,
     name_of,
@@ -177,9 +178,8 @@ class _Importer:
         if name not in FP8_OPERATORS and any(map(is_fp8, (*inputs, *outputs))):
             raise Declined
         layouts = [self.layout(each) for each in outputs] or [_NO_BYTES]
-        results = translate(
-            AtenCall(self.g, layouts[0].dtype, layouts[0].shape, self.device.type == "cpu"), *args, **kwargs
-        )
+        where = self.device.type == "cpu", has_narrow_products(self.device)
+        results = translate(AtenCall(self.g, layouts[0].dtype, layouts[0].shape, *where), *args, **kwargs)
         if results is None:
             return None
         views: list[View | None] = [results] if isinstance(results, View) else list(results)

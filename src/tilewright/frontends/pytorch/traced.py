@@ -33,11 +33,16 @@ def is_fp8(value: Any) -> bool:
     return getattr(value, "dtype", None) in (torch.float8_e4m3fn, DType.e4m3)
 
 
+def has_narrow_products(device: Any) -> bool:
+    """Whether our products of 8 bits, and among experts, are fast there. Elsewhere they stay with PyTorch."""
+    return bool(device.type == "cpu" or (device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)))
+
+
 def is_ours(value: Any, device: Any = None) -> bool:
     return (
         isinstance(value, torch.Tensor)
         and value.dtype in DTYPES
-        and (value.device.type == "cpu" or not is_fp8(value))  # on a GPU, its products stay with PyTorch
+        and (not is_fp8(value) or has_narrow_products(value.device))
         and value.layout is torch.strided
         and device in (None, value.device)
         and not value.is_neg()  # whose memory holds the opposite of its values

@@ -12,7 +12,8 @@ from tilewright.backends.cpu.ir import Value
 from tilewright.backends.cpu.launch import Job, JobOperand
 from tilewright.backends.cpu.memory import Pointer
 from tilewright.dtypes import DType
-from tilewright.ops.extended_matmul import SCALE_BLOCK, ExtendedMatmul
+from tilewright.ops.coding import SCALE_BLOCK
+from tilewright.ops.extended_matmul import ExtendedMatmul
 from tilewright.planning.schedule import require
 
 

@@ -14,12 +14,15 @@ from tilewright.backends.cuda.hopper.patches import Patches
 from tilewright.backends.cuda.hopper.stream_k import LastWave
 from tilewright.backends.cuda.hopper.tiles import depths
 from tilewright.backends.cuda.hopper.tiling import stageable_side, suits_column_slots
+from tilewright.backends.cuda.hopper.variant import PLAIN, Variant, Whole
 from tilewright.backends.cuda.launch import shared_bytes_each
 from tilewright.backends.cuda.shards import shard_counts
-from tilewright.dtypes import DType, accumulator
+from tilewright.dtypes import BYTES, DType, accumulator
 from tilewright.errors import PlanError
 from tilewright.hardware.machine import Gpu
+from tilewright.ops.coding import SCALE_BLOCK
 from tilewright.ops.contraction import Contraction
+from tilewright.ops.matmul import Matmul
 from tilewright.ops.tensor import ceil_div, round_up
 
 _WIDTHS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
@@ -29,6 +32,7 @@ _FOURS = (4, 1), (2, 2), (1, 4)
 _STREAMED_WAVES, _MOST_DONATIONS, _FEWEST_DONATED_STEPS = 4, 3, 8
 _SHALLOW_STEPS, _TINY = 16, 16
 _DEEP_STEPS = 64  # with fewer, shards cannot repay their second launch
+_FEW_STAGES = 4
 _ENOUGH_BYTES = 1536  # of each row, in flight
 
 
@@ -39,6 +43,7 @@ def _filled(
     out_dtype: DType,
     budget: int,
     stages_side: bool,
+    variant: Variant = PLAIN,
     gather: Im2col | None = None,
     kept_steps: int = 0,
 ) -> WgmmaChoices:
@@ -47,17 +52,20 @@ def _filled(
         out_dtype, stages_side = accumulator(dtype), False
     try:
         patches = Patches(gather, dtype, c.block_k) if gather else None
-        bare = block(c, dtype, out_dtype, True, True, patches, kept_steps)
+        bare = block(c, dtype, out_dtype, True, True, patches, kept_steps, variant)
     except PlanError:
         return c  # the search records the reason
-    if c.slots:
-        c = replace(c, slots=bare.chunks if stages_side else min(bare.chunks, 4096 // bare.slot.nbytes))
-        bare = block(c, dtype, out_dtype, True, True, patches, kept_steps)
-    if c.column_slots:
-        c = replace(c, column_slots=min(bare.chunks, 2))
-        bare = block(c, dtype, out_dtype, True, True, patches, kept_steps)
-    more = (budget - bare.shared_bytes) // (bare.stage_pitch + 16)
-    return replace(c, stages=max(2, min(c.stages + more, _ENOUGH_BYTES // (c.block_k * dtype.itemsize), MAX_STAGES)))
+    row_bytes = c.block_k // variant.coding.steps_in_byte if variant.coding else c.block_k * dtype.itemsize
+
+    def with_stages(slotted: WgmmaChoices) -> WgmmaChoices:
+        left = budget - block(slotted, dtype, out_dtype, True, True, patches, kept_steps, variant).shared_bytes
+        stages = min(c.stages + left // (bare.stage_pitch + 16), _ENOUGH_BYTES // row_bytes, MAX_STAGES)
+        return replace(slotted, stages=max(2, stages))
+
+    slots = c.slots and (bare.chunks if stages_side else min(bare.chunks, 4096 // bare.slot.nbytes))
+    roomy = with_stages(replace(c, slots=slots, column_slots=c.column_slots and min(bare.chunks, 2)))
+    is_cramped = bare.scales and roomy.stages < _FEW_STAGES and not stages_side  # scales may cost a whole stage
+    return with_stages(c) if is_cramped and with_stages(c).stages > roomy.stages else roomy
 
 
 def _idles(blocks: int, steps: int, machine: Gpu) -> bool:
@@ -103,20 +111,22 @@ def _filling_widths(n: int, machine: Gpu) -> list[int]:
     return [round_up(ceil_div(each, ceil_div(each, _WIDTHS[-1])), 8)]
 
 
-def _shapes(seen: Gemm, machine: Gpu, swap: bool) -> Iterator[WgmmaChoices]:
+def _shapes(seen: Gemm, machine: Gpu, swap: bool, variant: Variant) -> Iterator[WgmmaChoices]:
     (batch, m, n), row_major = seen.output.extents, _is_row_major(seen)
-    block_k = _depth(seen)
+    block_k = SCALE_BLOCK if variant.coding or variant.is_scaled else _depth(seen)
     steps = seen.steps(block_k)
     heights = [height for height in (64, 128, 192, 256) if height < m + 64 or height == 64]
     by_columns = not row_major and suits_column_slots(seen)
     widths = _even_widths(n) if by_columns and n > _WIDTHS[3] else _usual_widths(n)
     if row_major and m <= 64 and batch == 1:
         widths = sorted({*widths, *_filling_widths(n, machine)})
+    if seen.b.tensor.dtype in BYTES:
+        widths = sorted({round_up(width, 16) if width > 24 else width for width in widths})
     for block_m, block_n in itertools.product(heights, widths):
         down, across = ceil_div(m, block_m), ceil_div(n, block_n)
         tiles = batch * down * across
         least_area = 12288 if min(m, n) > 2 * _WIDTHS[-1] and steps > _SHALLOW_STEPS else 8192
-        if tiles > 2 * machine.sms and block_m * block_n < least_area and block_n < widths[-1]:
+        if tiles > 2 * machine.sms and variant.products * block_m * block_n < least_area and block_n < widths[-1]:
             continue  # small tiles only serve to fill the SMs
         slots = int(row_major and block_n % 16 == 0)
         base = WgmmaChoices(block_m=block_m, block_n=block_n, block_k=block_k, stages=2, slots=slots, swap=swap)
@@ -129,6 +139,8 @@ def _shapes(seen: Gemm, machine: Gpu, swap: bool) -> Iterator[WgmmaChoices]:
             continue  # narrower tiles would at least make more blocks
         # Over many waves, multicast was never measured to lose, unless it leaves a block without a partner.
         is_free = tiles > 2 * machine.sms and down * across % 2 == 0
+        if variant.coding or (variant.experts and (down if swap else across) == 1):  # these pair up in one way at most
+            is_free = False
         clusters = [] if is_free else [(1, 1)]
         if tiles >= machine.sms / 4:
             clusters += [pair for pair, count in (((2, 1), down), ((1, 2), across)) if count > 1]
@@ -179,24 +191,29 @@ def _on_patches(seen: Gemm) -> Iterator[WgmmaChoices]:
             yield replace(base, block_m=block_m, pingpong=pingpong)
 
 
-def candidates(problem: Contraction, machine: Gpu) -> Iterator[WgmmaChoices]:
+def _may_leave_room(c: WgmmaChoices, variant: Variant) -> bool:
+    """For the next launch. Clusters of three or six then crowd onto few SMs, which those that expand cannot afford."""
+    if variant.coding:
+        return c.block_n <= 32 and c.split_k % 3 > 0 and not c.stream_k
+    return variant.products * c.block_m + c.block_n <= 192 and not (c.pingpong or c.stream_k)
+
+
+def candidates(problem: Contraction, machine: Gpu, whole: Whole | None = None) -> Iterator[WgmmaChoices]:
     plain, dtypes = product(problem), (problem.dtype, problem.out.dtype)
-    batch, m, n = plain.output.extents
-    if max(m, n) <= _TINY and batch > machine.sms and not plain.gather:
+    (batch, m, n), is_narrow = plain.output.extents, isinstance(problem, Matmul) and problem.is_quantized
+    if max(m, n) <= _TINY and batch > machine.sms and not (plain.gather or is_narrow or whole):
         return  # the producer takes longer to find such a tile than the portable kernel to multiply it
     may_swap = not plain.gather and (
         m < min(n, 129) or not plain.output.out.is_contiguous_along(-1) or suits_column_slots(product(problem, True))
     )
-    for swap in (False, True) if may_swap else (False,):
-        seen = product(problem, swap)
+    for swap in (True,) if problem.b.coding else (False, True) if may_swap else (False,):
+        seen, variant = product(problem, swap), Variant.of(problem, whole, swap)
         stages_side = stageable_side(seen.output) is not None
         for shape in _on_patches(seen):
-            yield _filled(shape, *dtypes, machine.shared_bytes, stages_side, seen.gather)
-        for shape in () if swap else _with_resident_b(seen, machine):
+            yield _filled(shape, *dtypes, machine.shared_bytes, stages_side, gather=seen.gather)
+        for shape in () if swap or is_narrow or whole else _with_resident_b(seen, machine):
             yield _filled(shape, *dtypes, machine.shared_bytes, stages_side, kept_steps=seen.steps(shape.block_k))
-        for shape in _shapes(seen, machine, swap):
-            yield _filled(shape, *dtypes, machine.shared_bytes, stages_side)
-            if shape.block_m + shape.block_n <= 192 and not (
-                shape.pingpong or shape.stream_k
-            ):  # leaves room for the next launch
-                yield _filled(shape, *dtypes, shared_bytes_each(machine, 2), stages_side)
+        for shape in _shapes(seen, machine, swap, variant):
+            yield _filled(shape, *dtypes, machine.shared_bytes, stages_side, variant)
+            if _may_leave_room(shape, variant):
+                yield _filled(shape, *dtypes, shared_bytes_each(machine, 2), stages_side, variant)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tilewright.backends.cuda.hopper.stream_k import LastWave
 from tilewright.backends.cuda.hopper.tiling import HopperTiling
+from tilewright.backends.cuda.hopper.variant import groups_in_stage
 from tilewright.backends.cuda.instructions import STEP_BYTES
 from tilewright.backends.cuda.operands import LINE_BYTES
 from tilewright.backends.cuda.pricing import (
@@ -22,9 +23,13 @@ from tilewright.backends.cuda.pricing import (
     straddling_rows,
     traffic,
 )
+from tilewright.dtypes import BYTES
 from tilewright.hardware.calibration import HopperCosts, hopper_costs
+from tilewright.ops.coding import PANEL, SCALE_BLOCK
 from tilewright.ops.tensor import ceil_div
 from tilewright.planning.schedule import Price
+
+_EXPANSION_WORK = {"int4": 1.0, "int8": 1.0, "fp8": 1.6, "mxfp4": 2.2}  # by their counts of instructions
 
 
 class HopperDemand(NamedTuple):
@@ -51,6 +56,11 @@ class HopperDemand(NamedTuple):
     patch_rows: int
     straddling_rows: float  # those that lie across two lines of L2
     stage_kib: float
+    consumers: int
+    promotions: int  # by one warpgroup
+    promoted_values: int  # by one thread, and twice if they are integers
+    column_scales: float  # that it fetches for those
+    expansions: float  # of its fragments of quantised weights, in the work of int4
     # The whole launch
     resident_kib: float
     l2_a: float
@@ -81,6 +91,15 @@ class HopperDemand(NamedTuple):
     l2_donated: float
 
 
+def _coded_share(schedule: HopperTiling) -> float:
+    """The bytes of the kernel's a, over those that it would have in the type that is multiplied."""
+    coding = schedule.variant.coding
+    if not coding:
+        return 1
+    header_bytes = groups_in_stage(coding) * coding.header_bytes / PANEL
+    return (SCALE_BLOCK / coding.steps_in_byte + header_bytes) / (SCALE_BLOCK * schedule.problem.dtype.itemsize)
+
+
 def demand(schedule: HopperTiling) -> HopperDemand:
     c, machine, block, patches = schedule.choices, schedule.machine, schedule.block, schedule.patches
     output = schedule.product.output
@@ -90,8 +109,12 @@ def demand(schedule: HopperTiling) -> HopperDemand:
     itemsize = schedule.problem.dtype.itemsize
     row_bytes = c.block_k * itemsize
     instructions = taps * row_bytes // STEP_BYTES
-    multiplied_bytes = instructions * atoms * (64 + c.block_n) * STEP_BYTES
-    a_rows, b_rows = c.block_m // group.sharing_a, c.block_n // group.sharing_b
+    variant = schedule.variant
+    (a_halves, b_halves), width = variant.halves, variant.instruction_width(c.block_n)
+    instructions *= variant.products * c.block_n // width
+    a_share = _coded_share(schedule)
+    multiplied_bytes = instructions * atoms * (64 * a_share + width) * STEP_BYTES
+    a_rows, b_rows = a_halves * c.block_m // group.sharing_a, b_halves * c.block_n // group.sharing_b
     if block.weights:
         b_rows = 0
     if patches:
@@ -99,21 +122,30 @@ def demand(schedule: HopperTiling) -> HopperDemand:
 
     # Rows past an edge are not loaded.
     loads = schedule.tiles * group.size * steps * row_bytes
-    a_bytes = loads * a_rows * m / (grid.down * grid.rows or 1)
+    a_bytes = loads * a_share * a_rows * m / (grid.down * grid.rows or 1)
     b_bytes = loads * b_rows * n / (grid.across * grid.columns or 1)
     per_l2_byte, per_memory_byte = machine.clock_hz / machine.l2_bandwidth, machine.clock_hz / machine.memory_bandwidth
     (read, written), depth_bytes = traffic(output.problem), schedule.k_steps * row_bytes
+    read += (variant.products - 1) * schedule.problem.b.distinct_bytes
     written *= c.shards
     a_straddles, b_straddles = map(straddling_rows, schedule.operands)
-    a_lines, b_lines = block.a.lines(min(a_rows, m)), block.b.lines(min(b_rows, n))
+    a_lines, b_lines = block.a.lines(min(a_rows, a_halves * m)), block.b.lines(min(b_rows, b_halves * n))
+    if variant.coding:
+        a_straddles, a_lines, b_lines = 0, a_rows * row_bytes * a_share / LINE_BYTES, b_lines * row_bytes / LINE_BYTES
     repeated = sum(
-        min(read, rows * depth_bytes) * (1 - 1 / (askers or 1)) for rows, askers in ((m, grid.across), (n, grid.down))
+        min(read, rows * depth_bytes) * (1 - 1 / (askers or 1))
+        for rows, askers in ((m * a_halves * a_share, grid.across), (n * b_halves, grid.down))
     )
     stored_kib = min(c.block_m, m) * min(c.block_n, n) * output.out.dtype.itemsize / c.split_k / KIB
     work = operations(output.problem.epilogue.expr) + GATHER_OPERATIONS * schedule.accesses.count("gathered")
     is_gathered = bool(schedule.product.gather) and not patches
     last = schedule.last_wave or LastWave(0, 0, 0, 0, 0)
-    last_share, sums_bytes = 1 - last.parts * last.piece_steps / (steps or 1), 4 * c.block_m * c.block_n
+    last_share, sums_bytes = (
+        1 - last.parts * last.piece_steps / (steps or 1),
+        4 * variant.products * c.block_m * c.block_n,
+    )
+    groups = groups_in_stage(variant.coding) if variant.coding else variant.is_promoted
+    promotions = groups * variant.products * block.warps.atoms
     by_columns = schedule.column_slots > 0
     return HopperDemand(
         waves=waves,
@@ -127,18 +159,23 @@ def demand(schedule: HopperTiling) -> HopperDemand:
         co_resident=schedule.blocks_per_sm > 1,
         pingpong=c.pingpong,
         sharded=c.shards > 1,
-        tensor=2 * c.block_m * c.block_n * c.block_k * taps / schedule.flops_per_cycle,
+        tensor=2 * variant.products * c.block_m * c.block_n * c.block_k * taps / schedule.flops_per_cycle,
         shared=(multiplied_bytes + block.ring.stage_bytes / 2) / SHARED_BYTES_PER_CYCLE,
         instructions=instructions * block.warps.atoms,
         box_rows=b_lines + a_lines * (not schedule.product.gather),
         narrow_rows=sum(
             lines for lines, tile in ((a_lines, block.a), (b_lines, block.b)) if tile.box[0] * itemsize < LINE_BYTES
         )
-        * (not patches),
+        * (not (patches or variant.coding)),
         gathered_rows=min(a_rows, m) * is_gathered,
         patch_rows=a_rows * bool(patches),
         straddling_rows=a_lines * a_straddles + b_lines * b_straddles,
         stage_kib=(a_bytes + b_bytes) / (schedule.tiles * group.size * steps or 1) / KIB,
+        consumers=block.warps.consumers,
+        promotions=promotions,
+        promoted_values=promotions * c.block_n // 2 * (2 if schedule.problem.dtype in BYTES else 1),
+        column_scales=promotions * c.block_n / max(variant.runs(c.block_m, c.block_n)[1], 4) * (variant.grains[1] > 0),
+        expansions=instructions * block.warps.atoms * _EXPANSION_WORK[variant.coding.format] if variant.coding else 0,
         resident_kib=block.weights.nbytes / KIB if block.weights else 0,
         l2_a=a_bytes * per_l2_byte * (group.sharing_a == 1),
         l2_b=b_bytes * per_l2_byte * (group.sharing_b == 1),
@@ -170,6 +207,11 @@ def demand(schedule: HopperTiling) -> HopperDemand:
 def cycles(d: HopperDemand, k: HopperCosts) -> tuple[Any, dict[str, Any]]:
     """The total, and each limit alone."""
     tensor = longest(k.step_overlap, k.tensor_scale * d.tensor, k.shared_scale * d.shared)
+    # A warpgroup that promotes multiplies nothing meanwhile, and all of them share the schedulers.
+    beside = k.promoted_value * d.promoted_values + k.column_scale * d.column_scales + k.expansion * d.expansions
+    in_series = k.in_series * tensor / d.consumers + k.promotion * d.promotions + beside
+    promoting = longest(k.promotion_overlap, tensor, in_series, k.scheduling * d.consumers * beside)
+    tensor += (d.promotions > 0) * (promoting - tensor)
     issue = k.step + k.instruction * d.instructions
     tma = k.box_row * d.box_rows + k.gathered_row * d.gathered_rows + k.patch_row * d.patch_rows
     tma += k.straddling_row * d.straddling_rows + k.narrow_row * d.narrow_rows
@@ -177,7 +219,8 @@ def cycles(d: HopperDemand, k: HopperCosts) -> tuple[Any, dict[str, Any]]:
     waits += k.wide_latency * d.wide_cluster
     latency = (k.l2_latency + waits) / (d.stages - 1)
     feeding = longest(k.step_overlap, issue, tma, latency, k.sm_per_kib * d.stage_kib * d.cold)
-    crowding = 1 + k.crowding * d.co_resident * d.occupancy**3
+    expands = d.expansions > 0
+    crowding = 1 + k.crowding * d.co_resident * d.occupancy**3 * (1 - expands)
     mainloop = d.steps * longest(k.step_overlap, tensor, feeding) * crowding
 
     stores = k.staged_per_kib * d.staged_kib + k.copied_per_kib * d.copied_kib + k.direct_per_kib * d.direct_kib
@@ -203,6 +246,7 @@ def cycles(d: HopperDemand, k: HopperCosts) -> tuple[Any, dict[str, Any]]:
         "power": energy,
     }
     setup = k.launch + k.cluster_setup * d.clustered + k.late_setup * (1 - d.co_resident)
+    setup += k.expanding_setup * expands
     setup += k.resident_per_kib * d.resident_kib + k.sharding * d.sharded + k.stage_setup * d.stages
     gathering = k.stream_k * (d.donations > 0) + k.donation * d.donations + k.donated_per_kib * d.donated_kib
     ends = {"launch": setup, "the last epilogue": epilogue + gathering + k.l2_donated * d.l2_donated}

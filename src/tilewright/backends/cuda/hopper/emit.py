@@ -1,10 +1,11 @@
 """The definitions and arguments that kernels/hopper.cuh reads."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import gcd
 
 from tilewright.backends.cuda import codegen, params, wgmma
-from tilewright.backends.cuda.hopper import tensor_map
+from tilewright.backends.cuda.hopper import tensor_map, variant_emit
 from tilewright.backends.cuda.hopper.block import ATOM_ROWS
 from tilewright.backends.cuda.hopper.patches import SQUARE, squares
 from tilewright.backends.cuda.hopper.tiles import OperandTile
@@ -13,6 +14,8 @@ from tilewright.backends.cuda.index_maps import coordinate_maps
 from tilewright.backends.cuda.launch import Launch
 from tilewright.backends.cuda.operands import GemmOperand
 from tilewright.backends.cuda.params import Address, Field
+from tilewright.dtypes import DType, accumulator
+from tilewright.layout import Layout, composition
 from tilewright.layout.atoms import wgmma_accumulator
 from tilewright.layout.core import padded
 from tilewright.ops.contraction import FIRST_SIDE_SLOT
@@ -21,7 +24,7 @@ from tilewright.ops.tensor import Tensor
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48  # what `createpolicy` gives for all of a load's lines
 
 
-def _operand_struct(name: str, operand: OperandTile) -> str:
+def _operand_struct(name: str, operand: OperandTile, halves: int) -> str:
     tile = replace(operand.tile, layout=padded(operand.tile.layout, 3))  # a matrix has one tap
     facts = codegen.constants(
         "  static ",
@@ -30,6 +33,7 @@ def _operand_struct(name: str, operand: OperandTile) -> str:
         BOX_ROWS=operand.box_rows,
         SHARERS=operand.sharers,
         BYTES=tile.nbytes,
+        HALVES=halves,
     )
     return (
         f"// {tile}\nstruct {name} {{\n{facts}\n"
@@ -38,11 +42,29 @@ def _operand_struct(name: str, operand: OperandTile) -> str:
     )
 
 
-def _mma(schedule: HopperTiling) -> str:
-    block, values = schedule.block, schedule.choices.block_n // 2
-    sums = [f"d[{value}]" for value in range(values)]
-    body = wgmma.statement(schedule.problem.dtype, sums, block.a.k_major, block.b.k_major)
-    return f"DEVICE void mma(f32 (&d)[{values}], u64 a, u64 b, bool accumulate) {{\n{body}\n}}"
+def _mma(schedule: HopperTiling) -> list[str]:
+    block, variant, values = schedule.block, schedule.variant, schedule.choices.block_n // 2
+    a_dtype, b_dtype = (operand.tensor.dtype for operand in schedule.operands)
+    product = accumulator(schedule.problem.dtype)
+    types = codegen.aliases(Product=product, Accumulator=DType.f32 if variant.is_promoted else product)
+    a, a_k_major = ("const u32 (&a)[4]", None) if variant.coding else ("u64 a", block.a.k_major)
+
+    def function(name: str, arrays: Sequence[str], used: int, parameter: str, accumulate: str | None) -> str:
+        sums = [f"{array}[{value}]" for array in arrays[:used] for value in range(values)]
+        body = wgmma.statement(a_dtype, sums, a_k_major, block.b.k_major, accumulate, b_dtype)
+        outputs = ", ".join(f"Product (&{array})[{values}]" for array in arrays)
+        return f"DEVICE void {name}({outputs}, {a}, u64 b{parameter}) {{\n{body}\n}}"
+
+    if variant.is_promoted:
+        return [types, function("mma", ["d"], 1, ", bool accumulate", "accumulate")]
+    return [types, function("mma", ["d", "gate"], variant.halves[1], ", bool accumulate", "accumulate")]
+
+
+def _accumulator_layout(schedule: HopperTiling) -> Layout:
+    """Quantised weights come in pairs of adjacent rows, where wgmma counts rows eight apart."""
+    width = schedule.choices.block_n
+    paired = Layout((8, 2, 4 * width), (2, 1, 16))
+    return composition(paired, wgmma_accumulator(width)) if schedule.variant.coding else wgmma_accumulator(width)
 
 
 def _definitions(schedule: HopperTiling) -> list[str]:
@@ -73,10 +95,11 @@ def _definitions(schedule: HopperTiling) -> list[str]:
             BARRIERS=block.barriers,
             BARRIERS_OFFSET=block.barriers_offset,
         ),
-        _operand_struct("A", block.a),
-        _operand_struct("B", block.b),
-        _mma(schedule),
-        *coordinate_maps(("sum_row", "sum_column"), wgmma_accumulator(c.block_n), (ATOM_ROWS, c.block_n)),
+        _operand_struct("A", block.a, schedule.variant.halves[0]),
+        _operand_struct("B", block.b, schedule.variant.halves[1]),
+        *variant_emit.definitions(schedule),
+        *_mma(schedule),
+        *coordinate_maps(("sum_row", "sum_column"), _accumulator_layout(schedule), (ATOM_ROWS, c.block_n)),
         codegen.constants(
             SLOTS=c.slots,
             COLUMN_SLOTS=schedule.column_slots,
@@ -95,17 +118,22 @@ def _boxes(tile: OperandTile, rows: int) -> list[tuple[int, int]]:
     return [tile.box, (tile.box[0], (rows - 1) % tile.box_rows + 1) if tile.k_major else tile.box]
 
 
-def _matrix_fields(name: str, operand: GemmOperand, tile: OperandTile) -> dict[str, Field]:
+def _matrix_fields(name: str, operand: GemmOperand, tile: OperandTile, slots: Sequence[int]) -> dict[str, Field]:
+    """`slots` are those of the weights and of their gate."""
     tensor = operand.tensor.permuted(*((3, 2) if operand.k_major else (2, 3)), 1, 0)
-    maps = [tensor_map.tiled(operand.address, tensor, box) for box in _boxes(tile, operand.tensor.shape[2])]
+    addresses = map(Address, slots) if operand.address.slot in slots else [operand.address]
+    boxes = _boxes(tile, operand.tensor.shape[2])
+    maps = [tensor_map.tiled(address, tensor, box) for address in addresses for box in boxes]
     batched = [params.int32(stride != 0) for stride in operand.tensor.strides[:2]]
     return {name: params.array(maps), f"{name}_batched": params.array(batched)}
 
 
 def _a_fields(schedule: HopperTiling) -> dict[str, Field]:
     product, tile = schedule.product, schedule.block.a
+    if schedule.variant.coding:
+        return variant_emit.code_fields(schedule, schedule.variant.coding)
     if not product.gather:
-        return _matrix_fields("a", product.a, tile)
+        return _matrix_fields("a", product.a, tile, schedule.weight_slots)
     address, images = product.a.address, product.a.tensor.permuted(3, 2, 1, 0)
     fields = product.gather.fields(schedule.choices.block_k)
     if schedule.patches:
@@ -141,7 +169,8 @@ def _slot_maps(schedule: HopperTiling) -> dict[str, Field]:
 
 def launch(schedule: HopperTiling) -> Launch:
     block, product = schedule.block, schedule.product
-    fields = product.output.fields() | _a_fields(schedule) | _matrix_fields("b", product.b, block.b)
+    fields = product.output.fields() | _a_fields(schedule) | variant_emit.fields(schedule)
+    fields |= _matrix_fields("b", product.b, block.b, schedule.weight_slots)
     fields |= _slot_maps(schedule) | schedule.grid.fields(schedule.places)
     steps = {
         "steps": schedule.k_steps,

@@ -11,12 +11,15 @@ from tilewright.backends.cuda.gemm import Gemm, Im2col, product
 from tilewright.backends.cuda.hopper.block import ThreadBlock, block
 from tilewright.backends.cuda.hopper.patches import SQUARE, Patches, squares
 from tilewright.backends.cuda.hopper.stream_k import LastWave
+from tilewright.backends.cuda.hopper.variant import Variant, Whole
 from tilewright.backends.cuda.instructions import suits_wgmma
 from tilewright.backends.cuda.launch import shared_bytes_each
 from tilewright.backends.cuda.operands import why_unaddressable
 from tilewright.backends.cuda.output import Access, Output
 from tilewright.backends.cuda.rasterisation import TileGrid
 from tilewright.backends.cuda.schedule import GpuSchedule
+from tilewright.ops.contraction import FIRST_SIDE_SLOT, Contraction
+from tilewright.ops.gated_matmul import GatedMatmul
 from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor, ceil_div
 from tilewright.planning.assignment import Assignment
 from tilewright.planning.schedule import require
@@ -39,14 +42,29 @@ def _suits_tma(tensor: Tensor) -> bool:
 def stageable_side(output: Output) -> int | None:
     """The first of the epilogue's tensors that TMA could load into the output's own slots."""
     sides = enumerate(output.sides if _suits_tma(output.out) else ())
-    fitting = (i for i, side in sides if side.dtype == output.out.dtype and side.strides[2] and _suits_tma(side))
-    return next(fitting, None)
+    alike = ((i, side) for i, side in sides if (side.dtype, side.shape) == (output.out.dtype, output.out.shape))
+    return next((i for i, side in alike if side.strides[2] and _suits_tma(side)), None)
 
 
 def suits_column_slots(seen: Gemm) -> bool:
     """stmatrix transposes only 16-bit elements."""
     out = seen.output.out
     return not seen.gather and out.dtype.itemsize == 2 and _suits_tma(out.permuted(0, 1, 3, 2))
+
+
+def needs_k_major(problem: Contraction, variant: Variant, swap: bool) -> tuple[bool, bool]:
+    """For the kernel's a and b. wgmma transposes only 16 bits, and a box across tokens must start on 16 bytes."""
+    both = problem.dtype.itemsize != 2 or bool(variant.coding) or variant.products > 1
+    return both or (variant.experts > 0 and not swap), both or (variant.experts > 0 and swap)
+
+
+def among_experts(seen: Gemm) -> Gemm:
+    """They share one output, and so any tensor of the epilogue that is not each expert's own."""
+    tensors = (
+        each.with_axes([each.axes[0], (each.shape[1] if each.strides[1] else 1, each.strides[1]), *each.axes[2:]])
+        for each in seen.output.tensors
+    )
+    return replace(seen, output=replace(seen.output, tensors=tuple(tensors)))
 
 
 def why_not_im2col(gather: Im2col) -> str | None:
@@ -61,6 +79,8 @@ def why_not_im2col(gather: Im2col) -> str | None:
 
 @dataclass(frozen=True)
 class HopperTiling(GpuSchedule[WgmmaChoices]):
+    whole: Whole | None = None  # the op of which the problem is the matmul
+
     def __post_init__(self) -> None:
         require(
             self.machine.capability == 90, f"wgmma needs compute capability 9.0, not {self.machine.capability / 10}"
@@ -94,11 +114,26 @@ class HopperTiling(GpuSchedule[WgmmaChoices]):
             require(groups == 1 or n == width, f"patches with slots need block_n={width} to be a group's {n} filters")
 
     @cached_property
+    def variant(self) -> Variant:
+        return Variant.of(self.problem, self.whole, self.choices.swap)
+
+    @property
+    def gate_side(self) -> int | None:
+        return len(self.whole.up.epilogue.tensors) - 1 if isinstance(self.whole, GatedMatmul) else None
+
+    @property
+    def weight_slots(self) -> list[int]:
+        """A gate's weights take the place of its result among the op's tensors."""
+        return [1] if self.gate_side is None else [1, FIRST_SIDE_SLOT + self.gate_side]
+
+    @cached_property
     def product(self) -> Gemm:
         c = self.choices
         narrow = c.block_n % (16 * c.group_m) != 0  # a box across rows is at least 32 bytes wide
-        is_tf32 = self.problem.dtype.itemsize == 4  # wgmma transposes only 16-bit elements
-        seen = product(self.problem, c.swap, (is_tf32, is_tf32 or narrow), c.shards)
+        a_k_major, b_k_major = needs_k_major(self.problem, self.variant, c.swap)
+        seen = product(self.problem, c.swap, (a_k_major, b_k_major or narrow), c.shards)
+        if self.variant.experts:
+            return among_experts(seen)
         if c.patches and seen.gather and not c.slots:  # the warps then find each pixel of a square themselves
             return replace(seen, output=Output.of(self.problem, scattered=True))
         return seen
@@ -115,7 +150,7 @@ class HopperTiling(GpuSchedule[WgmmaChoices]):
         c = self.choices
         if c.column_slots != self.column_slots:
             c = msgspec.structs.replace(c, column_slots=0)
-        return block(c, *dtypes, a.k_major, b.k_major, self.patches, kept_steps)
+        return block(c, *dtypes, a.k_major, b.k_major, self.patches, kept_steps, self.variant)
 
     @cached_property
     def column_slots(self) -> int:
@@ -141,6 +176,7 @@ class HopperTiling(GpuSchedule[WgmmaChoices]):
     def grid(self) -> TileGrid:
         """Of the clusters' tiles."""
         c, (batch, _, n) = self.choices, self.product.output.extents
+        batch = self.variant.experts or batch  # as if each had all the tokens
         return TileGrid.over((batch, self.rows, n), c.block_m * c.group_m, c.block_n * c.group_n)
 
     @cached_property
@@ -191,14 +227,17 @@ class HopperTiling(GpuSchedule[WgmmaChoices]):
     def prefetch_steps(self) -> int:
         """A block that sets up early has time to warm L2, but in a long kernel that holds up the real loads."""
         c = self.choices
+        if self.variant.experts:
+            return 0
         is_short = self.tiles <= self.places and self.steps_in_shard <= _SHORT_STEPS * c.split_k
+        is_short |= bool(self.variant.coding)  # whose steps are small
         return c.dependent_launch * (_PREFETCHED_STEPS * is_short if self.blocks_per_sm == 2 else 1)
 
     @property
     def streamed(self) -> tuple[bool, bool]:
         """For each of the kernel's operands, whether it is weights that would only push all else out of L2."""
         swap, weights = self.choices.swap, self.problem.b
-        readers = self.grid.across if swap else self.grid.down
+        readers = ceil_div(self.grid.across if swap else self.grid.down, self.variant.experts or 1)
         is_streamed = readers <= _FEW_READERS and weights.distinct_bytes > self.machine.l2_bytes // 2
         return is_streamed and swap, is_streamed and not swap
 
@@ -210,7 +249,15 @@ class HopperTiling(GpuSchedule[WgmmaChoices]):
     def accesses(self) -> list[Access]:
         output = self.product.output
         staged = stageable_side(output) if self.choices.slots == self.block.chunks else None
-        return ["staged" if index == staged else access for index, access in enumerate(output.accesses)]
+        is_narrow = self.problem.dtype.itemsize == 1
+
+        def access(index: int, usual: Access) -> Access:
+            if index in (staged, self.gate_side):
+                return "staged" if index == staged else "gate"
+            is_one_scale = is_narrow and not any(output.sides[index].strides[2:])
+            return "per_row" if is_one_scale else usual  # which need not pass between lanes
+
+        return [access(*each) for each in enumerate(output.accesses)]
 
     @property
     def parts(self) -> list[Tile | Ring | Group]:
@@ -218,7 +265,7 @@ class HopperTiling(GpuSchedule[WgmmaChoices]):
         staging = (
             [b.slot, b.staging] if self.tma_store or self.choices.slots else [b.staging] if b.staging.nbytes else []
         )
-        return [b.a.tile, b.weights or b.b.tile, b.ring, *staging, b.group]
+        return [b.a.tile, b.weights or b.b.tile, *b.scales, b.ring, *staging, b.group]
 
     @property
     def summary(self) -> str:

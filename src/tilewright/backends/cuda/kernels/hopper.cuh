@@ -9,6 +9,12 @@
 // SHARDED launch. Under STREAM_K, only the last wave's tiles are shared. A RESIDENT b is loaded once, and the ring
 // then holds only a.
 //
+// Variants, which combine
+//   PROMOTED   each stage is summed alone and then added to fp32 totals: fp8, and scales for blocks (SCALED)
+//   CODED      a is quantised weights, which are expanded in registers
+//   EXPERTS    each matrix of weights meets a run of the tokens. Tokens are rows or, under SWAP, columns
+//   HALVES     two matrices of weights meet the same tokens, and the epilogue reads the sums of both
+//
 // Barriers
 //   full[stage]    the stage has landed: the producer's arrival, and the bytes from this block and its peers
 //   empty[stage]   every warp that reads the stage, in every block that it is multicast to, is done
@@ -23,6 +29,9 @@
 
 constexpr int SHARERS = GROUP_M * GROUP_N, CLUSTER = SHARERS * SPLIT_K;
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS, TILE_WARPS = PINGPONG ? 4 : CONSUMER_WARPS;
+using Accumulators = Accumulator[HALVES * ATOMS][VALUES];  // a gate's atoms follow the others
+
+extern __shared__ __align__(1024) char memory[];
 
 // One block's shared memory.
 struct Shared {
@@ -30,7 +39,7 @@ struct Shared {
 
   DEVICE u32 stage(int index) const { return base + RING_OFFSET + index * STAGE_PITCH; }
   DEVICE u32 b_tile(int index, int step) const {
-    return RESIDENT ? base + WEIGHTS_OFFSET + step * TAPS * B::BYTES : stage(index) + A::BYTES;
+    return RESIDENT ? base + WEIGHTS_OFFSET + step * TAPS * B::BYTES : stage(index) + A::HALVES * A::BYTES;
   }
   DEVICE Barrier full(int stage) const { return barrier(stage); }
   DEVICE Barrier empty(int stage) const { return barrier(STAGES + stage); }
@@ -53,6 +62,10 @@ struct Cursor {
   }
 };
 
+#ifdef EXPERTS
+#include "hopper_experts.cuh"
+#endif
+
 // A range of one tile's steps along k. A helper's piece has the number of its donation.
 struct Piece {
   int tile, first_step, steps, donation = -1;
@@ -65,6 +78,9 @@ struct Share {
 
   DEVICE explicit Share(const Params& p)
       : rank(blockIdx.x % CLUSTER), first_tile(blockIdx.x / CLUSTER), stride(gridDim.x / CLUSTER), end(p.tiles) {
+#ifdef EXPERTS
+    end = routing::tiles(p);
+#endif
 #ifdef PATCHES
     // A block keeps one group's filters, and so takes only that group's tiles.
     const auto [member, group] = p.inner_batch.divide(blockIdx.x);
@@ -105,8 +121,12 @@ struct Share {
   DEVICE int rank_n() const { return rank / GROUP_M % GROUP_N; }
 
   DEVICE Origin locate(const Params& p, int tile) const {
-    const auto [outer, inner, row, column] = origin_of<GROUP_M * BLOCK_M, GROUP_N * BLOCK_N>(p, tile);
-    return {outer, inner, row + rank_m() * BLOCK_M, column + rank_n() * BLOCK_N};
+#ifdef EXPERTS
+    const auto [outer, inner, row, column, last] = routing::locate(p, tile);
+#else
+    const auto [outer, inner, row, column, last] = origin_of<GROUP_M * BLOCK_M, GROUP_N * BLOCK_N>(p, tile);
+#endif
+    return {outer, inner, row + rank_m() * BLOCK_M, column + rank_n() * BLOCK_N, last};
   }
 };
 
@@ -116,21 +136,35 @@ struct Share {
 #include "hopper_stream_k.cuh"
 #endif
 
-// Issues one stage's wgmmas. A descriptor counts in 16 bytes, with the address in its low bits.
-DEVICE void multiply(f32 (&acc)[ATOMS][VALUES], Shared smem, int stage, int step, int first_row) {
-  const u64 a = A::DESCRIPTOR | (smem.stage(stage) + A::offset(first_row, 0, 0) & 0x3ffff) >> 4;
-  const u64 b = B::DESCRIPTOR | (smem.b_tile(stage, step) & 0x3ffff) >> 4;
+// A descriptor counts in 16 bytes, with the address in its low bits.
+template <class Tile> DEVICE u64 descriptor(u32 address) { return Tile::DESCRIPTOR | (address & 0x3ffff) >> 4; }
+
+// From a consumer's first row to one of its atoms.
+DEVICE constexpr int a_offset(int atom, int k, int tap = 0) {
+  return atom / ATOMS % A::HALVES * A::BYTES + A::offset(64 * (atom % ATOMS), k, tap);
+}
+
+#if defined CODED
+#include "hopper_codes.cuh"
+#elif defined PROMOTED
+#include "hopper_promotion.cuh"
+#else
+// Issues one stage's wgmmas.
+DEVICE void multiply(Accumulators& acc, Shared smem, int stage, int step, int first_row) {
+  const u64 a = descriptor<A>(smem.stage(stage) + A::offset(first_row, 0, 0));
+  const u64 b = descriptor<B>(smem.b_tile(stage, step));
   wgmma::begin();
 #pragma unroll
   for (int tap = 0; tap < TAPS; ++tap)
 #pragma unroll
     for (int k = 0; k < BLOCK_K; k += 32 / sizeof(Input))
 #pragma unroll
-      for (int atom = 0; atom < ATOMS; ++atom)
-        mma(acc[atom], a + A::offset(64 * atom, k, tap) / 16, b + (tap * B::BYTES + B::offset(0, k, 0)) / 16,
-            step > 0 || tap || k);
+      for (int atom = 0; atom < A::HALVES * ATOMS; ++atom)  // one instruction spans both halves of b
+        mma(acc[atom], acc[atom + (B::HALVES - 1) * ATOMS], a + a_offset(atom, k, tap) / 16,
+            b + (tap * B::BYTES + B::offset(0, k, 0)) / 16, step > 0 || tap || k);
   wgmma::commit();
 }
+#endif
 
 DEVICE void consume(const Params& p, Shared smem, const Share& share, int warp) {
   const int consumer = warp / 4, lane = threadIdx.x % 32;
@@ -152,10 +186,25 @@ DEVICE void consume(const Params& p, Shared smem, const Share& share, int warp) 
   for (int item = share.first_item + PINGPONG * consumer * share.stride; item < share.end;
        item = share.after(p, item) + PINGPONG * share.stride) {
     const Piece piece = share.piece(p, item);
-    f32 acc[ATOMS][VALUES];
     epilogue.start(share.locate(p, piece.tile));
-    if constexpr (PINGPONG) smem.turn(consumer).wait(turn_parity), turn_parity ^= 1;
+    if (AMONG_EXPERTS && !PINGPONG && !in_bounds(p, epilogue.origin, first_row, 0)) {
+      // This warpgroup's rows lie past the expert's, so it leaves the tensor cores to the others.
+#pragma unroll 1
+      for (int step = 0; step < piece.steps; ++step, cursor.advance())
+        smem.full(cursor.stage).wait(cursor.phase), release(cursor.stage);
+      continue;
+    }
 
+#ifdef PROMOTED
+    Accumulators acc = {};
+    add_stages(acc, smem, cursor, piece.steps, first_row, [&](int step) {
+      __syncwarp();  // as the lanes read their scales from the stage
+      release(cursor.stage);
+      if (step == 0 && piece.donation < 0) epilogue.fetch_staged();
+    });
+#else
+    Accumulators acc;
+    if constexpr (PINGPONG) smem.turn(consumer).wait(turn_parity), turn_parity ^= 1;
     smem.full(cursor.stage).wait(cursor.phase);
     multiply(acc, smem, cursor.stage, 0, first_row);
     if (piece.donation < 0) epilogue.fetch_staged();
@@ -174,6 +223,7 @@ DEVICE void consume(const Params& p, Shared smem, const Share& share, int warp) 
     wgmma::pin(acc);
     release(cursor.stage);
     cursor.skip(PINGPONG ? share.steps + 1 : 1);
+#endif
 
 #ifdef STREAM_K
     if (!settle(p, acc, piece, share.rank, warp)) continue;
@@ -193,7 +243,7 @@ DEVICE void set_up(const Params& p, Shared smem, int warp) {
     tma::prefetch_map(p.b[p.n < Part<B>::ROWS]);
     if constexpr (TMA_STORE) tma::prefetch_map(p.out_map);
   }
-  if (warp == 1) smem.full(0).init<STAGES>(1);
+  if (warp == 1) smem.full(0).init<STAGES>(1 + 32 * SCALE_WARPS);
   if (warp == 2) smem.empty(0).init<STAGES>(TILE_WARPS * SHARERS);
   if (warp == 3) {
     smem.turn(0).init<2 * PINGPONG>(4);
@@ -203,14 +253,21 @@ DEVICE void set_up(const Params& p, Shared smem, int warp) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) contraction(const __grid_constant__ Params p) {
-  extern __shared__ __align__(1024) char memory[];
   const Shared smem{u32(__cvta_generic_to_shared(memory))};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // the shuffle tells the compiler that it is uniform
+#ifdef EXPERTS
+  routing::read_offsets(p, warp);
+  routing::clear_spare_tokens(p);
+#endif
   const Share share(p);
+  if (AMONG_EXPERTS && share.first_item >= share.end) return;
 
   if (warp >= CONSUMER_WARPS) {
     offer_barriers<CLUSTER>();
     if constexpr (PRODUCER_REGISTERS) give_up_registers<PRODUCER_REGISTERS>();
+#ifdef SCALED
+    if (warp == CONSUMER_WARPS + 1) return produce_scales(p, smem, share);
+#endif
     if (warp == CONSUMER_WARPS && elect_one()) produce(p, smem, share);
   } else {
     set_up(p, smem, warp);

@@ -5,6 +5,7 @@
 //
 // TMA takes several times longer to fill a row past the edge with zeros than to load one. So those rows are
 // left as they are, since their sums are never stored: a second map has a box of just the last part's rows.
+// A gate's two maps, and its tile, follow those of the other half.
 template <class Tile> struct Part {
   static constexpr int ROWS = Tile::ROWS / Tile::SHARERS;
   const TensorMap* map;
@@ -13,7 +14,8 @@ template <class Tile> struct Part {
   u16 sharers;
   u64 policy;
 
-  DEVICE Part(const TensorMap (&maps)[2], u64 policy, int extent, int tile_row, int index, u16 sharers)
+  template <int MAPS>
+  DEVICE Part(const TensorMap (&maps)[MAPS], u64 policy, int extent, int tile_row, int index, u16 sharers)
       : in_tile(index * ROWS), row(tile_row + in_tile), rows(extent - row), sharers(sharers), policy(policy) {
     constexpr int UNIT = Tile::K_MAJOR ? 1 : Tile::BOX_ROWS;
     map = &maps[Tile::K_MAJOR && rows < ROWS];
@@ -24,22 +26,31 @@ template <class Tile> struct Part {
     return Tile::K_MAJOR ? int4{k, row + first, inner, outer} : int4{row + first, k, inner, outer};
   }
 
-  DEVICE void prefetch(int k, int inner, int outer) const {
+  template <int HALF = 0> DEVICE void prefetch(int k, int inner, int outer) const {
 #pragma unroll
     for (int first = 0; first < ROWS; first += Tile::BOX_ROWS)
-      if (first < rows) tma::prefetch(*map, box(first, k, inner, outer), policy);
+      if (first < rows) tma::prefetch(map[2 * HALF], box(first, k, inner, outer), policy);
+    if constexpr (HALF + 1 < Tile::HALVES) prefetch<HALF + 1>(k, inner, outer);
   }
 
-  DEVICE void load(u32 tile, Barrier full, int k, int inner, int outer) const {
+  template <int HALF = 0> DEVICE void load(u32 tile, Barrier full, int k, int inner, int outer) const {
 #pragma unroll
     for (int first = 0; first < ROWS; first += Tile::BOX_ROWS) {
       if (first >= rows) break;
       const u32 to = tile + Tile::offset(in_tile + first, 0, 0);
-      if constexpr (Tile::SHARERS > 1) tma::multicast(to, full, *map, box(first, k, inner, outer), sharers, policy);
-      else tma::load(to, full, *map, box(first, k, inner, outer), policy);
+      if constexpr (Tile::SHARERS > 1)
+        tma::multicast(to, full, map[2 * HALF], box(first, k, inner, outer), sharers, policy);
+      else tma::load(to, full, map[2 * HALF], box(first, k, inner, outer), policy);
     }
+    if constexpr (HALF + 1 < Tile::HALVES) load<HALF + 1>(tile + Tile::BYTES, full, k, inner, outer);
   }
 };
+
+// How far a tile's tokens are loaded. An expert's are not cut short, as the maps' last boxes could not follow them.
+template <class Tile> DEVICE int loaded_tokens(int first, int end) {
+  constexpr int ROWS = Part<Tile>::ROWS;
+  return first + (max(end - first, 0) + ROWS - 1) / ROWS * ROWS;
+}
 
 struct Parts {
   // The cluster's first row of blocks, and its first column, as masks of ranks.
@@ -49,11 +60,14 @@ struct Parts {
   const Part<A> a;
   const Part<B> b;
 
+  DEVICE int rows() const { return AMONG_EXPERTS && !SWAP ? loaded_tokens<A>(origin.row, origin.end) : p.m; }
+  DEVICE int columns() const { return AMONG_EXPERTS && SWAP ? loaded_tokens<B>(origin.column, origin.end) : p.n; }
+
   DEVICE Parts(const Params& p, const Share& share, const Piece& piece)
       : p(p),
         origin(share.locate(p, piece.tile)),
-        a(p.a, p.a_policy, p.m, origin.row, share.rank_n(), ROW << share.rank_m()),
-        b(p.b, p.b_policy, p.n, origin.column, share.rank_m(), COLUMN << GROUP_M * share.rank_n()) {}
+        a(p.a, p.a_policy, rows(), origin.row, share.rank_n(), ROW << share.rank_m()),
+        b(p.b, p.b_policy, columns(), origin.column, share.rank_m(), COLUMN << GROUP_M * share.rank_n()) {}
 
   // All of b counts towards the first stage, so no consumer starts without it.
   DEVICE void load_resident(Shared smem) const {
@@ -114,6 +128,43 @@ struct Walk : Parts {
     if (++step_in_tap == p.steps_in_tap.value) step_in_tap = 0, ++tap;
   }
 };
+#elif defined CODED
+// a's first map has the codes, as (bytes of a line, lines, groups, panels). Its second has the groups' headers.
+struct Walk : Parts {
+  const int panel;
+  int k;
+
+  DEVICE Walk(const Params& p, const Share& share, const Piece& piece)
+      : Parts(p, share, piece), panel(origin.inner * p.panels + origin.row / 64), k(piece.first_step * BLOCK_K) {}
+
+  DEVICE int4 codes_at(int k) const {
+    const auto [group, in_group] = p.group.divide(k);
+    return {0, in_group / STEPS_IN_LINE, group, panel};
+  }
+  DEVICE int4 headers_at(int k) const { return {0, 0, codes_at(k).z, panel}; }
+
+  DEVICE void prefetch(int ahead) const {
+#pragma unroll
+    for (int half = 0; half < HALVES; ++half) {
+      tma::prefetch(p.a[2 * half], codes_at(k + ahead * BLOCK_K), p.a_policy);
+      tma::prefetch(p.a[2 * half + 1], headers_at(k + ahead * BLOCK_K), p.a_policy);
+    }
+  }
+
+  DEVICE void load(u32 stage, Barrier full) {
+    full.arrive_expecting(HALVES * (A::BYTES + HEADERS_BYTES) + b.tile_bytes);
+#pragma unroll
+    for (int half = 0; half < HALVES; ++half) {
+      tma::load(stage + half * A::BYTES, full, p.a[2 * half], codes_at(k), p.a_policy);
+      tma::load(stage + SCALES_OFFSET + half * HEADERS_BYTES, full, p.a[2 * half + 1], headers_at(k), p.a_policy);
+    }
+#pragma unroll
+    for (int box = 0; box < BLOCK_K / 64; ++box)
+      b.load(stage + HALVES * A::BYTES + box * B::BYTES, full, k + 64 * box, origin.inner * p.b_batched[1],
+             origin.outer * p.b_batched[0]);
+    k += BLOCK_K;
+  }
+};
 #else
 // A broadcast batch axis has extent 1 in its map, and 0 in `batched`.
 struct Walk : Parts {
@@ -128,10 +179,10 @@ struct Walk : Parts {
   }
 
   DEVICE void load(u32 stage, Barrier full) {
-    full.arrive_expecting(a.tile_bytes + (RESIDENT ? 0 : b.tile_bytes));
+    full.arrive_expecting(A::HALVES * a.tile_bytes + (RESIDENT ? 0 : B::HALVES * b.tile_bytes));
     a.load(stage, full, k, origin.inner * p.a_batched[1], origin.outer * p.a_batched[0]);
     if constexpr (!RESIDENT)
-      b.load(stage + A::BYTES, full, k, origin.inner * p.b_batched[1], origin.outer * p.b_batched[0]);
+      b.load(stage + A::HALVES * A::BYTES, full, k, origin.inner * p.b_batched[1], origin.outer * p.b_batched[0]);
     k += BLOCK_K;
   }
 };

@@ -9,7 +9,7 @@
 
 // One warp's part of one donated piece.
 struct Donation {
-  static constexpr int QUADS = ATOMS * VALUES / 4, IN_FLIGHT = 8;
+  static constexpr int QUADS = HALVES * ATOMS * VALUES / 4, IN_FLIGHT = 8;
   u64* const flag;
   float4* const quads;
 
@@ -18,9 +18,9 @@ struct Donation {
         quads(static_cast<float4*>(p.donations) + index(piece, rank, warp) * QUADS * 32 + threadIdx.x % 32) {}
 
   static DEVICE int index(int piece, int rank, int warp) { return (piece * CLUSTER + rank) * CONSUMER_WARPS + warp; }
-  static DEVICE f32* quad(f32 (&acc)[ATOMS][VALUES], int i) { return &acc[4 * i / VALUES][4 * i % VALUES]; }
+  static DEVICE Accumulator* quad(Accumulators& acc, int i) { return &acc[4 * i / VALUES][4 * i % VALUES]; }
 
-  DEVICE void give(f32 (&acc)[ATOMS][VALUES], u64 token) const {
+  DEVICE void give(Accumulators& acc, u64 token) const {
 #pragma unroll
     for (int i = 0; i < QUADS; ++i) l2::store(quads + 32 * i, quad(acc, i));
     __syncwarp();
@@ -28,14 +28,14 @@ struct Donation {
     __syncwarp();
   }
 
-  DEVICE void add_to(f32 (&acc)[ATOMS][VALUES], u64 token) const {
+  DEVICE void add_to(Accumulators& acc, u64 token) const {
     while (l2::acquire(flag) != token) {
     }
     __syncwarp();
     if (threadIdx.x % 32 == 0) *flag = 0;
 #pragma unroll
     for (int first = 0; first < QUADS; first += IN_FLIGHT) {
-      f32 given[IN_FLIGHT][4];
+      Accumulator given[IN_FLIGHT][4];
 #pragma unroll
       for (int i = first; i < min(first + IN_FLIGHT, QUADS); ++i) l2::load(quads + 32 * i, given[i - first]);
 #pragma unroll
@@ -46,7 +46,7 @@ struct Donation {
 };
 
 // Gives a donated piece away, or else completes the tile's sums. Returns whether they are to be stored.
-DEVICE bool settle(const Params& p, f32 (&acc)[ATOMS][VALUES], const Piece& piece, int rank, int warp) {
+DEVICE bool settle(const Params& p, Accumulators& acc, const Piece& piece, int rank, int warp) {
   if (piece.donation >= 0) {
     Donation(p, piece.donation, rank, warp).give(acc, p.token);
     return false;

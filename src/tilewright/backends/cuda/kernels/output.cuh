@@ -46,6 +46,9 @@ template <class T> DEVICE T* element(const Params& p, const View& view, const Or
 }
 
 DEVICE bool in_bounds(const Params& p, const Origin& origin, int row, int column) {
+#ifdef EXPERTS
+  if ((SWAP ? origin.column + column : origin.row + row) >= origin.end) return false;
+#endif
   return has_row(p, origin.row + row) && origin.column + column < p.n;
 }
 

@@ -24,13 +24,15 @@ DEVICE void sync_warpgroup(int warpgroup) { asm volatile("bar.sync %0, 128;" : :
 
 // Global memory that other blocks of this launch read or write, past L1.
 namespace l2 {
-DEVICE void store(float4* to, const f32* values) {
+DEVICE void store(float4* to, const void* words) {
+  const f32* values = static_cast<const f32*>(words);
   asm volatile("st.global.cg.v4.f32 [%0], {%1, %2, %3, %4};"
                :
                : "l"(to), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
                : "memory");
 }
-DEVICE void load(const float4* from, f32* values) {
+DEVICE void load(const float4* from, void* words) {
+  f32* values = static_cast<f32*>(words);
   asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
                : "=f"(values[0]), "=f"(values[1]), "=f"(values[2]), "=f"(values[3])
                : "l"(from)
@@ -54,7 +56,8 @@ DEVICE u32 at_rank(u32 address, u32 rank) {
 }
 
 // Stores four words in another block, and counts their bytes on a barrier there.
-DEVICE void send(u32 address, u32 barrier, u32 rank, const f32* values) {
+DEVICE void send(u32 address, u32 barrier, u32 rank, const void* words) {
+  const f32* values = static_cast<const f32*>(words);
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
                :
                : "r"(at_rank(address, rank)), "r"(at_rank(barrier, rank)), "f"(values[0]), "f"(values[1]),
@@ -82,6 +85,10 @@ struct Barrier {
   DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(address) : "memory"); }
   DEVICE void arrive_at_rank(u32 rank) const {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" : : "r"(cluster::at_rank(address, rank)) : "memory");
+  }
+  // This thread arrives once all its cp.asyncs have landed.
+  DEVICE void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" : : "r"(address) : "memory");
   }
   DEVICE void expect(u32 bytes) const {
     asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" : : "r"(address), "r"(bytes) : "memory");
@@ -190,5 +197,9 @@ template <int PENDING> DEVICE void wait() {
 template <int ROWS, int COLUMNS> DEVICE void pin(f32 (&acc)[ROWS][COLUMNS]) {
 #pragma unroll
   for (int i = 0; i < ROWS * COLUMNS; ++i) asm volatile("" : "+f"(acc[i / COLUMNS][i % COLUMNS])::"memory");
+}
+template <int ROWS, int COLUMNS> DEVICE void pin(i32 (&acc)[ROWS][COLUMNS]) {
+#pragma unroll
+  for (int i = 0; i < ROWS * COLUMNS; ++i) asm volatile("" : "+r"(acc[i / COLUMNS][i % COLUMNS])::"memory");
 }
 }  // namespace wgmma

@@ -88,9 +88,10 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
-// Where a block's tile starts: the two batch indices, then the position within that matrix.
+// Where a block's tile starts: the two batch indices, then the position within that matrix. An expert's tile also
+// knows where that expert's tokens end.
 struct Origin {
-  int outer, inner, row, column;
+  int outer, inner, row, column, end;
 };
 
 // A batch of matrices with any strides, counted in elements. Only images have lines.
@@ -110,5 +111,5 @@ DEVICE void wait_for_previous_kernel() {
 #include "math.cuh"
 
 // How a kernel fetches one of the epilogue's tensors.
-enum class Access { gathered, per_row, per_column, staged };
+enum class Access { gathered, per_row, per_column, staged, gate };
 template <int INDEX> struct Side;

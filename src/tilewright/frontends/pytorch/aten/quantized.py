@@ -1,4 +1,4 @@
-"""ATen's products of 8-bit operands and among experts. On a GPU they stay with PyTorch, as ours are untimed."""
+"""ATen's products of 8-bit operands and among experts. On GPUs other than Hopper they stay with PyTorch."""
 
 import sys
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ def _convert(c: AtenCall, x: View, *dtype: Any, **storage: Any) -> View:
 
 @operator("_int_mm")
 def _integer_product(c: AtenCall, a: View, b: View) -> View:
-    require(c.on_host and a.dtype in BYTES and b.dtype in BYTES)
+    require(c.has_narrow_products and a.dtype in BYTES and b.dtype in BYTES)
     return c.g.matmul(a, b, DType.i32)
 
 
@@ -56,7 +56,7 @@ def _scaled_product(
     use_fast_accum: bool = False,
 ) -> View:
     """With a scale for the tensor, or for each row."""
-    require(c.on_host and c.dtype in WIDE_FLOATS and scale_result is None and a.size and b.size)
+    require(c.has_narrow_products and c.dtype in WIDE_FLOATS and scale_result is None and a.size and b.size)
     scales = [(scale_a, (a.shape[0], 1)), (scale_b, (1, b.shape[1]))]
     require(all(scale.dtype is DType.f32 and (scale.shape == shape or scale.size == 1) for scale, shape in scales))
     product = c.g.matmul(a, b, DType.f32)
@@ -91,7 +91,8 @@ def _scaled_product_by_recipe(
 def _grouped_product(
     c: AtenCall, a: View, b: View, offs: View | None = None, bias: View | None = None, out_dtype: Any = None
 ) -> View:
-    require(c.on_host and bias is None and a.dtype is b.dtype and a.dtype in WIDE_FLOATS and b.rank == 3)
+    require(c.on_host or (c.has_narrow_products and a.dtype.itemsize == 2))
+    require(bias is None and a.dtype is b.dtype and a.dtype in WIDE_FLOATS and b.rank == 3)
     if offs is None:
         return c.g.matmul(a, b, c.dtype)
     require(a.rank == 2 and a.size and b.size)

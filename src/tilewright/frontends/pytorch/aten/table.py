@@ -45,6 +45,7 @@ class AtenCall:
     dtype: DType
     shape: tuple[int, ...]
     on_host: bool
+    has_narrow_products: bool = True
 
     def map(self, function: Callable[..., Expr], *operands: Operand, common: DType | None = None) -> View:
         """The operands are first converted to a `common` type, which by default is the result's."""

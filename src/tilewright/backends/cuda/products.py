@@ -1,0 +1,153 @@
+"""Products that are narrow, scaled in blocks, shared among experts or gated, on Hopper's wgmma kernel."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from math import exp
+from statistics import fmean
+from typing import Any, TypeAlias
+
+from msgspec.structs import replace
+
+from tilewright.backends.cuda import contractions, invariance
+from tilewright.backends.cuda.choices import GpuChoices, WgmmaChoices
+from tilewright.backends.cuda.gemm import product
+from tilewright.backends.cuda.hopper import candidates as hopper
+from tilewright.backends.cuda.hopper.block import ATOM_ROWS
+from tilewright.backends.cuda.hopper.schedule import HopperSchedule
+from tilewright.backends.cuda.hopper.variant import Whole
+from tilewright.backends.cuda.launch import Launch, LaunchSchedule
+from tilewright.dtypes import BYTES, DType
+from tilewright.errors import PlanError
+from tilewright.hardware.machine import Gpu
+from tilewright.ops.extended_matmul import ExtendedMatmul
+from tilewright.ops.gated_matmul import GatedMatmul
+from tilewright.ops.matmul import Matmul
+from tilewright.ops.tensor import Tensor
+from tilewright.planning.backend import Planner
+from tilewright.planning.schedule import Price, require
+from tilewright.sizes import example
+from tilewright.tile.parts import Group, Ring, Tile
+
+Product: TypeAlias = Matmul | Whole
+_HALVES = DType.bf16, DType.f16
+_MOST_EXPERTS = 1024
+_POPULARITIES = 0.42, 0.71, 0.99, 1.27, 1.61  # of equal shares of the experts. No tile divides them all
+
+
+def _matmul(op: Product) -> Matmul:
+    return op if isinstance(op, Matmul) else op.matmul
+
+
+def _has_operands(op: Matmul) -> bool:
+    a, b = op.a.dtype, op.b.dtype
+    if coding := op.b.coding:
+        return a in _HALVES and coding.suits_wgmma(op.extents[3])
+    return (a in BYTES and b in BYTES) or (a is b and a in (*_HALVES, DType.e4m3))
+
+
+@lru_cache(16)
+def runs(op: Product, machine: Gpu) -> bool:
+    """Whatever does not is left to a tile program or, if it is gated, to two launches."""
+    matmul = _matmul(op)
+    if machine.capability != 90 or matmul.precision or not (_has_operands(matmul) and matmul.has_real_epilogue):
+        return False
+    if isinstance(op, GatedMatmul):
+        return op.gate.b == op.up.b and not product(matmul, k_major=(True, True)).b.copy
+    if isinstance(op, ExtendedMatmul):
+        are_f32 = all(scale.dtype is DType.f32 for scale in (op.a_scale, op.b_scale) if scale)
+        if op.is_scaled and not (are_f32 and matmul.dtype.itemsize == 1 and matmul.out.dtype is not DType.i32):
+            return False
+        if op.offsets and (matmul.extents[0] > _MOST_EXPERTS or matmul.out.strides[2] == 1):
+            return False
+    return matmul.extents[3] > 0
+
+
+def _evenly_routed(op: ExtendedMatmul, popularity: float) -> ExtendedMatmul:
+    """The batch of products that it would be if all the experts that get any tokens were so popular."""
+    experts, m, _, _ = map(example, op.matmul.extents)
+    busy = max(1, round(experts * (1 - exp(-m / experts))))
+    rows = max(1, min(m, round(popularity * m / busy)))
+
+    def batched(tensor: Tensor) -> Tensor:
+        outer, (_, stride), (_, pitch), columns = tensor.axes
+        return tensor.with_axes([outer, (busy, stride or rows * pitch), (rows, pitch), columns])
+
+    a, b, *results = op.matmul.tensors
+    out, *sides = map(batched, results)
+    epilogue, b = replace(op.matmul.epilogue, tensors=tuple(sides)), replace(b, shape=(1, busy, *b.shape[2:]))
+    return replace(op, matmul=Matmul(batched(a), b, out, epilogue), offsets=None)
+
+
+@dataclass(frozen=True)
+class WholeSchedule(LaunchSchedule[Whole, WgmmaChoices]):
+    """The op's own face over the schedule of its matmul."""
+
+    kernel: HopperSchedule
+
+    @cached_property
+    def price(self) -> Price:
+        op = self.problem
+        if not (isinstance(op, ExtendedMatmul) and op.offsets):
+            return self.kernel.price
+        batches = (_evenly_routed(op, popularity) for popularity in _POPULARITIES)
+        prices = [HopperSchedule(each.matmul, self.machine, self.choices, each).price for each in batches]
+        limits = {name: fmean(price.limits.get(name, 0) for price in prices) for name in prices[0].limits}
+        return Price(fmean(price.seconds for price in prices), limits)
+
+    def launches(self) -> list[Launch]:
+        return self.kernel.launches()
+
+    @property
+    def steps(self) -> list[str]:
+        return self.kernel.steps
+
+    @property
+    def parts(self) -> Sequence[Tile | Ring | Group]:
+        return self.kernel.parts
+
+    @property
+    def peak_flops(self) -> float:
+        return self.kernel.peak_flops
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.kernel.workspace_bytes
+
+
+def _check(op: Product, machine: Gpu) -> None:
+    contractions.check_extents(_matmul(op))
+    require(runs(op, machine), f"{machine.name} has no kernel for {op}")
+
+
+def _suits_experts(c: WgmmaChoices, busiest: Matmul) -> bool:
+    """A cluster along the tokens would round each expert's up further, and a low tile reads too much from L2."""
+    is_low = c.block_m == ATOM_ROWS and min(busiest.extents[1:3]) > ATOM_ROWS
+    return c.split_k == c.shards == (c.group_n if c.swap else c.group_m) == 1 and not (c.stream_k or is_low)
+
+
+def _candidates(op: Product, machine: Gpu) -> Iterator[WgmmaChoices]:
+    _check(op, machine)
+    if isinstance(op, ExtendedMatmul) and op.offsets:
+        busiest = _evenly_routed(op, _POPULARITIES[-1]).matmul
+        return (c for c in hopper.candidates(busiest, machine, op) if _suits_experts(c, busiest))
+    return hopper.candidates(_matmul(op), machine, None if isinstance(op, Matmul) else op)
+
+
+def _schedule(op: Product, machine: Gpu, choices: GpuChoices) -> LaunchSchedule[Any, Any]:
+    matmul = _matmul(op)
+    _check(op, machine)
+    if not isinstance(choices, WgmmaChoices):
+        raise PlanError(f"only the wgmma kernel runs {op}")
+    if choices.batch_invariant:
+        invariance.check(matmul, machine, choices)
+    if isinstance(op, Matmul):
+        return HopperSchedule(op, machine, choices)
+    return WholeSchedule(op, machine, choices, HopperSchedule(matmul, machine, choices, op))
+
+
+def _representative(op: Product) -> Product:
+    return op if isinstance(op, ExtendedMatmul) else op.with_rows(contractions.representative(_matmul(op)).extents[1])
+
+
+PLANNER = Planner(_candidates, _schedule, _representative, contractions.PLANNER.spelling, has_waves=True)
