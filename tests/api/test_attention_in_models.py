@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import tilewright as tw
 from tilewright.frontends.pytorch.backend import backend
+from tilewright.graph.nodes import AttentionGradientsNode
 from tilewright.kernels.stages import StagedSchedule
 from tilewright.runtime.launch_list import Lowering
 
@@ -67,7 +68,7 @@ def test_pytorch(form, device, monkeypatch):
 
 
 @pytest.mark.parametrize("form", ["top left", "repeat_kv", "bias"])
-def test_training(form, device):
+def test_training(form, device, monkeypatch):
     (*trained, bias, seen), tolerance = operands(device), 1e-5 if device == "cpu" else 5e-2
     trained = [each.requires_grad_() for each in trained]
 
@@ -75,10 +76,12 @@ def test_training(form, device):
         return torch.autograd.grad(function(*trained, bias, seen).sin().sum(), trained)
 
     expected, compiled = gradients(FORMS[form]), torch.compile(FORMS[form], backend=backend)
+    planned, variant = [], Lowering.variant
+    monkeypatch.setattr(
+        Lowering, "variant", lambda own, op, trace: planned.append(own.nodes[op]) or variant(own, op, trace)
+    )
     torch.testing.assert_close(gradients(compiled), expected, atol=tolerance, rtol=tolerance)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        gradients(compiled)
-    assert "tilewright::attention_gradients" in {event.name for event in profile.events()}
+    assert any(isinstance(node, AttentionGradientsNode) for node in planned)
 
 
 def test_a_mask_that_needs_a_gradient_gets_one():

@@ -25,7 +25,7 @@ def test_an_old_opset_with_open_sizes_and_external_data(encoder, device):
         assert y.shape == (*shape, 16)
         if y.size:
             np.testing.assert_allclose(y, reference(encoder, inputs)[0], rtol=1e-4, atol=1e-5)
-    assert len(model.plan._program.steps) == (6 if device == "cpu" else 7)  # f32 attention is one step only there
+    assert len(model.plan._program.steps) == (3 if device == "cpu" else 5)  # f32 attention is one step only there
 
 
 def test_narrowing_keeps_a_huge_mask_constant_finite(encoder, device):

@@ -119,7 +119,7 @@ def test_activations_are_quantised_row_by_row(tmp_path, device, scheme, types):
     model = tw.compile(path, machine=device, quantize=scheme)
     magnitude = abs(a) @ abs(b) * (FP8_SUMS if (device, scheme) == ("cuda", "fp8-dynamic") else 1)
     assert_close(model(x=x)["y"], np.maximum(a @ b + weights["c"], 0), "f32", magnitude)
-    assert "3 launches" in model.plan.explain() and types in model.plan.explain()
+    assert "2 launches" in model.plan.explain() and types in model.plan.explain()
     model.save(tmp_path / "model.tw")
     x[1, 0, 0] = np.nan
     result = tw.load(tmp_path / "model.tw")(x=x)["y"]

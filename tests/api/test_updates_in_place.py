@@ -9,6 +9,7 @@ from torch.nn import functional as F
 import tilewright as tw
 from tilewright.frontends.pytorch.backend import backend
 from tilewright.frontends.pytorch.importer import import_graph
+from tilewright.graph.nodes import MapGroup, MultiMap
 
 
 @pytest.fixture(autouse=True)
@@ -62,11 +63,18 @@ def agree(function, ours, cache, *others):
         assert cache._version > version
 
 
+def written_bytes(node):
+    if isinstance(node, MapGroup):
+        return [nbytes for part in node.parts for nbytes in written_bytes(part)]
+    unpicked = [len(node.shape)] if isinstance(node, MultiMap) else []  # the axis along which a scatter picks
+    return [view.without(unpicked).tensor.distinct_bytes for view in node.writes]
+
+
 @pytest.mark.parametrize("function", [index_copy, index_put, scatter, nested_slices, layer_by_layer, accumulated])
 def test_only_the_slot_is_written(function, device):
     cache, *others = given = operands(device)
     steps = tw.plan(function, given)._program.steps
-    assert all(view.tensor.distinct_bytes < cache[0].nbytes for step in steps for view in step.node.writes)
+    assert all(nbytes < cache[0].nbytes for step in steps for nbytes in written_bytes(step.node))
     agree(function, torch.compile(function, backend=backend), cache, *others)
 
 

@@ -61,14 +61,15 @@ def extend(g, rng, pairs):
     return g.matmul(view, constant(weights)), array @ weights
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(16))
 def test_passes_keep_the_meaning(device, seed):
+    """Odd seeds want many of the values, which then come several from a pass, or share a launch."""
     rng, g = np.random.default_rng(seed), Builder()
     x = rng.standard_normal((2, 6, 4, 8)).astype(np.float32)
     pairs = [(g.input("x", Tensor.dense(DType.f32, x.shape)), x.astype(np.float64))]
     for _ in range(14):
         pairs.append(extend(g, rng, pairs))
-    wanted = pairs[-1], pairs[rng.integers(len(pairs))]
+    wanted = [pairs[-1], *(pairs[at] for at in rng.integers(len(pairs), size=8 if seed % 2 else 1))]
     outputs = {str(i): g.output(view, Tensor.dense(DType.f32, view.shape)) for i, (view, _) in enumerate(wanted)}
     for actual, (_, expected) in zip(run_graph(g.graph(outputs), device, [x]).values(), wanted, strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)

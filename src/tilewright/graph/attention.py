@@ -1,6 +1,8 @@
 """Attention as one node: from a front end that names it, or found as two products round a softmax."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from math import prod
 from typing import NamedTuple
 
@@ -10,7 +12,7 @@ from tilewright.dtypes import FLOATS, DType
 from tilewright.graph.builder import Builder
 from tilewright.graph.constants import value_of
 from tilewright.graph.fusion import fuse_sweeps
-from tilewright.graph.nodes import AttentionNode, ContractionNode, Graph, Map, Node
+from tilewright.graph.nodes import AttentionGradientsNode, AttentionNode, ContractionNode, Graph, Map, Node, relocated
 from tilewright.graph.rounding import with_narrowings
 from tilewright.graph.views import Buffer, View
 from tilewright.hardware.machine import Cpu, Machine
@@ -76,6 +78,13 @@ def _uncopied(x: View, writers: dict[Buffer, list[Node]], may_share: bool) -> Vi
 def _with_fixed_width(x: View) -> View:
     """Kernels are compiled for it, so an open one is fixed by a guard."""
     return x.with_axes([*x.axes[:-1], (int(x.shape[-1]), x.strides[-1])])
+
+
+def _for_training(node: AttentionNode, hides: Callable[[View, int, int], str | None]) -> AttentionNode:
+    """An additive mask stays, as it changes the form of the log-sum-exp that passes from one graph to the other."""
+    if node.mask and node.mask.dtype is DType.bool and (hidden := hides(node.mask, *node.mask.shape[2:])):
+        return replace(node, mask=None, is_causal=node.is_causal or hidden == "causal")
+    return node
 
 
 def _direct(node: AttentionNode, writers: dict[Buffer, list[Node]]) -> list[Node]:
@@ -206,11 +215,35 @@ def _spelt_out(graph: Graph, machine: Machine) -> dict[Buffer, list[Node]]:
     return found
 
 
+def write_in_place_of_copies(graph: Graph) -> Graph:
+    """An attention's result that is only copied, as into a concatenation, is written there in the first place."""
+    users, fixed, work = graph.users(), graph.fixed, dict(enumerate(graph.nodes))
+    for position, copy in enumerate(graph.nodes):
+        if not isinstance(copy, Map) or copy.expr != tensor(0) or (source := copy.operands[0]).buffer in fixed:
+            continue
+        first, *readers = users[source.buffer]
+        if readers == [position] and isinstance(writer := work.get(first), AttentionNode | AttentionGradientsNode):
+            is_whole = source.dtype is copy.out.dtype and source.size == source.buffer.size and not source.repeats
+            moved = relocated(writer, source, copy.out) if is_whole and source.has_distinct_elements else None
+            if moved and all(view.tensor.is_contiguous_along(-1) for view in moved.writes):
+                work[first] = moved
+                del work[position]
+    return replace(graph, nodes=list(work.values()))
+
+
 def with_attention(graph: Graph, machine: Machine) -> Graph:
     """What is no longer read afterwards is left for fusion to drop."""
     found, work = _spelt_out(graph, machine), list[Node]()
     for node in graph.nodes:
         work += found.get(node.out.buffer, [node]) if isinstance(node, ContractionNode) else [node]
     writers = replace(graph, nodes=work).writers()
-    parts = (_direct(node, writers) if isinstance(node, AttentionNode) else [node] for node in work)
-    return replace(graph, nodes=[node for part in parts for node in part])
+    hides = cache(hides_only)  # layers share their mask
+
+    def simplified(node: Node) -> list[Node]:
+        if isinstance(node, AttentionGradientsNode):
+            return [replace(node, forward=_for_training(node.forward, hides))]
+        if isinstance(node, AttentionNode):
+            return [_for_training(node, hides)] if node.logsumexp else _direct(node, writers)
+        return [node]
+
+    return replace(graph, nodes=[node for part in map(simplified, work) for node in part])

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tilewright.dtypes import BYTES, FLOATS, DType, accumulator
+from tilewright.dtypes import BYTES, FLOATS, WIDE_FLOATS, DType, accumulator
 from tilewright.errors import InputError
 from tilewright.graph.checks import Check
 from tilewright.graph.constants import constant, folded, value_of
-from tilewright.graph.nodes import ContractionNode, Foreign, Graph, Map, Node
+from tilewright.graph.nodes import ContractionNode, Foreign, Graph, Map, Node, ScatterNode
 from tilewright.graph.rounding import narrowed
 from tilewright.graph.size_values import computed_sizes, of_sizes, sizes_in
 from tilewright.graph.views import Buffer, Constant, View, memory_order
@@ -31,7 +31,9 @@ _EMPTY_ROW = {"row_sum": 0, "row_product": 1, "row_max": -np.inf, "row_min": np.
 # One worker takes a row, or many at once if they lie side by side. So few long rows are reduced in two rounds.
 _LONG_ROW, _FEW_ROWS = 1 << 16, 32
 _LONG_COLUMN, _FEW_COLUMNS = 1 << 12, 1 << 12
+_MANY = 1 << 20  # elements, which are worth two rounds even in shorter columns
 _OPEN_PARTS = 256
+_MOST_INSPECTED = 1 << 16
 
 
 class Precisions(NamedTuple):
@@ -67,6 +69,29 @@ def full(shape: Sequence[int], value: Any, dtype: DType) -> View:
         return constant(np.asarray(value).astype(dtype.numpy)).broadcast(tuple(shape))
 
 
+def has_few_long_rows(x: View, row_axes: Sequence[int]) -> bool:
+    kept = [axis for axis in range(x.rank) if axis not in row_axes]
+    lie_side_by_side, rows = any(x.strides[axis] == 1 for axis in kept), prod(x.shape[axis] for axis in kept)
+    if not lie_side_by_side:
+        return x.size >= _LONG_ROW * rows and rows < _FEW_ROWS
+    long = _LONG_COLUMN // 4 if example(x.size) >= _MANY else _LONG_COLUMN
+    return x.size >= long * rows and rows < _FEW_COLUMNS
+
+
+def _rows_last(x: View, row_axes: Sequence[int]) -> View:
+    order = [axis for axis in memory_order(x.strides) if axis in row_axes]
+    return x.permute([axis for axis in range(x.rank) if axis not in row_axes] + order)
+
+
+def in_parts(x: View, row_axes: Sequence[int]) -> View | None:
+    """The other axes, and then each row cut into equal parts along its slowest axes, if it can be."""
+    length, rows = prod(x.shape[axis] for axis in row_axes), _rows_last(x, row_axes)
+    if is_open(length):
+        return None
+    parts = next(count for count in range(min(isqrt(length), 512), 0, -1) if length % count == 0)
+    return rows.reshaped([*rows.shape[: -len(row_axes)], parts, length // parts]) if parts > 1 else None
+
+
 def _held(value: int, dtype: DType) -> Expr:
     """What a tensor of that type holds of a size."""
     if dtype is DType.bool:
@@ -79,16 +104,30 @@ def _is_known(writer: Map) -> bool:
     return is_fixed and all(view.buffer.constant and not view.is_open for view in writer.operands)
 
 
+def _is_uniform_mask(known: View) -> bool:
+    """Masks are built from such terms, which would hide the axes along which they do not vary."""
+    if known.dtype is not DType.bool or is_open(known.buffer.size) or known.buffer.size > _MOST_INSPECTED:
+        return False
+    values = value_of(known.without(known.repeats))
+    return bool(values.all() or not values.any())
+
+
 def _literal(operand: Operand) -> Expr | None:
     """A number, or a constant of one value, as part of an expression."""
     if not isinstance(operand, View):
         return const(operand) if isinstance(operand, float) else size(operand if is_open(operand) else int(operand))
     if operand.buffer.sizes and not any(operand.strides) and operand.size:
         return _held(operand.buffer.sizes[operand.offset], operand.dtype)
-    if not operand.is_constant or any(operand.strides) or not operand.size:
+    if not operand.is_constant or not operand.size or (any(operand.strides) and not _is_uniform_mask(operand)):
         return None
     value = value_of(operand.with_axes([]))
     return const(float(value)) if operand.dtype in FLOATS else integer(int(value))
+
+
+def _is_identity(node: Map) -> bool:
+    x = tensor(0)
+    is_neutral = node.expr in (x * 1, x / 1, x + integer(0), integer(0) + x)
+    return is_neutral and node.operands[0].dtype is node.out.dtype
 
 
 class Builder:
@@ -98,6 +137,7 @@ class Builder:
         self.name = ""  # of the operator being imported; new nodes and buffers take it
         self.precisions = precisions
         self.zero_padded: dict[View, ZeroPadded] = {}
+        self.widened: set[Buffer] = set()  # casts of 16-bit floats
         self._owners: dict[Buffer, object] = {}
         self._checked: set[tuple[View, Check]] = set()
 
@@ -183,13 +223,21 @@ class Builder:
         views = [view.with_axes(list(zip(needed, view.strides, strict=True))) for view in views]
         guides = sorted((view for view in views if not view.repeats), key=lambda view: view.is_constant)
         out = self.new(dtype, needed, memory_order(guides[0].strides) if guides else ())
-        self._add(self._map(out, function(*terms), views))
+        node = self._map(out, function(*terms), views)
+        if _is_identity(node):
+            return node.operands[0].broadcast(shape)
+        self._add(node)
         return out.broadcast(shape)
 
     def cast(self, x: View, dtype: DType) -> View:
         if dtype in FLOATS and x.dtype not in FLOATS and not x.is_open and x.size == 1 and (sizes := sizes_in(x)):
             return of_sizes(sizes, x.shape, dtype)
-        return x if x.dtype is dtype else self.map(lambda value: value, x, dtype=dtype)
+        if x.dtype is dtype:
+            return x
+        result = self.map(lambda value: value, x, dtype=dtype)
+        if x.dtype.itemsize == 2 and dtype is DType.f32:
+            self.widened.add(result.buffer)
+        return result
 
     def copy_into(self, out: View, x: View, fold: bool = True) -> View:
         """Fills a new buffer. Unless it may `fold`, even a constant is copied on every run."""
@@ -215,30 +263,29 @@ class Builder:
             return full(shape, _EMPTY_ROW[op], dtype)
         if not row_axes:
             return self.cast(x, dtype)
-        lie_side_by_side = any(x.strides[axis] == 1 for axis in range(x.rank) if axis not in row_axes)
-        long, few = (_LONG_COLUMN, _FEW_COLUMNS) if lie_side_by_side else (_LONG_ROW, _FEW_ROWS)
-        if x.size >= long * prod(shape) and prod(shape) < few and (parts := self._reduce_parts(op, x, row_axes)):
+        if has_few_long_rows(x, row_axes) and (parts := self._reduce_parts(op, x, row_axes)):
             return self.reshape(self.reduce(op, parts, range(-1, 0), dtype), shape)
         out = self.new(dtype, shape, memory_order(x.strides))
         self._add(self._map(out.broadcast(x.shape), apply(op, tensor(0)), [x], row_axes))
         return out
 
     def _reduce_parts(self, op: str, x: View, row_axes: tuple[int, ...]) -> View | None:
-        """Each row cut into equal parts along its slowest axes, and reduced to one value for each, on a last axis."""
-        length = prod(x.shape[axis] for axis in row_axes)
-        order = [axis for axis in memory_order(x.strides) if axis in row_axes]
-        rows = x.permute([axis for axis in range(x.rank) if axis not in row_axes] + order)
-        kept = rows.shape[: -len(order)]
+        """Each row reduced to one value for each of its parts, on a last axis."""
+        length, rows = prod(x.shape[axis] for axis in row_axes), _rows_last(x, row_axes)
+        kept = rows.shape[: -len(row_axes)]
         wide = accumulator(x.dtype) if x.dtype in FLOATS else DType.i64
         if is_open(length) and (flat := rows.reshaped([*kept, length])):  # what is left over joins the parts' results
             whole = length - length % _OPEN_PARTS
             head = self.reshape(flat.slice(-1, 0, whole), [*kept, _OPEN_PARTS, length // _OPEN_PARTS])
             return self.concat([self.reduce(op, head, [-1], wide).select(-1, 0), flat.slice(-1, whole, None)], -1, wide)
-        if is_open(length):
-            return None
-        parts = next(count for count in range(min(isqrt(length), 512), 0, -1) if length % count == 0)
-        cut = rows.reshaped([*kept, parts, length // parts]) if parts > 1 else None
+        cut = in_parts(x, row_axes)
         return cut and self.reduce(op, cut, [-1], wide).select(-1, 0)
+
+    def scatter(self, base: View, axis: int, index: View, source: View) -> View:
+        """See `ScatterNode`. An index that is out of range writes nothing."""
+        out = self.new(base.dtype, base.shape, memory_order(base.strides))
+        self.nodes.append(ScatterNode(self.name, base, source, index.broadcast(source.shape), out, axis))
+        return out
 
     def lookup(self, table: View, indices: Sequence[View], order: Sequence[int] = ()) -> View:
         """table[..., indices[0][...], indices[1][...]], where every index is clamped into range."""
@@ -292,7 +339,8 @@ class Builder:
         batch, (m, k), n = broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2:], b.shape[-1]
         a, b, dtype = a.broadcast((*batch, m, k)), b.swap().broadcast((*batch, n, k)), dtype or a.dtype
         is_bytes = a.dtype in BYTES and b.dtype in BYTES and dtype is DType.i32
-        if not (a.dtype in FLOATS or is_bytes) or not (a.size and b.size):
+        is_outer = a.dtype in WIDE_FLOATS and not is_open(k) and k == 1
+        if not (a.dtype in FLOATS or is_bytes) or not (a.size and b.size) or is_outer:
             products = self.map(Expr.__mul__, a.unsqueeze(-2), b.unsqueeze(-3), dtype=dtype)
             return self.reduce("row_sum", products, [-1]).select(-1, 0)
         if not any(b.strides[:-2]):  # one matrix for all, so the batch is only more rows

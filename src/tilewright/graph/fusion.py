@@ -13,7 +13,20 @@ from tilewright.dtypes import BYTES, FLOATS, DType
 from tilewright.graph.nodes import ContractionNode, Graph, Map, Node
 from tilewright.graph.rounding import narrowed
 from tilewright.graph.views import Buffer, View, memory_order
-from tilewright.scalar.expr import NARROWINGS, READS, REMEMBERED, STEPS, Expr, fold, nodes, renumber, substitute, tensor
+from tilewright.scalar.expr import (
+    NARROWINGS,
+    READS,
+    REMEMBERED,
+    STEPS,
+    Expr,
+    fold,
+    nodes,
+    renumber,
+    substitute,
+    tensor,
+    with_args,
+)
+from tilewright.sizes import example
 
 Producer = TypeVar("Producer", Map, ContractionNode)
 _MOST_OPERANDS, _MOST_TERMS, _MOST_DEPTH = 16, 4096, 96
@@ -74,14 +87,17 @@ def _at(read: View, producer: Map, operand: View) -> View | None:
     return matched.with_axes(axes)
 
 
+def _is_light(expr: Expr) -> bool:
+    return len(nodes(expr)) <= _CHEAP_TERMS and not any(term.op in _COSTLY for term in nodes(expr))
+
+
 def _is_worth_repeating(producer: Map, read: View, consumer: Map) -> bool:
     """Kernels compute once what stays the same along a row or a vector."""
     fastest = [axis for axis in memory_order(consumer.out.strides) if consumer.out.shape[axis] > 1][-1:]
     is_same_in_vector = not consumer.row_axes and set(fastest) <= set(read.repeats)
     if read.repeats in ((), consumer.row_axes) or is_same_in_vector:
         return True
-    terms = nodes(producer.expr)
-    return len(terms) <= _CHEAP_TERMS and not any(term.op in _COSTLY for term in terms)
+    return _is_light(producer.expr)
 
 
 def inline(producer: Map, consumer: Map) -> Map | None:
@@ -107,6 +123,27 @@ def inline(producer: Map, consumer: Map) -> Map | None:
         operands += matched
     fused = replace(consumer, row_axes=row_axes).computing(substitute(consumer.expr, replacements), operands)
     return _checked(fused, producer, consumer)
+
+
+def _as_one_gather(producer: Node, consumer: Map) -> Node | None:
+    """A table that is computed, perhaps by another gather, is computed at the gathered places instead."""
+    if not isinstance(producer, Map) or producer.row_axes or consumer.out.buffer.fault:
+        return None
+    slots = [slot for slot, view in enumerate(consumer.operands) if view.buffer is producer.out.buffer]
+    reads = [term for term in nodes(consumer.expr) if term.op in READS and term.index in slots]
+    if len(reads) != 1 or reads[0].op != "gather" or example(consumer.out.size) > example(producer.out.size):
+        return None
+    table, lookups = consumer.operands[slots[0]], reads[0].args
+    if (matched := _all([table.through(producer.out, operand) for operand in producer.operands])) is None:
+        return None
+
+    def gathered(term: Expr, args: list[Expr]) -> Expr:
+        if term.op in READS:
+            return Expr("gather", (*lookups, *args), len(consumer.operands) + term.index)
+        return with_args(term, args)
+
+    expr = substitute(consumer.expr, {reads[0]: fold(_passed(producer), gathered)})
+    return _checked(consumer.computing(expr, [*consumer.operands, *matched]), producer, consumer)
 
 
 def absorb(producer: Producer, consumer: Map) -> Producer | None:
@@ -202,8 +239,45 @@ def _fuse(graph: Graph, join: Callable[[Node, Map], Node | None]) -> Graph:
     return replace(graph, nodes=[kept[place] for place in sorted(kept)])
 
 
+def is_widening(node: Map) -> bool:
+    return node.expr == tensor(0) and node.out.dtype is DType.f32 and node.operands[0].dtype in (DType.bf16, DType.f16)
+
+
+def is_cheap(node: Map) -> bool:
+    """Whether it takes little arithmetic, and hardly more to read its operands than its result."""
+    *given, made = (example(view.tensor.distinct_bytes) for view in node.arguments)
+    return _is_light(node.expr) and 8 * sum(given) <= 9 * made
+
+
+def recompute(graph: Graph, is_worthwhile: Callable[[Map], bool]) -> Graph:
+    """Some maps are computed by each of their readers, if all those are maps too. They round as the tensor would."""
+    work, fixed, writers = dict(enumerate(graph.nodes)), graph.fixed, graph.writers()
+    users = graph.users()
+    for position in range(len(work)):
+        node = work[position]
+        if not isinstance(node, Map) or node.row_axes or (buffer := node.out.buffer) in fixed:
+            continue
+        if len(writers[buffer]) > 1 or not is_worthwhile(node):
+            continue
+        rounded = replace(node, expr=narrowed(node.expr, buffer.dtype)) if buffer.dtype.itemsize == 2 else node
+        readers = {user: work[user] for user in users[buffer][1:]}
+        fused = {
+            user: new
+            for user, old in readers.items()
+            if isinstance(old, Map) and (new := inline(rounded, old) or _as_one_gather(rounded, old))
+        }
+        if len(fused) == len(readers):
+            work |= fused
+            del work[position]
+    return replace(graph, nodes=list(work.values()))
+
+
 def fuse_sweeps(graph: Graph) -> Graph:
     return _fuse(_fuse(graph, _as_one_map), _as_one_sweep)
+
+
+def fuse_gathers(graph: Graph) -> Graph:
+    return _fuse(graph, _as_one_gather)
 
 
 def fuse(graph: Graph) -> Graph:

@@ -8,14 +8,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self, TypeAlias
 
 from tilewright.graph.views import Buffer, View
-from tilewright.ops.attention import Attention, Visibility
+from tilewright.ops.attention import Attention, AttentionGradients, Visibility
 from tilewright.ops.coding import Coding
 from tilewright.ops.contraction import Epilogue
 from tilewright.ops.conv import Conv, Window
 from tilewright.ops.extended_matmul import ExtendedMatmul
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.quantized import coded_tensor
-from tilewright.ops.sweep import Sweep
+from tilewright.ops.sweep import Sweep, SweepGroup
+from tilewright.ops.tensor import Tensor
+from tilewright.ops.vector_product import VectorProduct
 from tilewright.scalar.expr import READS, Expr, nodes, renumber
 
 Remap: TypeAlias = Callable[[View], View]
@@ -65,6 +67,109 @@ class Map(Computation):
     @property
     def problem(self) -> Sweep:
         return Sweep.simplest(self.expr, self.out.tensor, [view.tensor for view in self.operands], self.row_axes)
+
+
+@dataclass(frozen=True, eq=False)
+class MultiMap:
+    """A map or a reduce with any number of results, or one that scatters: see `Sweep`. Only the last passes make it."""
+
+    name: str
+    shape: tuple[int, ...]
+    results: tuple[Expr, ...]
+    outs: tuple[View, ...]
+    operands: tuple[View, ...]
+    row_axes: tuple[int, ...] = ()
+
+    operator: ClassVar[str] = "a map with several results"
+
+    @staticmethod
+    def of(node: Node) -> MultiMap:
+        if isinstance(node, MultiMap):
+            return node
+        assert isinstance(node, Map)
+        return MultiMap(node.name, node.out.shape, (node.expr,), (node.out,), node.operands, node.row_axes)
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return self.operands
+
+    @property
+    def writes(self) -> tuple[View, ...]:
+        return self.outs
+
+    @property
+    def scatters(self) -> bool:
+        return any(result.op == "scatter" for result in self.results)
+
+    def remapped(self, remap: Remap) -> Self:
+        return replace(self, outs=tuple(map(remap, self.outs)), operands=tuple(map(remap, self.operands)))
+
+    @property
+    def arguments(self) -> tuple[View, ...]:
+        return (*self.operands, *self.outs)
+
+    @property
+    def problem(self) -> Sweep:
+        outputs, inputs = ([view.tensor for view in views] for views in (self.outs, self.operands))
+        return Sweep.over(self.shape, self.results, outputs, inputs, self.row_axes)
+
+
+@dataclass(frozen=True, eq=False)
+class MapGroup:
+    """Independent maps and reduces that share a launch."""
+
+    name: str
+    parts: tuple[MultiMap, ...]
+
+    operator: ClassVar[str] = "a group of maps"
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return tuple(view for part in self.parts for view in part.reads)
+
+    @property
+    def writes(self) -> tuple[View, ...]:
+        return tuple(view for part in self.parts for view in part.writes)
+
+    def remapped(self, remap: Remap) -> Self:
+        return replace(self, parts=tuple(part.remapped(remap) for part in self.parts))
+
+    @property
+    def arguments(self) -> tuple[View, ...]:
+        return tuple(view for part in self.parts for view in part.arguments)
+
+    @property
+    def problem(self) -> SweepGroup:
+        return SweepGroup(tuple(part.problem for part in self.parts))
+
+
+@dataclass(frozen=True, eq=False)
+class ScatterNode:
+    """`out` is `base`, but with `source` at the positions along `axis` that `index` gives, which has its shape.
+
+    It becomes maps once it is known whether `out` can lie over `base`.
+    """
+
+    name: str
+    base: View
+    source: View
+    index: View
+    out: View
+    axis: int
+
+    operator: ClassVar[str] = "a scatter"
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return (self.base, self.source, self.index)
+
+    @property
+    def writes(self) -> tuple[View, ...]:
+        return (self.out,)
+
+    def remapped(self, remap: Remap) -> Self:
+        base, source, index, out = map(remap, (*self.reads, self.out))
+        return replace(self, base=base, source=source, index=index, out=out)
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,31 +237,65 @@ class AttentionNode:
     lengths: View | None = None
     left: int | None = None
     softcap: float | None = None
+    bounds: View | None = None
+    logsumexp: View | None = None  # which the gradients need
 
     operator: ClassVar[str] = "attention"
 
     @property
     def reads(self) -> tuple[View, ...]:
-        return (self.q, self.k, self.v, *filter(None, (self.mask, self.lengths)))
+        return (self.q, self.k, self.v, *filter(None, (self.mask, self.lengths, self.bounds)))
 
     @property
     def writes(self) -> tuple[View, ...]:
-        return (self.out,)
+        return (self.out, self.logsumexp) if self.logsumexp else (self.out,)
 
     def remapped(self, remap: Remap) -> Self:
-        q, k, v, out = map(remap, (self.q, self.k, self.v, self.out))
-        mask, lengths = (view and remap(view) for view in (self.mask, self.lengths))
-        return replace(self, q=q, k=k, v=v, out=out, mask=mask, lengths=lengths)
+        views: dict[str, Any] = {name: remap(view) for name, view in vars(self).items() if isinstance(view, View)}
+        return replace(self, **views)
 
     @property
     def arguments(self) -> tuple[View, ...]:
-        return (*self.reads[:3], self.out, *self.reads[3:])
+        return (*self.reads[:3], *self.writes, *self.reads[3:])
 
     @property
     def problem(self) -> Attention:
-        mask, lengths = (view.tensor if view else None for view in (self.mask, self.lengths))
-        seen = Visibility(self.left, 0 if self.is_causal else None, self.is_causal and not lengths, mask, lengths)
-        return Attention(self.q.tensor, self.k.tensor, self.v.tensor, self.out.tensor, self.scale, self.softcap, seen)
+        mask, lengths, bounds = (view.tensor if view else None for view in (self.mask, self.lengths, self.bounds))
+        right, top_left = 0 if self.is_causal else None, self.is_causal and not lengths
+        seen = Visibility(self.left, right, top_left, mask, lengths, bounds=bounds)
+        q, k, v, out = (view.tensor for view in (self.q, self.k, self.v, self.out))
+        return Attention(
+            q, k, v, out, self.scale, self.softcap, seen, self.logsumexp.tensor if self.logsumexp else None
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionGradientsNode:
+    """It reads all that `forward` read and wrote."""
+
+    name: str
+    forward: AttentionNode
+    d_out: View
+    writes: tuple[View, ...]  # the gradients of q, k and v
+
+    operator: ClassVar[str] = "the gradients of attention"
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return (*self.forward.arguments, self.d_out)
+
+    def remapped(self, remap: Remap) -> Self:
+        writes = tuple(map(remap, self.writes))
+        return replace(self, forward=self.forward.remapped(remap), d_out=remap(self.d_out), writes=writes)
+
+    @property
+    def arguments(self) -> tuple[View, ...]:
+        given = self.forward.arguments
+        return (*given[:5], self.d_out, *self.writes, *given[5:])
+
+    @property
+    def problem(self) -> AttentionGradients:
+        return AttentionGradients(self.forward.problem, *(view.tensor for view in (self.d_out, *self.writes)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -223,6 +362,38 @@ class GatedNode:
 
 
 @dataclass(frozen=True, eq=False)
+class VectorProductNode:
+    """See `VectorProduct`."""
+
+    name: str
+    prologue: Expr
+    inputs: tuple[View, ...]
+    weights: tuple[View, ...]
+    epilogue: Expr
+    sides: tuple[View, ...]
+    out: View
+
+    operator: ClassVar[str] = "a product of one row"
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return (*self.inputs, *self.weights, *self.sides)
+
+    @property
+    def writes(self) -> tuple[View, ...]:
+        return (self.out,)
+
+    def remapped(self, remap: Remap) -> Self:
+        inputs, weights, sides = (tuple(map(remap, views)) for views in (self.inputs, self.weights, self.sides))
+        return replace(self, inputs=inputs, weights=weights, sides=sides, out=remap(self.out))
+
+    def problem(self, prepacked: Callable[[Tensor], Tensor]) -> VectorProduct:
+        inputs, sides = (tuple(view.tensor for view in views) for views in (self.inputs, self.sides))
+        weights = tuple(prepacked(view.tensor) for view in self.weights)
+        return VectorProduct(self.prologue, inputs, weights, self.epilogue, sides, self.out.tensor)
+
+
+@dataclass(frozen=True, eq=False)
 class Foreign:
     """An operator that is left to the front end's library, which also allocates what it writes.
 
@@ -241,8 +412,18 @@ class Foreign:
         return replace(self, reads=tuple(map(remap, self.reads)))
 
 
-KernelNode: TypeAlias = Map | ContractionNode | AttentionNode | ExpertsNode | GatedNode
-Node: TypeAlias = KernelNode | Foreign
+KernelNode: TypeAlias = (
+    Map
+    | MultiMap
+    | MapGroup
+    | ContractionNode
+    | AttentionNode
+    | AttentionGradientsNode
+    | ExpertsNode
+    | GatedNode
+    | VectorProductNode
+)
+Node: TypeAlias = KernelNode | ScatterNode | Foreign
 
 
 @dataclass(frozen=True)

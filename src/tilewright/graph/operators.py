@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.dtypes import FLOATS, DType, accumulator, promote
 from tilewright.errors import InputError
-from tilewright.graph.builder import Builder, Operand, ZeroPadded, broadcast_shapes, full
+from tilewright.graph.builder import Builder, Operand, ZeroPadded, broadcast_shapes, full, has_few_long_rows, in_parts
 from tilewright.graph.checks import Bounds
 from tilewright.graph.constants import constant, value_of
 from tilewright.graph.rounding import narrowed
@@ -20,6 +20,7 @@ from tilewright.sizes import is_open
 
 _SCAN_BLOCK = 16
 _COUNTING = b"counting to "
+_LONGEST_GROUP = 1 << 14  # that one block of a GPU holds in its registers
 
 
 def wide(x: View) -> DType:
@@ -96,11 +97,38 @@ def mean(g: Builder, x: View, axes: Sequence[int], dtype: DType | None = None, c
     return g.map(Expr.__truediv__, g.reduce("row_sum", x, axes, wide(x)), divisor, dtype=dtype or x.dtype)
 
 
-def moments(g: Builder, x: View, axes: Sequence[int], correction: float = 0) -> tuple[View, View]:
-    """The mean and the variance."""
+def _plain_moments(g: Builder, x: View, axes: Sequence[int], correction: float = 0) -> tuple[View, View]:
     centre = mean(g, x, axes, wide(x))
     squares = g.map(lambda x, centre: (x - centre) * (x - centre), x, centre, dtype=wide(x))
     return centre, mean(g, squares, axes, correction=correction)
+
+
+def _part_moments(g: Builder, parts: View) -> tuple[View, View]:
+    """Along the last axis. For 16-bit values, one pass round the part's first element loses nothing that shows."""
+    if parts.dtype.itemsize > 2 and parts.buffer not in g.widened:
+        return _plain_moments(g, parts, [-1])
+    pivot = parts.slice(-1, 0, 1)
+    gap = g.map(Expr.__sub__, parts, pivot, dtype=DType.f32)
+    shift, square = mean(g, gap, [-1]), mean(g, g.map(lambda gap: gap * gap, gap), [-1])
+    variance = g.map(lambda square, shift: apply("max", square - shift * shift, 0), square, shift)
+    return g.map(Expr.__add__, shift, pivot), variance
+
+
+def _pooled_moments(g: Builder, means: View, variances: View, axes: Sequence[int]) -> tuple[View, View]:
+    """From those of equal parts."""
+    centre = mean(g, means, axes)
+    spread = g.map(lambda own, centre, variance: (own - centre) * (own - centre) + variance, means, centre, variances)
+    return centre, mean(g, spread, axes)
+
+
+def moments(g: Builder, x: View, axes: Sequence[int], correction: float = 0) -> tuple[View, View]:
+    """The mean and the variance. Where few long rows take two rounds, both come from the same two."""
+    row_axes = sorted({x.axis(axis) for axis in axes if x.rank})
+    if correction or not (x.size and has_few_long_rows(x, row_axes) and (parts := in_parts(x, row_axes))):
+        return _plain_moments(g, x, axes, correction)
+    centre, variance = _pooled_moments(g, *_part_moments(g, parts), [-2])
+    shape = [1 if axis in row_axes else extent for axis, extent in enumerate(x.shape)]
+    return g.reshape(centre, shape), g.reshape(variance, shape)
 
 
 def affine(g: Builder, x: View, scale: Operand | None, shift: Operand | None, dtype: DType | None = None) -> View:
@@ -120,21 +148,43 @@ def scaled_product(g: Builder, a: View, b: View, alpha: float, addend: View | No
     return g.map(lambda x, addend, factor: x + (addend if beta == 1 else addend * factor), product, addend, beta)
 
 
+def _standardised(x: Expr, centre: Expr, scale: Expr) -> Expr:
+    return (x - centre) * scale
+
+
 def standardise(g: Builder, x: View, axes: Sequence[int], epsilon: float) -> tuple[View, View, View]:
     """`x` with mean 0 and variance 1, then its mean, and the reciprocal of its deviation."""
     centre, variance = moments(g, x, axes)
     scale = g.map(lambda variance: rsqrt(variance + epsilon), variance)
-    return g.map(lambda x, centre, scale: (x - centre) * scale, x, centre, scale, dtype=wide(x)), centre, scale
+    return g.map(_standardised, x, centre, scale, dtype=wide(x)), centre, scale
+
+
+def _standardised_groups(g: Builder, x: View, grouped: View, epsilon: float) -> tuple[View, View, View]:
+    """Large channels-last images are read in whole pixels: first for each channel's moments, and then to scale."""
+    is_large = not grouped.is_open and prod(grouped.shape[2:]) > _LONGEST_GROUP and x.rank > 2 and x.strides[1] == 1
+    if not (is_large and (parts := in_parts(grouped, range(3, grouped.rank)))):
+        normal, centre, scale = standardise(g, grouped, range(2, grouped.rank), epsilon)
+        return g.reshape(normal, x.shape), centre, scale
+    means, variances = _part_moments(g, parts)
+    centre, variance = _pooled_moments(g, means, variances, [2, 3])
+    scale = g.map(lambda variance: rsqrt(variance + epsilon), variance)
+
+    def by_channel(statistic: View) -> View:
+        """It is written for every part, though one would do, so that the pass that pools them can write it."""
+        written = g.copy(statistic.broadcast(means.shape), memory_order(means.strides))
+        return g.reshape(written.select(3, 0), (*x.shape[:2], *[1] * (x.rank - 2)))
+
+    return g.map(_standardised, x, by_channel(centre), by_channel(scale), dtype=wide(x)), centre, scale
 
 
 def group_norm(
     g: Builder, x: View, groups: int, scale: View | None, shift: View | None, epsilon: float
 ) -> tuple[View, View, View]:
     grouped = g.reshape(x, (x.shape[0], groups, x.shape[1] // max(groups, 1), *x.shape[2:]))
-    normal, *statistics = standardise(g, grouped, range(2, grouped.rank), epsilon)
+    normal, *statistics = _standardised_groups(g, x, grouped, epsilon)
     scale, shift = (side and along(side, 1, x.rank) for side in (scale, shift))
     centre, spread = (g.reshape(statistic, (x.shape[0], groups)) for statistic in statistics)
-    return affine(g, g.reshape(normal, x.shape), scale, shift, x.dtype), centre, spread
+    return affine(g, normal, scale, shift, x.dtype), centre, spread
 
 
 def batch_norm(

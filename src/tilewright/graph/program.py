@@ -10,9 +10,21 @@ from msgspec.structs import replace
 from tilewright.dtypes import DType
 from tilewright.errors import PlanError
 from tilewright.graph.arena import Arena, lifetimes, peak_bytes, place
-from tilewright.graph.attention import with_attention
+from tilewright.graph.attention import with_attention, write_in_place_of_copies
 from tilewright.graph.gating import join_gates, split_gates
-from tilewright.graph.nodes import ContractionNode, Foreign, GatedNode, Graph, KernelNode, Node
+from tilewright.graph.grouping import group_maps
+from tilewright.graph.joining import join_maps
+from tilewright.graph.masks import share_mask_bounds
+from tilewright.graph.nodes import (
+    ContractionNode,
+    Foreign,
+    GatedNode,
+    Graph,
+    KernelNode,
+    Node,
+    ScatterNode,
+    VectorProductNode,
+)
 from tilewright.graph.padding import Padding, pad_rows
 from tilewright.graph.passes import optimise
 from tilewright.graph.quantization import (
@@ -25,6 +37,7 @@ from tilewright.graph.quantization import (
 from tilewright.graph.resizing import Resizer
 from tilewright.graph.scaled_integers import keep_codes
 from tilewright.graph.updates import update_in_place
+from tilewright.graph.vectors import with_vector_products
 from tilewright.graph.views import View
 from tilewright.hardware.machine import Machine
 from tilewright.ops.contraction import Contraction
@@ -47,6 +60,8 @@ class Target:
     def problem(self, node: KernelNode, resized: Resizer) -> Op:
         if isinstance(node, GatedNode):
             return GatedMatmul(*(cast(Matmul, self.problem(half, resized)) for half in (node.gate, node.up)))
+        if isinstance(node, VectorProductNode):
+            return node.problem(lambda weights: prepacked(self, weights, 1))
         weights, problem = weights_of(node), resized(node).problem
         if weights and isinstance(node, ContractionNode) and isinstance(problem, Contraction):
             if coded := stored_codes(weights, self.machine):
@@ -129,8 +144,11 @@ class GraphLayout:
         graph = split_gates(graph, target.has_gated_kernel) if has_gates else graph
         if scheme is not None:
             graph = quantize_layers(graph, checked_scheme(scheme), target.machine)
+        graph = write_in_place_of_copies(share_mask_bounds(graph, target.machine))
         graph, paddings = pad_rows(update_in_place(graph), target.machine)
+        graph = with_vector_products(graph) if target.machine.kind == "cuda" and not overrides else graph
         graph = join_gates(graph, target.has_gated_kernel) if has_gates else graph
+        graph = group_maps(join_maps(graph))
         return GraphLayout(graph, target, overrides, paddings, place(lifetimes(graph)))
 
     def _question(self, node: KernelNode, trace: Trace) -> tuple[Backend, Op, Op, Machine, Mapping[str, object]]:
@@ -158,6 +176,7 @@ class GraphLayout:
         def step(node: Node) -> Step:
             if isinstance(node, Foreign):
                 return Step(fixed(adopted(node)))
+            assert not isinstance(node, ScatterNode)
             schedule = self.schedule(node, trace)
             if (op := fixed(schedule.problem)) is not schedule.problem:
                 schedule = planner_of(self.target.backend, op, machine).schedule(op, machine, fixed(schedule.choices))

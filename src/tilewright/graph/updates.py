@@ -11,9 +11,9 @@ from functools import cache
 from typing import NamedTuple
 
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Foreign, Graph, Map, Node
+from tilewright.graph.nodes import Foreign, Graph, Map, MultiMap, Node, ScatterNode
 from tilewright.graph.views import Buffer, View
-from tilewright.scalar.expr import tensor
+from tilewright.scalar.expr import apply, tensor
 
 
 class _Home(NamedTuple):
@@ -27,7 +27,7 @@ def _carry(node: Node) -> tuple[View, View] | None:
     """From where and to where it copies elements unchanged, if it does."""
     if isinstance(node, Map) and node.expr == tensor(0) and node.operands[0].dtype is node.out.dtype:
         return node.operands[0], node.out
-    if isinstance(node, Foreign) and node.in_place:
+    if isinstance(node, ScatterNode) or (isinstance(node, Foreign) and node.in_place):
         return node.reads[0], node.writes[0]
     return None
 
@@ -54,11 +54,15 @@ def _moved(node: Node, places: Mapping[View, View]) -> list[Node] | None:
     moved = node.remapped(lambda view: places.get(view, view))
     stays = (carry := _carry(node)) and carry[1] in places and places.get(carry[0]) == places[carry[1]]
     if not isinstance(moved, Foreign):
-        return [] if stays else [moved]
+        return [] if stays and isinstance(moved, Map) else [moved]
     if stays and moved.in_place:
         return [replace(moved, operator=f"{moved.operator}, in place", call=moved.in_place, in_place=None, writes=())]
     keeps_strides = all(own.strides == other.strides for own, other in zip(node.reads, moved.reads, strict=True))
     return [moved] if (moved.is_plain or keeps_strides) and not any(view in places for view in node.writes) else None
+
+
+def _is_in_place(node: Node) -> bool:
+    return node.base == node.out if isinstance(node, ScatterNode) else not node.writes
 
 
 def _staged(node: Map) -> list[Node]:
@@ -68,15 +72,6 @@ def _staged(node: Map) -> list[Node]:
     staging = g.new(node.out.dtype, [1 if axis in node.out.repeats else n for axis, n in enumerate(node.out.shape)])
     g.copy_into(target, staging.without(node.out.repeats))
     return [replace(node, out=staging.broadcast(node.out.shape)), *g.nodes]
-
-
-def _has_distinct_elements(view: View) -> bool:
-    reach = 1
-    for extent, stride in sorted((axis for axis in view.axes if axis[0] > 1), key=lambda axis: axis[1]):
-        if stride < reach:
-            return False
-        reach += (extent - 1) * stride
-    return bool(view.size)
 
 
 def _spans(part: View, whole: View) -> Iterator[tuple[int, int]]:
@@ -126,12 +121,12 @@ def _updated(graph: Graph, old: View, new: View) -> Sequence[Node] | None:
             return None
         if not all(history.is_intact(view.buffer, places[view]) for view in reads):
             return None
-        saves |= bool(writes) and not (moved and moved[0].writes)
+        saves |= bool(writes) and (not moved or _is_in_place(moved[0]))
         for view in writes:
             history.begin(view.buffer)
             if moved:
                 history.write(view.buffer, places[view])
-                others = reads[1:] if isinstance(node, Foreign) else reads
+                others = reads[1:] if _is_in_place(moved[0]) else reads
                 if any(history.may_overlap(places[read], places[view]) for read in others):
                     if not isinstance(moved[0], Map):
                         return None
@@ -140,12 +135,32 @@ def _updated(graph: Graph, old: View, new: View) -> Sequence[Node] | None:
     return nodes if saves and history.is_intact(new.buffer, old) else None
 
 
+def _overwritten(graph: Graph, old: View, new: View) -> Sequence[Node]:
+    """All of it, as soon as both are done with. A last reader that takes each element just there writes it itself."""
+    users, nodes = graph.users(), list(graph.nodes)
+    last = max([*users[old.buffer], *users[new.buffer]])
+    if users[new.buffer] == [last] and isinstance(node := nodes[last], Map) and not node.row_axes:
+        place = node.out.through(new, old)
+        if place and all(view == place for view in node.operands if view.buffer is old.buffer):
+            return [*nodes[:last], replace(node, out=place), *nodes[last + 1 :]]
+    return [*nodes[: last + 1], Map(new.buffer.name, old, tensor(0), (new,)), *nodes[last + 1 :]]
+
+
+def _as_maps(node: ScatterNode) -> list[Node]:
+    shape, (name, out, axis) = node.source.shape, (node.name, node.out, node.axis)
+    axes = [(extent, 0 if each == axis else out.strides[each]) for each, extent in enumerate(shape)]
+    table, result = out.with_axes([*axes, out.axes[axis]]), apply("scatter", tensor(0), tensor(1))
+    scatter = MultiMap(name, shape, (result,), (table,), (node.source, node.index))
+    return [scatter] if _is_in_place(node) else [Map(name, out, tensor(0), (node.base,)), scatter]
+
+
 def update_in_place(graph: Graph) -> Graph:
-    """The outputs that are then written over their inputs are no longer listed."""
+    """The outputs that are then written over their inputs are no longer listed, and scatters are maps."""
     for output, name in graph.updates.items():
         old, new = graph.inputs[name], graph.outputs[output]
         rest = replace(graph, outputs={other: view for other, view in graph.outputs.items() if other != output})
-        is_private = all(view.buffer is not new.buffer for view in rest.outputs.values())
-        if is_private and _has_distinct_elements(old) and (nodes := _updated(rest, old, new)) is not None:
-            graph = replace(rest, nodes=nodes)
-    return replace(graph, updates={})
+        if all(view.buffer is not new.buffer for view in rest.outputs.values()) and old.has_distinct_elements:
+            nodes = _updated(rest, old, new)
+            graph = replace(rest, nodes=_overwritten(rest, old, new) if nodes is None else nodes)
+    work = (_as_maps(node) if isinstance(node, ScatterNode) else [node] for node in graph.nodes)
+    return replace(graph, nodes=[node for nodes in work for node in nodes], updates={})

@@ -102,6 +102,16 @@ class View(NamedTuple):
         """The axes along which it is broadcast."""
         return tuple(axis for axis, (extent, stride) in enumerate(self.axes) if extent > 1 and not stride)
 
+    @property
+    def has_distinct_elements(self) -> bool:
+        """By a quick test, which a flipped view fails."""
+        reach = 1
+        for extent, stride in sorted((axis for axis in self.axes if axis[0] > 1), key=lambda axis: axis[1]):
+            if stride < reach:
+                return False
+            reach += (extent - 1) * stride
+        return bool(self.size)
+
     def with_axes(self, axes: Sequence[tuple[int, int]], moved: int = 0) -> View:
         strides = tuple([stride if extent > 1 else 0 for extent, stride in axes])
         return View(self.buffer, tuple([extent for extent, _ in axes]), strides, self.offset + moved)

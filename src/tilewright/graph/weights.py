@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.dtypes import DType, accumulator
-from tilewright.graph.builder import Builder
+from tilewright.graph.builder import Builder, full
 from tilewright.graph.constants import value_of
 from tilewright.graph.nodes import ContractionNode, Graph, Node, relocated
 from tilewright.graph.operators import along
@@ -37,6 +37,18 @@ def _affine_start(node: ContractionNode, vectors: dict[Expr, View]) -> tuple[Exp
     return part, scale
 
 
+def _at_zero(g: Builder, node: ContractionNode, expr: Expr) -> View:
+    """For each column, a part of the epilogue that reads only constant vectors, where the sum is 0."""
+    vectors = _constant_vectors(node)
+    leaves, columns = [ACC, *vectors], node.out.shape[node.column_axis]
+
+    def evaluated(*terms: Expr) -> Expr:
+        return substitute(expr, dict(zip(leaves, terms, strict=True)))
+
+    wide = accumulator(node.b.dtype)
+    return g.map(evaluated, full([columns], 0, wide), *vectors.values(), dtype=wide)
+
+
 def _fold_scale(node: Node) -> Node:
     if not isinstance(node, ContractionNode) or not node.b.is_constant or node.b.is_open:
         return node
@@ -48,23 +60,13 @@ def _fold_scale(node: Node) -> Node:
         return node
     g = Builder()
     g.name = node.b.buffer.name
-
-    def evaluate(expr: Expr) -> View:
-        leaves = [ACC, *vectors]
-        return g.map(
-            lambda *terms: substitute(expr, dict(zip(leaves, terms, strict=True))),
-            0.0,
-            *vectors.values(),
-            dtype=accumulator(node.b.dtype),
-        )
-
-    factors = evaluate(scale)
+    factors = _at_zero(g, node, scale)
     sizes = np.abs(value_of(factors))
     if not ((sizes == 0) | ((sizes > 1 / _LARGEST_SCALE) & (sizes < _LARGEST_SCALE))).all():
         return node
     weights = g.map(Expr.__mul__, node.b, along(factors, node.weight_axis, 4))
     expr = substitute(node.expr, {part: ACC + tensor(len(node.operands))})
-    return replace(node, b=weights).computing(expr, [*node.operands, node.spread(evaluate(part))])
+    return replace(node, b=weights).computing(expr, [*node.operands, node.spread(_at_zero(g, node, part))])
 
 
 def fold_scales(graph: Graph) -> Graph:
@@ -72,7 +74,34 @@ def fold_scales(graph: Graph) -> Graph:
     return replace(graph, nodes=[_fold_scale(node) for node in graph.nodes])
 
 
+def _is_affine(node: ContractionNode) -> bool:
+    """Whether its epilogue is sum · a finite number + a constant."""
+    part, scale = _affine_start(node, vectors := _constant_vectors(node))
+    if (
+        part != node.expr
+        or node.b.dtype not in (DType.bf16, DType.f16, DType.f32)
+        or node.out.dtype is not node.b.dtype
+    ):
+        return False
+    return scale == const(1) or (
+        vectors.keys().isdisjoint(nodes(scale)) and bool(np.isfinite(value_of(_at_zero(Builder(), node, scale))).all())
+    )
+
+
+def _with_one_epilogue(products: list[ContractionNode]) -> list[ContractionNode]:
+    """If theirs differ, as where only some have a bias, they are affine, and each gets a scale and an offset."""
+    if len({(node.expr, *(side.dtype for side in node.operands)) for node in products}) == 1:
+        return products
+    g, scales = Builder(), [_affine_start(node, _constant_vectors(node))[1] for node in products]
+    expr = ACC + tensor(0) if set(scales) == {const(1)} else ACC * tensor(1) + tensor(0)
+    return [
+        node.computing(expr, [node.spread(_at_zero(g, node, part)) for part in (node.expr, scale)])
+        for node, scale in zip(products, scales, strict=True)
+    ]
+
+
 def _joined(products: list[ContractionNode]) -> ContractionNode:
+    products = _with_one_epilogue(products)
     g, first = Builder(), products[0]
     g.name = " + ".join(product.name for product in products)
     b = g.concat([product.b for product in products], first.weight_axis)
@@ -100,7 +129,8 @@ def merge_products(graph: Graph) -> Graph:
             and node.out.shape[node.column_axis] * node.out.dtype.itemsize % MAX_ALIGNMENT == 0
         ):
             types = tuple(view.dtype for view in (node.b, node.out, *node.operands))
-            alike[node.a, node.b.without([node.weight_axis]).shape, node.windows, node.expr, types].append(position)
+            epilogue = types[:2] if _is_affine(node) else (node.expr, types)
+            alike[node.a, node.b.without([node.weight_axis]).shape, node.windows, epilogue].append(position)
     for positions in (positions for positions in alike.values() if len(positions) > 1):
         products = [node for position in positions if isinstance(node := work[position], ContractionNode)]
         whole, start = _joined(products), 0

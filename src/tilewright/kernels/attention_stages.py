@@ -22,6 +22,7 @@ from tilewright.tile.program import TileProgram
 
 _MOST_PACKED_QUERIES = 32  # with more, one head fills half a tile by itself
 _LATE_SCALES = 2.0**-20, 2.0**20
+_ONE_TILE = 64  # keys, among which nothing can be skipped
 _SHORT_MASK = 512  # keys, up to which another launch costs more than the holes that it finds
 _PLENTY_OF_ROWS = 8192  # with fewer, splitting the keys gains more, and that takes a single run of them
 
@@ -116,7 +117,8 @@ def _survey(op: Attention, form: Form, machine: Abilities, is_backward: bool = F
     is_long = machine.skips_holes and not form.is_packed and op.keys > _SHORT_MASK
     if is_long and (is_backward or batch * heads * queries >= _PLENTY_OF_ROWS):
         return _runs(mask, is_backward)
-    return _bounds(mask)
+    is_one_tile = not is_open(op.keys) and op.keys <= _ONE_TILE
+    return _Survey([], {}) if is_one_tile or op.visibility.bounds is not None else _bounds(mask)
 
 
 def forward_stages(op: Attention, machine: Abilities) -> list[TileProgram]:
@@ -160,7 +162,8 @@ def _resized(op: Attention, batch: int, queries: int, keys: int) -> Attention:
 
     mask, logsumexp = op.visibility.mask, op.logsumexp
     q, out, k, v = sized(op.q, queries), sized(op.out, queries), sized(op.k, keys), sized(op.v, keys)
-    seen = replace(op.visibility, mask=mask and sized(mask, queries, keys))
+    bounds = op.visibility.bounds and sized(op.visibility.bounds, ceil_div(queries, masks.BOUNDED_ROWS))
+    seen = replace(op.visibility, mask=mask and sized(mask, queries, keys), bounds=bounds)
     return replace(op, q=q, k=k, v=v, out=out, visibility=seen, logsumexp=logsumexp and sized(logsumexp, queries))
 
 

@@ -11,10 +11,10 @@ from tilewright.graph.nodes import Map
 from tilewright.graph.views import View
 from tilewright.ops.tensor import Tensor, merge_axes, round_up
 from tilewright.scalar.expr import REDUCTIONS, Expr, nodes
-from tilewright.scalar.kinds import settle
+from tilewright.scalar.kinds import is_real, settle
 from tilewright.tile.meaning import identity
 from tilewright.tile.program import NOWHERE, UNIT, TileNode, TileProgram
-from tilewright.tile.sweeps import ExprWriter, is_real
+from tilewright.tile.sweeps import ExprWriter
 
 _PIECE = 4 * TILE  # of a row that is not held whole
 Axis = tuple[int, int]

@@ -24,6 +24,7 @@ class Visibility(Record, frozen=True, omit_defaults=True):
     mask: Tensor | None = None
     lengths: Tensor | None = None
     pages: Tensor | None = None
+    bounds: Tensor | None = None  # the mask's, if known: see `kernels.masks.mask_bounds`
 
     @property
     def is_additive(self) -> bool:
@@ -31,7 +32,7 @@ class Visibility(Record, frozen=True, omit_defaults=True):
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        named = {"mask": self.mask, "lengths": self.lengths, "pages": self.pages}
+        named = {"mask": self.mask, "lengths": self.lengths, "pages": self.pages, "bounds": self.bounds}
         return {name: tensor for name, tensor in named.items() if tensor is not None}
 
 

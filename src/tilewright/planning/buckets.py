@@ -12,6 +12,7 @@ from tilewright.ops.attention import Attention
 from tilewright.ops.gated_matmul import GatedMatmul
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.op import Op, outputs_of
+from tilewright.ops.sweep import Sweep, SweepGroup
 from tilewright.ops.tensor import Tensor
 from tilewright.planning.backend import Backend, Planner, planner_of
 from tilewright.planning.schedule import AnySchedule
@@ -59,8 +60,9 @@ def _typical(planner: Planner, op: Op, given: Op) -> Op:
     if isinstance(op, _BY_ROWS) and isinstance(given, _BY_ROWS) and _has_narrow_buckets(planner, op):
         return given.with_rows(_narrow_rows(op.extents[1]))
     if not isinstance(op, Matmul) or not isinstance(given, Matmul):
-        elements = outputs_of(op)[0].size
-        _ = _power_of_two(elements) if op.flops else sum(elements >= start for start in _ELEMENTS)
+        for part in op.parts if isinstance(op, SweepGroup) else [op]:
+            elements = part.size if isinstance(part, Sweep) else outputs_of(part)[0].size
+            _ = _power_of_two(elements) if op.flops else sum(elements >= start for start in _ELEMENTS)
         if isinstance(op, Attention):
             _power_of_two(op.keys)
         return given

@@ -3,14 +3,15 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from tilewright.graph.nodes import AttentionNode, ContractionNode, ExpertsNode, Foreign, GatedNode, Graph, Map
+from tilewright.graph.nodes import ContractionNode, ExpertsNode, Foreign, GatedNode, Graph
 from tilewright.graph.padding import Padding
 from tilewright.graph.program import GraphProgram, Step
 from tilewright.graph.quantization import is_quantized, why_not_quantized
 from tilewright.graph.views import View
+from tilewright.ops.sweep import Sweep, SweepGroup
 from tilewright.report.text import section
 from tilewright.report.units import duration
-from tilewright.scalar.expr import nodes
+from tilewright.scalar.expr import Expr, nodes
 
 _SHOWN_PORTS = 8
 
@@ -20,16 +21,21 @@ def launches(program: GraphProgram) -> int:
     return sum(len(step.schedule.steps) for step in program.steps if step.schedule)
 
 
+def _operations(terms: Sequence[Expr]) -> str:
+    return " ".join(dict.fromkeys(term.op for term in terms if term.args))
+
+
 def describe(step: Step) -> list[str]:
     """What a step computes, and then each launch that it takes if that is more than the obvious one."""
     node, schedule = step.node, step.schedule
     if isinstance(node, Foreign) or schedule is None:
         return [f"PyTorch's {getattr(node, 'operator', '')}"]
-    if isinstance(node, AttentionNode | ExpertsNode | GatedNode):
+    if isinstance(op := schedule.problem, Sweep | SweepGroup):
+        first, *others = (f"{part}: {_operations(part.terms) or 'copy'}" for part in getattr(op, "parts", [op]))
+        return [first, *(f"beside {other}" for other in others)]
+    if not isinstance(node, ContractionNode):
         return [str(schedule.problem), *(schedule.steps if schedule.steps[1:] else ())]
-    operations = " ".join(dict.fromkeys(term.op for term in nodes(node.expr) if term.args))
-    if isinstance(node, Map):
-        return [f"{schedule.problem}: {operations or 'copy'}"]
+    operations = _operations(nodes(node.expr))
     title = f"{schedule.problem}, prepacked" if step.weights else str(schedule.problem)
     return [f"{title}, then {operations}" if operations else title, *(schedule.steps if schedule.steps[1:] else ())]
 

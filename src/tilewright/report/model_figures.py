@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from tilewright.graph.arena import lifetimes
-from tilewright.graph.nodes import ContractionNode, Foreign, Map
+from tilewright.graph.nodes import ContractionNode, Foreign, Map, MapGroup, MultiMap
 from tilewright.graph.program import GraphProgram
 from tilewright.planning.search import search
 from tilewright.report.drawing import WIDTH, Box, Figure, Span, lanes
@@ -19,7 +19,7 @@ def _timeline(program: GraphProgram) -> Figure:
     times = [step.seconds for step in program.steps]
     spans: dict[str, list[Span]] = {"contractions": [], "maps and reduces": []}
     for step, end, seconds in zip(program.steps, accumulate(times), times, strict=True):
-        lane = int(isinstance(step.node, Map | Foreign))
+        lane = int(isinstance(step.node, Map | MultiMap | MapGroup | Foreign))
         detail = "\n".join([f"{step.node.name}: {duration(seconds)}", *describe(step)])
         list(spans.values())[lane].append(Span(end - seconds, seconds, step.node.name, detail, lane))
     rows = [(name, lane, duration(sum(span.length for span in lane))) for name, lane in spans.items()]

@@ -6,7 +6,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewright.graph.checks import Check
-from tilewright.graph.nodes import ContractionNode, Foreign, GatedNode, KernelNode
+from tilewright.graph.nodes import (
+    AttentionGradientsNode,
+    ContractionNode,
+    Foreign,
+    GatedNode,
+    KernelNode,
+    MapGroup,
+    ScatterNode,
+    VectorProductNode,
+)
 from tilewright.graph.program import GraphLayout, weights_of
 from tilewright.graph.quantization import coded_as
 from tilewright.graph.views import Buffer, View
@@ -63,6 +72,10 @@ def _kind(node: KernelNode) -> tuple[object, ...]:
     """Equal for nodes that are the same op."""
     if isinstance(node, GatedNode):
         return _kind(node.gate), _kind(node.up)
+    if isinstance(node, AttentionGradientsNode):
+        return _kind(node.forward), *(view.tensor for view in node.arguments)
+    if isinstance(node, MapGroup):
+        return tuple(map(_kind, node.parts))
     _, *fields = vars(node.remapped(lambda view: view.tensor)).values()  # type: ignore[arg-type, return-value]
     weights = weights_of(node)
     coded = weights and coded_as(weights)
@@ -86,6 +99,7 @@ class Lowering:
 
         users, spent, calls = graph.users(), defaultdict[int, list[int]](list), []
         for position, node in enumerate(graph.nodes):
+            assert not isinstance(node, ScatterNode)
             if not isinstance(node, Foreign):
                 calls.append(Call(node.name, self._op(node), self._arguments(node), (), spent[position]))
                 continue
@@ -121,6 +135,9 @@ class Lowering:
             gate, up = node.gate, node.up
             of_up = self._place(up.a), self._weights(up), *map(self._place, (up.out, *up.operands[:-1]))
             return *of_up, self._weights(gate), *map(self._place, gate.operands), self._workspace
+        if isinstance(node, VectorProductNode):
+            weights = (self._keep(Stored(each, 1)) for each in node.weights)
+            return *map(self._place, (*node.inputs, *node.sides, node.out)), *weights, self._workspace
         if isinstance(node, ContractionNode):
             a, _, *others = node.arguments
             return self._place(a), self._weights(node), *map(self._place, others), self._workspace

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Protocol
 
 from tilewright.dtypes import FLOATS, DType
 from tilewright.scalar.expr import READS, REDUCTIONS, REMEMBERED, Expr, apply, const, fold, integer, with_args
@@ -11,6 +12,11 @@ _ON_EITHER = {"add", "sub", "mul", "max", "min", "abs", "remainder", *REDUCTIONS
 _ON_INTEGERS = {"quotient", "and", "or", "xor", "gather", "fault", "as_i8", "as_u8", "as_i32"}
 
 _Typed = tuple[Expr, bool]  # an expression, and whether it is real
+
+
+class _HasType(Protocol):
+    @property
+    def dtype(self) -> DType: ...
 
 
 def _is_whole(typed: _Typed) -> bool:
@@ -62,3 +68,12 @@ def settle(expr: Expr, dtypes: tuple[DType, ...], result: DType) -> Expr:
     if result is DType.bool:
         return typed[0] if typed[0].op in _COMPARISONS else _as_truth(typed)
     return _as_real(typed) if result in FLOATS else _as_integer(typed)
+
+
+def is_real(expr: Expr, inputs: Sequence[_HasType]) -> bool:
+    """Of a settled expression over those tensors."""
+    if expr.op in READS:
+        return inputs[expr.index].dtype in FLOATS
+    if expr.op in ("int", "size", "argument", "to_int", *_COMPARISONS):
+        return False
+    return expr.op == "to_real" or not expr.args or is_real(expr.args[-1], inputs)

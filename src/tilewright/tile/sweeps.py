@@ -8,7 +8,7 @@ from tilewright.dtypes import FLOATS, DType
 from tilewright.ops.sweep import Sweep
 from tilewright.ops.tensor import Tensor
 from tilewright.scalar.expr import NARROWINGS, READS, REDUCTIONS, Expr, fold, nodes
-from tilewright.scalar.kinds import settle
+from tilewright.scalar.kinds import is_real, settle
 from tilewright.tile.meaning import identity
 from tilewright.tile.passes.expand import COMPARISONS
 from tilewright.tile.passes.rewrite import Rewriter
@@ -163,15 +163,6 @@ class _Builder(ExprWriter):
         with self._loops(self.looped if sweep.varies_in_row(sweep.out) else ()):
             self._access("store", len(sweep.inputs), (), self.value(expr))
         return self.new.finish()
-
-
-def is_real(expr: Expr, inputs: Sequence[Tensor]) -> bool:
-    """Of a settled expression."""
-    if expr.op in READS:
-        return inputs[expr.index].dtype in FLOATS
-    if expr.op in ("const", "scalar", "to_real"):
-        return True
-    return expr.op not in ("int", "to_int", *COMPARISONS) and is_real(expr.args[-1], inputs)
 
 
 def as_tile_program(sweep: Sweep, name: str = "sweep") -> TileProgram:

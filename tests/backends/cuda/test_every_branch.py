@@ -52,6 +52,8 @@ def plans():
         yield planned(tw.matmul, x[:8], tw.quantize(a, format))
     gate, up = (torch.nn.Linear(512, 512, dtype=a.dtype) for _ in range(2))
     yield planned(torch.no_grad()(lambda x: gate(x).relu() * up(x)), a[:8], overrides={"freeze": True})
+    normed = torch.nn.Sequential(torch.nn.RMSNorm(512, dtype=a.dtype), up)
+    yield planned(normed, a[:1], overrides={"freeze": True})
 
     x, w = ones(2, 64, 16, 16), ones(64, 64, 3, 3)
     yield planned(tw.conv2d, x, w, overrides=tile | {"patches": True, "slots": 1})
@@ -66,6 +68,11 @@ def plans():
         return x.softmax(-1), long.sum(0), x[ids], x.T.contiguous(), torch.stack([x, -x], -1), ids > 3, ids.sum()
 
     yield planned(sweeps, single, ones(70_000, 8, dtype=torch.float16), torch.arange(8))
+
+    def scatters(x, odd, ids):
+        return x.index_copy(0, ids, x[:8]), x.index_copy(1, ids, x[:, :8]), odd.amax(1)
+
+    yield planned(scatters, single, ones(2, 50_001), torch.arange(8))
 
     @tl.kernel
     def tiles(a, half, single, whole, small, out, wide):

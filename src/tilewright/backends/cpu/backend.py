@@ -14,7 +14,7 @@ from tilewright.ops.extended_matmul import ExtendedMatmul
 from tilewright.ops.gated_matmul import GatedMatmul
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.op import Op
-from tilewright.ops.sweep import Sweep
+from tilewright.ops.sweep import Sweep, SweepGroup
 from tilewright.ops.tensor import Tensor
 from tilewright.planning.backend import Planner
 from tilewright.planning.schedule import Kernel
@@ -26,6 +26,7 @@ PLANNERS: dict[type[Op], Planner] = {
     GatedMatmul: gated.PLANNER,
     Conv: contractions.PLANNER,
     Sweep: sweep.PLANNER,
+    SweepGroup: sweep.GROUP_PLANNER,
     TileProgram: tile_programs.PLANNER,
 }
 _ABILITIES = attention_stages.Abilities(has_whole_tiles=False, skips_holes=True)

@@ -108,6 +108,10 @@ class Pointer:
             name = "masked.store" if stride == 1 else "masked.scatter"
             function.intrinsic(name, [raw.raw.type, where.raw.type], VOID, raw, where, live)
 
+    def scatter(self, value: Value, offsets: Value, live: Value) -> None:
+        raw, where = _narrow(value, self.dtype), self._offset(offsets)
+        self.address.function.intrinsic("masked.scatter", [raw.raw.type, where.raw.type], VOID, raw, where, live)
+
     def prefetch(self, level: int = 1) -> None:
         function = self.address.function
         read, locality, data = (function.constant(flag, I32) for flag in (0, 4 - level, 1))

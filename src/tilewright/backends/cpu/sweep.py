@@ -9,11 +9,10 @@ from tilewright.backends.cpu.schedule import JobSchedule
 from tilewright.backends.cpu.sweep_code import sizes, source
 from tilewright.backends.cpu.transpose import is_transposition, transposition
 from tilewright.hardware.machine import Count, Cpu
-from tilewright.ops.sweep import Sweep
+from tilewright.ops.sweep import Sweep, SweepGroup
 from tilewright.ops.tensor import Tensor, ceil_div, round_up
 from tilewright.planning.backend import Planner
 from tilewright.planning.schedule import Choices
-from tilewright.scalar.expr import nodes
 
 _PIECE = 2048  # about so many elements make a unit
 _TASK_SECONDS = 20e-6  # long enough to hide the claiming of a task
@@ -27,7 +26,8 @@ def _segmented(sweep: Sweep, lanes: int) -> tuple[Sweep, int]:
     kept, last = sweep.kept_rank - 1, len(sweep.shape) - 1
     segment = sweep.shape[last]
     is_continued = (tensor.strides[kept] == tensor.strides[last] * segment for tensor in sweep.tensors)
-    if not (sweep.row_rank > 1 and segment <= lanes and sweep.out.strides[last] == 1 and all(is_continued)):
+    is_written_whole = all(out.strides[last] == 1 for out in sweep.outputs)
+    if not (sweep.row_rank > 1 and segment <= lanes and is_written_whole and all(is_continued)):
         return sweep, 1
 
     def joined(tensor: Tensor) -> Tensor:
@@ -35,12 +35,13 @@ def _segmented(sweep: Sweep, lanes: int) -> tuple[Sweep, int]:
         axes[kept] = (sweep.shape[kept] * segment, axes.pop(last)[1])
         return tensor.with_axes(axes)
 
-    out, inputs = joined(sweep.out), tuple(map(joined, sweep.inputs))
-    return replace(sweep, out=out, inputs=inputs, row_rank=sweep.row_rank - 1, vector_axis=kept), int(segment)
+    outputs, inputs = (tuple(map(joined, tensors)) for tensors in (sweep.outputs, sweep.inputs))
+    sweep = replace(sweep, shape=outputs[0].shape[:last], outputs=outputs, inputs=inputs)
+    return replace(sweep, row_rank=sweep.row_rank - 1, vector_axis=kept), int(segment)
 
 
 def _seconds_alone(sweep: Sweep, machine: Cpu) -> float:
-    cycles = sweep.out.size * len(nodes(sweep.expr)) * sweep.real.itemsize / machine.fma_bytes_per_cycle
+    cycles = sweep.size * len(sweep.terms) * sweep.real.itemsize / machine.fma_bytes_per_cycle
     return cycles / machine.clock_hz + sweep.least_bytes / machine.core_bandwidth
 
 
@@ -48,14 +49,14 @@ def _launch(sweep: Sweep, machine: Cpu, threads: int) -> Job:
     alone = _seconds_alone(sweep, machine)
     limits = {"vector units and memory": max(alone / threads, sweep.least_bytes / machine.memory_bandwidth)}
     lanes = machine.vector_bytes // sweep.real.itemsize
-    if is_transposition(sweep, lanes):
+    if len(sweep.results) == 1 and is_transposition(sweep, lanes):
         return transposition(sweep, lanes, threads, limits)
     lanes *= 2 if sweep.row_rank else 1  # two registers at a time hide the latency of a reduction
     sweep, segment = _segmented(sweep, lanes)
     lanes -= lanes % segment
     kept, piece = sweep.shape[: sweep.kept_rank], round_up(ceil_div(_PIECE, sweep.row_length), lanes)
     units = prod(ceil_div(extent, piece) if axis == sweep.vector_axis else extent for axis, extent in enumerate(kept))
-    units_per_task = ceil_div(units * max(1, int(sweep.out.size * _TASK_SECONDS / alone)), sweep.out.size)
+    units_per_task = ceil_div(units * max(1, int(sweep.size * _TASK_SECONDS / alone)), sweep.size)
     return Job(
         name="sweep",
         step=str(sweep),
@@ -79,8 +80,22 @@ class CpuSweepSchedule(JobSchedule[Sweep, CpuSweepChoices]):
         return [_launch(self.problem, self.machine, self.choices.threads)]
 
 
-def _candidates(sweep: Sweep, machine: Cpu) -> list[CpuSweepChoices]:
-    return [CpuSweepChoices(machine.cores if _seconds_alone(sweep, machine) > 4 * machine.wake_seconds else 1)]
+def _threads(sweep: Sweep, machine: Cpu) -> int:
+    return machine.cores if _seconds_alone(sweep, machine) > 4 * machine.wake_seconds else 1
 
 
-PLANNER = Planner(_candidates, CpuSweepSchedule)
+@dataclass(frozen=True)
+class CpuGroupSchedule(JobSchedule[SweepGroup, CpuSweepChoices]):
+    """A job for each part, all in one call."""
+
+    @cached_property
+    def launches(self) -> list[Job]:
+        jobs, group, machine = [], self.problem, self.machine
+        for first, part in zip(group.first_slots, group.parts, strict=True):
+            job = _launch(part, machine, min(self.choices.threads, _threads(part, machine)))
+            jobs.append(job._replace(operands=[each._replace(slot=first + each.slot) for each in job.operands]))
+        return jobs
+
+
+PLANNER = Planner(lambda sweep, machine: [CpuSweepChoices(_threads(sweep, machine))], CpuSweepSchedule)
+GROUP_PLANNER = Planner(lambda group, machine: [CpuSweepChoices(machine.cores)], CpuGroupSchedule)

@@ -4,18 +4,19 @@ The work is a list of units, and a task takes a run of them. A unit is one row, 
 and otherwise a piece of the last axis that is kept.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from math import inf
 
 from tilewright.backends.cpu.arguments import Form, StridedPointer, new_task, sizeless, unpack
 from tilewright.backends.cpu.ir import F64, I64, Function, Number, Value, Variable
-from tilewright.backends.cpu.memory import STORAGE
+from tilewright.backends.cpu.memory import STORAGE, Pointer
 from tilewright.backends.cpu.vector_math import OPERATIONS, operate
 from tilewright.dtypes import FLOATS, DType
 from tilewright.ops.sweep import LONGEST_F32_SUM, Sweep
-from tilewright.scalar.expr import READS, Expr
+from tilewright.scalar.expr import READS, REDUCTIONS, Expr
+from tilewright.scalar.kinds import is_real
 from tilewright.sizes import factor_of
 
 _IDENTITIES = {"add": (0, 0), "mul": (1, 1), "max": (-inf, -(2**63)), "min": (inf, 2**63 - 1)}  # real, integer
@@ -56,7 +57,7 @@ class _Emitter:
         self.units, self.units_per_task, self.piece = next(rest), next(rest), next(rest)
         self.arguments = [next(rest) for _ in sweep.arguments]
         self.extents = [next(rest) for _ in sweep.shape]
-        self.limits = [[next(rest) for _ in tensor.shape[len(sweep.shape) :]] for tensor in sweep.inputs]
+        self.limits = [[next(rest) for _ in tensor.shape[len(sweep.shape) :]] for tensor in sweep.tensors]
 
     def _locate(self, view: StridedPointer, place: _Place) -> tuple[StridedPointer, Number]:
         """A view from the first lane's element on, and the stride between lanes."""
@@ -77,9 +78,36 @@ class _Emitter:
             dtype, offset + (lane if place.count is None else lane.at_most(place.count - 1)) * stride
         )
 
+    def _scatter(self, place: _Place, slot: int, value: Value, index: Value) -> None:
+        (table, stride), (limit,) = self._locate(self.views[slot], place), self.limits[slot]
+        is_inside, offset = index.compare("==", index.at_most(limit - 1).at_least(0)), index * table.strides[0]
+        if index.lanes == 1:
+            with self.f.when(is_inside):
+                self._store(place, table.base + offset, stride, value)
+            return
+        lane = self.f.lane_numbers(self.lanes)
+        live = is_inside if place.count is None else is_inside & (lane < place.count)
+        table.base.scatter(value.splat(self.lanes), offset + lane * stride, live)
+
+    def _store(self, place: _Place, first: Pointer, stride: Number, value: Value) -> None:
+        if stride == 0:
+            first.store(value)
+        else:
+            first.store(value.splat(self.lanes), place.count, stride)
+
     def _emit(self, place: _Place, node: Expr, args: list[Value]) -> Value:
         if node.op in READS:
             return self._read(place, node.index, args)
+        if node.op == "scatter":
+            self._scatter(place, node.index, *args)
+            return args[0]
+        if node.op in ("store", "fault"):
+            out, stride = self._locate(self.views[node.index], place)
+            if node.op == "fault":
+                self._report(place, out, args[0])
+            else:
+                self._store(place, out.base, stride, args[0])
+            return args[0]
         if node.op == "int":
             return self.f.constant(node.index)
         if node.op == "argument":
@@ -108,24 +136,31 @@ class _Emitter:
             with self.f.loop(0, self.extents[axis]) as index:
                 yield from self._row(place.moved(axis, index), axis + 1)
 
-    def _reduce(self, start: _Place, op: str, body: Callable[[_Place], Value]) -> Value:
-        f, combine, is_along_row = self.f, OPERATIONS[op], self.sweep.vector_axis >= self.sweep.kept_rank
-        real = STORAGE[self.sweep.real]
-        elements = F64 if self.is_long and op == "add" else real, I64
-        identities = [
-            f.constant(value, kind, self.lanes) for value, kind in zip(_IDENTITIES[op], elements, strict=True)
-        ]
-        totals = [Variable(identity) for identity in identities]  # the body's type shows which one is used
+    def _identity(self, reduction: Expr) -> Value:
+        op = REDUCTIONS[reduction.op]
+        real, integer = _IDENTITIES[op]
+        if not is_real(reduction, self.sweep.inputs):
+            return self.f.constant(integer, I64, self.lanes)
+        return self.f.constant(real, F64 if self.is_long and op == "add" else STORAGE[self.sweep.real], self.lanes)
+
+    def _walk(self, start: _Place, reductions: Sequence[Expr], body: Callable[[_Place], list[Value]]) -> list[Value]:
+        f, is_along_row = self.f, self.sweep.vector_axis >= self.sweep.kept_rank
+        combines = [OPERATIONS[REDUCTIONS[node.op]] for node in reductions]
+        identities = [self._identity(node) for node in reductions]
+        totals = [Variable(identity) for identity in identities]
         for place in self._row(start, self.sweep.kept_rank):
-            value = body(place).splat(self.lanes)
-            total, identity = totals[not value.is_float], identities[not value.is_float]
-            if value.element != identity.element:
-                value = value.convert("fpext", identity.element)
-            if is_along_row and place.count is not None:
-                value = (f.lane_numbers(self.lanes) < place.count).select(value, identity)
-            total.set(combine(total.get(), value))
-        whole = across_lanes(combine, total.get()) if is_along_row else _in_segments(combine, total.get(), self.segment)
-        return whole.convert("fptrunc", real) if whole.is_float else whole
+            for combine, identity, total, value in zip(combines, identities, totals, body(place), strict=False):
+                value = value.splat(self.lanes)
+                if value.element != identity.element:
+                    value = value.convert("fpext", identity.element)
+                if is_along_row and place.count is not None:
+                    value = (f.lane_numbers(self.lanes) < place.count).select(value, identity)
+                total.set(combine(total.get(), value))
+        wholes = (
+            across_lanes(combine, total.get()) if is_along_row else _in_segments(combine, total.get(), self.segment)
+            for combine, total in zip(combines, totals, strict=True)
+        )
+        return [whole.convert("fptrunc", STORAGE[self.sweep.real]) if whole.is_float else whole for whole in wholes]
 
     def _report(self, place: _Place, out: StridedPointer, value: Value) -> None:
         value = value.splat(self.lanes)
@@ -135,16 +170,7 @@ class _Emitter:
             out.base.store(across_lanes(lambda x, y: x.compare("!=", 0).select(x, y), value))
 
     def _evaluate(self, start: _Place) -> None:
-        sweep = self.sweep
-        value_at = sweep.trace(start, self._emit, lambda op, body: self._reduce(start, op, body))
-        for place in self._row(start, sweep.kept_rank) if sweep.varies_in_row(sweep.out) else [start]:
-            out, stride = self._locate(self.views[-1], place)
-            if sweep.is_check:
-                self._report(place, out, value_at(place))
-            elif stride == 0:
-                out.base.store(value_at(place))
-            else:
-                out.base.store(value_at(place).splat(self.lanes), place.count, stride)
+        self.sweep.trace(start, self._emit, partial(self._walk, start))
 
     def task(self, number: Value) -> None:
         f, sweep, first = self.f, self.sweep, number * self.units_per_task
@@ -162,7 +188,7 @@ class _Emitter:
 
 
 def sizes(sweep: Sweep, units: int, units_per_task: int, piece: int) -> list[int]:
-    limits = (extent for tensor in sweep.inputs for extent in tensor.shape[len(sweep.shape) :])
+    limits = (extent for tensor in sweep.tensors for extent in tensor.shape[len(sweep.shape) :])
     return [units, units_per_task, piece, *sweep.arguments, *sweep.shape, *limits]
 
 
@@ -175,8 +201,9 @@ def _pattern_source(pattern: Sweep, lanes: int, segment: int, is_ragged: bool, i
 
 def source(sweep: Sweep, lanes: int, segment: int) -> str:
     """Where vectors lie across rows, each `segment` of neighbouring lanes belongs to one row."""
-    inputs, arguments = tuple(map(sizeless, sweep.inputs)), (0,) * len(sweep.arguments)
-    pattern = replace(sweep, out=sizeless(sweep.out), inputs=inputs, arguments=arguments)
+    inputs, outputs = (tuple(map(sizeless, tensors)) for tensors in (sweep.inputs, sweep.outputs))
+    shape, arguments = (2,) * len(sweep.shape), (0,) * len(sweep.arguments)
+    pattern = replace(sweep, shape=shape, outputs=outputs, inputs=inputs, arguments=arguments)
     terms = sweep.row_length // (lanes if sweep.vector_axis >= sweep.kept_rank else 1)
     extent = sweep.shape[sweep.vector_axis]
     return _pattern_source(pattern, lanes, segment, factor_of(extent) % lanes > 0, terms > LONGEST_F32_SUM)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tilewright.backends.cuda import contractions, flash_decode, launch, products, sweep
+from tilewright.backends.cuda import contractions, flash_decode, launch, products, sweep, vector_product
 from tilewright.backends.cuda.gemm import filter_copy
 from tilewright.backends.cuda.linking import link
 from tilewright.backends.cuda.operands import aligned_copy
@@ -17,8 +17,9 @@ from tilewright.ops.extended_matmul import ExtendedMatmul
 from tilewright.ops.gated_matmul import GatedMatmul
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.op import Op
-from tilewright.ops.sweep import Sweep
+from tilewright.ops.sweep import Sweep, SweepGroup
 from tilewright.ops.tensor import Tensor
+from tilewright.ops.vector_product import VectorProduct
 from tilewright.planning.backend import Planner
 from tilewright.planning.schedule import Kernel, require
 from tilewright.tile.program import TileProgram
@@ -38,6 +39,8 @@ PLANNERS: dict[type[Op], Planner] = {
     GatedMatmul: products.PLANNER,
     Conv: contractions.PLANNER,
     Sweep: sweep.PLANNER,
+    SweepGroup: sweep.PLANNER,
+    VectorProduct: vector_product.PLANNER,
     TileProgram: tile_programs.PLANNER,
 }
 PLANNERS |= attention_stages.planners(tile_programs.PLANNER, attention_stages.Abilities(skips_holes=True), link)

@@ -1,32 +1,31 @@
 """Maps and reduces on a GPU: how threads share the rows, and the code in front of kernels/sweep.cuh."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import count
-from math import inf, prod
+from math import prod
 
 from tilewright.backends.cuda import codegen, params
 from tilewright.backends.cuda.choices import LaunchChoices
 from tilewright.backends.cuda.launch import Launch, LaunchSchedule, launch_seconds
 from tilewright.backends.cuda.params import Address
-from tilewright.dtypes import FLOATS, DType
+from tilewright.backends.cuda.sweep_code import evaluate_function
+from tilewright.dtypes import FLOATS
 from tilewright.hardware.machine import Gpu
-from tilewright.ops.sweep import LONGEST_F32_SUM, Sweep
+from tilewright.ops.sweep import LONGEST_F32_SUM, Sweep, SweepGroup
 from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor, ceil_div
 from tilewright.planning.backend import Planner
 from tilewright.planning.schedule import Price, require
-from tilewright.scalar.expr import READS, STEPS, Expr, nodes, telling_operations
+from tilewright.scalar.expr import telling_operations
 from tilewright.sizes import factor_of, gcd, is_open
 
 _HELD_ELEMENTS = 32  # of a row, by one thread; more would cost resident warps
 _SERIAL_ROW = 16  # so few vectors are not worth sharing: this is a pooling window
 _BUSY_THREADS = 512  # on each SM
+_MAP_THREADS = 256
+_LONGEST_STEP = 1 << 15  # vectors, by which a team may overshoot its row
+_LONG_AXIS = 1024
 _FEW_ELEMENTS = 1 << 16  # vectors gain these nothing, so all their lengths share a kernel
-_IDENTITIES = {"add": (0, "0"), "mul": (1, "1"), "max": (-inf, "1ull << 63"), "min": (inf, "~0ull >> 1")}
-_SPELLINGS = codegen.SPELLINGS | {
-    op: f"math::{name}({{}}, {{}})" for op, name in (("add", "add"), ("sub", "subtract"), ("mul", "multiply"))
-}
 
 
 def _power_of_two(at_least: int) -> int:
@@ -51,25 +50,50 @@ class _Sharing:
         """A lone thread that takes a row at once is compiled for its length."""
         return self.row_length <= self.team * self.unroll and not (self.team == 1 and is_open(self.row_length))
 
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.rows, self.threads // self.team)
+
+    @property
+    def exchanged(self) -> int:
+        """A bound on the partial totals that pass through shared memory at once."""
+        step = max(self.spread, 32)
+        return self.threads // step * self.spread * self.width if self.spread * self.team > step else 1
+
+
+def _in_rows(sweep: Sweep, machine: Gpu) -> Sweep:
+    """A map with a long, odd last axis has no vectors. As rows, its threads still have several loads in flight."""
+    *outer, last = sweep.shape
+    if sweep.row_rank or is_open(sweep.shape) or last % 4 == 0:
+        return sweep
+    return replace(sweep, row_rank=1) if last >= _LONG_AXIS and prod(outer) >= 2 * machine.sms else sweep
+
 
 def _share(sweep: Sweep, machine: Gpu) -> _Sharing:
     axis = sweep.vector_axis
     narrowest = min((t.dtype.itemsize for t in sweep.tensors if t.strides[axis] == 1), default=MAX_ALIGNMENT)
     width = MAX_ALIGNMENT // max(narrowest, 2)
-    if factor_of(extent := sweep.shape[axis]) % width and is_open(extent) and sweep.out.size < _FEW_ELEMENTS:
+    if factor_of(extent := sweep.shape[axis]) % width and is_open(extent) and sweep.size < _FEW_ELEMENTS:
         extent = factor_of(extent)
     width = gcd(width, extent)
     extents = tuple(extent // width if each == axis else extent for each, extent in enumerate(sweep.shape))
     rows, length = prod(extents[: sweep.kept_rank]), prod(extents[sweep.kept_rank :])
-    require(max(rows, length) < 2**31, f"{sweep} has over 2³¹ rows, or vectors in a row; split it into batches")
+    require(
+        max(rows, length + _LONGEST_STEP) < 2**31,
+        f"{sweep} has over 2³¹ rows, or vectors in a row; split it into batches",
+    )
     held = min(8, _HELD_ELEMENTS // width)
     to_fill = _power_of_two(min(ceil_div(machine.sms * _BUSY_THREADS, rows), length, 1024))
     if axis >= sweep.kept_rank:
         team, spread = min(1024, max(_power_of_two(ceil_div(length, held)), to_fill)), 1
+        if length > team * held and rows >= 2 * machine.sms:  # two blocks on an SM hide each other's barriers
+            team, held = 512, min(16, _HELD_ELEMENTS // width)
         threads = max(team, 128)
     else:
-        team = 1 if length <= _SERIAL_ROW else min(32, to_fill)
-        spread, threads = 256 // team, 256
+        widest = max(32, min(128, _power_of_two(ceil_div(length, held))))  # over 32, only to save rounds of loads
+        team = 1 if length <= _SERIAL_ROW else min(widest, to_fill)
+        threads = _MAP_THREADS if team <= 32 else 2 * _MAP_THREADS
+        spread = threads // team
         held = _SERIAL_ROW if length <= _SERIAL_ROW else held
     unroll = min(held, ceil_div(length, team))
     unroll = min(held, _power_of_two(unroll)) if is_open(length) else unroll  # so that lengths share a kernel
@@ -93,74 +117,15 @@ def _fixed_extents(sweep: Sweep, s: _Sharing) -> str:
     return f"DEVICE constexpr u32 fixed_extent(int axis) {{ return {cases}0; }}"
 
 
-def _lambda(op: str, arity: int) -> str:
-    names = "xyz"[:arity]
-    return f"[]({', '.join(f'auto {name}' for name in names)}) {{ return {_SPELLINGS[op].format(*names)}; }}"
-
-
-def _accuracy(sweep: Sweep) -> DType:
-    """The type to whose last bit the mathematics must be right."""
-    has_steps = any(node.op in (*STEPS, "less", "at_most", "equal") for node in nodes(sweep.expr))
-    return sweep.real if has_steps or sweep.real is DType.f64 else sweep.out.dtype
-
-
-def _evaluate(sweep: Sweep, is_long: bool) -> str:
-    lines, numbers = ["template <class Row> DEVICE void evaluate(const Row& row) {"], count()
-
-    def emit(place: str, node: Expr, args: list[str]) -> str:
-        if node.op in READS:
-            value = f"load<{node.index}>({', '.join([place, *args])})"
-        elif args:
-            value = f"each({_lambda(node.op, len(args))}, {', '.join(args)})"
-        elif node.op == "argument":
-            return f"uniform({place}.p.arguments[{node.index}])"
-        elif node.op == "scalar":
-            return f"uniform(Real({place}.p.scalars[{node.index}]))"
-        else:
-            integer = f"i64({node.index % 2**64:#x}ull)" if abs(node.index) >= 2**31 else f"i64({node.index})"
-            return f"uniform({integer if node.op == 'int' else codegen.literal(node.value, 'Real')})"
-        name = f"v{next(numbers)}"
-        lines.append(f"{'  ' if place == 'at' else ''}  const auto {name} = {value};")
-        return name
-
-    def over_row(call: str, body: Callable[[str], str]) -> None:
-        lines.append(f"  {call}[&](const auto& at) {{")
-        result = body("at")
-        lines.extend([f"    return {result};", "  });"])
-
-    def reduce(op: str, body: Callable[[str], str]) -> str:
-        name, (real, integer) = f"v{next(numbers)}", _IDENTITIES[op]
-        identity = codegen.literal(real, "f64" if is_long and op == "add" else "Real")
-        over_row(f"const auto {name} = row.reduce({identity}, {integer}, {_lambda(op, 2)}, ", body)
-        return name
-
-    over_row("row.write(", sweep.trace("row.start", emit, reduce))
-    return "\n".join([*lines, "}"])
-
-
-def launch_of(
-    sweep: Sweep, machine: Gpu, addresses: Sequence[Address] = (), scalars: int = 0, dependent: bool = True
-) -> Launch:
-    """`addresses` are the tensors', if the kernel is not called with those alone."""
-    s, rank, tensors = _share(sweep, machine), len(sweep.shape), sweep.tensors
+def _part(
+    name: str, sweep: Sweep, s: _Sharing, addresses: Sequence[Address], scalars: int, is_staged: bool = False
+) -> tuple[str, params.Field]:
+    """A sweep's namespace, and its parameters."""
+    rank, tensors = len(sweep.shape), sweep.tensors
     lookups = max(1, *(len(tensor.shape) - rank for tensor in tensors))  # C++ has no empty arrays
     axes = [[*tensor.axes, *[(1, 0)] * lookups][: rank + lookups] for tensor in tensors]
-    definitions = [
-        codegen.aliases(Real=sweep.real),
-        codegen.constants(
-            RANK=rank, KEPT_RANK=sweep.kept_rank, LOOKUPS=lookups, VECTOR_AXIS=sweep.vector_axis, OUT=len(sweep.inputs)
-        ),
-        codegen.constants(WIDTH=s.width, THREADS=s.threads, TEAM=s.team, SPREAD=s.spread, UNROLL=s.unroll),
-        codegen.constants(LONG_ROWS=not s.is_one_pass, WRITES_ROWS=sweep.varies_in_row(sweep.out)),
-        codegen.constants(CHECKS=sweep.is_check),
-        codegen.math_namespace(_accuracy(sweep)),
-        _fixed_extents(sweep, s),
-        '#include "lanes.cuh"',
-        "\n".join(_operand(slot, tensor, sweep, s.width) for slot, tensor in enumerate(tensors)),
-        _evaluate(sweep, s.row_length // s.team * (s.width if s.spread == 1 else 1) > LONGEST_F32_SUM),
-    ]
     fields = {
-        "data": params.array([params.pointer(each) for each in addresses or map(Address, range(len(tensors)))]),
+        "data": params.array([params.pointer(each) for each in addresses]),
         "scalars": params.scalars(scalars),
         "strides": params.array([params.int64(stride) for each in axes for _, stride in each]),
         "limits": params.array([params.int64(extent) for each in axes for extent, _ in each[rank:]]),
@@ -170,13 +135,79 @@ def launch_of(
     }
     if sweep.arguments:
         fields["arguments"] = params.array([params.int64(argument) for argument in sweep.arguments])
-    blocks = ceil_div(s.rows, s.threads // s.team)
-    name = "_".join(["reduce" if sweep.row_rank else "map", sweep.out.dtype, *telling_operations(sweep.expr)])
-    return Launch("sweep", "sweep.cuh", definitions, fields, blocks, s.threads, dependent=dependent).named(name)
+    if rank % 2:  # a divisor is three words
+        fields["padding"] = params.int32(0)
+    staged = f"slot == {len(sweep.inputs)} ? staging : " if is_staged else ""
+    definitions = [
+        f"namespace {name} {{",
+        codegen.aliases(Real=sweep.real),
+        codegen.constants(RANK=rank, KEPT_RANK=sweep.kept_rank, LOOKUPS=lookups, VECTOR_AXIS=sweep.vector_axis),
+        codegen.constants(WIDTH=s.width, THREADS=s.threads, TEAM=s.team, SPREAD=s.spread, UNROLL=s.unroll),
+        codegen.constants(LONG_ROWS=not s.is_one_pass),
+        _fixed_extents(sweep, s),
+        params.declaration(fields),
+        f"DEVICE void* address(const Params& p, int slot) {{ return {staged}p.data[slot]; }}",
+        '#include "lanes.cuh"',
+        "\n".join(_operand(slot, tensor, sweep, s.width) for slot, tensor in enumerate(tensors)),
+        '#include "sweep.cuh"',
+        evaluate_function(sweep, s.row_length // s.team * (s.width if s.spread == 1 else 1) > LONGEST_F32_SUM),
+        f"}}  // namespace {name}",
+    ]
+    return "\n\n".join(definitions), params.Field(f"{name}::Params", 8, tuple(params.words(fields)))
+
+
+def as_prologue(
+    sweep: Sweep, machine: Gpu, threads: int, addresses: Sequence[Address]
+) -> tuple[list[str], params.Field]:
+    """The definitions and the parameters of one row, which a block of another kernel writes into its `staging`."""
+    s = _share(sweep, machine)
+    s = replace(s, team=threads, spread=1, threads=threads, unroll=ceil_div(s.row_length, threads))
+    source, field = _part("prologue", sweep, s, addresses, 0, is_staged=True)
+    staging = f"__shared__ Vector<{sweep.out.dtype}, {s.width}> staging[{s.unroll * threads}];"
+    return [f"__shared__ u64 exchange[{s.exchanged}];", staging, source], field
+
+
+def launch_of(
+    op: Sweep | SweepGroup, machine: Gpu, addresses: Sequence[Address] = (), scalars: int = 0, dependent: bool = True
+) -> Launch:
+    """Each part of a group takes a run of the blocks. `addresses` are the tensors', if the kernel has others too."""
+    group = op if isinstance(op, SweepGroup) else SweepGroup((op,))
+    addresses = addresses or [Address(slot) for slot in range(len(op.tensors))]
+    sweeps = [_in_rows(part, machine) for part in group.parts]
+    sharings = [_share(sweep, machine) for sweep in sweeps]
+    threads = max(
+        (s.threads for sweep, s in zip(sweeps, sharings, strict=True) if sweep.row_rank), default=_MAP_THREADS
+    )
+    definitions = [f"__shared__ u64 exchange[{max(s.exchanged for s in sharings)}];"]
+    fields, lines, ends = {}, [], [0]
+    for number, (sweep, s, first) in enumerate(zip(sweeps, sharings, group.first_slots, strict=True)):
+        name, s = f"part{number}", s if sweep.row_rank else replace(s, spread=threads, threads=threads)
+        source, fields[name] = _part(name, sweep, s, addresses[first : first + len(sweep.tensors)], scalars)
+        definitions.append(source)
+        ends.append(ends[-1] + s.blocks)
+        test = f"if (blockIdx.x < p.ends[{number}]) " if number + 1 < len(sweeps) else ""
+        block = f"blockIdx.x - p.ends[{number - 1}]" if number else "blockIdx.x"
+        lines += [
+            f"  {'else ' if number else ''}{test}{{",
+            *([f"    if (threadIdx.x >= {s.threads}) return;"] if s.threads < threads else []),
+            f"    const auto row = {name}::Row::of(p.{name}, {block});",
+            "    wait_for_previous_kernel();",
+            f"    {name}::evaluate(row);",
+            "  }",
+        ]
+    fields["ends"] = params.array([params.int32(end) for end in ends[1:]])
+    head = f'extern "C" __global__ void __launch_bounds__({threads}) sweep(const __grid_constant__ Params p) {{'
+    body = "\n".join(["", head, *lines, "}\n"])
+    main = group.parts[0]
+    kind = "group" if group.parts[1:] else "reduce" if main.row_rank else "map"
+    name = "_".join([kind, main.out.dtype, *telling_operations(main.expr)])
+    return Launch("sweep", "types.cuh", definitions, fields, ends[-1], threads, dependent=dependent, body=body).named(
+        name
+    )
 
 
 @dataclass(frozen=True)
-class GpuSweepSchedule(LaunchSchedule[Sweep, LaunchChoices]):
+class GpuSweepSchedule(LaunchSchedule[Sweep | SweepGroup, LaunchChoices]):
     def launches(self) -> list[Launch]:
         return [launch_of(self.problem, self.machine, (), self.problem.scalars, self.choices.dependent_launch)]
 

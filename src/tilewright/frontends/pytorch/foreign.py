@@ -18,7 +18,6 @@ _PLAIN = (
     "tilewright::scaled",
     "aten::convolution",
     "aten::cumsum",
-    "aten::index_copy",
     "aten::scatter",
     "aten::topk",
     "aten::upsample",

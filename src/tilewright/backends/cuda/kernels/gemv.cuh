@@ -27,11 +27,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) contraction(const __gri
 #pragma unroll
   for (int tile = 0; tile < TILES; ++tile) b[tile] = row_of(p.b, min(origin.column + tile * 8 + lane / 4, p.n - 1));
 
-  // L2 is coherent, so it is safe to warm even while the previous kernel may be writing b.
 #pragma unroll 1
   for (int k = first_k; k < p.prefetch_depth; k += STEP)
 #pragma unroll
-    for (int tile = 0; tile < TILES; ++tile) asm volatile("prefetch.global.L2 [%0];" : : "l"(b[tile] + k));
+    for (int tile = 0; tile < TILES; ++tile) prefetch(b[tile] + k);
   wait_for_previous_kernel();
 
   const int row = threadIdx.x / BLOCK_N, column = threadIdx.x % BLOCK_N;

@@ -1,5 +1,5 @@
 // The values of a map or a reduce: WIDTH adjacent elements, or one that stands for them all.
-#pragma once
+// Like sweep.cuh, it is included once for each sweep.
 
 template <class T, int N> struct Lanes {
   static constexpr int COUNT = N;

@@ -1,6 +1,7 @@
 // Maps and reduces. A thread holds vectors of WIDTH elements along VECTOR_AXIS. A TEAM of threads, SPREAD apart
 // in their block, shares each row, and a member takes UNROLL vectors of it at a time. A map's rows are one vector.
-#pragma once
+//
+// The sweeps of one launch each include this file, in a namespace of their own.
 
 constexpr bool ALONG_ROW = VECTOR_AXIS >= KEPT_RANK;
 
@@ -36,7 +37,7 @@ struct Place {
       const i64 step = axis != VECTOR_AXIS ? stride<SLOT>(axis) : Tensor::dense ? WIDTH : WIDTH * stride<SLOT>(axis);
       if (Tensor::moves(axis)) offset += index[axis] * step;
     }
-    return static_cast<typename Tensor::Element*>(p.data[SLOT]) + offset;
+    return static_cast<typename Tensor::Element*>(address(p, SLOT)) + offset;
   }
 };
 
@@ -64,103 +65,135 @@ template <int SLOT, class... Indices> DEVICE auto load(const Place& at, const In
   return values;
 }
 
-template <class Values> DEVICE void store(const Place& at, const Values& values) {
-  using Tensor = Operand<OUT>;
+template <int SLOT, class Values> DEVICE void store(const Place& at, const Values& values, i64 offset = 0) {
+  using Tensor = Operand<SLOT>;
+  auto* first = at.element<SLOT>() + offset;
   typename Tensor::Packet packet;
 #pragma unroll
   for (int lane = 0; lane < WIDTH; ++lane) packet.at[lane] = convert<typename Tensor::Element>(values[lane]);
-  if constexpr (CHECKS) {
-#pragma unroll
-    for (int lane = 0; lane < WIDTH; ++lane)
-      if (values[lane]) *at.element<OUT>() = packet.at[lane];
-  } else if constexpr (Tensor::dense) {
-    *reinterpret_cast<typename Tensor::Packet*>(at.element<OUT>()) = packet;
+  if constexpr (Tensor::dense) {
+    *reinterpret_cast<typename Tensor::Packet*>(first) = packet;
   } else {
 #pragma unroll
     for (int lane = 0; lane < (Tensor::moves(VECTOR_AXIS) ? WIDTH : 1); ++lane)
-      at.element<OUT>()[lane * at.stride<OUT>(VECTOR_AXIS)] = packet.at[lane];
+      first[lane * at.stride<SLOT>(VECTOR_AXIS)] = packet.at[lane];
   }
 }
 
-// Every member gets the team's total, always summed in the same order.
-template <class T, class Combine> DEVICE T across_team(T value, Combine combine) {
-  constexpr int SPAN = SPREAD * TEAM, STEP = SPREAD > 32 ? SPREAD : 32;
+template <int SLOT, class Values, class Indices>
+DEVICE void scatter(const Place& at, const Values& values, const Indices& indices) {
+#pragma unroll
+  for (int lane = 0; lane < Indices::COUNT; ++lane) {
+    if (u64(indices[lane]) >= u64(at.p.limits[SLOT * LOOKUPS])) continue;
+    const i64 offset = indices[lane] * at.stride<SLOT>(RANK);
+    if constexpr (Indices::COUNT == 1) store<SLOT>(at, values, offset);
+    else
+      at.element<SLOT>()[offset + lane * at.stride<SLOT>(VECTOR_AXIS)] =
+          convert<typename Operand<SLOT>::Element>(values[lane]);
+  }
+}
+
+template <int SLOT, class Values> DEVICE void fault(const Place& at, const Values& values) {
+#pragma unroll
+  for (int lane = 0; lane < Values::COUNT; ++lane)
+    if (values[lane]) *at.element<SLOT>() = values[lane];
+}
+
+// Every member gets the team's totals, always combined in the same order.
+template <class T, int N, class Combine> DEVICE void across_team(Lanes<T, N>& totals, Combine combine) {
+  constexpr int SPAN = SPREAD * TEAM, STEP = SPREAD > 32 ? SPREAD : 32, PARTIALS = THREADS / STEP * SPREAD;
 #pragma unroll
   for (int distance = SPREAD; distance < (SPAN < 32 ? SPAN : 32); distance *= 2)
-    value = combine(value, __shfl_xor_sync(~0u, value, distance));
-  if constexpr (SPAN > STEP) {
-    __shared__ T partials[THREADS];
-    __syncthreads();
-    partials[threadIdx.x] = value;
-    __syncthreads();
-    const T* first = partials + threadIdx.x / SPAN * SPAN + threadIdx.x % SPREAD;
-    value = *first;
 #pragma unroll
-    for (int offset = STEP; offset < SPAN; offset += STEP) value = combine(value, first[offset]);
+    for (int lane = 0; lane < N; ++lane)
+      totals.at[lane] = combine(totals.at[lane], __shfl_xor_sync(~0u, totals.at[lane], distance));
+  if constexpr (SPAN > STEP) {
+    static_assert(sizeof(T) * N * PARTIALS <= sizeof(exchange));
+    T* partials = reinterpret_cast<T*>(exchange);
+    const auto combined = [&](const T* first) {
+      T total = *first;
+#pragma unroll
+      for (int other = 1; other < SPAN / STEP; ++other) total = combine(total, first[other * SPREAD]);
+      return total;
+    };
+    __syncthreads();
+    if (threadIdx.x % STEP < SPREAD)
+#pragma unroll
+      for (int lane = 0; lane < N; ++lane)
+        partials[lane * PARTIALS + threadIdx.x / STEP * SPREAD + threadIdx.x % SPREAD] = totals.at[lane];
+    __syncthreads();
+    if constexpr (SPREAD == 1) {
+      totals.at[0] = combined(partials + threadIdx.x / SPAN * (SPAN / STEP));
+    } else {  // the block is SPREAD teams, and one thread combines each lane of each
+      for (u32 column = threadIdx.x; column < N * SPREAD; column += THREADS) {
+        T* first = partials + column / SPREAD * PARTIALS + column % SPREAD;
+        *first = combined(first);
+      }
+      __syncthreads();
+#pragma unroll
+      for (int lane = 0; lane < N; ++lane) totals.at[lane] = partials[lane * PARTIALS + threadIdx.x % SPREAD];
+    }
   }
-  return value;
 }
+
+// One member's share of a reduction. Terms are combined in the type of the identity, which for a long sum is f64.
+template <class T, class Combine> struct Total {
+  Lanes<T, ALONG_ROW ? 1 : WIDTH> own;
+  Combine combine;
+
+  DEVICE Total(T identity, Combine combine) : combine(combine) {
+#pragma unroll
+    for (int lane = 0; lane < own.COUNT; ++lane) own.at[lane] = identity;
+  }
+
+  template <class Values> DEVICE void take(const Values& values, bool inside) {
+    auto sum = own;
+#pragma unroll
+    for (int lane = 0; lane < WIDTH; ++lane) sum.at[ALONG_ROW ? 0 : lane] = combine(sum[lane], T(values[lane]));
+    if (inside) own = sum;
+  }
+
+  template <class Value> DEVICE auto of_team() {
+    across_team(own, combine);
+    return each([](T total) { return Value(total); }, own);
+  }
+};
 
 struct Row {
   Place start;
   u32 member;
   bool exists;
 
-  // Calls take(place, value, inside) for this member's share. Past the end it evaluates the last vector again:
-  // with no branch around them, loads are issued together, and are shared between the passes over a short row.
-  template <class Body, class Take> DEVICE void walk(Body body, Take take) const {
+  // Threads past the last row repeat it, so that whole warps and blocks reach each shuffle and barrier.
+  static DEVICE Row of(const Params& p, u32 block) {
+    const u32 row = block * (THREADS / TEAM) + threadIdx.x / (SPREAD * TEAM) * SPREAD + threadIdx.x % SPREAD;
+    return {Place{p}.counted<0, KEPT_RANK>(min(row, u32(p.rows) - 1)), threadIdx.x / SPREAD % TEAM, row < p.rows};
+  }
+
+  // A pass over this member's share. body(place) loads and computes, and returns what adds up and stores, which is
+  // told whether the place is inside the row. Past the end the last vector is evaluated again: with no branch
+  // or store between them, loads are issued together, and are shared between the passes over a short row.
+  template <class Body> DEVICE void walk(Body body) const {
     const u32 length = TEAM == 1 && !LONG_ROWS ? UNROLL : start.p.row_length;
-    const auto place = [&](u32 number) { return start.counted<KEPT_RANK, RANK>(min(number, length - 1)); };
-    u32 first = member;
-    do {
-      decltype(body(start)) values[UNROLL];
-#pragma unroll
-      for (int i = 0; i < UNROLL; ++i) values[i] = body(place(first + i * TEAM));
-#pragma unroll
-      for (int i = 0; i < UNROLL; ++i) take(place(first + i * TEAM), values[i], first + i * TEAM < length);
-    } while (LONG_ROWS && (first += UNROLL * TEAM) < length);
+    int first = member;
+    if constexpr (LONG_ROWS && ALONG_ROW && WIDTH <= 2)  // so short a vector would take longer to clamp than to use
+      for (; first + UNROLL * TEAM < length; first += UNROLL * TEAM) unrolled<UNROLL - 1, true>(body, first, length);
+    do unrolled<UNROLL - 1, false>(body, first, length);
+    while (LONG_ROWS && (first += UNROLL * TEAM) < length);
   }
 
-  // Reals are combined in the type of their identity, which for a long sum is f64.
-  template <class RealTotal, class Combine, class Body>
-  DEVICE auto reduce(RealTotal real_identity, i64 integer_identity, Combine combine, Body body) const {
-    using T = decltype(body(start)[0]);
-    const auto identity = [&] {
-      if constexpr (is_same<T, Real>) return real_identity;
-      else return integer_identity;
-    };
-    using Total = decltype(identity());
-    Lanes<Total, ALONG_ROW ? 1 : WIDTH> total;
-#pragma unroll
-    for (int lane = 0; lane < total.COUNT; ++lane) total.at[lane] = identity();
-    walk(body, [&](const Place&, const auto& values, bool inside) {
-      auto sum = total;
-#pragma unroll
-      for (int lane = 0; lane < WIDTH; ++lane) sum.at[ALONG_ROW ? 0 : lane] = combine(sum[lane], Total(values[lane]));
-      if (inside) total = sum;
+  // Warms L2 with a short row.
+  template <int SLOT> DEVICE void prefetch_all() const {
+    walk([](const Place& at) {
+      prefetch(at.element<SLOT>());
+      return [](bool) {};
     });
-    Lanes<T, ALONG_ROW ? 1 : WIDTH> result;
-#pragma unroll
-    for (int lane = 0; lane < total.COUNT; ++lane) result.at[lane] = T(across_team(total.at[lane], combine));
-    return result;
   }
 
-  template <class Body> DEVICE void write(Body body) const {
-    if constexpr (WRITES_ROWS) {
-      walk(body, [&](const Place& at, const auto& values, bool inside) {
-        if (exists && inside) store(at, values);
-      });
-    } else if (exists && member == 0) {
-      store(start, body(start));
-    }
+  template <int I, bool INSIDE, class Body> DEVICE void unrolled(Body body, int first, u32 length) const {
+    const int number = first + I * TEAM;
+    const auto finish = body(start.counted<KEPT_RANK, RANK>(INSIDE ? number : min(u32(number), length - 1)));
+    if constexpr (I > 0) unrolled<I - 1, INSIDE>(body, first, length);
+    finish(INSIDE || number < length);
   }
 };
-
-extern "C" __global__ void __launch_bounds__(THREADS) sweep(const __grid_constant__ Params p) {
-  const u32 within = threadIdx.x / (SPREAD * TEAM) * SPREAD + threadIdx.x % SPREAD;
-  const u32 row = blockIdx.x * (THREADS / TEAM) + within;
-  // Threads past the last row repeat it, so that whole warps and blocks reach each shuffle and barrier.
-  const Place start = Place{p}.counted<0, KEPT_RANK>(min(row, u32(p.rows) - 1));
-  wait_for_previous_kernel();
-  evaluate(Row{start, threadIdx.x / SPREAD % TEAM, row < p.rows});
-}

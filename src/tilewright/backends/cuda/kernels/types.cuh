@@ -108,6 +108,9 @@ DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
+// L2 is coherent, so it is safe to warm even while the previous kernel may be writing there.
+DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
+
 #include "math.cuh"
 
 // How a kernel fetches one of the epilogue's tensors.

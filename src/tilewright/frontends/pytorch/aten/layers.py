@@ -1,21 +1,26 @@
-"""ATen's products, convolutions, pooling and normalisations, and our own two operators."""
+"""ATen's products, convolutions, pooling and normalisations, and our own operators."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from tilewright.dtypes import FLOATS
+from tilewright.dtypes import FLOATS, DType
+from tilewright.frontends.eager.attention import order_of
 from tilewright.frontends.eager.conv2d import windows_of
 from tilewright.frontends.pytorch.aten.table import AtenCall, operator, require
 from tilewright.graph import operators
+from tilewright.graph.attention import fits
+from tilewright.graph.nodes import AttentionGradientsNode, AttentionNode
 from tilewright.graph.operators import affine, along
 from tilewright.graph.views import Sizes, View
 from tilewright.graph.windows import conv_transpose, pool
+from tilewright.ops.attention import DTYPES
 from tilewright.ops.conv import Window
 from tilewright.scalar.activations import ACTIVATIONS, NUMBERED
 from tilewright.scalar.expr import Expr
 from tilewright.scalar.functions import equal, select
 
 _MEAN = 1  # among a loss's reductions
+_BOTTOM_RIGHT = 1  # among the kinds of causal attention
 
 operator("_softmax")(lambda c, x, dim, _: operators.softmax(c.g, x, [dim], c.dtype))
 operator("_log_softmax")(lambda c, x, dim, _: operators.softmax(c.g, x, [dim], c.dtype, log=True))
@@ -148,6 +153,37 @@ def _convolution(
         return conv_transpose(c.g, x, w, bias, windows, list(extra) * (len(windows) // len(extra)), groups)
     y = c.g.conv(x, w, windows, groups)
     return affine(c.g, y, None, bias and along(bias, 1, y.rank))
+
+
+def _trained_attention(c: AtenCall, q: View, k: View, v: View, out: View, logsumexp: View, *seen: Any) -> AttentionNode:
+    """The forms that stand in for PyTorch's. Others are calls of `tw.attention` with its own checks."""
+    mask, lengths, pages, causal, left, right, scale, softcap, *pins = seen
+    require(all(each is None for each in (lengths, pages, left, right, softcap, *pins)) and causal != _BOTTOM_RIGHT)
+    require(q.rank == k.rank == v.rank == 4 and not any(view.is_open for view in filter(None, (q, k, v, mask))))
+    require(fits(q, k, v) and q.shape[::3] == k.shape[::3] and q.shape[1] % k.shape[1] == 0)
+    require(not mask or mask.dtype in (DType.bool, *DTYPES))
+    mask, scale = mask and mask.broadcast((*q.shape[:3], k.shape[2])), q.shape[3] ** -0.5 if scale is None else scale
+    return AttentionNode(c.g.name, q, k, v, out, mask, scale, bool(causal), logsumexp=logsumexp)
+
+
+@operator("tilewright::attention")
+def _own_attention(c: AtenCall, q: View, k: View, v: View, mask: View | None, *rest: Any) -> Sequence[View]:
+    require(q.rank == 4)
+    (batch, heads, queries, _), is_additive = q.shape, mask is not None and mask.dtype is not DType.bool
+    out = c.g.new(c.dtype, c.shape, order_of(q.tensor))
+    logsumexp = c.g.new(DType.f32, (batch, heads * (1 + is_additive), queries))
+    c.g.append(node := _trained_attention(c, q, k, v, out, logsumexp, mask, *rest))
+    return node.writes
+
+
+@operator("tilewright::attention_gradients")
+def _own_attention_gradients(
+    c: AtenCall, q: View, k: View, v: View, out: View, logsumexp: View, d_out: View, *seen: Any
+) -> Sequence[View]:
+    forward = _trained_attention(c, q, k, v, out, logsumexp, *seen)
+    gradients = tuple(c.g.new(x.dtype, x.shape, order_of(x.tensor)) for x in (q, k, v))
+    c.g.append(AttentionGradientsNode(c.g.name, forward, d_out, gradients))
+    return gradients
 
 
 def _finish(c: AtenCall, product: View, bias: View | None, residual: View | None, activation: int) -> View:

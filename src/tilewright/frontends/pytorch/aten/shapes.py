@@ -148,6 +148,13 @@ def _index_select(c: AtenCall, x: View, dim: int, index: View) -> View:
     return operators.take(c.g, x, dim, [c.g.reshape(_checked(c, index, x, dim), [index.size])])
 
 
+@operator("index_copy")
+def _index_copy(c: AtenCall, x: View, dim: int, index: View, source: View) -> View:
+    require(x.rank and x.rank == source.rank and x.size and source.size and x.dtype is source.dtype)
+    positions = c.g.reshape(_checked(c, index, x, dim), [index.size])
+    return c.g.scatter(x, x.axis(dim), operators.along(positions, dim, x.rank), source)
+
+
 @operator("gather")
 def _gather(c: AtenCall, x: View, dim: int, index: View, sparse_grad: bool = False) -> View:
     require(x.rank and x.rank == index.rank)
