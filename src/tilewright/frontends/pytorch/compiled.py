@@ -98,7 +98,8 @@ class _Sized:
             plan.executable = Executable(Kernels.of(plan.lowering, region.guards), constants_on(memory.native))
         self.run, self.faults = plan.executable.at(numbers), plan.executable.memory.faults
         layouts, self.results = plan.at(numbers)
-        self.allocators = [library_of(torch.Tensor).allocator(Tensor(*each), memory.device) for each in layouts]
+        distinct = {each: library_of(torch.Tensor).allocator(Tensor(*each), memory.device) for each in set(layouts)}
+        self.allocators = [distinct[each] for each in layouts]
         self.replays = Replays() if plan.may_capture else None
 
     def __call__(self, arguments: Sequence[Any], addresses: list[int]) -> list[Any]:
