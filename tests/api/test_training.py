@@ -45,6 +45,21 @@ def test_nothing_stays_with_pytorch(name, device, monkeypatch):
     torch.testing.assert_close(results(torch.compile(layer, backend=backend)), results(layer), atol=1e-4, rtol=1e-4)
 
 
+def test_the_gradients_of_convolutions(device):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    layers = nn.Conv2d(16, 24, (3, 2), padding=(1, 0), dilation=(2, 1)), nn.Tanh(), nn.Conv2d(24, 32, 1)
+    dtype, tolerance = (torch.float32, 1e-5) if device == "cpu" else (torch.bfloat16, 2e-2)
+    model = nn.Sequential(*layers).to(device, dtype)
+    x = torch.randn(3, 9, 10, 16, device=device, dtype=dtype).permute(0, 3, 1, 2).requires_grad_()
+
+    def gradients(function):
+        return torch.autograd.grad(function(x).sin().sum(), [x, *model.parameters()])
+
+    for actual, expected in zip(gradients(torch.compile(model, backend=backend)), gradients(model), strict=True):
+        assert (actual - expected).norm() <= tolerance * expected.norm()
+
+
 @pytest.mark.parametrize("dropout", [0, 0.5])
 def test_a_checkpoint_repeats_its_random_numbers(dropout, device):
     def attend(x):

@@ -1,44 +1,30 @@
 """`torch.compile(module, backend="tilewright")`, and the graphs that it would run."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from types import FunctionType
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils.checkpoint import CheckpointPolicy
 
 from tilewright.errors import InputError, unknown
-from tilewright.frontends.pytorch.aten.table import DECOMPOSED
 from tilewright.frontends.pytorch.attention import defer_attention
 from tilewright.frontends.pytorch.compiled import Compiled, graph_device
+from tilewright.frontends.pytorch.cross_entropy import fuse_cross_entropy
+from tilewright.frontends.pytorch.decompositions import decompositions
 from tilewright.frontends.pytorch.foreign import is_pure
 from tilewright.frontends.pytorch.frozen import forget_weights
 from tilewright.frontends.pytorch.importer import UPDATED_ALIASES, UPDATES, import_graph
-from tilewright.frontends.pytorch.traced import is_ours, known
+from tilewright.frontends.pytorch.traced import is_ours, known, storage_of
 from tilewright.graph.nodes import Graph
 from tilewright.ops.quantized import checked_scheme
 from tilewright.runtime.arrays import Device, library_of
 
 _OPTIONS = "freeze", "quantize"
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-
-
-def _mixed_group_norm(x: Any, scale: Any, shift: Any, *sizes_and_epsilon: Any) -> Any:
-    """On the CPU, f32 parameters beside 16-bit images give f32 statistics. Tracing takes them for 16-bit ones."""
-    if all(side is None or side.dtype is x.dtype for side in (scale, shift)):
-        return NotImplemented
-    result, *statistics = torch.ops.aten.native_group_norm(x.float(), scale, shift, *sizes_and_epsilon)
-    return result.to(x.dtype), *statistics
-
-
-@cache
-def _decompositions() -> Any:
-    theirs = [getattr(torch.ops.aten, name) for name in DECOMPOSED.split() if hasattr(torch.ops.aten, name)]
-    return {**get_decompositions(theirs), torch.ops.aten.native_group_norm.default: _mixed_group_norm}
 
 
 def _weights() -> list[int]:
@@ -62,11 +48,24 @@ def _updated_aliases() -> dict[int, tuple[int, int]]:
 def _updates() -> dict[int, int]:
     """For each result that is a mutated argument's new elements, that argument."""
     facts = torch._guards.TracingContext.get().fw_metadata
-    first = len(facts.tokens)
+    first, inputs = len(facts.tokens), facts.input_info
     return {
         first + result: first + argument
         for result, argument in enumerate(facts.mutated_inp_runtime_indices)
-        if not facts.input_info[argument].mutates_metadata
+        if not (inputs[argument].mutates_metadata or inputs[argument].mutates_storage_metadata)
+    }
+
+
+def _unseen_by_gradients(graph: Any, updates: Mapping[int, int]) -> dict[int, int]:
+    """Those of arguments that have no gradient and are not saved for one, such as a batch norm's running mean."""
+    facts = torch._guards.TracingContext.get().fw_metadata
+    arguments, results = graph.graph.find_nodes(op="placeholder"), graph.graph.output_node().all_input_nodes
+    kept = {storage_of(value) for node in results if is_ours(value := node.meta.get("val"))}
+    return {
+        result: at
+        for result, at in updates.items()
+        if is_ours(value := arguments[at].meta.get("val")) and storage_of(value) not in kept
+        if not facts.input_info[at - len(facts.tokens)].requires_grad
     }
 
 
@@ -74,6 +73,8 @@ def _partition(joint: Any, *inputs: Any, **options: Any) -> Any:
     """What depends on no input is computed in both passes, where it folds, and is not handed from one to the other."""
     constants = set[Any]()
     for node in joint.graph.nodes:
+        if node.target is torch.ops.aten.detach.default:  # the cut would take it for an operator that cannot fuse
+            node.target = torch.ops.aten.alias.default
         if is_pure(node.target) and constants.issuperset(node.all_input_nodes):
             constants.add(node)
             node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
@@ -87,16 +88,17 @@ def _trace(
 
     def forward(compiler: Callable[..., Any], graph: Any, inputs: Sequence[Any]) -> Any:
         graph.meta[UPDATED_ALIASES] = _updated_aliases()
-        graph.meta[UPDATES] = _updates() if compiler is inference else {}  # gradients may need the old values
+        graph.meta[UPDATES] = _updates() if compiler is inference else _unseen_by_gradients(graph, _updates())
         return compiler(graph, inputs)
 
     defer_attention(module)
+    fuse_cross_entropy(module)
     compilers = {
         "fw_compiler": partial(forward, training),
         "bw_compiler": lambda *traced: training(*traced),
         "inference_compiler": partial(forward, inference),
     }
-    return aot_autograd(**compilers, decompositions=_decompositions(), partition_fn=_partition)(module, example_inputs)
+    return aot_autograd(**compilers, decompositions=decompositions(), partition_fn=_partition)(module, example_inputs)
 
 
 def backend(
