@@ -39,7 +39,7 @@ def host_cpu() -> Cpu:
         vector_registers=32 if vector_bytes == 64 or not flags else 16,
         fma_bytes_per_cycle=vector_bytes if half_width else 2 * vector_bytes,
         bf16_pairs="avx512_bf16" in flags and facts.get("vendor_id") == "AuthenticAMD",  # Intel's gain nothing
-        amx="amx_bf16" in flags and system.permits_amx(),
+        amx={"amx_bf16", "amx_int8"} <= set(flags) and system.permits_amx(),
         vnni=("avx512_vnni" if vector_bytes == 64 else "avx_vnni") in flags,
         l1=system.data_cache(1) or Cache(64, 64, 8),
         l2=system.data_cache(2) or Cache(64, 1024, 8),

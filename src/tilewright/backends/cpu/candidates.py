@@ -6,13 +6,15 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from tilewright.backends.cpu.amx.microkernel import microtile_side
 from tilewright.backends.cpu.amx.schedule import suits_amx
-from tilewright.backends.cpu.amx.tiles import DEPTH, SIDE
+from tilewright.backends.cpu.amx.tiles import DEPTH
 from tilewright.backends.cpu.blocked.conv_schedule import joins_columns, suits_winograd, winograd_tiles
 from tilewright.backends.cpu.blocked.cost import STREAMS
 from tilewright.backends.cpu.blocked.winograd import OUTPUTS, POINTS
 from tilewright.backends.cpu.choices import (
     AmxConvChoices,
+    AmxIntegerChoices,
     AmxMatmulChoices,
     CpuChoices,
     DepthwiseChoices,
@@ -25,6 +27,7 @@ from tilewright.backends.cpu.choices import (
     StreamingChoices,
     WinogradChoices,
 )
+from tilewright.backends.cpu.integer.schedule import has_amx_bytes
 from tilewright.backends.cpu.integer.words import Words
 from tilewright.backends.cpu.pool import SCRATCH_BYTES
 from tilewright.backends.cpu.prepack import panel_widths
@@ -111,7 +114,7 @@ def _amx_blocks(
     machine: Cpu, problem: Contraction, m: int, n: int, k: int, taps: int = 1
 ) -> Iterator[tuple[int, int, int, int, int, int]]:
     """mr, nr, mc, nc, kc and threads."""
-    mr, nr = (SIDE if extent <= SIDE else 2 * SIDE for extent in (m, n))
+    mr, nr = microtile_side(m), microtile_side(n)
     teams = _teams(machine, problem.flops // 4 + 8 * problem.least_bytes, problem.extents[0])
     for (threads, down, across), most_depth, share in product(teams, (512, 1024, 2048, 4096), (2, 4)):
         kc = _even_block(k, most_depth // taps, DEPTH)
@@ -133,11 +136,12 @@ def _streaming(problem: Matmul, machine: Cpu) -> Iterator[StreamingChoices]:
 def for_integers(problem: Matmul, machine: Cpu) -> Iterator[IntegerChoices]:
     batch, m, n, k = problem.extents
     room = machine.l2.nbytes // 2 // (4 * Words.on(machine).panel_rows(k))
-    for nr, (threads, down, across) in product(
-        panel_widths(machine, problem.dtype), _teams(machine, problem.flops, batch)
-    ):
-        mr, nc = _even_block(m, 6, 1), _even_block(n, room, nr, across)
-        yield IntegerChoices(mr, nr, _even_block(m, _TASK_FLOPS // (nc * max(k, 1)), mr, down), nc, threads)
+    microtiles = [(IntegerChoices, _even_block(m, 6, 1), nr) for nr in panel_widths(machine, problem.dtype)]
+    if has_amx_bytes(machine):
+        microtiles.append((AmxIntegerChoices, microtile_side(m), microtile_side(n)))
+    for (family, mr, nr), (threads, down, across) in product(microtiles, _teams(machine, problem.flops, batch)):
+        nc = _even_block(n, room, nr, across)
+        yield family(mr, nr, _even_block(m, _TASK_FLOPS // (nc * max(k, 1)), mr, down), nc, threads)
 
 
 def for_matmul(problem: Matmul, machine: Cpu) -> Iterator[CpuChoices]:

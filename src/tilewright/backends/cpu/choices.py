@@ -56,6 +56,10 @@ class IntegerChoices(Choices, frozen=True):
     threads: Count
 
 
+class AmxIntegerChoices(IntegerChoices, frozen=True):
+    SELECTED_BY: ClassVar = {"amx": True}
+
+
 class ExpertChoices(Choices, frozen=True):
     nc: Count
     rows: Count  # that the kernel for an expert with many is planned for

@@ -13,6 +13,7 @@ from tilewright.backends.cpu.blocked.conv_schedule import ConvSchedule, Winograd
 from tilewright.backends.cpu.blocked.schedule import MatmulSchedule
 from tilewright.backends.cpu.choices import (
     AmxConvChoices,
+    AmxIntegerChoices,
     AmxMatmulChoices,
     CpuChoices,
     DepthwiseChoices,
@@ -27,7 +28,7 @@ from tilewright.backends.cpu.choices import (
 )
 from tilewright.backends.cpu.depthwise import DepthwiseSchedule
 from tilewright.backends.cpu.dot import DotSchedule
-from tilewright.backends.cpu.integer.schedule import IntegerSchedule
+from tilewright.backends.cpu.integer.schedule import IntegerSchedule, has_amx_bytes
 from tilewright.backends.cpu.planar import PlanarSchedule, suits_planar
 from tilewright.backends.cpu.prepack import has_narrow_groups, packed_filters
 from tilewright.backends.cpu.quantized.schedule import ExpandingSchedule, StreamingSchedule
@@ -48,6 +49,7 @@ _SCHEDULES: dict[type[CpuChoices], Any] = {
     AmxConvChoices: AmxConvSchedule,
     DotChoices: DotSchedule,
     IntegerChoices: IntegerSchedule,
+    AmxIntegerChoices: IntegerSchedule,
     StreamingChoices: StreamingSchedule,
     ImplicitGemmChoices: ConvSchedule,
     WinogradChoices: WinogradSchedule,
@@ -56,7 +58,7 @@ _SCHEDULES: dict[type[CpuChoices], Any] = {
 }
 _NEEDS = {
     "winograd": "Winograd's method needs a 3×3 filter with no stride or dilation, in groups at least a vector wide",
-    "amx": "AMX needs a processor that has it, and bf16 operands for the blocked kernel with no split_k",
+    "amx": "AMX needs a processor that has it, and bytes, or bf16 operands for the blocked kernel with no split_k",
     "dot": "the dot kernel needs a matmul whose b is not prepacked",
     "swap": "it needs a matmul whose b is not prepacked",
     "split_k": "split-K needs one matmul whose b is not prepacked",
@@ -139,7 +141,8 @@ class _CpuSpelling(Spelling):
         op = _simplified(op, machine)
         if isinstance(op, Matmul):
             if op.a.dtype in BYTES:
-                return IntegerChoices.taken_from(settings)
+                is_amx = settings.amx and has_amx_bytes(machine)
+                return (AmxIntegerChoices if is_amx else IntegerChoices).taken_from(settings)
             if op.b.coding and settings.dot:
                 return StreamingChoices.taken_from(settings)
             if op.b.panel:

@@ -211,6 +211,10 @@ class Function:
     def lane_numbers(self, lanes: int, element: Type = I64) -> Value:
         return self.constant(list(range(lanes)), element, lanes)
 
+    def first_lanes(self, lanes: int, count: Value) -> Value:
+        """A mask. `count` may be negative, or more than the lanes."""
+        return self.lane_numbers(lanes, I32) < count.at_most(lanes).at_least(0).convert("trunc", I32)
+
     def intrinsic(self, name: str, overloads: Sequence[Type], result: Type, *arguments: Value) -> Value:
         return self.call_named(".".join(["llvm", name, *map(_mangled, overloads)]), result, *arguments)
 

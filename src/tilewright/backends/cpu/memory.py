@@ -74,8 +74,7 @@ class Pointer:
     def _lanes(self, lanes: int, count: Value | None, stride: Number) -> tuple[Value, Value]:
         """The address or addresses of the lanes, and which of them are live."""
         function = self.address.function
-        limit = function.constant(lanes) if count is None else count.at_most(lanes).at_least(0)
-        live = function.lane_numbers(lanes, I32) < limit.convert("trunc", I32)
+        live = function.first_lanes(lanes, function.constant(lanes) if count is None else count)
         if stride == 1:
             return self.address, live
         return self._offset(function.lane_numbers(lanes) * stride), live

@@ -15,12 +15,16 @@ FLOPS_PER_CYCLE = 1024
 # In cycles, fitted on an Emerald Rapids.
 _PRODUCT = 45.0  # of one pair of tiles, as measured with all cores busy; 16 at best
 _LOADED_ROW = 3.2  # of a tile that comes from L2
-_MICROTILE = 250.0
+MICROTILE = 250.0  # to start and end one
 _FINISH, _TURN = 6.0, 5.0  # a vector of sums
-_PACK, _COPY = 5.0, 4.0  # a line of b, and one of a
+PACK, COPY = 5.0, 4.0  # a line of b, and one of a
 _STRIP_ROW = 10.0  # for the hardware's prefetcher to notice it
 _UNHIDDEN = 0.8  # the share of prefetched traffic that delays the products even so
 _UNHIDDEN_PACKING = 0.5  # the share of the wait for b that transposing it does not hide
+
+
+def product_cycles(mr: int, nr: int, steps: float, is_a_in_l1: bool) -> float:
+    return steps * max(_PRODUCT * mr * nr / SIDE**2, _LOADED_ROW * (nr + mr * (not is_a_in_l1)))
 
 
 def limits(
@@ -31,9 +35,9 @@ def limits(
     strips, steps = batch * ceil_div(size.m, code.mr), ceil_div(size.k, DEPTH) * size.taps
     microtiles, squares = strips * ceil_div(size.n, code.nr), code.mr * code.nr // SIDE**2
     in_l1 = code.mr * size.kc * size.taps * itemsize <= machine.l1.nbytes * 0.7 and crowding <= 1
-    step = max(_PRODUCT * squares, _LOADED_ROW * (code.nr + code.mr * (not in_l1)))
+    products = product_cycles(code.mr, code.nr, steps, in_l1)
     finish = squares * SIDE * (_FINISH + instructions(code.epilogue) + _TURN * (code.forms[2].strides[-1] != 1))
-    multiply = microtiles * (steps * step + depths * _MICROTILE + finish) / machine.clock_hz
+    multiply = microtiles * (products + depths * MICROTILE + finish) / machine.clock_hz
 
     bandwidth = core_bandwidth(machine, problem.least_bytes, threads)
     a_bytes, b_bytes = (batch * rows * size.k * itemsize for rows in (size.m, size.n * size.taps))
@@ -42,7 +46,7 @@ def limits(
         for nbytes, readings in ((a_bytes, across), (b_bytes, down))
     )
     rows_of_a = strips * across * code.mr
-    copies = b_bytes * down / LINE_BYTES * _PACK + rows_of_a * (code.pack_a * steps * _COPY + depths * _STRIP_ROW)
+    copies = b_bytes * down / LINE_BYTES * PACK + rows_of_a * (code.pack_a * steps * COPY + depths * _STRIP_ROW)
     block_bytes = size.nc * (4 * size.mc + itemsize * size.kc * size.taps)
     waiting = 8 * (depths - 1) * batch * size.m * size.n / core_bandwidth(machine, block_bytes, threads)
     streaming = fetch_a + waiting + problem.out.distinct_bytes / bandwidth

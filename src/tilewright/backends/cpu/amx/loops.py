@@ -7,9 +7,9 @@ panels. AMX takes operands far quicker than memory gives them, so the next strip
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import product
 from typing import NamedTuple
 
+from tilewright.backends.cpu.amx.microkernel import Prefetch, Rows, multiply, packed_pairs, strip_prefetcher
 from tilewright.backends.cpu.amx.packing import copy_row, pack_pairs
 from tilewright.backends.cpu.amx.tiles import DEPTH, SIDE, Tiles
 from tilewright.backends.cpu.arguments import StridedPointer
@@ -22,12 +22,9 @@ from tilewright.backends.cpu.memory import Pointer, PointerTable
 from tilewright.backends.cpu.packing import transposed
 from tilewright.dtypes import DType
 
-_FIRST_A, _FIRST_B = 4, 6  # registers, after those of the sums
-_PANELS_TO_PREFETCH = 4
 _SUM_LINES = 4  # of the next microtile's waiting sums, asked for at each step
 
 RowAt = Callable[[Value], list[Pointer]]
-Prefetch = Callable[[Value, Value], None]  # runs at each step of each microtile, and is given its column and depth
 
 
 class Strip(NamedTuple):
@@ -60,8 +57,7 @@ class AmxTask(Task):
     def emit(self) -> None:
         f, size, code = self.f, self.size, self.code
         self.tiles, block = Tiles(f), (self.scratch + size.b_offset).to(DType.bf16)
-        self.tiles.configure()
-        with f.loop(0, size.k.at_least(1), size.kc) as k:
+        with self.tiles.configured(), f.loop(0, size.k.at_least(1), size.kc) as k:
             depth = (size.k - k).at_most(size.kc)
             padded = depth.blocks_of(DEPTH) * DEPTH
             with f.loop(0, self.width, SIDE) as j, f.loop(0, size.taps) as tap:
@@ -84,32 +80,19 @@ class AmxTask(Task):
                     self._multiply(strip, block, j, size.taps * padded, sums, k > 0)
                     with f.when(is_last):
                         self.finish(sums, row_at, j, count, width)
-        self.tiles.release()
 
     def _multiply(self, strip: Strip, block: Pointer, j: Value, length: Value, sums: Pointer, resumes: Value) -> None:
-        f, code, tiles, panel = self.f, self.code, self.tiles, block + j * length
-        squares = list(product(range(code.mr // SIDE), range(code.nr // SIDE)))
-        corners = [sums + (down * code.nr + across) * SIDE for down, across in squares]
-        for is_resumed in f.either(resumes):
-            for register, corner in enumerate(corners):
-                if is_resumed:
-                    tiles.load(register, corner, code.nr, is_reused=False)
-                else:
-                    tiles.zero(register)
-        with f.loop(0, length, DEPTH) as k:
-            for register, (down, across) in enumerate(squares):
-                if across == 0:
-                    tiles.load(_FIRST_A + down, strip.start + k.like(down * SIDE) * strip.pitch + k, strip.pitch)
-                if down == 0:
-                    tiles.load(_FIRST_B + across, panel + (length * across + k) * SIDE, DEPTH, is_reused=False)
-                tiles.multiply(register, _FIRST_A + down, _FIRST_B + across)
+        f, code = self.f, self.code
+
+        def prefetch(k: Value) -> None:
             strip.prefetch(j, k)
             ahead = k // DEPTH * _SUM_LINES * SIDE
             with f.when(resumes & (ahead < code.mr * code.nr)):
                 for line in range(_SUM_LINES):
                     (sums + code.mr * code.nr + ahead + line * SIDE).prefetch(level=2)
-        for register, corner in enumerate(corners):
-            tiles.store(register, corner, code.nr)
+
+        a, b = Rows(strip.start, strip.pitch), packed_pairs(block + j * length, length)
+        multiply(self.tiles, (code.mr, code.nr), a, b, length, Rows(sums, code.nr), resumes, prefetch)
 
     def prefetch_output(self, row_at: RowAt, j: Value, height: Value, width: Value) -> None:
         if self.output.views[0].strides[-1] == 1:
@@ -135,18 +118,10 @@ class AmxMatmulTask(AmxTask, MatmulTask):
         return Strip(first.unless(is_packed, packed.start), pitch, self._prefetcher(i, k, depth))
 
     def _prefetcher(self, i: Value, k: Value, depth: Value) -> Prefetch:
-        """Each panel asks for a few rows of the next strip. With few panels, the hardware alone does better."""
-        f, a, code = self.f, self.a, self.code
-        is_last, panels = i + code.mr >= self.height, self.width.blocks_of(code.nr)
+        a, code, is_last = self.a, self.code, i + self.code.mr >= self.height
         top, left = is_last.select(self.top, self.top + i + code.mr), is_last.select(k + depth, k)
-        is_worthwhile = (left < self.size.k) & (panels >= _PANELS_TO_PREFETCH)
-        start, rows = a.at(*self.batch, top, left), is_worthwhile.select(i.like(code.mr).blocks_of(panels), 0)
-
-        def prefetch(j: Value, step: Value) -> None:
-            first = j // code.nr * rows
-            with f.loop(first, (first + rows).at_most(code.mr)) as row:
-                (start + row * a.strides[2] + step).prefetch(level=2)
-
+        upcoming = Rows(a.at(*self.batch, top, left), a.strides[2])
+        prefetch = strip_prefetcher(upcoming, left < self.size.k, (code.mr, code.nr), self.width)
         return prefetch if a.strides[3] == 1 else lambda j, step: None
 
     def output_at(self, i: Value, count: Value) -> RowAt:

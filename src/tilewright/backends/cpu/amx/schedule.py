@@ -28,14 +28,21 @@ def suits_amx(problem: Contraction, machine: Cpu) -> bool:
     return machine.amx and machine.vector_bytes == 64 and is_bf16
 
 
+def check_amx(machine: Cpu) -> None:
+    require(host_cpu().amx, f"{machine.name} has amx, which this system lacks or refuses; set it to false")
+
+
+def check_sides(mr: int, nr: int) -> None:
+    require({mr, nr} <= {SIDE, 2 * SIDE}, f"with amx, mr={mr} and nr={nr} must each be 16 or 32")
+
+
 @dataclass(frozen=True)
 class AmxSchedule(BlockedSchedule[P, Blocks]):
     def check_microtile(self) -> None:
-        c = self.choices
-        require({c.mr, c.nr} <= {SIDE, 2 * SIDE}, f"with amx, mr={c.mr} and nr={c.nr} must each be 16 or 32")
+        check_sides(self.choices.mr, self.choices.nr)
 
     def check_host(self) -> None:
-        require(host_cpu().amx, f"{self.machine.name} has amx, which this system lacks or refuses; set it to false")
+        check_amx(self.machine)
 
     @cached_property
     def factors(self) -> DType:

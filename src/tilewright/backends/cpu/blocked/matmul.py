@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.backends.cpu.blocked.loops import Multiply, Task
-from tilewright.backends.cpu.blocked.microkernel import UNROLL, Microtile, Panel
+from tilewright.backends.cpu.blocked.microkernel import UNROLL, Microtile, Panel, prefetch_rows
 from tilewright.backends.cpu.ir import Value
 from tilewright.backends.cpu.launch import LINE_BYTES
 from tilewright.backends.cpu.memory import Pointer
@@ -94,9 +94,8 @@ class MatmulTask(Task):
             def prefetch(step: Value) -> None:
                 if code.streams_b:
                     self._prefetch_next_block(i, j, k, depth, step)
-                elif a.strides[3] == 1:  # the next rows, in turns, so that each line is asked for once
-                    for row in range(0, code.mr, UNROLL):
-                        (upcoming + (step // UNROLL % UNROLL + row) * a.strides[2] + step).prefetch(level=2)
+                elif a.strides[3] == 1:
+                    prefetch_rows(upcoming, a.strides[2], code.mr, step)
                 if code.prefetch_b:  # each pass of rows asks for one vector of every row of the next depth
                     column = self.left + j + i // code.mr % (code.nr // code.lanes) * code.lanes
                     for row in range(UNROLL):

@@ -139,6 +139,12 @@ class Microtile:
                     output.store(total.get(), output.moved(row, self.f.constant(column)))
 
 
+def prefetch_rows(first: Pointer, pitch: Number, mr: int, step: Value) -> None:
+    """Of the next strip of a, every UNROLL steps. They take turns, so that each line is asked for once."""
+    for row in range(0, mr, UNROLL):
+        (first + (step // UNROLL % UNROLL + row) * pitch + step).prefetch(level=2)
+
+
 def row_pieces(code: Code, width: Value) -> Iterator[tuple[Value, int, Value | None]]:
     """Emits its caller's loop body for a row of a microtile, and gives it the column, the lanes and their count.
 

@@ -1,12 +1,15 @@
 """A task packs its columns of b at their whole depth, unless they are prepacked, and then mr rows of a at a time."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 
+from tilewright.backends.cpu.amx import microkernel as amx
+from tilewright.backends.cpu.amx.tiles import Tiles
 from tilewright.backends.cpu.arguments import Form, new_task, unpack
 from tilewright.backends.cpu.epilogue import OutputWriter
 from tilewright.backends.cpu.integer.words import SHIFT, Words
-from tilewright.backends.cpu.ir import I32, Value, Variable
+from tilewright.backends.cpu.ir import BIT, I32, Value, Variable
 from tilewright.backends.cpu.memory import Pointer
 from tilewright.dtypes import DType
 from tilewright.scalar.expr import ACC, Expr
@@ -15,10 +18,11 @@ _AHEAD_WORDS = 1024
 
 
 def _multiply(
-    words: Words, rows: list[Pointer], panel: Callable[[Value], list[Value]], count: Value, starts: list[list[Value]]
+    words: Words, rows: list[Pointer], panel: Callable[[Value], list[Value]], count: Value, nr: int
 ) -> list[list[Value]]:
     """A microtile's sums. `panel` gives the vectors of one word of depth."""
-    sums = [[Variable(start) for start in row] for row in starts]
+    zero = count.function.constant(0, I32, words.lanes)
+    sums = [[Variable(zero) for _ in range(0, nr, words.lanes)] for _ in rows]
     with count.function.loop(0, count) as word:  # unrolled, LLVM would regroup the sums and spill them
         b = panel(word)
         for row, totals in zip(rows, sums, strict=True):
@@ -29,7 +33,7 @@ def _multiply(
 
 
 @cache
-def source(forms: tuple[Form, ...], words: Words, mr: int, nr: int, expr: Expr, scalars: int) -> str:
+def source(forms: tuple[Form, ...], words: Words, mr: int, nr: int, on_amx: bool, expr: Expr, scalars: int) -> str:
     lanes, is_prepacked, panel_width = words.lanes, bool(forms[1].panel), forms[1].panel or nr
     columns = range(0, nr, lanes)
     with new_task("integer") as f:
@@ -42,12 +46,19 @@ def source(forms: tuple[Form, ...], words: Words, mr: int, nr: int, expr: Expr, 
         width, bottom, zero = (n - left).at_most(nc), m.at_most(top + mc), f.constant(0)
         tile = Pointer(scratch, DType.i32)
         strip, row_sums = tile + mr * nr, Pointer(f.stack(I32, mr), DType.i32)
+        tiles, depth = Tiles(f), k.blocks_of(words.steps)
 
         def panel_at(j: Value) -> Pointer:
             start, column = (b.base.to(DType.i32), left + j) if is_prepacked else (strip + pitch * mr, j)
             return start + (column - column % panel_width) * panel_rows + column % panel_width
 
-        def microtile(j: Value) -> list[list[Value]]:
+        def multiply_tiles(j: Value) -> None:
+            def b(column: int, word: Value) -> amx.Rows:
+                return amx.Rows(panel_at(j) + (word + 1) * panel_width + column, panel_width)
+
+            amx.multiply(tiles, (mr, nr), amx.Rows(strip, pitch), b, depth, amx.Rows(tile, nr), f.constant(0, BIT))
+
+        def multiply_vectors(j: Value) -> None:
             def vectors(word: Value) -> list[Value]:
                 row = panel_at(j) + (word + 1) * panel_width
                 if is_prepacked and mr < 4:  # so few rows wait for memory
@@ -55,14 +66,14 @@ def source(forms: tuple[Form, ...], words: Words, mr: int, nr: int, expr: Expr, 
                         (row + _AHEAD_WORDS + column).prefetch()
                 return [(row + column).load(DType.i32, lanes) for column in columns]
 
-            starts = [f.constant(0, I32, lanes) for _ in columns]
-            if words.is_shifted(forms[0].dtype, "a"):
-                starts = [(panel_at(j) + column).load(DType.i32, lanes) * -SHIFT for column in columns]
             rows = [strip + pitch * row for row in range(mr)]
-            return _multiply(words, rows, vectors, k.blocks_of(words.steps), [starts] * mr)
+            for index, sums in enumerate(each for row in _multiply(words, rows, vectors, depth, nr) for each in row):
+                (tile + index * lanes).store(sums)
 
         def finish(i: Value, row: Value, j: Value, column: Value, lanes: int, count: Value | None) -> None:
             sums, start = (tile + row * nr + column).load(DType.i32, lanes), output.row(*batch, i + row, left + j)
+            if words.is_shifted(forms[0].dtype, "a"):
+                sums -= (panel_at(j) + column).load(DType.i32, lanes) * SHIFT
             if words.is_shifted(forms[1].dtype, "b"):
                 sums += (row_sums + row).load(DType.i32) * SHIFT
             if forms[2].dtype is DType.i32 and expr == ACC:
@@ -74,15 +85,16 @@ def source(forms: tuple[Form, ...], words: Words, mr: int, nr: int, expr: Expr, 
             with f.loop(0, width, lanes) as j:
                 strides, shape = (b.strides[2], b.strides[3]), ((width - j).at_most(lanes), k)
                 words.pack_columns(b.at(*batch, left + j, zero), strides, shape, panel_at(j), nr)
-        with f.loop(top, bottom, mr) as i:
+        with tiles.configured() if on_amx else nullcontext(), f.loop(top, bottom, mr) as i:
             height = (bottom - i).at_most(mr)
             with f.loop(0, height) as row:
                 words.pack_row(a.at(*batch, i + row, zero), a.strides[3], k, strip + row * pitch)
                 if words.is_shifted(forms[1].dtype, "b"):
                     (row_sums + row).store(words.row_sum(strip + row * pitch, k, forms[0].dtype))
+                if on_amx:  # which takes whole vectors of words, whatever b holds past its depth
+                    (strip + row * pitch + depth).store(f.constant(0, I32, lanes), (zero - depth) % lanes)
             with f.loop(0, width, nr) as j:
-                for index, sums in enumerate(each for totals in microtile(j) for each in totals):
-                    (tile + index * lanes).store(sums)
+                (multiply_tiles if on_amx else multiply_vectors)(j)
                 with f.loop(0, height) as row:
                     for is_whole in f.either(width - j >= nr):
                         if is_whole:  # as one long vector, so that the chains of an epilogue run side by side

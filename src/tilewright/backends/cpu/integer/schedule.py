@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+from tilewright.backends.cpu.amx import cost as amx
+from tilewright.backends.cpu.amx.schedule import check_amx, check_sides
+from tilewright.backends.cpu.amx.tiles import ROW_BYTES
 from tilewright.backends.cpu.arguments import Form
-from tilewright.backends.cpu.choices import IntegerChoices
+from tilewright.backends.cpu.choices import AmxIntegerChoices, IntegerChoices
 from tilewright.backends.cpu.epilogue import instructions
 from tilewright.backends.cpu.integer import kernel
 from tilewright.backends.cpu.integer.words import Words
@@ -28,6 +31,11 @@ def check_vnni(machine: Cpu) -> None:
     host = host_cpu()
     can_run = not machine.vnni or (host.vnni and machine.vector_bytes <= host.vector_bytes)
     require(can_run, f"{machine.name} has vnni, which this processor lacks; set it to false")
+
+
+def has_amx_bytes(machine: Cpu) -> bool:
+    """AMX reads the words that VNNI does."""
+    return machine.amx and machine.vnni and machine.vector_bytes == ROW_BYTES
 
 
 def prepacked_bytes(matrix: Tensor, machine: Cpu) -> tuple[Tensor, int, Job]:
@@ -55,12 +63,21 @@ class IntegerSchedule(CpuSchedule[Matmul, IntegerChoices]):
         require(c.nr % self.lanes == c.nc % c.nr == 0, f"nc={c.nc} and nr={c.nr} must hold whole panels and vectors")
         require(b.panel % c.nr == 0, f"nr={c.nr} must divide the {b.panel} columns of the prepacked panels")
         require(not b.panel or b.strides[3] == self.words.steps, "b was prepacked for another processor; pack it again")
-        self.require_registers((c.mr + 1) * (c.nr // self.lanes) + 2)
+        if self.on_amx:
+            check_sides(c.mr, c.nr)
+        else:
+            self.require_registers((c.mr + 1) * (c.nr // self.lanes) + 2)
         scratch = 4 * (c.mr * (c.nr + self.words.row_pitch(k)) + (0 if b.panel else c.nc * self.words.panel_rows(k)))
         require(scratch <= SCRATCH_BYTES, f"at k={k}, blocks take {scratch:,} bytes, of {SCRATCH_BYTES:,}")
 
     def check_host(self) -> None:
         check_vnni(self.machine)
+        if self.on_amx:
+            check_amx(self.machine)
+
+    @property
+    def on_amx(self) -> bool:
+        return isinstance(self.choices, AmxIntegerChoices)
 
     @cached_property
     def words(self) -> Words:
@@ -77,16 +94,22 @@ class IntegerSchedule(CpuSchedule[Matmul, IntegerChoices]):
 
     @property
     def peak_flops(self) -> float:
+        if self.on_amx:
+            return 2 * amx.FLOPS_PER_CYCLE * self.machine.cores * self.machine.clock_hz
         return self.words.steps * super().peak_flops
 
     def _limits(self) -> dict[str, float]:
         c, problem, blocks, hertz = self.choices, self.problem, self.blocks, self.machine.clock_hz
         (batch, m, n, k), vectors, steps = problem.extents, c.nr // self.lanes, self.words.steps
-        step = fma_cycles(self.machine, c.mr * vectors, c.mr + vectors) + 1
-        microtile = ceil_div(k, steps) * step + _MICROTILE + c.mr * vectors * instructions(problem.epilogue.expr)
+        if self.on_amx:
+            is_in_l1 = c.mr * k <= self.machine.l1.nbytes * 0.7
+            microtile = amx.product_cycles(c.mr, c.nr, ceil_div(k, ROW_BYTES), is_in_l1) + amx.MICROTILE
+        else:
+            microtile = ceil_div(k, steps) * (fma_cycles(self.machine, c.mr * vectors, c.mr + vectors) + 1) + _MICROTILE
+        microtile += c.mr * vectors * instructions(problem.epilogue.expr)
         a_bytes, b_bytes = batch * k * m * blocks.n, batch * k * round_up(n, self.lanes) * blocks.m
         return {
-            "vector units": batch * ceil_div(m, c.mr) * ceil_div(n, c.nr) * microtile / hertz,
+            "AMX" if self.on_amx else "vector units": batch * ceil_div(m, c.mr) * ceil_div(n, c.nr) * microtile / hertz,
             "packing": (a_bytes + b_bytes * (not problem.b.panel)) / (steps * self.lanes) * _PACK / hertz,
             "memory": (a_bytes + b_bytes + problem.out.distinct_bytes) / self.bandwidth,
         }
@@ -95,8 +118,8 @@ class IntegerSchedule(CpuSchedule[Matmul, IntegerChoices]):
     def launches(self) -> list[Job]:
         c, problem, words, (batch, m, n, k) = self.choices, self.problem, self.words, self.problem.extents
         forms, epilogue = tuple(map(Form.of, problem.tensors)), problem.epilogue
-        source = partial(kernel.source, forms, words, c.mr, c.nr, epilogue.expr, epilogue.scalars)
+        source = partial(kernel.source, forms, words, c.mr, c.nr, self.on_amx, epilogue.expr, epilogue.scalars)
         sizes = [problem.out.shape[1], m, n, k, c.mc, c.nc, words.row_pitch(k), words.panel_rows(k)]
-        method = "four bytes at a time" if words.steps == 4 else "in pairs of 16 bits"
+        method = "on AMX" if self.on_amx else "four bytes at a time" if words.steps == 4 else "in pairs of 16 bits"
         step = f"multiply {method}, packing {'a' if problem.b.panel else 'a and b'} block by block"
         return [self.launch("integer", step, source, self.given, sizes, batch * self.blocks.size, self._limits())]

@@ -1,15 +1,18 @@
 """A tile program as one task's LLVM IR. Loops run to their true counts, so nothing past an edge needs a mask."""
 
+from contextlib import nullcontext
 from functools import lru_cache
 
 from msgspec.structs import replace
 
+from tilewright.backends.cpu.amx.tiles import Tiles
 from tilewright.backends.cpu.arguments import new_task, sizeless
 from tilewright.backends.cpu.ir import Value, Variable
 from tilewright.backends.cpu.memory import STORAGE
 from tilewright.backends.cpu.sweep_code import across_lanes
+from tilewright.backends.cpu.tiles.amx_products import AmxProduct
 from tilewright.backends.cpu.tiles.homes import Homes, vector_side
-from tilewright.backends.cpu.tiles.products import Product
+from tilewright.backends.cpu.tiles.products import FmaProduct
 from tilewright.backends.cpu.tiles.vectors import Place, Vectors
 from tilewright.backends.cpu.vector_math import OPERATIONS
 from tilewright.hardware.machine import Cpu
@@ -93,13 +96,12 @@ class _Task(Vectors):
                 if following not in self.homes.accumulators:
                     self.assign(carry, following)
 
+    def dot(self, position: int) -> None:
+        is_on_amx = position in self.homes.on_amx
+        (AmxProduct(self, position, self.tiles) if is_on_amx else FmaProduct(self, position)).emit()
+
     def body(self, scope: int) -> None:
-        statements = {
-            "loop": self.loop,
-            "dot": lambda dot: Product(self, dot).emit(),
-            "reduce": self.reduce,
-            "transpose": self.transpose,
-        }
+        statements = {"loop": self.loop, "dot": self.dot, "reduce": self.reduce, "transpose": self.transpose}
         for position in self.program.body(scope):
             node = self.program[position]
             if node.op == "store":
@@ -117,7 +119,9 @@ class _Task(Vectors):
             count = self.scalars[node.args[1]].blocks_of(node.number)
             self.step_to(axis, (count - 1 - number % count) * node.number)
             number //= count
-        self.body(NOWHERE)
+        self.tiles = Tiles(self.f)
+        with self.tiles.configured() if self.homes.on_amx else nullcontext():
+            self.body(NOWHERE)
 
 
 @lru_cache(64)

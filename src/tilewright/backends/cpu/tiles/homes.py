@@ -3,6 +3,8 @@
 from functools import cached_property
 from typing import NamedTuple
 
+from tilewright.backends.cpu.amx.microkernel import microtile_side
+from tilewright.backends.cpu.amx.tiles import DEPTH, SIDE
 from tilewright.backends.cpu.launch import LINE_BYTES
 from tilewright.dtypes import FLOATS, DType
 from tilewright.hardware.machine import Cpu
@@ -15,6 +17,7 @@ from tilewright.tile.passes.work import elements
 from tilewright.tile.program import SCALAR, UNIT, Axes, TileProgram
 
 _PAGE_ALIASING = 1024  # bytes: rows this far apart would crowd a few of L1's sets
+_MOST_FMA_ROWS = 6  # so few read b where it lies, which AMX cannot
 
 
 class Microshape(NamedTuple):
@@ -31,6 +34,10 @@ def vector_side(axes: Axes) -> int:
     return 0 if axes[1] == UNIT else 1
 
 
+def suits_amx(program: TileProgram, dot: int, machine: Cpu) -> bool:
+    return machine.amx and machine.vector_bytes == 64 and program[dot].text == DType.bf16
+
+
 class Homes:
     """Keys are nodes, and (dot, side) for the copies of a product's operands: a strip of `a`, and panels of `b`."""
 
@@ -39,11 +46,15 @@ class Homes:
         # A row or a column is a few values that many elements read.
         self.inlined = inlined(program, lambda tile: UNIT not in program[tile].axes or self._is_read_alike(tile))
         self.accumulators = accumulators(program)
+        self.on_amx = {dot for dot in program.find("dot") if suits_amx(program, dot, machine) and self._is_tall(dot)}
         self.microshapes = {dot: self._microshape(dot) for dot in program.find("dot")}
 
     def _is_read_alike(self, tile: int) -> bool:
         users = (self.program[user] for user in self.program.users[tile])
         return all(user.axes == self.program[tile].axes or user.op == "reduce" for user in users)
+
+    def _is_tall(self, dot: int) -> bool:
+        return self.extents(self.program[dot].axes)[0] > _MOST_FMA_ROWS
 
     def extents(self, axes: Axes) -> tuple[int, int]:
         return elements(self.program, axes[0]), elements(self.program, axes[1])
@@ -51,6 +62,8 @@ class Homes:
     def _microshape(self, dot: int) -> Microshape:
         """The one that wastes least on this tile, of those that nearly fill the registers."""
         (rows, columns), registers = self.extents(self.program[dot].axes), self.machine.vector_registers
+        if dot in self.on_amx:
+            return Microshape(microtile_side(rows), microtile_side(columns))
 
         def cycles(shape: Microshape) -> int:
             vectors = shape.nr // self.lanes
@@ -76,6 +89,24 @@ class Homes:
         rows = max([rows, *(round_up(rows, shape.mr) for shape in self.microshapes.values() if rows > 1)])
         return Tile(name, "scratch", dtype, Layout((rows, pitch), (pitch, 1)))
 
+    def _copies(self, dot: int, name: str) -> dict[object, Tile]:
+        """Of a product's operands."""
+        (mr, nr), (depth, columns) = self.microshapes[dot], self.extents(self.program[self.program[dot].args[1]].axes)
+        if dot in self.on_amx:
+            steps = ceil_div(depth, DEPTH)
+            strip = Layout((mr, pitch := (steps | 1) * DEPTH), (pitch, 1))  # its rows spread over the sets of L1
+            shape = (2, steps * SIDE), (SIDE, round_up(columns, DEPTH) // SIDE)
+            pairs = Layout(shape, ((1, DEPTH), (2, SIDE * steps * DEPTH)))
+            return {
+                (dot, 0): Tile(f"a of {name}", "scratch", DType.bf16, strip),
+                (dot, 1): Tile(f"b of {name}", "scratch", DType.bf16, pairs),
+            }
+        copies: dict[object, Tile] = {}
+        if not self.is_read_in_place(dot, 0):
+            copies[dot, 0] = self._matrix(f"a of {name}", DType.f32, max(mr, 2), depth)
+        panels = Layout((depth, (nr, ceil_div(columns, nr))), (nr, (1, nr * depth)))
+        return copies | {(dot, 1): Tile(f"b of {name}", "scratch", DType.f32, panels)}
+
     @cached_property
     def tiles(self) -> dict[object, Tile]:
         program, tiles = self.program, dict[object, Tile]()
@@ -83,11 +114,7 @@ class Homes:
             name = f"{node.op} at line {node.line}" if node.line else node.op
             rows, columns = self.extents(node.axes)
             if node.op == "dot":
-                (mr, nr), depth = self.microshapes[position], self.extents(program[node.args[0]].axes)[1]
-                if not self.is_read_in_place(position, 0):
-                    tiles[position, 0] = self._matrix(f"a of {name}", DType.f32, max(mr, 2), depth)
-                panels = Layout((depth, (nr, ceil_div(columns, nr))), (nr, (1, nr * depth)))
-                tiles[position, 1] = Tile(f"b of {name}", "scratch", DType.f32, panels)
+                tiles |= self._copies(position, name)
             if node.axes != SCALAR and node.op != "store" and position not in {*self.inlined, *self.accumulators}:
                 shape = (rows, columns) if vector_side(node.axes) else (1, rows)
                 tiles[position] = self._matrix(name, held_type(node.dtype), *shape)

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from math import prod
 
+from tilewright.backends.cpu.amx import cost as amx
+from tilewright.backends.cpu.amx.schedule import check_amx
+from tilewright.backends.cpu.amx.tiles import DEPTH
 from tilewright.backends.cpu.launch import Job, JobOperand, commands
 from tilewright.backends.cpu.pool import SCRATCH_BYTES
 from tilewright.backends.cpu.schedule import JobSchedule, core_bandwidth, fma_cycles, shared_among
 from tilewright.backends.cpu.tiles.emit import source
-from tilewright.backends.cpu.tiles.homes import Homes
+from tilewright.backends.cpu.tiles.homes import Homes, suits_amx
 from tilewright.backends.cpu.tiles.vectors import sizes
 from tilewright.hardware.machine import Count, Cpu
 from tilewright.ops.tensor import ceil_div
@@ -25,7 +28,9 @@ from tilewright.tile.passes.work import grid, instructions, mean_elements, reach
 from tilewright.tile.program import TileProgram
 
 _MOST_CANDIDATES = 64
-_ROWS, _COLUMNS = (192, 96, 384, 48, 24), (256, 128, 512, 64)  # of products
+_ROWS, _COLUMNS = (192, 96, 384, 48, 256, 128, 512, 24), (256, 128, 512, 64)  # of products
+_DEPTHS = (256, 512)
+_AMX_ROWS, _AMX_DEPTHS = (256, 128, 512, 64, 192, 96, 384, 32), (512, 1024)
 _FEW_ROWS = (1, 2, 4, 6)  # as in decoding
 _LINES, _LENGTHS = (8, 1, 32), (4096, 512)  # of other tiles
 _ROW_CYCLES = 12  # to start on a row of a tile
@@ -42,23 +47,29 @@ def _limits(homes: Homes, machine: Cpu, threads: int) -> dict[str, float]:
     program, counts = homes.program, visits(homes.program)
     runs = {scope: float(count.mean()) * example(prod(grid(program))) for scope, count in counts.items()}
     issue = machine.vector_bytes / machine.fma_bytes_per_cycle
-    products = vectors = traffic = 0.0
+    products = tile_products = vectors = traffic = 0.0
     for position, node in enumerate(program.nodes):
         rows, columns = (mean_elements(program, axis) for axis in swept_axes(program, position))
         times = runs[program.scopes[position]]
         if node.op == "dot":
             (mr, nr), depth = homes.microshapes[position], mean_elements(program, program[node.args[0]].axes[1])
-            step = fma_cycles(machine, mr * nr // homes.lanes, mr + nr // homes.lanes)
-            products += times * -(-rows // mr) * -(-columns // nr) * (depth * step + _MICROTILE_CYCLES)
-            vectors += times * depth * (rows + columns) / homes.lanes
+            microtiles = times * -(-rows // mr) * -(-columns // nr)
+            if position in homes.on_amx:
+                is_in_l1 = homes.tiles[position, 0].nbytes <= machine.l1.nbytes * 0.7
+                tile_products += microtiles * (amx.product_cycles(mr, nr, -(-depth // DEPTH), is_in_l1) + amx.MICROTILE)
+                vectors += times * depth / DEPTH * (rows * amx.COPY + columns * amx.PACK)
+            else:
+                step = fma_cycles(machine, mr * nr // homes.lanes, mr + nr // homes.lanes)
+                products += microtiles * (depth * step + _MICROTILE_CYCLES)
+                vectors += times * depth * (rows + columns) / homes.lanes
         elif rows * columns > 1:
             vectors += times * rows * columns / homes.lanes * instructions(node) * issue
             vectors += times * min(rows, columns) * _ROW_CYCLES * (position not in homes.inlined)
         if node.op in ("load", "store"):
             traffic += times * rows * columns * program.tensors[node.number].dtype.itemsize
     spilled = max(0.0, 1 - 0.75 * machine.l2.nbytes / max(homes.nbytes, 1))  # of its tiles, out of L2
-    return {
-        "FMA units": products * (1 + 0.3 * spilled) / machine.clock_hz,
+    units = {"FMA units": products, "AMX": tile_products} if homes.on_amx else {"FMA units": products}
+    return {name: cycles * (1 + 0.3 * spilled) / machine.clock_hz for name, cycles in units.items()} | {
         "vector units": vectors * (1 + 2 * spilled) / machine.clock_hz,
         "memory": traffic / core_bandwidth(machine, program.least_bytes, threads),
     }
@@ -74,6 +85,10 @@ class CpuTileSchedule(JobSchedule[TileProgram, CpuTileChoices]):
             f"the tiles take {nbytes:,} bytes a thread, of {SCRATCH_BYTES:,}; cut their long axes with tl.tiles",
         )
 
+    def check_host(self) -> None:
+        if self.homes.on_amx:
+            check_amx(self.machine)
+
     @cached_property
     def pieces(self) -> tile_programs.Launches:
         return tile_programs.launches(self.problem, self.choices)
@@ -87,6 +102,7 @@ class CpuTileSchedule(JobSchedule[TileProgram, CpuTileChoices]):
         return self._jobs_at(tile_programs.Places.own(self.problem))
 
     def commands_at(self, places: tile_programs.Places) -> list[Command]:
+        self.check_host()
         return commands(self._jobs_at(places), places.slots)
 
     def _jobs_at(self, own: tile_programs.Places) -> list[Job]:
@@ -111,7 +127,8 @@ class CpuTileSchedule(JobSchedule[TileProgram, CpuTileChoices]):
 
     @property
     def peak_flops(self) -> float:
-        return self.machine.fma_bytes_per_cycle / 2 * self.machine.cores * self.machine.clock_hz
+        flops_per_cycle = amx.FLOPS_PER_CYCLE if self.homes.on_amx else self.machine.fma_bytes_per_cycle / 2
+        return flops_per_cycle * self.machine.cores * self.machine.clock_hz
 
 
 _homes = lru_cache(128)(Homes)
@@ -123,13 +140,17 @@ def _cheapest(program: TileProgram, machine: Cpu) -> CpuTileChoices:
     return min(schedules, key=lambda schedule: schedule.price.seconds).choices
 
 
-def _sizes(program: TileProgram, loop: int) -> list[int]:
+def _sizes(program: TileProgram, loop: int, machine: Cpu) -> list[int]:
     """Those that would cover all of the loop count as the least of them."""
     dots = [program[dot] for dot in program.find("dot")]
+    has_amx = any(suits_amx(program, dot, machine) for dot in program.find("dot"))
     if any(dot.axes[0] == loop for dot in dots):
-        options: tuple[int, ...] = (*_ROWS, *(rows for rows in _FEW_ROWS if rows >= reach(program, loop)))
-    elif any(loop in program[dot.args[1]].axes for dot in dots):
+        few = (rows for rows in _FEW_ROWS if rows >= reach(program, loop))
+        options: tuple[int, ...] = (*(_AMX_ROWS if has_amx else _ROWS), *few)
+    elif any(dot.axes[1] == loop for dot in dots):
         options = _COLUMNS
+    elif any(program[dot.args[1]].axes[0] == loop for dot in dots):
+        options = _AMX_DEPTHS if has_amx else _DEPTHS
     else:
         options = _LINES if any(node.axes[0] == loop for node in program.nodes) else _LENGTHS
     enough = min((size for size in options if size >= reach(program, loop)), default=max(options))
@@ -137,7 +158,7 @@ def _sizes(program: TileProgram, loop: int) -> list[int]:
 
 
 def _candidates(program: TileProgram, machine: Cpu) -> Iterator[CpuTileChoices]:
-    options = {loop: _sizes(program, loop) for loop in free_loops(program)}
+    options = {loop: _sizes(program, loop, machine) for loop in free_loops(program)}
     for blocks in tile_programs.combinations(program, options, _MOST_CANDIDATES):
         choices = partial(tile_programs.choices_with, CpuTileChoices, blocks)
         yield from (choices(threads=threads) for threads in dict.fromkeys((1, machine.cores)))

@@ -1,18 +1,27 @@
 """A product in a task. All of `b` waits in L2, while strips of `a` pass through L1 and the matmul's microkernel."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from operator import add
+from typing import NamedTuple
 
-from tilewright.backends.cpu.blocked.microkernel import Code, Microtile, Panel
-from tilewright.backends.cpu.ir import BIT, F32, Value, Variable
+from tilewright.backends.cpu.blocked.microkernel import Code, Microtile, Panel, prefetch_rows
+from tilewright.backends.cpu.ir import BIT, F32, Number, Value, Variable
 from tilewright.backends.cpu.memory import Pointer, as_stored
 from tilewright.backends.cpu.packing import pack, transposed
 from tilewright.backends.cpu.tiles.vectors import Place, Vectors
 from tilewright.dtypes import DType
 from tilewright.scalar import expr
-from tilewright.tile.pipeline.placement import dense_side
 from tilewright.tile.program import NOWHERE
+
+
+class Slice(NamedTuple):
+    """An operand where it lies in its tensor, and whether all of it is inside."""
+
+    first: Pointer
+    down: Number
+    across: Number
+    is_inside: Value
 
 
 class Product:
@@ -23,6 +32,34 @@ class Product:
         self.rows, self.depth, self.columns = map(task.count, (self.dot.axes[0], *self.b.axes))
         self.result = self.homes.accumulators.get(position, position)
 
+    def slice(self, side: int) -> Slice | None:
+        """None unless the operand is loaded for this product alone, and needs no rounding."""
+        task, operand, is_inside = self.task, self.dot.args[side], self.f.constant(1, BIT)
+        load = task.program[operand]
+        is_plain = load.op == "load" and not load.text and {0, 1} <= set(load.along)
+        if not is_plain or operand not in self.homes.inlined or self.dot.text not in (DType.f32, load.dtype):
+            return None
+        starts, tensor = [task.value(index, task.scalar_place()) for index in load.args], task.tensors[load.number]
+        for first, along, extent in zip(starts, load.along, task.extents_of(load), strict=True):
+            last = first + (0 if along == NOWHERE else task.count(load.axes[along]) - 1)
+            is_inside &= first.within(extent) & last.within(extent)
+        down, across = (tensor.strides[load.along.index(along)] for along in (0, 1))
+        return Slice(tensor.at(*starts), down, across, is_inside)
+
+    def next_strip(self, a: Slice, top: Value) -> Pointer:
+        """After the last, a loop over depth would come back to the top."""
+        following = a.first + (top + self.mr) * a.down
+        return following.unless(top + self.mr >= self.rows, a.first + self.depth)
+
+    def place_addend(self, top: Value, height: Value) -> None:
+        task, dot = self.task, self.dot
+        if dot.args[2:] not in ((), (self.result,)):
+            with self.f.loop(top, top + height) as row:
+                for place in task.vectors(dot.axes, row):
+                    task.home(self.result, place).store(task.value(dot.args[2], place).splat(place.lanes))
+
+
+class FmaProduct(Product):
     def _factor(self, side: int, place: Place) -> Value:
         operand, rounding = self.dot.args[side], DType(self.dot.text)
         values = self.task.value(operand, place).splat(place.lanes)
@@ -35,11 +72,11 @@ class Product:
         """Emits its caller's loop body for each mr rows, once `a` and any addend are in place there."""
         f, task, dot, in_place = self.f, self.task, self.dot, self.homes.is_read_in_place(self.position, 0)
         with f.loop(0, self.rows, self.mr) as top:
-            with f.loop(top, (top + self.mr).at_most(self.rows)) as row:
-                for place in () if in_place else task.vectors(task.program[dot.args[0]].axes, row):
-                    (task.row_of((self.position, 0), row - top) + place.at[1]).store(self._factor(0, place))
-                for place in task.vectors(dot.axes, row) if dot.args[2:] not in ((), (self.result,)) else ():
-                    task.home(self.result, place).store(task.value(dot.args[2], place).splat(place.lanes))
+            height = (self.rows - top).at_most(self.mr)
+            with f.loop(0, height) as row:
+                for place in () if in_place else task.vectors(task.program[dot.args[0]].axes, top + row):
+                    (task.row_of((self.position, 0), row) + place.at[1]).store(self._factor(0, place))
+            self.place_addend(top, height)
             home, first = (dot.args[0], top) if in_place else ((self.position, 0), task.zero)
             yield top, [task.row_of(home, first + i) for i in range(self.mr)]
 
@@ -49,15 +86,19 @@ class Product:
 
     def _multiply(self, panel_at: Callable[[Value], Panel]) -> None:
         code = Code((), DType.f32, self.homes.lanes, self.mr, self.nr, expr.tensor(0), 0)
+        a = self.slice(0)
         for top, strip in self._strips():
+            prefetch: Callable[[Value], None] = lambda k: None  # noqa: E731
+            if a is not None and a.across == 1:
+                prefetch = partial(prefetch_rows, self.next_strip(a, top), a.down, self.mr)
             with self.f.loop(0, self.columns, self.nr) as left:
                 microtile = Microtile(self.f, code)
-                microtile.multiply(strip, panel_at(left), self.depth)
+                microtile.multiply(strip, panel_at(left), self.depth, prefetch)
                 for i, sums in enumerate(microtile.sums):
                     for column, total in zip(microtile.columns, sums, strict=True):
                         self._add(top + i, left + column, total.get())
 
-    def _multiply_along_k(self, first: Pointer, pitch: Value) -> None:
+    def _multiply_along_k(self, first: Pointer, pitch: Number) -> None:
         """A vector of sums for each of a few columns, which are then added across."""
         f, lanes = self.f, self.homes.lanes
         for top, strip in self._strips():
@@ -75,43 +116,28 @@ class Product:
         with self.f.loop(0, self.depth) as k, self.f.loop(0, self.columns, self.nr) as column:
             (self._panel(column).start + k * self.nr).store(self._factor(1, Place((k, column), 1, self.nr)))
 
-    def _slice(self) -> tuple[Pointer, tuple[Value, Value], Value]:
-        """Where `b` starts in its tensor, its strides, and whether all of it lies inside."""
-        task, b, is_inside = self.task, self.b, self.f.constant(1, BIT)
-        starts, tensor = [task.value(index, task.scalar_place()) for index in b.args], task.tensors[b.number]
-        for first, side, extent in zip(starts, b.along, task.extents_of(b), strict=True):
-            last = first + (0 if side == NOWHERE else task.count(b.axes[side]) - 1)
-            is_inside &= first.within(extent) & last.within(extent)
-        down, across = (self.f.constant(tensor.strides[b.along.index(side)]) for side in (0, 1))
-        return tensor.at(*starts), (down, across), is_inside
-
     def emit(self) -> None:
         """A slice that lies inside its tensor is turned square by square, or, for one strip, is not copied at all."""
-        f, b, homes, program = self.f, self.b, self.homes, self.task.program
-        is_slice = b.op == "load" and not b.text and {0, 1} <= set(b.along) and self.dot.args[1] in homes.inlined
-        dense = dense_side(program, b) if is_slice and self.dot.text in (DType.f32, b.dtype) else None
-        is_one_strip = homes.extents(self.dot.axes)[0] <= self.mr
-        if dense is not None and is_one_strip and program.tensors[b.number].strides[b.along.index(dense)] == 1:
-            first, (down, across), is_inside = self._slice()
-            rest = self.columns % self.nr if dense else self.depth % homes.lanes
-            for is_direct in f.either(is_inside & rest.compare("==", 0)):
+        f, b, lanes = self.f, self.slice(1), self.homes.lanes
+        if b is not None and 1 in (b.down, b.across) and self.homes.extents(self.dot.axes)[0] <= self.mr:
+            rest = self.columns % self.nr if b.across == 1 else self.depth % lanes
+            for is_direct in f.either(b.is_inside & rest.compare("==", 0)):
                 if not is_direct:
                     self._pack_b()
                     self._multiply(self._panel)
-                elif dense:
-                    self._multiply(lambda left: Panel(first + left, down))
+                elif b.across == 1:
+                    self._multiply(lambda left: Panel(b.first + left, b.down))
                 else:
-                    self._multiply_along_k(first, across)
+                    self._multiply_along_k(b.first, b.across)
             return
-        if dense == 0:
-            first, (_, across), is_inside = self._slice()
-            for turns in f.either(is_inside):
+        if b is not None and b.down == 1 != b.across:
+            for turns in f.either(b.is_inside):
                 if not turns:
                     self._pack_b()
                     continue
                 with f.loop(0, self.columns, self.nr) as column:
                     shape = self.depth, (self.columns - column).at_most(self.nr)
-                    pack(first + column * across, (1, across), shape, self._panel(column).start, self.nr, homes.lanes)
+                    pack(b.first + column * b.across, (1, b.across), shape, self._panel(column).start, self.nr, lanes)
         else:
             self._pack_b()
         self._multiply(self._panel)

@@ -1,0 +1,77 @@
+"""A product of bf16 in a task, on the matmul's AMX microkernel. Its sums go straight to the result's home."""
+
+from functools import partial
+
+from tilewright.backends.cpu.amx.microkernel import Rows, multiply, packed_pairs, strip_prefetcher
+from tilewright.backends.cpu.amx.packing import copy_row, pack_pairs
+from tilewright.backends.cpu.amx.tiles import DEPTH, SIDE, Tiles
+from tilewright.backends.cpu.ir import BIT, Value
+from tilewright.backends.cpu.tiles.products import Product
+from tilewright.backends.cpu.tiles.vectors import Place, Vectors
+from tilewright.dtypes import DType
+
+
+class AmxProduct(Product):
+    """Depth is filled up with zeros. Rows and columns past the edges hold anything, as in every home."""
+
+    def __init__(self, task: Vectors, position: int, tiles: Tiles) -> None:
+        super().__init__(task, position)
+        self.tiles, self.padded = tiles, self.depth.blocks_of(DEPTH) * DEPTH
+        self.panels = task.start_of((position, 1))
+
+    def _factor(self, side: int, row: Value, column: Value) -> Value:
+        """DEPTH elements of a row, as bf16. A cast to that type is left to the one instruction that narrows them."""
+        operand = self.dot.args[side]
+        node = self.task.program[operand]
+        if node.op == "cast" and node.dtype is DType.bf16 and operand in self.homes.inlined:
+            (operand,) = node.args
+        return self.tiles.narrowed(self.task.value(operand, Place((row, column), 1, DEPTH)).splat(DEPTH))
+
+    def _compute_b(self) -> None:
+        f, last = self.f, (self.depth - 1).at_least(0)
+        with f.loop(0, self.padded, 2) as k, f.loop(0, self.columns, DEPTH) as left:
+            even, odd = ((row < self.depth).select(self._factor(1, row.at_most(last), left), 0) for row in (k, k + 1))
+            for first in 0, SIDE:
+                pairs = even.shuffle(odd, [step * DEPTH + first + lane for lane in range(SIDE) for step in (0, 1)])
+                (self.panels + (left + first) * self.padded + k * SIDE).store(pairs)
+
+    def _pack_b(self) -> None:
+        if (b := self.slice(1)) is None or b.first.dtype is not DType.bf16:
+            return self._compute_b()
+        for is_inside in self.f.either(b.is_inside):
+            if not is_inside:
+                self._compute_b()
+                continue
+            with self.f.loop(0, self.columns, SIDE) as left:
+                shape = (self.columns - left).at_most(SIDE), self.depth
+                pack_pairs(b.first + left * b.across, (b.across, b.down), shape, self.panels + left * self.padded)
+        return None
+
+    def _compute_strip(self, top: Value, height: Value, strip: Rows) -> None:
+        with self.f.loop(0, height) as row, self.f.loop(0, self.depth, DEPTH) as k:
+            values = self._factor(0, top + row, k)
+            strip.at(row, k).store(self.f.first_lanes(DEPTH, self.depth - k).select(values, 0))
+
+    def emit(self) -> None:
+        f, task, shape, a = self.f, self.task, (self.mr, self.nr), self.slice(0)
+        copy = Rows(task.start_of((self.position, 0)), self.homes.tiles[self.position, 0].shape[1])
+        home = Rows(task.start_of(self.result), self.homes.tiles[self.result].shape[1])
+        if a is not None and (a.first.dtype is not DType.bf16 or a.across != 1):
+            a = None
+        self._pack_b()
+        with f.loop(0, self.rows, self.mr) as top:
+            height, prefetch = (self.rows - top).at_most(self.mr), lambda left, k: None
+            self.place_addend(top, height)
+            for is_inside in [False] if a is None else f.either(a.is_inside):
+                if a is None or not is_inside:
+                    self._compute_strip(top, height, copy)
+                    continue
+                with f.loop(0, height) as row:
+                    copy_row(a.first + (top + row) * a.down, 1, self.depth, copy.at(row, 0))
+            if a is not None:
+                upcoming = Rows(self.next_strip(a, top), a.down)
+                prefetch = strip_prefetcher(upcoming, a.is_inside, shape, self.columns)
+            with f.loop(0, self.columns, self.nr) as left:
+                b = packed_pairs(self.panels + left * self.padded, self.padded)
+                sums, resumes = Rows(home.at(top, left), home.pitch), f.constant(len(self.dot.args) > 2, BIT)
+                multiply(self.tiles, shape, copy, b, self.padded, sums, resumes, partial(prefetch, left))
