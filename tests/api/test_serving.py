@@ -65,6 +65,25 @@ def test_a_mean_over_an_open_axis_takes_a_few_kernels(tmp_path, device):
     assert len(sources_of(variants)) <= (1 if device == "cpu" else 12) and len(variants) < 40
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = MaxPool<kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 1, 1], dilations=[1, 2]>(x)",
+        "y = AveragePool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 0, 1, 1], ceil_mode=1, count_include_pad=1>(x)",
+        "s = Constant<value_floats=[1.0, 1.0, 0.7, 1.5]>()  y = Resize(x, , s)",
+        'n = Constant<value_ints=[1, 2, 12, 21]>()  y = Resize<mode="cubic", exclude_outside=1>(x, , , n)',
+    ],
+    ids=range(4),
+)
+def test_pooled_and_resized_axes_stay_open(tmp_path, device, plannings, nodes):
+    path = save(tmp_path, f"(float[1, 2, h, w] x) => (float[] y) {{ {nodes} }}", opset=19)
+    model, rng = tw.compile(path, machine=device), np.random.default_rng(0)
+    for shape in (10, 30), (17, 9), (40, 14), (33, 35):
+        inputs = {"x": rng.standard_normal((1, 2, *shape), np.float32)}
+        np.testing.assert_allclose(model(**inputs)["y"], reference(path, inputs)[0], atol=2e-5)
+    assert plannings.count("of") <= 2
+
+
 @pytest.mark.parametrize("machine", ["cpu", "h100", "a100"])
 def test_every_kind_of_product_follows_its_sizes(tmp_path, machine):
     """A schedule that needed a size as an int would have a variant for each."""

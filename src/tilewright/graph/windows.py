@@ -1,7 +1,6 @@
 """Operators that slide a window over an image, written as primitives: pooling, resampling, transposed convolution."""
 
 from collections.abc import Sequence
-from functools import reduce
 from itertools import product
 from math import gcd, inf, prod
 from typing import Any, NamedTuple
@@ -9,25 +8,58 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.dtypes import DType
 from tilewright.errors import InputError
 from tilewright.graph.builder import FEW_CHANNELS, Builder, full
-from tilewright.graph.constants import constant
-from tilewright.graph.operators import affine, along, take, wide
+from tilewright.graph.constants import constant, value_of
+from tilewright.graph.operators import affine, along, counting, take, wide
 from tilewright.graph.resizing import Resizer
 from tilewright.graph.views import View
 from tilewright.ops.conv import CHANNELS_LAST, Window
 from tilewright.ops.tensor import ceil_div
-from tilewright.scalar.expr import Expr
-from tilewright.scalar.functions import select
+from tilewright.scalar.expr import Expr, apply
+from tilewright.scalar.functions import less, select
+from tilewright.sizes import is_open
 
 
-def _taps(window: Window, extent: int, taps: int, ceil_mode: bool) -> NDArray[Any]:
-    """The index under each tap of each position."""
+def _positions(window: Window, extent: int, taps: int, ceil_mode: bool) -> int:
     count = window.positions(extent + (window.stride - 1) * ceil_mode, taps)
     count -= ceil_mode and window.source(count - 1, 0) >= extent  # a window may not start in the padding
     if count < 1 or taps < 1:
         raise InputError(f"a window of {taps} does not fit an axis of {extent} with its padding")
-    return np.asarray(window.source(np.arange(count)[:, None], np.arange(taps)))
+    return count
+
+
+def _sources(g: Builder, window: Window, count: int, taps: View) -> View:
+    """The index under each tap of each position."""
+
+    def source(position: Expr, tap: Expr, stride: Expr, before: Expr) -> Expr:
+        return position * stride + tap * window.dilation - before
+
+    return g.map(source, counting(count).unsqueeze(1), taps, window.stride, window.before)
+
+
+def _useful_taps(window: Window, extent: int, count: int, taps: int) -> View:
+    """A window may be far larger than the image."""
+    if is_open(extent, count, taps, window.before):
+        return counting(taps)
+    first = max(ceil_div(-window.source(count - 1, 0), window.dilation), 0)
+    return constant(np.arange(first, max(min(ceil_div(extent + window.before, window.dilation), taps), first + 1)))
+
+
+def is_within(g: Builder, sources: View, start: int, stop: int) -> View:
+    def test(index: Expr, start: Expr, stop: Expr) -> Expr:
+        return apply("and", apply("at_most", start, index), less(index, stop))
+
+    return g.map(test, sources, start, stop, dtype=DType.bool)
+
+
+def _may_overhang(window: Window, extent: int, count: int, taps: int, ceil_mode: bool) -> bool:
+    """At open sizes this leaves no guard."""
+    if is_open(window.before, window.after) or window.before:
+        return True
+    last = window.source(count - 1, taps - 1)
+    return bool(window.after or ceil_mode) if is_open(extent, last) else bool(last >= extent)
 
 
 def pool(
@@ -40,39 +72,47 @@ def pool(
     count_padding: bool = False,
 ) -> View:
     """The maximum, or for `row_sum` the mean, of each window over the last axes."""
-    count, first = len(windows), x.rank - len(windows)
-    indices, insides, counts = [], [], []
-    for axis, (window, extent, taps) in enumerate(zip(windows, map(int, x.shape[first:]), kernel, strict=True)):
-        window = Resizer(int)(window)
-        sources = _taps(window, extent, taps, ceil_mode)
-        inside = (sources >= 0) & (sources < extent)
-        counted = sources < extent + window.after if count_padding else inside
-        needed = inside.any(0) if inside.any() else [0]  # a window may be far larger than the image
-        others = [other for other in range(2 * count) if other % count != axis]
-        sources, inside = (np.expand_dims(each[:, needed], others) for each in (sources, inside))
-        indices.append(constant(sources.clip(0, extent - 1)))
+    axes, first = len(windows), x.rank - len(windows)
+    indices, insides, divisor = [], [], full((), 1, DType.i64)
+    for axis, (window, extent, taps) in enumerate(zip(windows, x.shape[first:], kernel, strict=True)):
+        count = _positions(window, extent, taps, ceil_mode)
+        overhangs = _may_overhang(window, extent, count, taps, ceil_mode)
+        others = [other for other in range(2 * axes) if other % axes != axis]
+        sources = _sources(g, window, count, _useful_taps(window, extent, count, taps)).unsqueeze(*others)
+        indices.append(sources)
         # A tap outside the image reads the edge, which an undilated window holds anyway: a maximum needs no mask.
-        if not (inside.all() or (op == "row_max" and window.dilation == 1)):
-            insides.append(constant(inside))
-        counts.append(np.expand_dims(counted, others).sum(tuple(range(count, 2 * count))))
-    patches, rows = take(g, x, first, indices), range(x.rank, x.rank + count)
+        if overhangs and not (op == "row_max" and window.dilation == 1):
+            insides.append(is_within(g, sources, 0, extent))
+        counted = full((), taps, DType.i64)
+        if op == "row_sum" and overhangs and (ceil_mode or not count_padding):
+            bounds = (-window.before, extent + window.after) if count_padding else (0, extent)
+            is_counted = is_within(g, _sources(g, window, count, counting(taps)), *bounds)
+            counted = g.reduce("row_sum", is_counted, [1], DType.i64).select(1, 0).unsqueeze(*range(1, axes - axis))
+        divisor = g.map(Expr.__mul__, divisor, counted)
+    patches, rows = take(g, x, first, indices), range(x.rank, x.rank + axes)
     neutral = full((), 0 if op == "row_sum" else -inf, x.dtype)
     for mask in insides:
         patches = g.map(select, mask, patches, neutral, dtype=x.dtype)
     if op == "row_max":
         return g.reduce(op, patches, rows).without(rows)
-    divisors = constant(reduce(np.multiply, counts).astype(wide(x).numpy))
-    return g.map(Expr.__truediv__, g.reduce(op, patches, rows, wide(x)).without(rows), divisors, dtype=x.dtype)
+    sums = g.reduce(op, patches, rows, wide(x)).without(rows)
+    return g.map(Expr.__truediv__, sums, g.cast(divisor, wide(x)), dtype=x.dtype)
 
 
-def resample(g: Builder, x: View, axis: int, sources: NDArray[Any], weights: NDArray[Any]) -> View:
+def pick(g: Builder, x: View, axis: int, sources: View) -> View:
+    """Element i along `axis` becomes x[sources[i]]. Past an edge, the edge is read."""
+    is_known = sources.is_constant and not is_open(*sources.shape, x.shape[axis])
+    if is_known and np.array_equal(value_of(sources).clip(0, x.shape[axis] - 1), np.arange(x.shape[axis])):
+        return x
+    return take(g, x, axis, [sources])
+
+
+def resample(g: Builder, x: View, axis: int, sources: View, weights: View) -> View:
     """Element i along `axis` becomes Σ weights[i, tap] · x[sources[i, tap]]. Past an edge, the edge is read."""
-    sources = sources.clip(0, int(x.shape[axis]) - 1).astype(np.int64)
-    heaviest = np.take_along_axis(sources, weights.argmax(1)[:, None], 1)[:, 0]
-    if ((weights != 0).sum(1) == 1).all():
-        return x if np.array_equal(heaviest, np.arange(int(x.shape[axis]))) else take(g, x, axis, [constant(heaviest)])
-    factors = constant(weights.astype(wide(x).numpy)).unsqueeze(*range(2, x.rank + 1 - axis))
-    terms = g.map(Expr.__mul__, take(g, x, axis, [constant(sources)]), factors, dtype=wide(x))
+    if weights.is_constant and not weights.is_open and (((known := value_of(weights)) != 0).sum(1) == 1).all():
+        return pick(g, x, axis, constant(np.take_along_axis(value_of(sources), known.argmax(1)[:, None], 1)[:, 0]))
+    factors = g.cast(weights, wide(x)).unsqueeze(*range(2, x.rank + 1 - axis))
+    terms = g.map(Expr.__mul__, take(g, x, axis, [sources]), factors, dtype=wide(x))
     return g.reduce("row_sum", terms, [axis + 1], x.dtype).select(axis + 1, 0)
 
 

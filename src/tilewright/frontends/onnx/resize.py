@@ -1,5 +1,8 @@
 """ONNX's Resize, as one weighted gather for each axis."""
 
+from collections.abc import Callable
+from fractions import Fraction
+from functools import lru_cache, partial
 from math import ceil
 from typing import Any
 
@@ -8,47 +11,83 @@ import numpy as np
 from tilewright.dtypes import FLOATS, DType
 from tilewright.frontends.onnx.context import Context, Integers, operator
 from tilewright.frontends.onnx.source import Unsupported
+from tilewright.graph.builder import Builder
+from tilewright.graph.constants import constant
+from tilewright.graph.operators import counting
 from tilewright.graph.views import View
-from tilewright.graph.windows import resample
-from tilewright.scalar.expr import apply
-from tilewright.scalar.functions import clamp
+from tilewright.graph.windows import is_within, pick, resample
+from tilewright.scalar.expr import Expr, apply, const
+from tilewright.scalar.functions import clamp, less, select
 from tilewright.sizes import is_open
 
-_ROUNDINGS: dict[str, Any] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
+_floor, _single = partial(apply, "floor"), partial(apply, "as_f32")
+_ROUNDINGS: dict[str, Callable[[Expr], Expr]] = {
+    "round_prefer_floor": lambda x: -_floor(-x + 0.5),
+    "round_prefer_ceil": lambda x: _floor(x + 0.5),
+    "floor": _floor,
+    "ceil": lambda x: -_floor(-x),
 }
 # With a whole scale, these repeat each pixel, for as long as f32 tells the coordinates apart.
 _REPEATING = (("asymmetric", "floor"), ("half_pixel", "round_prefer_floor"), ("half_pixel", "round_prefer_ceil"))
 _EXACT_INDICES = 1 << 21
+_LARGEST_DENOMINATOR = 4096
 
 
-def _coordinates(mode: str, old: int, new: int, scale: np.float32) -> Any:
-    """In f32, as ONNX Runtime and PyTorch compute them. The nearest pixel can hang on the last bit."""
-    index = np.arange(new, dtype=np.float32)
-    centres = (index + 0.5) / scale - 0.5
-    coordinates = {
-        "half_pixel": centres,
-        "pytorch_half_pixel": centres * (new > 1),
-        "half_pixel_symmetric": centres + np.float32(old / 2) * (1 - np.float32(new) / (scale * np.float32(old))),
-        "align_corners": index * (old - 1) / (new - 1 or 1),
-        "asymmetric": index / scale,
-    }
-    if mode not in coordinates:
-        raise Unsupported(mode)
-    return coordinates[mode].astype(np.float64)
+@lru_cache(64)
+def _as_fraction(scale: float) -> tuple[Fraction, int]:
+    """One that scales extents as f32 does, and the first extent that it does not."""
+    fraction, extents = Fraction(scale).limit_denominator(_LARGEST_DENOMINATOR), np.arange(_EXACT_INDICES)
+    scaled = (extents.astype(np.float32) * np.float32(scale)).astype(np.int64)
+    differs = scaled != extents * fraction.numerator // fraction.denominator
+    return fraction, int(differs.argmax()) if differs.any() else _EXACT_INDICES
 
 
-def _interpolation(sources: Any, mode: str, a: float, sharpness: float) -> tuple[Any, Any]:
+def _scaled_extent(old: int, scale: float) -> int:
+    if is_open(old):
+        fraction, limit = _as_fraction(scale)
+        if old < limit:
+            return old * fraction.numerator // fraction.denominator
+    return int(np.float32(int(old)) * np.float32(scale))
+
+
+def _coordinates(g: Builder, mode: str, old: int, new: int, given: float | None) -> View:
+    """In f32, as ONNX Runtime and PyTorch compute them. The nearest pixel can hang on the last bit.
+
+    So each step is rounded from f64, which also keeps them out of kernels that contract or approximate.
+    """
+
+    def coordinate(index: Expr, old: Expr, new: Expr) -> Expr:
+        scale = _single(new / old) if given is None else const(given)
+        centre = _single(_single((index + 0.5) / scale) - 0.5)
+        shortfall = _single(const(1) - _single(new / _single(scale * old)))
+        coordinates = {
+            "half_pixel": centre,
+            "pytorch_half_pixel": select(less(1, new), centre, 0),
+            "half_pixel_symmetric": centre + _single(old / 2 * shortfall),
+            "align_corners": _single(index * (old - 1)) / apply("max", new - 1, 1),
+            "asymmetric": index / scale,
+        }
+        if mode not in coordinates:
+            raise Unsupported(mode)
+        return _single(coordinates[mode])
+
+    return g.map(coordinate, counting(new), old, new, dtype=DType.f64)
+
+
+def _interpolation(g: Builder, centres: View, mode: str, a: float, sharpness: float) -> tuple[View, View]:
     """The taps around each coordinate and their weights. Antialiasing widens the filter by 1 / `sharpness`."""
     reach = ceil((2 if mode == "cubic" else 1) / sharpness)
-    taps = np.floor(sources)[:, None] + np.arange(1 - reach, reach + 1)
-    d = np.abs(taps - sources[:, None]) * sharpness
-    if mode != "cubic":
-        return taps, np.maximum(1 - d, 0)
-    return taps, np.select([d <= 1, d < 2], [((a + 2) * d - a - 3) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)])
+    offsets, centres = constant(np.arange(1 - reach, reach + 1)), centres.unsqueeze(1)
+
+    def weight(centre: Expr, offset: Expr) -> Expr:
+        d = apply("abs", _floor(centre) + offset - centre) * sharpness
+        if mode != "cubic":
+            return apply("max", -d + 1, 0)
+        near, far = (d * (a + 2) - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
+        return select(less(1, d), select(less(d, 2), far, 0), near)
+
+    taps = g.map(lambda centre, offset: _floor(centre) + offset, centres, offsets, dtype=DType.i64)
+    return taps, g.map(weight, centres, offsets)
 
 
 @operator("Resize", "Upsample")
@@ -85,16 +124,19 @@ def _resize(
             spread = x.with_axes([*x.axes[: axis + 1], (int(scale), 0), *x.axes[axis + 1 :]])
             x = c.g.reshape(spread, (*x.shape[:axis], old * int(scale), *x.shape[axis + 1 :]))
             continue
-        old = int(old)
-        new = int(new) if scale is None else int(np.float32(old) * scale)
-        scale = np.float32(new) / np.float32(old) if scale is None else scale
-        sources = _coordinates(coordinate_transformation_mode, old, new, scale)
+        given_scale = None if scale is None else float(scale)
+        new = new if given_scale is None else _scaled_extent(old, given_scale)
+        centres = _coordinates(c.g, coordinate_transformation_mode, old, new, given_scale)
         if mode == "nearest":
-            taps, weights = _ROUNDINGS[nearest_mode](sources)[:, None], np.ones((new, 1))
-        else:
-            taps, weights = _interpolation(sources, mode, cubic_coeff_a, min(float(scale), 1) if antialias else 1)
-            weights *= (taps >= 0) & (taps < old) if exclude_outside else 1
-        x = resample(c.g, x, axis, taps, weights / weights.sum(1, keepdims=True))
+            x = pick(c.g, x, axis, c.g.map(_ROUNDINGS[nearest_mode], centres, dtype=DType.i64))
+            continue
+        sharpness = min(given_scale or float(np.float32(int(new) / int(old))), 1) if antialias else 1
+        taps, weights = _interpolation(c.g, centres, mode, cubic_coeff_a, sharpness)
+        if exclude_outside:
+            weights = c.g.map(Expr.__mul__, weights, is_within(c.g, taps, 0, old))
+        if exclude_outside or antialias:
+            weights = c.g.map(Expr.__truediv__, weights, c.g.reduce("row_sum", weights, [1]))
+        x = resample(c.g, x, axis, taps, weights)
     if is_blended:
         limits = np.iinfo(dtype.numpy)
         return c.g.map(lambda x: clamp(apply("round", x), limits.min, limits.max), x, dtype=dtype)

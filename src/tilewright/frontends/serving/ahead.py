@@ -11,7 +11,7 @@ from tilewright.frontends.serving.server import Server
 from tilewright.runtime.executable import sources_of
 from tilewright.runtime.machines import device_of, is_present, linker_of
 
-# Past these, the plans hang on exact sizes, as those of pooling do, and there would be one for every shape.
+# Past these, the plans hang on exact sizes, and there would be one for every shape.
 _MOST_REGIONS, _MOST_VARIANTS = 32, 4096
 
 
