@@ -35,8 +35,11 @@ class Runner(ABC):
 
     def __init__(self, run: Run, interface: Interface, library: Library, where: Device) -> None:
         self.run, self.interface, self.library, self.memory = run, interface, library, run.executable.memory
-        self.layouts = {name: Tensor.dense(dtype, shape) for name, dtype, shape in interface.outputs}
-        self.allocators = {name: library.allocator(layout, where) for name, layout in self.layouts.items()}
+        kinds = {name: (dtype, shape) for name, dtype, shape in interface.outputs}
+        layouts = {kind: Tensor.dense(*kind) for kind in set(kinds.values())}  # a decoder has many caches alike
+        allocators = {kind: library.allocator(layout, where) for kind, layout in layouts.items()}
+        self.layouts = {name: layouts[kind] for name, kind in kinds.items()}
+        self.allocators = {name: allocators[kind] for name, kind in kinds.items()}
 
     def __call__(self, addresses: Sequence[int], timeline: Timeline | None = None) -> dict[str, Any]:
         outputs = {name: allocate() for name, allocate in self.allocators.items()}

@@ -26,8 +26,11 @@ class LinkedVariant:
     def __init__(self, variant: Variant, machine: Machine, device: int) -> None:
         self._bind = linker_of(machine).link(variant.commands, device)
         self._evaluate = evaluator(([command.numbers for command in variant.commands], variant.workspace_bytes))
+        self._latest: tuple[object, Kernel] | None = None
 
     def at(self, numbers: Numbers) -> tuple[Kernel, int]:
-        """And the bytes of its workspace."""
+        """And the bytes of its workspace. A new shape often leaves most ops as they were."""
         own, workspace_bytes = self._evaluate(numbers)
-        return self._bind(own), workspace_bytes
+        if not (latest := self._latest) or latest[0] != own:
+            latest = self._latest = own, self._bind(own)
+        return latest[1], workspace_bytes

@@ -39,6 +39,17 @@ def test_shares_of_the_depth_add_up(dot, k):
     check_matmul((5, k), (k, 37), bias=(37,), alpha=0.5, activation="relu", overrides={"split_k": 3, "dot": dot})
 
 
+@pytest.mark.parametrize("n", [389, 509])
+def test_few_rows_read_two_prepacked_panels_at_once(n):
+    weights = tw.prepack(np.ones((300, n), np.float32))
+    plan = tw.plan(tw.matmul, (np.ones((2, 300), np.float32), weights), overrides={"threads": 1})
+    choices = plan._schedule.choices
+    assert choices.nr == 2 * plan._schedule.problem.b.panel
+    check_matmul(
+        (5, 300), (300, n), bias=(n,), prepack=True, overrides={"mr": 2, "nr": choices.nr, "nc": 128, "kc": 128}
+    )
+
+
 def test_a_broadcast_operand_adds_nothing_past_the_depth():
     a, b = np.broadcast_to(np.float32(2), (2, 21)), np.broadcast_to(np.float32(3), (21, 5))
     plan = tw.plan(tw.matmul, (a, b), overrides={"dot": True})

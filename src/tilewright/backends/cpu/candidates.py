@@ -79,6 +79,8 @@ def _load_bound_threads(machine: Cpu, problem: Contraction) -> list[int]:
 def _microtiles(machine: Cpu, problem: Contraction, m: int, n: int) -> Iterator[tuple[int, int]]:
     """Of each width, the height that wastes the least."""
     widths = panel_widths(machine, problem.dtype)
+    if isinstance(problem, Matmul) and 0 < m <= 2 and n > problem.b.panel > 0 and not problem.b.coding:
+        yield m, 2 * problem.b.panel  # so few rows wait for memory, which gives a core a third more in two streams
     if len(widths) > 2 and isinstance(problem, Matmul) and not problem.b.panel:
         widths.insert(1, 3 * widths[-1])
     for nr in widths:

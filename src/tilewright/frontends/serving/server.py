@@ -11,6 +11,7 @@ from tilewright.dtypes import FLOATS, DType, parse_dtype
 from tilewright.errors import InputError, unknown
 from tilewright.frontends.serving.source import HostStep, Source
 from tilewright.frontends.serving.stages import Known, Stage, Stages, Value
+from tilewright.ops.tensor import Tensor
 from tilewright.runtime.arrays import HOST, Device, Library, library_of
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.machines import check_runs_on, device_of
@@ -66,10 +67,12 @@ def describe(source: Source, signatures: Mapping[str, Any]) -> tuple[dict[str, V
     """The caller's arrays, checked against the model's ports; and their kind."""
     check_names(source, signatures)
     layouts: dict[str, Value] = {}
-    kinds = set()
+    kinds, described = set(), dict[Any, tuple[Tensor, Device]]()
     for port in (port for port in (*source.inputs, *source.optional_inputs) if port.name in signatures):
-        library = signatures[port.name][0]
-        layout, device = library.describe(signatures[port.name], port.name)
+        library = (signature := signatures[port.name])[0]
+        if signature not in described:
+            described[signature] = library.describe(signature, port.name)
+        layout, device = described[signature]
         if port.dtype and layout.dtype is not port.dtype:
             raise InputError(f"input {port} was given as {layout.dtype}; convert it to {port.dtype.long_name}")
         port.check(layout.shape)

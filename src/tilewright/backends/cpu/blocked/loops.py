@@ -104,7 +104,10 @@ class Task(ABC):
         size, pitch = self.size, self.code.forms[1].panel
         column = self.left + j
         start = self.prepacked() + (column - column % pitch) * size.k * size.taps + k * pitch + column % pitch
-        return Panel(start, pitch, size.k * pitch)
+        if self.code.nr <= pitch:
+            return Panel(start, pitch, size.k * pitch)
+        has_second = self.width - j > pitch  # or else the first is read twice
+        return Panel(start, pitch, seam=pitch, apart=has_second.select(size.k * pitch, 0))
 
     def emit(self) -> None:
         f, size, code = self.f, self.size, self.code

@@ -49,18 +49,27 @@ class Code:
 
 
 class Panel(NamedTuple):
-    """nr columns of b. Each step along k is `pitch` elements on, and each tap of a filter `tap_pitch`."""
+    """nr columns of b. Each step along k is `pitch` elements on, and each tap of a filter `tap_pitch`.
+
+    Columns from `seam` on, if there is one, lie in a second prepacked panel, `apart` elements after the first.
+    """
 
     start: Pointer
     pitch: Number
     tap_pitch: Number = 0
+    seam: int = 0
+    apart: Number = 0
+
+    def at(self, k: Value, column: int) -> Pointer:
+        row = self.start + k * self.pitch
+        return row + self.apart + (column - self.seam) if 0 < self.seam <= column else row + column
 
     def at_tap(self, tap: Value) -> "Panel":
         return Panel(self.start + tap * self.tap_pitch, self.pitch)
 
     def interleaved(self, k: Value, column: int, lanes: int) -> Value:
         """A vector of bf16 from each of two steps, with each column's two side by side."""
-        first, second = ((self.start + (k + step) * self.pitch + column).load(DType.bf16, lanes) for step in (0, 1))
+        first, second = (self.at(k + step, column).load(DType.bf16, lanes) for step in (0, 1))
         return first.shuffle(second, [step * lanes + lane for lane in range(lanes) for step in (0, 1)])
 
 
@@ -84,14 +93,14 @@ class Microtile:
                 total.set(factor.fma(columns, total.get()))
 
     def _step(self, rows: Sequence[Pointer], panel: Panel, k: Value) -> None:
-        b = [(panel.start + k * panel.pitch + column).load(self.code.dtype, self.code.lanes) for column in self.columns]
+        b = [panel.at(k, column).load(self.code.dtype, self.code.lanes) for column in self.columns]
         self.add_products([row + k for row in rows], b)
 
     def _two_steps(self, rows: Sequence[Pointer], panel: Panel, k: Value) -> None:
         """Rows of a have their pairs side by side already."""
         f, lanes, pairs = self.f, self.code.lanes, vector(BF16, 2 * self.code.lanes)
         if self.code.interleaves:
-            b = [(panel.start + k * panel.pitch + 2 * column).load(DType.bf16, 2 * lanes) for column in self.columns]
+            b = [panel.at(k, 2 * column).load(DType.bf16, 2 * lanes) for column in self.columns]
         else:
             b = [panel.interleaved(k, column, lanes) for column in self.columns]
         for row, sums in zip(rows, self.sums, strict=True):

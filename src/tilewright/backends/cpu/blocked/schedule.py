@@ -44,8 +44,9 @@ class BlockedSchedule(CpuSchedule[P, Blocks]):
 
     def check_microtile(self) -> None:
         c, lanes, panel = self.choices, self.lanes, self.operands[1].tensor.panel
-        require(c.nr in range(lanes, 5 * lanes, lanes), f"nr={c.nr} must be from 1 to 4 vectors of {lanes}")
-        require(panel % c.nr == 0, f"nr={c.nr} must divide the {panel} columns of the prepacked panels")
+        require(c.nr in range(lanes, 9 * lanes, lanes), f"nr={c.nr} must be from 1 to 8 vectors of {lanes}")
+        fits_panels = panel % c.nr == 0 or self.spans_panels
+        require(fits_panels, f"nr={c.nr} must divide the {panel} columns of the prepacked panels")
         self.require_registers((c.mr + 1) * (c.nr // lanes) + 1)
 
     @property
@@ -79,7 +80,11 @@ class BlockedSchedule(CpuSchedule[P, Blocks]):
         c, has_panels = self.choices, self.pack_b or bool(self.operands[1].tensor.panel)
         is_reused = min(c.mc, self.extents[1]) >= _PASSES_TO_INTERLEAVE * c.mr
         fits = self.kc * self.extents[4] * c.nc * self.factors.itemsize <= SCRATCH_BYTES // 4
-        return self.factors is DType.bf16 and has_panels and is_reused and fits
+        return self.factors is DType.bf16 and has_panels and is_reused and fits and not self.spans_panels
+
+    @property
+    def spans_panels(self) -> bool:
+        return False
 
     @property
     def halves_last_panel(self) -> bool:
@@ -229,6 +234,11 @@ class MatmulSchedule(SwappableSchedule[MatmulChoices], BlockedSchedule[Matmul, M
     def pack_b(self) -> bool:
         b = self.operands[1].tensor
         return not b.panel and (self.choices.pack_b or Form.of(b).strides[-2] != 1)
+
+    @property
+    def spans_panels(self) -> bool:
+        b = self.operands[1].tensor
+        return self.choices.nr == 2 * b.panel and not b.coding
 
     @property
     def streams_b(self) -> int:
