@@ -148,9 +148,20 @@ def _cheapest(candidates: dict[int, dict[int, _Candidate]]) -> list[tuple[int, i
     return spans[::-1]
 
 
+def _cycles(epochs: Sequence[Epoch]) -> float:
+    return sum(epoch.cycles for epoch in epochs)
+
+
 def optimal(balancer: Balancer) -> Iterator[Epoch]:
-    """Until the search repeats itself, as arranging an epoch changes its candidate's price."""
+    """Until the search repeats itself, as arranging an epoch changes its candidate's price.
+
+    That can fall by much, so a small model is also arranged whole unless its floor rules that out.
+    """
     candidates, plans = _candidates(balancer), dict[Hashable, list[Epoch]]()
     while len(plans) < _ROUNDS and (spans := tuple(_cheapest(candidates))) not in plans:
         plans[spans] = [candidates[end][start].arranged(balancer.operators[start:end]) for start, end in spans]
-    return iter(min(plans.values(), key=lambda epochs: sum(epoch.cycles for epoch in epochs)))
+    best, count = min(plans.values(), key=_cycles), len(candidates)
+    whole = candidates[count].get(0) if 0 < count <= _SHORT_EPOCH else None
+    if whole and whole.floor < _cycles(best) and whole.cycles < inf:
+        best = min(best, [whole.arranged(balancer.operators)], key=_cycles)
+    return iter(best)

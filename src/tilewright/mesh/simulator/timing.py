@@ -48,17 +48,19 @@ def _capacity(epoch: Epoch, edge: Edge) -> float:
 
 
 def _fair_speeds(demand: NDArray[np.float64]) -> NDArray[np.float64]:
-    """All speed up alike, to full speed or until something that they use is saturated."""
-    speeds, rising = np.zeros(len(demand)), np.ones(len(demand), bool)
+    """Each takes ever more of what it needs most, at one rate, until it is at full speed or something is saturated.
+
+    So one that needs little of a full link has all of that, as an arbiter would give it.
+    """
+    most = demand.max(axis=1, initial=0)
+    speeds, rising = (most == 0).astype(float), most > 0
     while rising.any():
-        wanted = demand[rising].sum(axis=0)
+        gains = np.divide(1, most, out=np.zeros(len(most)), where=rising)
+        wanted = gains @ demand
         room = np.divide(1 - speeds @ demand, wanted, out=np.full(len(wanted), inf), where=wanted > 0)
-        step = room.min(initial=inf)
-        if step >= 1 - speeds[rising][0]:
-            speeds[rising] = 1
-            break
-        speeds[rising] += step
-        rising &= ~demand[:, room <= step + _EPSILON].any(axis=1)
+        step = min(room.min(), ((1 - speeds) * most)[rising].min())
+        speeds += step * gains
+        rising &= (speeds < 1 - _EPSILON) & ~demand[:, room <= step + _EPSILON].any(axis=1)
     return speeds
 
 
