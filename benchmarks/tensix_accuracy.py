@@ -14,11 +14,13 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 from statistics import median, quantiles
+from unittest import mock
 
 from tilewright.backends.tensix.device import dataflow
 from tilewright.backends.tensix.device.chip import Chip
 from tilewright.backends.tensix.device.metalium import INTEGER
 from tilewright.backends.tensix.device.noc import Rectangle, topology
+from tilewright.backends.tensix.group import cost
 from tilewright.cli.options import Request
 from tilewright.hardware.catalog import load_machine
 from tilewright.tile.routine import Writer
@@ -26,7 +28,20 @@ from tilewright.tile.routine import Writer
 MACHINES = {"wormhole_b0": "n150", "blackhole": "p150"}
 PLACES = {"l1_block_sharded": "l1", "dram_interleaved": "interleaved"}
 L1, DRAM = 2**17, 2**21  # addresses that are free on every chip
+LONG_RUN = 2e7  # nanoseconds
 PLACEMENTS = 5  # random ones, of which the median counts
+
+
+def with_their_writers(team, side, operand, traffic=cost.traffic):
+    """Tenstorrent's kernel writes on NoC 0, except right of the middle column and below the first row."""
+    own = traffic(team, side, operand)
+    if side != "output":
+        return own
+    machine, links = team.machine, 0
+    for core, (row, column) in zip(team.cores, team.seats, strict=True):
+        noc = int(row > 0 and column > team.group.n // 2)
+        links += cost._loads(machine, noc, core, tuple(bank.ports[noc] for bank in machine.dram.banks), False)
+    return own._replace(link=float(links.max()))
 
 
 def matmul(row, most_gflop):
@@ -42,6 +57,15 @@ def matmul(row, most_gflop):
         overrides |= dict(zip(("block_m", "block_n", "block_k"), blocks, strict=True))
     _, plan = Request(row["card"], "bf16", row["fidelity"]).plan(f"{m}x{n}x{k}", overrides)
     yield "cost model", plan.predicted_seconds * 1e9
+    if row["in0"] == row["out"] == "dram_interleaved":
+        yield "all in DRAM", plan.predicted_seconds * 1e9
+        with mock.patch.object(cost, "traffic", with_their_writers):
+            nanoseconds = cost.price(plan._schedule.blocking).seconds * 1e9
+        yield "their writers", nanoseconds
+        if row["arch"] == "blackhole" and float(row["value"]) > LONG_RUN:
+            yield "long runs", nanoseconds
+            # One share is of the host's time at the nominal clock, and the other of the cycles that the chip counted.
+            yield "their clock", nanoseconds * float(row["device_util_pct"]) / float(row["host_util_pct"])
     if 2 * m * n * k <= most_gflop * 1e9:
         yield "simulator", plan._schedule.simulate(None).seconds * 1e9
 
@@ -147,13 +171,14 @@ def main():
         for source, estimate in estimates(row, options.most_gflop):
             error = estimate / float(row["value"]) - 1
             for arch in (row["arch"], "all"):
-                errors[row["kind"], source, arch].append(abs(error))
+                errors[row["kind"], source, arch].append(error)
             if options.rows:
                 print(f"{error:+7.1%} {source:<10}", *filter(None, list(row.values())[1:21]), row["note"][:24])
-    print(f"{'Rows':<48}{'count':>6}{'median':>9}{'90th':>9}{'worst':>9}")
-    for key, each in sorted(errors.items()):
+    print(f"{'Rows':<48}{'count':>6}{'median':>9}{'90th':>9}{'worst':>9}{'too low':>9}")
+    for key, signed in sorted(errors.items()):
+        each, low = [abs(error) for error in signed], sum(error < 0 for error in signed)
         shares = median(each), quantiles(each, n=10, method="inclusive")[-1], max(each)
-        print(f"{', '.join(key):<48}{len(each):>6}" + "".join(f"{share:>9.1%}" for share in shares))
+        print(f"{', '.join(key):<48}{len(each):>6}" + "".join(f"{share:>9.1%}" for share in shares) + f"{low:>9}")
 
 
 if __name__ == "__main__":
