@@ -25,7 +25,7 @@ from tilewright.mesh.placer import Placer, Seat, Seats, taken_by
 _MOST_LIFTED = 5
 _TRIES, _TRIES_IF_CROWDED = 30, 300  # for each operator
 _CROWDED = 0.8  # of the pace, on one link
-_SOFTNESS = 8  # the norm that stands for the busiest link, as several that are nearly full also hold up a pipeline
+_SOFTNESS = 8  # the norm that stands for the tightest limit or link, as several that are nearly full hold up a pipeline
 _HOP_PRICE = 0.1  # of the mean link's load
 
 
@@ -44,6 +44,7 @@ class _Arrangement(NamedTuple):
     epoch: Epoch
     routed: Mapping[_Stream, LinkLoads]  # for one byte
     busy: LinkLoads
+    late: float  # the cycles by which a crowded link delays the constants
     price: float
 
 
@@ -64,7 +65,7 @@ def pattern(ops: Sequence[Operator], options: Options) -> Hashable:
 class Arranger:
     def __init__(self, placer: Placer, options: Options) -> None:
         self._placer, self._options, self._router = placer, options, Router(placer.machine)
-        self._known: dict[Hashable, tuple[list[Seat], float]] = {}
+        self._known: dict[Hashable, tuple[list[Seat], float, float]] = {}
 
     def arrange(self, choice: Choice, rivals: Mapping[Operator, Models] = {}) -> Epoch:
         """An operator that has `rivals` may also change its model for one of them."""
@@ -72,10 +73,11 @@ class Arranger:
         key = pattern(ops, self._options), *choice.seats.values(), *(op in choice.cuts for op in ops)
         if key not in self._known:
             best = self._search(choice, rivals)
-            self._known[key] = [best.seats[op] for op in ops], float(best.busy.max())
-        seats, busiest = self._known[key]
+            self._known[key] = [best.seats[op] for op in ops], float(best.busy.max()), best.late
+        seats, busiest, late = self._known[key]
         epoch = self._epoch(choice, dict(zip(ops, seats, strict=True)))
-        return replace(epoch, limits={**epoch.limits, "a link": busiest})
+        overheads = {**epoch.overheads, "fill": epoch.overheads["fill"] + late}
+        return replace(epoch, limits={**epoch.limits, "a link": busiest}, overheads=overheads)
 
     def _epoch(self, choice: Choice, seats: Seats) -> Epoch:
         return build_epoch(choice._replace(seats=seats), self._placer.machine, self._options.microbatch)
@@ -104,11 +106,16 @@ class Arranger:
         nbytes: dict[_Stream, float] = defaultdict(float)
         for holder, taker, role, size in epoch.streams:
             nbytes[_Stream(seats[holder] if holder else None, seats[taker] if taker else None, role)] += size
-        kept = {stream: routed[stream] if stream in routed else self._routed(stream) for stream in nbytes}
+        preloads = [(_Stream(None, seats[taker], role), size) for taker, role, size in epoch.preloads]
+        streams = (*nbytes, *(stream for stream, _ in preloads))
+        kept = {stream: routed[stream] if stream in routed else self._routed(stream) for stream in streams}
+        loading = sum((size * kept[stream] for stream, size in preloads), self._router.idle())
+        late = max(float(loading.max()) - epoch.loading, 0)
         busy = sum((size * kept[stream] for stream, size in nbytes.items()), self._router.idle())
-        loads = np.append(epoch.pace, busy)
-        crowding = float(np.linalg.norm(loads, _SOFTNESS) - epoch.pace + _HOP_PRICE * loads[1:].mean())
-        return _Arrangement(seats, epoch, kept, busy, epoch.cycles + epoch.microbatch * crowding)
+        is_pipeline = len(epoch.ops) > 1 and epoch.microbatch > 1
+        loads = np.append(list(epoch.limits.values()) if is_pipeline else epoch.pace, busy)
+        crowding = float(np.linalg.norm(loads, _SOFTNESS) - epoch.pace + _HOP_PRICE * busy.mean())
+        return _Arrangement(seats, epoch, kept, busy, late, epoch.cycles + late + epoch.microbatch * crowding)
 
     def _lifted(self, now: _Arrangement, dice: Random) -> list[Operator]:
         """Any operator, or half the time one that loads the busiest link, and some that are near it."""

@@ -118,7 +118,7 @@ def _latency(models: Mapping[Operator, OpModel], paces: Mapping[Operator, Sequen
 class Buffering:
     """Gives each operator its `edges` and the mblocks of its output buffer.
 
-    The pipeline takes `fill` cycles, in which it also loads its constants.
+    The pipeline takes `fill` cycles, in which it is also `loading` its constants.
     """
 
     def __init__(self, choice: Choice, machine: Tensix) -> None:
@@ -138,6 +138,7 @@ class Buffering:
             self.edges[op] = [self._edge(op, pace, lags[op] - lags[pace.source] - pace.trail) for pace in own]
         held = sum(read.nbytes for op, model in models.items() for read in op.reads if model.storage.preloads(read))
         loading = held / (machine.bank_bytes_per_cycle * len(machine.dram.banks))
+        self.loading = max(loading, *(model.preload for model in models.values()))
         self.fill = _latency(models, paces, loading) - max(model.cycles for model in models.values())
 
     def _paced(self, source: Operator, op: Operator, read: Read) -> _Pace:

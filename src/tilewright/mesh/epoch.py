@@ -129,6 +129,7 @@ class Epoch:
     overheads: Mapping[str, float]
     microbatch: int
     reason: str
+    loading: float  # the cycles that the fill allows for loading constants
 
     @property
     def pace(self) -> float:
@@ -160,6 +161,12 @@ class Epoch:
                 holder, taker = (op.operator, None) if access.is_write else (None, op.operator)
                 found.append((holder, taker, access.role, access.nbytes))
         return found
+
+    @cached_property
+    def preloads(self) -> list[tuple[Operator, Role, float]]:
+        """Who takes how many bytes from queues, once."""
+        accesses = ((op, access) for op in self.ops for access in op.accesses(self.stores) if access.is_preload)
+        return [(op.operator, "side" if each.is_shared else each.role, each.nbytes) for op, each in accesses]
 
     def ring(self, source: PlacedOp) -> SliceRing:
         """Where an operator's slices wait: in its output buffer, and in the fork-join buffers of its consumers."""
@@ -206,4 +213,4 @@ def build_epoch(choice: Choice, machine: Tensix, microbatch: int) -> Epoch:
     stores = _stores(ops)
     limits = {"operator": max(op.model.cycles for op in ops), **_queue_limits(ops, stores, machine)}
     overheads = {"reprogramming": machine.mesh.reprogram_cycles, "fill": buffering.fill}
-    return Epoch(ops, stores, limits, overheads, microbatch, choice.reason)
+    return Epoch(ops, stores, limits, overheads, microbatch, choice.reason, buffering.loading)

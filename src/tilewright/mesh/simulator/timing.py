@@ -53,7 +53,7 @@ def _fair_speeds(demand: NDArray[np.float64]) -> NDArray[np.float64]:
     So one that needs little of a full link has all of that, as an arbiter would give it.
     """
     most = demand.max(axis=1, initial=0)
-    speeds, rising = (most == 0).astype(float), most > 0
+    speeds, rising = np.where(most > 0, 0.0, 1.0), most > 0
     while rising.any():
         gains = np.divide(1, most, out=np.zeros(len(most)), where=rising)
         wanted = gains @ demand
