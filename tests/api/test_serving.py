@@ -1,6 +1,7 @@
 """One plan for many sizes, declared ranges, saved files and profiles."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -145,6 +146,16 @@ def test_torch_compile_plans_once_for_its_symbols(device, monkeypatch):
         torch.testing.assert_close(ours(x, count), function(x, count), rtol=1e-4, atol=1e-4)
         counts.append(len(imports))
     assert len(set(counts)) == 1
+
+
+def test_floats_that_follow_from_sizes_are_no_literals(device, plannings):
+    def scaled(x):
+        return (x / math.sqrt(x.shape[1])).softmax(-1) * (3 / x.shape[0]) - x.shape[1] ** -1.5
+
+    ours = torch.compile(scaled, backend=backend, dynamic=True)
+    for shape in (3, 17), (5, 19), (7, 23), (9, 29):
+        torch.testing.assert_close(ours(x := torch.randn(shape, device=device)), scaled(x))
+    assert plannings.count("of") == 1
 
 
 def test_a_new_count_of_rows_in_matmul_is_not_searched(device, monkeypatch):

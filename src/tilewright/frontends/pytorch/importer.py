@@ -4,7 +4,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,7 @@ from tilewright.frontends.pytorch.foreign import (
 )
 from tilewright.frontends.pytorch.memory import host_tensor
 from tilewright.frontends.pytorch.precision import precisions
+from tilewright.frontends.pytorch.reals import Values
 from tilewright.frontends.pytorch.symbols import Symbols
 from tilewright.frontends.pytorch.traced import (
     Untranslatable,
@@ -92,7 +93,7 @@ class Imported(NamedTuple):
 class _Importer:
     def __init__(self, module: Any, device: Any, precisions: Precisions, sizes: Symbols) -> None:
         self.module, self.device, self.g = module, device, Builder(precisions)
-        self.values: dict[Any, Any] = {}
+        self.values = Values(self.g)
         self.sizes = sizes
         self.size, self.layout = self.sizes.size, self.sizes.layout
         self.storages: dict[int, tuple[int, int]] = {}  # the argument in each traced storage, and its offset
@@ -126,7 +127,8 @@ class _Importer:
 
     def translate(self, node: Any) -> None:
         self.g.name = name_of(node)
-        self.values[node] = self.attribute(node) if node.op == "get_attr" else self.call(node)
+        if not self.values.defer(node):
+            self.values[node] = self.attribute(node) if node.op == "get_attr" else self.call(node)
 
     def attribute(self, node: Any) -> Any:
         value = operator.attrgetter(node.target)(self.module)
@@ -140,8 +142,8 @@ class _Importer:
             raise Untranslatable(f"{target} was added after tracing")  # as for random numbers in a checkpoint
         if isinstance(traced, torch.SymInt | int):
             return self.size(traced)
-        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
-        inputs = [self.values[each] for each in node.all_input_nodes]
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), partial(self.values.operand, node))
+        inputs = [self.values.operand(node, each) for each in node.all_input_nodes]
         if target is operator.getitem:
             return args[0][args[1]]
         if target is torch.ops.aten.as_strided.default:
