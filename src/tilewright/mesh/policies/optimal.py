@@ -19,6 +19,7 @@ from tilewright.mesh.legaliser import Models, fineness
 from tilewright.mesh.op_model import OpModel
 from tilewright.mesh.operators import Operator
 from tilewright.mesh.placer import Seat
+from tilewright.mesh.policies.window import window
 
 _SHORT_EPOCH = 32  # operators
 _STRIDE = 4  # longer epochs are tried only from and to every so many operators
@@ -107,8 +108,7 @@ class _Candidate:
         balancer, choice = self._balancer, Choice(dict(zip(ops, self._packed.seats, strict=True)))
         epoch = balancer.arranger.arrange(choice, {} if balancer.options.target_cycles else balancer.legal)
         self._arranged_cycles = epoch.cycles
-        pace = f"the pace of {epoch.slowest.cycles:,} cycles"
-        return replace(epoch, reason=f"optimal takes the grid that packs, fills and routes best within {pace}")
+        return epoch
 
 
 def _lengths(start: int, most: int) -> Iterator[int]:
@@ -148,20 +148,17 @@ def _cheapest(candidates: dict[int, dict[int, _Candidate]]) -> list[tuple[int, i
     return spans[::-1]
 
 
-def _cycles(epochs: Sequence[Epoch]) -> float:
-    return sum(epoch.cycles for epoch in epochs)
-
-
 def optimal(balancer: Balancer) -> Iterator[Epoch]:
     """Until the search repeats itself, as arranging an epoch changes its candidate's price.
 
-    That can fall by much, so a small model is also arranged whole unless its floor rules that out.
+    In a small model that decides much, and hangs on where it starts. So `window`'s epochs are another start.
     """
     candidates, plans = _candidates(balancer), dict[Hashable, list[Epoch]]()
     while len(plans) < _ROUNDS and (spans := tuple(_cheapest(candidates))) not in plans:
         plans[spans] = [candidates[end][start].arranged(balancer.operators[start:end]) for start, end in spans]
-    best, count = min(plans.values(), key=_cycles), len(candidates)
-    whole = candidates[count].get(0) if 0 < count <= _SHORT_EPOCH else None
-    if whole and whole.floor < _cycles(best) and whole.cycles < inf:
-        best = min(best, [whole.arranged(balancer.operators)], key=_cycles)
-    return iter(best)
+    found = list(plans.values())
+    if len(candidates) <= _SHORT_EPOCH and not balancer.options.target_cycles:
+        found.append(list(window(balancer, may_resize=True)))
+    for epoch in min(found, key=lambda epochs: sum(epoch.cycles for epoch in epochs)):
+        pace = f"the pace of {epoch.slowest.cycles:,} cycles"
+        yield replace(epoch, reason=f"optimal takes the grid that packs, fills and routes best within {pace}")

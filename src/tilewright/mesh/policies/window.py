@@ -49,5 +49,5 @@ def _epoch_from(balancer: Balancer, start: int) -> Choice:
     return max(rejected, key=partial(_utilisation, balancer))
 
 
-def window(balancer: Balancer) -> Iterator[Epoch]:
-    return balancer.greedily(partial(_epoch_from, balancer))
+def window(balancer: Balancer, may_resize: bool = False) -> Iterator[Epoch]:
+    return balancer.greedily(partial(_epoch_from, balancer), may_resize)
