@@ -2,7 +2,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from support import check_conv2d, check_matmul, machine_like
+from support import check_conv2d, check_matmul, machine_like, run_python
 
 import tilewright as tw
 from tilewright.hardware.host import host_cpu
@@ -138,3 +138,23 @@ def test_bf16_in_pairs_at_odd_depths(prepack, mc):
     common = {"dtypes": ("bf16", "bf16", "f32"), "prepack": prepack, "overrides": overrides}
     check_matmul((70, 52), (52, 75), storages=("transposed", "dense", "dense"), **common)
     check_conv2d((1, 29, 9, 8), (70, 29, 3, 2), padding=(1, 1, 1, 0), channels_last=[not prepack] * 3, **common)
+
+
+def test_kernels_load_into_a_fragmented_address_space():
+    script = """
+import ctypes, mmap, numpy as np, tilewright as tw
+x, libc, word, gap = np.ones((50, 64), "f"), ctypes.CDLL(None), ctypes.c_long, 3 << 30
+tw.matmul(x, x.T)
+libc.mmap.restype = word
+def reserve(nbytes):
+    return libc.mmap(word(0), word(nbytes), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, word(0))
+base = reserve(64 * gap)
+while reserve(mmap.PAGESIZE) > base:
+    pass
+for hole in range(64):
+    libc.munmap(word(base + hole * gap + 65536), word(2 * mmap.PAGESIZE * (1 + hole % 3)))
+for activation in "gelu", "silu":
+    assert tw.matmul(x, x.T, activation=activation)[0, 0] == 64
+"""
+    done = run_python("-c", script)
+    assert done.returncode == 0, done.stderr

@@ -11,6 +11,9 @@ from tilewright.backends.cpu import half
 from tilewright.hardware import system
 from tilewright.runtime.cache import compiled
 
+# A kernel that has no tasks may compile to no bytes at all, on which the linker aborts.
+_NEVER_EMPTY = '\nmodule asm "nop"'
+
 
 def _llvm() -> Any:
     """Loaded on first use, as planning needs none of it."""
@@ -23,17 +26,19 @@ def _host() -> tuple[Any, Any, str]:
     llvm = _llvm()
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
     cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     triple = llvm.Target.from_default_triple()
     machine = triple.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
-    jit = llvm.create_lljit_compiler()
+    # The other linker maps code and constants apart, and aborts the process if they land over 2 GiB from each other.
+    jit = llvm.create_lljit_compiler(use_jit_link=True)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(jit))  # workers may run its code while Python exits
-    return machine, jit, f"llvm {llvm.llvm_version_info} {cpu} {features}"
+    return machine, jit, f"llvm {llvm.llvm_version_info} jitlink {cpu} {features}"
 
 
 def _compile(source: str, machine: Any) -> bytes:
     llvm = _llvm()
-    module = llvm.parse_assembly(source)
+    module = llvm.parse_assembly(source + _NEVER_EMPTY)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=1)
