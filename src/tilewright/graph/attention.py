@@ -27,10 +27,10 @@ _ROUNDINGS = [name for name, dtype in NARROWINGS.items() if dtype in FLOATS]
 
 
 def is_quick(dtype: DType, cpu: Cpu | None) -> bool:
-    """Our kernels multiply 16-bit floats on a GPU's tensor cores, but in f32 on a CPU, which may have better."""
+    """Our kernels multiply 16-bit floats on a GPU's tensor cores, and bf16 on AMX, but not in AVX-512's pairs."""
     if cpu is None:
         return dtype in (DType.bf16, DType.f16)
-    return dtype in DTYPES and not (dtype is DType.bf16 and (cpu.amx or cpu.bf16_pairs))
+    return dtype in DTYPES and not (dtype is DType.bf16 and cpu.bf16_pairs)
 
 
 def fits(q: View, k: View, v: View) -> bool:

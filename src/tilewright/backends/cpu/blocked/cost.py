@@ -17,6 +17,7 @@ _LOOP_OVERHEAD = 2.0  # of each step: counting, and prefetching
 _INTERLEAVE = 1.5  # two vectors of bf16, between the FMAs
 _EVICTED = 0.35  # of each step
 _STRIDED = 0.7  # the same, where a panel of a wide b is read in place
+_PART_PANEL = 0.3  # of the time to fetch b, where a single pass takes only some columns of each prepacked panel
 STREAMS = 8  # as many rows as the hardware prefetches side by side
 _TRANSFORM = 70  # 16 vectors, to or from Winograd's domain
 _UNHIDDEN = 0.7  # the share of prefetched traffic that delays the FMAs even so
@@ -91,6 +92,8 @@ def limits(
             packing += fetch
         else:
             streaming += fetch
+    if code.nr < b.panel and passes == 1:
+        streaming += _PART_PANEL * fetch
     packing += code.interleaves * batch * down * size.n * depth / code.lanes * _COPY_VECTOR / machine.clock_hz
     is_near = code.prefetch_b or problem.least_bytes <= machine.l3_bytes // 4
     if b_in_place and size.n > code.nr and size.kc > STREAMS * (4 if is_near else 1):

@@ -30,7 +30,7 @@ from tilewright.tile.program import TileProgram
 _MOST_CANDIDATES = 64
 _ROWS, _COLUMNS = (192, 96, 384, 48, 256, 128, 512, 24), (256, 128, 512, 64)  # of products
 _DEPTHS = (256, 512)
-_AMX_ROWS, _AMX_DEPTHS = (256, 128, 512, 64, 192, 96, 384, 32), (512, 1024)
+_AMX_ROWS, _AMX_COLUMNS, _AMX_DEPTHS = (256, 128, 512, 64, 192, 96, 384, 32), (256, 128, 64), (512, 1024)
 _FEW_ROWS = (1, 2, 4, 6)  # as in decoding
 _LINES, _LENGTHS = (8, 1, 32), (4096, 512)  # of other tiles
 _ROW_CYCLES = 12  # to start on a row of a tile
@@ -148,7 +148,7 @@ def _sizes(program: TileProgram, loop: int, machine: Cpu) -> list[int]:
         few = (rows for rows in _FEW_ROWS if rows >= reach(program, loop))
         options: tuple[int, ...] = (*(_AMX_ROWS if has_amx else _ROWS), *few)
     elif any(dot.axes[1] == loop for dot in dots):
-        options = _COLUMNS
+        options = _AMX_COLUMNS if has_amx else _COLUMNS
     elif any(program[dot.args[1]].axes[0] == loop for dot in dots):
         options = _AMX_DEPTHS if has_amx else _DEPTHS
     else:
