@@ -27,7 +27,7 @@ def _bounds_of(g: Builder, mask: View) -> View:
 
         return g.map(if_seen, distinct, counting(keys), fill, dtype=DType.i64)
 
-    tiles, ends = ceil_div(queries, BOUNDED_ROWS), []
+    tiles, ends = ceil_div(queries, BOUNDED_ROWS) if mask.strides[2] else 1, []
     for op, shift, fill in ("row_min", 0, keys), ("row_max", 1, 0):
         end = g.reduce(op, position(shift, fill), [3])
         if mask.strides[2]:  # the last tile's spare rows repeat the last row

@@ -162,7 +162,8 @@ def _resized(op: Attention, batch: int, queries: int, keys: int) -> Attention:
 
     mask, logsumexp = op.visibility.mask, op.logsumexp
     q, out, k, v = sized(op.q, queries), sized(op.out, queries), sized(op.k, keys), sized(op.v, keys)
-    bounds = op.visibility.bounds and sized(op.visibility.bounds, ceil_div(queries, masks.BOUNDED_ROWS))
+    groups = ceil_div(queries, masks.BOUNDED_ROWS) if mask and _varies(mask, 2) else 1
+    bounds = op.visibility.bounds and sized(op.visibility.bounds, groups)
     seen = replace(op.visibility, mask=mask and sized(mask, queries, keys), bounds=bounds)
     return replace(op, q=q, k=k, v=v, out=out, visibility=seen, logsumexp=logsumexp and sized(logsumexp, queries))
 
