@@ -185,6 +185,9 @@ class SmallKernelCosts(Record, frozen=True):
     direct_issue: float  # cycles for each instruction
     decode_launch: float  # a ratio to an empty one
     decode_latency: float  # seconds for a step to arrive from memory
+    decode_bandwidth: float  # a ratio to the machine's, as it only reads
+    decode_scatter: float  # the share of that lost when all of shared memory is in flight
+    decode_straggling: float  # and to a second wave
     decode_start: float  # seconds for a block to set up
     decode_part: float  # seconds to merge one partial result
     decode_overlap: float  # of its limits, as a power

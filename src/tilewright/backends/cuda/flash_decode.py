@@ -63,7 +63,8 @@ def _steps(op: Attention) -> int:
 
 
 def _candidates(op: Attention, machine: Gpu) -> Iterator[DecodeChoices]:
-    for warps, stages, splits in product((8, 4, 2), (3, 2, 1), (1, 2, 4, 6, PORTABLE_CLUSTER, _MOST_SPLITS)):
+    sizes = (8, 4) if _steps(op) > 4 else (4, 2, 1)
+    for warps, stages, splits in product(sizes, (3, 2, 1), (1, 2, 3, 4, 6, PORTABLE_CLUSTER, _MOST_SPLITS)):
         yield DecodeChoices(warps=warps, stages=stages, splits=splits)
 
 
@@ -148,8 +149,11 @@ class DecodeSchedule(LaunchSchedule[Attention, DecodeChoices]):
         on_an_sm = ceil_div(tasks, max(machine.resident_clusters[size - 1] * size // c.splits, 1))
         waves, turns = ceil_div(on_an_sm, self.resident), ceil_div(steps, c.splits * c.warps)
         block_bytes = steps / c.splits * _STEP * columns * 2
+        # Blocks that run far ahead of their neighbours, or in a later wave, no longer share their pages of DRAM.
+        in_flight = min(on_an_sm, self.resident) * self.shared_bytes / machine.shared_bytes
+        scatter = 1 + costs.decode_scatter * in_flight + costs.decode_straggling * (waves > 1) / waves
         limits = {
-            "memory": self.blocks * block_bytes / machine.memory_bandwidth,
+            "memory": self.blocks * block_bytes * scatter / machine.memory_bandwidth / costs.decode_bandwidth,
             "L2": on_an_sm * block_bytes / costs.decode_bytes_per_cycle / machine.clock_hz,
             "latency": waves * turns * costs.decode_latency / c.stages,
         }
