@@ -29,7 +29,7 @@ COLUMNS = "Model", "Tilewright", "Over eager", "Cold compile", "Error"
 INDUCTOR_COLUMNS = "Over Inductor", "Its cold compile", "Its error"
 
 
-def graph_stopwatch(call, replays=20):
+def graph_stopwatch(call, replays=4):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         call()
@@ -54,10 +54,10 @@ def first_call(call):
 
 
 def compare(name, all_compiled, turn):
-    torch.backends.cudnn.benchmark = inductor_config.freezing = True
     try:
         model, call = build(name)
         expected = call(model)
+        torch.backends.cudnn.benchmark = inductor_config.freezing = True
         model.to(torch.bfloat16 if ON_GPU else torch.float32)
         torch.compile(torch.sin, backend="aot_eager")(expected)  # no contender pays for importing Dynamo
         ours = torch.compile(model, backend=backend, options={"freeze": True})
@@ -69,7 +69,7 @@ def compare(name, all_compiled, turn):
     with turn:
         _, our_error, *their_errors = (f"{(each() - expected).norm() / expected.norm():.0e}" for each in calls)
         stopwatch = graph_stopwatch if ON_GPU else partial(host_stopwatch, pause=PAUSE_SECONDS)
-        eager, own, *theirs = interleaved_medians(list(map(stopwatch, calls)), 9 if ON_GPU else 5)
+        eager, own, *theirs = interleaved_medians(list(map(stopwatch, calls)), 7 if ON_GPU else 5)
         inductor = [ratio(min(theirs) / own), their_compiles[0], their_errors[0]] if theirs else []
         row(f"`{name}`", duration(own), ratio(eager / own), our_compile, our_error, *inductor)
 
