@@ -76,7 +76,7 @@ MATMUL_MEANS = {"Geometric mean": lambda name: True, "The same, of rows with M â
 
 
 @app.command()
-def gpu_drawn(seed: int = 11):
+def gpu_drawn(seed: int = 12):
     command = f"drawn --machine cuda --seed {seed}"
     default, invariant = bench(command), bench(f"{command} --set batch_invariant=true")
     heading("bf16, over cuBLAS", "Mean", "Lowest", f"Rows under {LOSING}")
