@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from graphlib import TopologicalSorter
@@ -20,6 +21,7 @@ from tilewright.ops.tensor import Tensor
 from tilewright.scalar.expr import READS, REDUCTIONS, Expr, fold
 from tilewright.scalar.meaning import OPERATIONS
 
+_STRIP_ELEMENTS = 1 << 18
 _SMALL_BYTES = 1 << 16  # such values are named by their content, and kept once computed
 
 
@@ -83,7 +85,7 @@ def elements_of(wanted: Buffer) -> NDArray[Any]:
         assert known is not None
         values[buffer] = elements = known.load() if known.load else np.zeros(buffer.size, buffer.dtype.numpy)
         for step in recipe_of(buffer):
-            run_map(step, array_of(step.out, elements), [array_of(x, values[x.buffer]) for x in step.operands])
+            _run_in_strips(step, array_of(step.out, elements), [array_of(x, values[x.buffer]) for x in step.operands])
         if buffer.nbytes <= _SMALL_BYTES:
             known.load = elements.view
         for each in needs[buffer]:
@@ -124,6 +126,23 @@ def run_map(step: Map, out: NDArray[Any], operands: Sequence[NDArray[Any]]) -> N
     with np.errstate(all="ignore"):
         result = operands[step.expr.index] if step.expr.op == "tensor" else fold(step.expr, visit)
         np.copyto(out, result, casting="unsafe")
+
+
+def _run_in_strips(step: Map, out: NDArray[Any], operands: Sequence[NDArray[Any]]) -> None:
+    """On all cores, and with each strip's temporaries in a cache."""
+    axes = [axis for axis in range(out.ndim) if axis not in step.row_axes and out.strides[axis] and out.shape[axis] > 1]
+    if not axes or out.size <= _STRIP_ELEMENTS:
+        return run_map(step, out, operands)
+    axis = max(axes, key=out.strides.__getitem__)
+    height = max(1, _STRIP_ELEMENTS * out.shape[axis] // out.size)
+
+    def run(first: int) -> None:
+        strip = *[slice(None)] * axis, slice(first, first + height)
+        run_map(step, out[strip], [operand[strip] for operand in operands])
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(run, range(0, out.shape[axis], height)))
+    return None
 
 
 def check_inputs(graph: Graph, inputs: Mapping[str, NDArray[Any]]) -> None:
