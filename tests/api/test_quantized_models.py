@@ -106,7 +106,7 @@ def test_a_module_is_quantised(device):
 def by_rows(x, scheme):
     largest = 127 if scheme == "int8-dynamic" else 448
     scales = np.maximum(abs(x).max(-1, keepdims=True) / np.float32(largest), np.float32(2**-126))
-    codes = np.rint(x / scales) if largest == 127 else (x / scales).astype(ml_dtypes.float8_e4m3fn)
+    codes = np.rint(x * (1 / scales)) if largest == 127 else (x * (1 / scales)).astype(ml_dtypes.float8_e4m3fn)
     return codes.astype(float) * scales
 
 

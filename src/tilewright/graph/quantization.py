@@ -28,8 +28,7 @@ from tilewright.ops.quantized import (
     quantized,
 )
 from tilewright.ops.tensor import Tensor
-from tilewright.scalar.expr import ACC, Expr, apply, substitute, tensor
-from tilewright.scalar.functions import clamp
+from tilewright.scalar.expr import ACC, Expr, apply, const, substitute, tensor
 
 Layer = ContractionNode | ExpertsNode
 _LEAST_SCALE = 2.0**-126  # of a row of zeros
@@ -145,7 +144,8 @@ def _by_rows(x: View, format: Format) -> tuple[View, View, Sequence[Node]]:
     scales = g.map(lambda size: apply("max", size / largest, _LEAST_SCALE), sizes)
 
     def code(value: Expr, scale: Expr) -> Expr:
-        return clamp(apply("round", value / scale) if format == "int8" else value / scale, -largest, largest)
+        steps = value * (const(1) / scale)  # one division a row, whose last bit cannot round past the largest code
+        return apply("round", steps) if format == "int8" else steps
 
     codes = g.map(code, x, scales, dtype=DType.i8 if format == "int8" else DType.e4m3)
     if x.is_constant and not codes.tensor.is_contiguous_along(-1):
