@@ -64,7 +64,8 @@ def _stages(given: AnyMatmul) -> list[TileProgram]:
 
 @lru_cache(16)
 def _with_mean_rows(op: ExtendedMatmul) -> TileProgram:
-    return _stages(op.with_mean_rows())[0]
+    experts, m, _, _ = op.matmul.extents
+    return _stages(op.with_rows(ceil_div(m, experts)))[0]
 
 
 @dataclass(frozen=True)

@@ -75,10 +75,8 @@ class ExtendedMatmul(Record, frozen=True, omit_defaults=True, tag_field="kind", 
         a_scale = self.a_scale and corner(self.a_scale, rows, blocks)
         return ExtendedMatmul(matmul, a_scale, self.b_scale and corner(self.b_scale, scale_rows, blocks))
 
-    def with_mean_rows(self) -> "ExtendedMatmul":
-        """With only as many rows as an expert has on average."""
-        experts, m, _, _ = self.matmul.extents
-        rows, scale = ceil_div(m, experts), self.a_scale
+    def with_rows(self, rows: int) -> "ExtendedMatmul":
+        scale = self.a_scale
         a_scale = scale and replace(scale, shape=(*scale.shape[:2], rows, scale.shape[3]))
         return replace(self, matmul=self.matmul.with_rows(rows), a_scale=a_scale)
 

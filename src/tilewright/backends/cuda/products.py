@@ -23,7 +23,7 @@ from tilewright.hardware.machine import Gpu
 from tilewright.ops.extended_matmul import ExtendedMatmul
 from tilewright.ops.gated_matmul import GatedMatmul
 from tilewright.ops.matmul import Matmul
-from tilewright.ops.tensor import Tensor
+from tilewright.ops.tensor import Tensor, round_up
 from tilewright.planning.backend import Planner
 from tilewright.planning.schedule import Price, require
 from tilewright.sizes import example
@@ -147,7 +147,11 @@ def _schedule(op: Product, machine: Gpu, choices: GpuChoices) -> LaunchSchedule[
 
 
 def _representative(op: Product) -> Product:
-    return op if isinstance(op, ExtendedMatmul) else op.with_rows(contractions.representative(_matmul(op)).extents[1])
+    """Experts share their rows unevenly anyway, so four sizes between two powers of two are enough."""
+    m = contractions.representative(_matmul(op)).extents[1]
+    if isinstance(op, ExtendedMatmul) and op.offsets:
+        m = round_up(m, 1 << max(m.bit_length() - 3, 0))
+    return op.with_rows(m)
 
 
 PLANNER = Planner(_candidates, _schedule, _representative, contractions.PLANNER.spelling, has_waves=True)
