@@ -122,10 +122,11 @@ def _shapes(seen: Gemm, machine: Gpu, swap: bool, variant: Variant) -> Iterator[
         widths = sorted({*widths, *_filling_widths(n, machine)})
     if seen.b.tensor.dtype in BYTES:
         widths = sorted({round_up(width, 16) if width > 24 else width for width in widths})
+    is_large = min(m, n) > 2 * _WIDTHS[-1] and steps > _SHALLOW_STEPS
+    least_area = 8192 if not is_large else 22528 if variant.is_fp8 else 12288  # promotion hides only in large tiles
     for block_m, block_n in itertools.product(heights, widths):
         down, across = ceil_div(m, block_m), ceil_div(n, block_n)
         tiles = batch * down * across
-        least_area = 12288 if min(m, n) > 2 * _WIDTHS[-1] and steps > _SHALLOW_STEPS else 8192
         if tiles > 2 * machine.sms and variant.products * block_m * block_n < least_area and block_n < widths[-1]:
             continue  # small tiles only serve to fill the SMs
         slots = int(row_major and block_n % 16 == 0)
