@@ -49,7 +49,7 @@ def plans():
     yield planned(tw.matmul, fp8, fp8.T, overrides=tile)
     yield planned(tw.matmul, a[:8], tw.quantize(a.expand(2, -1, -1), "int4"), offsets=ends)
     for x, format in (half, "int8"), (a, "fp8"), (a, "mxfp4"):
-        yield planned(tw.matmul, x[:8], tw.quantize(a, format))
+        yield planned(tw.matmul, x[:64], tw.quantize(a, format), overrides={"block_n": 64})
     gate, up = (torch.nn.Linear(512, 512, dtype=a.dtype) for _ in range(2))
     yield planned(torch.no_grad()(lambda x: gate(x).relu() * up(x)), a[:8], overrides={"freeze": True})
     normed = torch.nn.Sequential(torch.nn.RMSNorm(512, dtype=a.dtype), up)

@@ -11,6 +11,7 @@ from tilewright.backends.cuda.hopper.patches import SQUARE, squares
 from tilewright.backends.cuda.hopper.tiles import OperandTile
 from tilewright.backends.cuda.hopper.tiling import HopperTiling
 from tilewright.backends.cuda.index_maps import coordinate_maps
+from tilewright.backends.cuda.instructions import MmaInstruction
 from tilewright.backends.cuda.launch import Launch
 from tilewright.backends.cuda.operands import GemmOperand
 from tilewright.backends.cuda.params import Address, Field
@@ -55,6 +56,8 @@ def _mma(schedule: HopperTiling) -> list[str]:
         outputs = ", ".join(f"Product (&{array})[{values}]" for array in arrays)
         return f"DEVICE void {name}({outputs}, {a}, u64 b{parameter}) {{\n{body}\n}}"
 
+    if schedule.has_few_tokens:
+        return [types, MmaInstruction(schedule.problem.dtype).multiply_source()]
     if variant.is_promoted:
         return [types, function("mma", ["d"], 1, ", bool accumulate", "accumulate")]
     return [types, function("mma", ["d", "gate"], variant.halves[1], ", bool accumulate", "accumulate")]

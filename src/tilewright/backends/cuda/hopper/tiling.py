@@ -118,6 +118,11 @@ class HopperTiling(GpuSchedule[WgmmaChoices]):
         return Variant.of(self.problem, self.whole, self.choices.swap)
 
     @property
+    def has_few_tokens(self) -> bool:
+        """So few that each warp multiplies its expanded weights alone, with mma.sync, and so in another order."""
+        return bool(self.variant.coding) and self.choices.block_n == 8 and not self.choices.batch_invariant
+
+    @property
     def gate_side(self) -> int | None:
         return len(self.whole.up.epilogue.tensors) - 1 if isinstance(self.whole, GatedMatmul) else None
 

@@ -54,6 +54,8 @@ def definitions(schedule: HopperTiling) -> list[str]:
             HEADERS_BYTES=block.scales[0].nbytes // variant.products,
         )
         lines += [facts, codegen.byte_offset("code_offset", block.a.tile, "row", "byte_row")]
+        if schedule.has_few_tokens:
+            lines += ["#define FEW_TOKENS", codegen.byte_offset("token_offset", block.b.tile, "token", "k")]
     elif variant.is_promoted:
         (row_grain, column_grain), (row_run, column_run) = variant.grains, variant.runs(c.block_m, c.block_n)
         lines.append(

@@ -1,5 +1,5 @@
-// Quantised weights as wgmma's register operand. Codes become 16-bit floats exactly, less their zero points. Each
-// group's sums start from zero, and are then scaled in fp32 and added to the totals.
+// Quantised weights as the tensor cores' register operand. Codes become 16-bit floats exactly, less their zero
+// points. Each group's sums start from zero, and are then scaled in fp32 and added to the totals.
 //
 // A panel of 64 columns of the weights is one atom's rows. In a stage it is rows of 64 bytes, one for each step of
 // depth or two. A transposing ldmatrix reads those as if adjacent columns were one 16-bit element, so a thread's two
@@ -67,6 +67,9 @@ struct Reader {
   u32 codes, headers;
   u32 words[BLOCK_K / 16 * WORDS];
   Header header;
+#ifdef FEW_TOKENS
+  u32 tokens[BLOCK_K / 8];
+#endif
 
   DEVICE explicit Reader(int first_row) {
     const int thread = threadIdx.x % 128, lane = thread % 32;
@@ -81,26 +84,54 @@ struct Reader {
 #pragma unroll
     for (int i = 0; i < (group ? 0 : BLOCK_K / 16 * WORDS); i += 4)
       load_matrices<true>(stage + codes + a_offset(atom, 8 * i), words + i);
+#ifdef FEW_TOKENS
+    const u32 lane = threadIdx.x % 32, b = stage + HALVES * A::BYTES;
+#pragma unroll
+    for (int k = 0; k < (atom || group ? 0 : BLOCK_K); k += 32)
+      load_matrices(b + k / 64 * B::BYTES + token_offset(lane % 8, k % 64 + lane / 8 * 8), tokens + k / 8);
+#endif
     const u32 at = stage + headers + atom / ATOMS * HEADERS_BYTES + (atom % ATOMS * GROUPS + group) * HEADER_BYTES;
     if constexpr (HAS_ZEROS) header.zeros = shared_at<Vector<f32, 2>>(at + 4 * 64);
     header.scales = shared_at<Vector<f32, 2>>(at);
   }
+
+  // The fragment of the stage's instruction `index`, which is in the group that was read last.
+  DEVICE void expand_into(u32 (&fragment)[4], int index) const {
+    u32 offsets[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const f32 zero = header.zeros.at[i], offset = (CODE_BITS == 8 ? zero + 128 : zero) * -UNIT;
+      offsets[i] = pack<Input>(offset, offset);
+    }
+    expand(fragment, words + index * WORDS, offsets);
+  }
 };
 
-// Issues one group's wgmmas, a few at a time, so that the first run while the next are expanded.
-DEVICE void multiply_group(Product (&sums)[VALUES], const Reader& reader, u64 b, int group) {
-  constexpr int COUNT = GROUP_DEPTH / 16, BATCH = BLOCK_N > 64 ? 2 : 4, AT_ONCE = BATCH < COUNT ? BATCH : COUNT;
-  u32 offsets[2], fragments[COUNT][4];
+#ifdef FEW_TOKENS
+// With eight tokens, wgmma is mostly waiting. mma.sync takes the same fragments, and two chains hide its latency.
+DEVICE void multiply_group(Product (&sums)[VALUES], const Reader& reader, u32, int group) {
+  Product chains[2][VALUES] = {};
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const f32 zero = reader.header.zeros.at[i], offset = (CODE_BITS == 8 ? zero + 128 : zero) * -UNIT;
-    offsets[i] = pack<Input>(offset, offset);
+  for (int i = group * GROUP_DEPTH / 16; i < (group + 1) * GROUP_DEPTH / 16; ++i) {
+    u32 fragment[4];
+    reader.expand_into(fragment, i);
+    mma(chains[i % 2], fragment, reader.tokens + 2 * i);
   }
+#pragma unroll
+  for (int value = 0; value < VALUES; ++value) sums[value] = chains[0][value] + chains[1][value];
+}
+
+DEVICE void await_group(Product (&)[1][VALUES]) {}
+#else
+// Issues one group's wgmmas, a few at a time, so that the first run while the next are expanded.
+DEVICE void multiply_group(Product (&sums)[VALUES], const Reader& reader, u32 b, int group) {
+  constexpr int COUNT = GROUP_DEPTH / 16, BATCH = BLOCK_N > 64 ? 2 : 4, AT_ONCE = BATCH < COUNT ? BATCH : COUNT;
+  u32 fragments[COUNT][4];
 #pragma unroll
   for (int first = 0; first < COUNT; first += AT_ONCE) {
 #pragma unroll
     for (int i = first; i < first + AT_ONCE; ++i) {
-      expand(fragments[i], reader.words + (group * COUNT + i) * WORDS, offsets);
+      reader.expand_into(fragments[i], group * COUNT + i);
 #pragma unroll
       for (int j = 0; j < 4; ++j) asm volatile("" : "+r"(fragments[i][j]));  // which keeps it before the fence
     }
@@ -108,11 +139,17 @@ DEVICE void multiply_group(Product (&sums)[VALUES], const Reader& reader, u64 b,
 #pragma unroll
     for (int i = first; i < first + AT_ONCE; ++i) {
       const int k = group * GROUP_DEPTH + 16 * i;
-      mma(sums, fragments[i], b + (k / 64 * B::BYTES + B::offset(0, k % 64, 0)) / 16, i > 0);
+      mma(sums, fragments[i], descriptor<B>(b) + (k / 64 * B::BYTES + B::offset(0, k % 64, 0)) / 16, i > 0);
     }
   }
   wgmma::commit();
 }
+
+DEVICE void await_group(Product (&sums)[1][VALUES]) {
+  wgmma::wait<0>();
+  wgmma::pin(sums);
+}
+#endif
 
 // Calls `done` with each step, once its stage has been read. The next group is fetched while the tensor cores drain.
 template <class Done>
@@ -132,11 +169,10 @@ DEVICE void add_stages(Accumulators& acc, Shared smem, Cursor& cursor, int steps
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) {
       const auto scales = reader.header.scales;
-      multiply_group(sums[0], reader, descriptor<B>(smem.b_tile(cursor.stage, 0)), part % GROUPS);
+      multiply_group(sums[0], reader, smem.b_tile(cursor.stage, 0), part % GROUPS);
       if (part + 1 < PARTS) reader.read(smem.stage(cursor.stage), (part + 1) / GROUPS, (part + 1) % GROUPS);
       else read_first(step + 1 < steps ? next : cursor);  // a branch would serialise the wgmmas
-      wgmma::wait<0>();
-      wgmma::pin(sums);
+      await_group(sums);
 #pragma unroll
       for (int value = 0; value < VALUES; ++value)
         acc[part / GROUPS][value] += sums[0][value] * (scales.at[value / 2 % 2] * (1 / UNIT));
