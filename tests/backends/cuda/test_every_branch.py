@@ -86,6 +86,9 @@ def plans():
         tiles, *tensors[:4], *(each[:, :64] for each in (a.int(), a.clone(), ragged.new_ones(512, 65))), machine="a100"
     )
     yield planned(tw.attention, *[a.view(1, 8, 512, 64)] * 3, mask=a[0] > 0, machine="a100")
+    keys = a.view(1, 8, 512, 64)
+    for lengths in None, torch.ones(1, dtype=torch.int32):
+        yield planned(tw.attention, keys[:, :, :1], keys, keys, lengths=lengths)
     yield planned(tw.matmul, *[ones(64, 64).to(torch.float8_e4m3fn)] * 2, machine="a100")
 
 
