@@ -87,6 +87,17 @@ def test_the_old_value_survives_for_those_that_read_it(device):
     agree(function, torch.compile(function, backend=backend), *operands(device))
 
 
+def test_arguments_may_come_to_share_storage(device):
+    def function(x, y):
+        x.copy_(y.flip(0) + 1)
+
+    ours, x = torch.compile(function, backend=backend), torch.arange(5000.0, device=device)
+    ours(x.clone(), x)
+    expected = x.flip(0) + 1
+    ours(x, x[:])
+    assert torch.equal(x, expected)
+
+
 def test_one_plan_serves_every_slot(monkeypatch):
     def function(cache, x, start):
         cache[:, :, start : start + 1] = x

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from operator import or_
 from typing import Any, NamedTuple
@@ -10,10 +11,10 @@ import torch
 
 from tilewright.frontends.pytorch.capture import capture
 from tilewright.frontends.pytorch.frozen import FrozenWeights, Weights, constants_on
-from tilewright.frontends.pytorch.importer import Alias, Imported, Opaque, TracedOutput, import_graph
+from tilewright.frontends.pytorch.importer import UPDATES, Alias, Imported, Opaque, TracedOutput, import_graph
 from tilewright.frontends.pytorch.memory import Boxed, TorchMemory
 from tilewright.frontends.pytorch.symbols import Symbols, numbers_of
-from tilewright.frontends.pytorch.traced import is_ours, is_symbolic
+from tilewright.frontends.pytorch.traced import is_ours, is_symbolic, storage_of
 from tilewright.graph.nodes import Foreign
 from tilewright.graph.program import GraphLayout, Target
 from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor
@@ -176,18 +177,30 @@ class Compiled:
             if is_symbolic(value) or (not is_inference and position in self.tensors)
         ]
         self.offsets = [at for at in self.varying if not isinstance(traced[at].storage_offset(), int)]
+        self.updated = [position for position in module.meta.get(UPDATES, {}).values() if position in self.tensors]
+        self.unfrozen = [position for position in self.tensors if position not in frozen or position in self.updated]
+        self.traced_sharers = self._sharers(traced)
 
-    def _sized(self, arguments: Sequence[Any], weights: Weights, misalignments: object) -> _Sized:
+    def _sharers(self, arguments: Sequence[Any]) -> int:
+        """How many arguments lie in the storage of those that are updated. No guard says when more do."""
+        updated = {storage_of(arguments[position]) for position in self.updated}
+        return sum(storage_of(arguments[position]) in updated for position in self.unfrozen) if updated else 0
+
+    def _sized(self, arguments: Sequence[Any], weights: Weights, misalignments: object, has_aliases: bool) -> _Sized:
         integers = [position for position in self.scalars if type(arguments[position]) is int]
         parts = {position: numbers_of(arguments[position]) for position in (*integers, *self.varying)}
         firsts, numbers = _numbered(parts)
         others = (repr(arguments[position]) for position in self.scalars if position not in parts)
-        regions = weights.plans.get((misalignments, *firsts.items(), *others), partial(Regions, _MOST_REGIONS))
+        regions = weights.plans.get(
+            (misalignments, has_aliases, *firsts.items(), *others), partial(Regions, _MOST_REGIONS)
+        )
 
         def plan(trace: Trace) -> _Planned:
             imported = import_graph(
                 self.module, arguments, weights.constants, self.memory.native, Symbols(trace, firsts)
             )
+            if has_aliases:  # an update in place could change what is yet to be read
+                imported = imported._replace(graph=replace(imported.graph, updates={}))
             return _Planned(imported, self.memory, self.may_capture, self.overrides)
 
         return _Sized(regions.get(numbers, plan), numbers)
@@ -199,11 +212,13 @@ class Compiled:
         addresses = [arguments[position].data_ptr() for position in self.tensors]
         weights = self.frozen.of(arguments)
         misalignments = reduce(or_, addresses, 0) % MAX_ALIGNMENT and tuple(each % MAX_ALIGNMENT for each in addresses)
+        has_aliases = self._sharers(arguments) > self.traced_sharers
         key = (
             misalignments,
+            has_aliases,
             *[repr(arguments[position]) for position in self.scalars],  # 0.0 equals −0.0
             *[(arguments[position].shape, arguments[position].stride()) for position in self.varying],
             *[arguments[position].storage_offset() for position in self.offsets],
         )
-        run: _Sized = weights.runs.get(key, partial(self._sized, arguments, weights, misalignments))
+        run: _Sized = weights.runs.get(key, partial(self._sized, arguments, weights, misalignments, has_aliases))
         return run(arguments, addresses)

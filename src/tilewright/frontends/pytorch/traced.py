@@ -4,7 +4,6 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from tilewright.dtypes import DType
 from tilewright.graph.views import Constant, View
@@ -99,4 +98,4 @@ def name_of(node: Any) -> str:
 
 def storage_of(traced: Any) -> int:
     """Equal for tensors that would share memory in eager mode."""
-    return int(StorageWeakRef(traced.untyped_storage()).cdata)
+    return int(traced.untyped_storage()._cdata)
