@@ -151,7 +151,7 @@ def shifted_product(a, b, out, shift):
         out[rows, columns] = acc
 
 
-@pytest.mark.parametrize(("order", "blocks"), [("C", (40, 48, 50)), ("F", (16, 16, 64))])
+@pytest.mark.parametrize(("order", "blocks"), [("C", (40, 48, 64)), ("F", (16, 16, 50))])
 def test_a_tile_program_hides_what_lies_past_its_edges(xeon, order, blocks):
     a, b = (RNG.integers(-8, 9, shape).astype(ml_dtypes.bfloat16, order) for shape in ((90, 134), (134, 101)))
     a[:, -3:] = b[-3:] = np.nan

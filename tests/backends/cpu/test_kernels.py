@@ -50,6 +50,11 @@ def test_few_rows_read_two_prepacked_panels_at_once(n):
     )
 
 
+def test_a_large_b_is_read_in_streams_by_several_rows():
+    overrides = {"dot": True, "swap": False, "split_k": 1, "mr": 2, "mc": 37, "nc": 5000, "threads": 1}
+    check_matmul((39, 133), (133, 8303), bias=(8303,), residual="strided", overrides=overrides)
+
+
 def test_a_broadcast_operand_adds_nothing_past_the_depth():
     a, b = np.broadcast_to(np.float32(2), (2, 21)), np.broadcast_to(np.float32(3), (21, 5))
     plan = tw.plan(tw.matmul, (a, b), overrides={"dot": True})

@@ -1,6 +1,7 @@
 """The kernel for matrix-vector products and their like: vectors run along k, and nothing is packed.
 
-A few rows of b at a time meet all of the task's rows of a. The lanes of each sum are added up at the end.
+A few rows of b at a time meet all of the task's rows of a. The lanes of each sum are added up at the end. Those rows
+are neighbours if b is cached. Otherwise they lie far apart, since b is fetched fastest as a few long streams.
 """
 
 from collections.abc import Sequence
@@ -19,9 +20,12 @@ from tilewright.backends.cpu.schedule import core_bandwidth, fma_cycles, l2_byte
 from tilewright.dtypes import DType
 from tilewright.ops.tensor import ceil_div
 from tilewright.scalar.expr import Expr
+from tilewright.sizes import example
 from tilewright.tile.parts import Group
 
 _MOST_COLUMNS = 4
+_WAITING_PASSES = 16  # of mr rows, whose sums wait at a time
+_NEAR_BYTES = 4 << 20  # of b, that stay near the cores even beyond L2
 _UNHIDDEN = 0.3  # the share of the shorter of fetching and multiplying that the longer does not hide
 _SHORT_ROW_BYTES = 3072  # the hardware prefetches longer rows better than we can
 _ROW_START, _RUN_START_BYTES = 20, 512  # in cycles, and in bytes that could have been read
@@ -36,6 +40,11 @@ class DotSchedule(SwappableSchedule[DotChoices]):
     @property
     def columns(self) -> int:
         return min(_MOST_COLUMNS, self.lanes)
+
+    @property
+    def in_streams(self) -> bool:
+        c, nbytes = self.choices, example(self.oriented[1].tensor.distinct_bytes)
+        return c.mr == 1 or nbytes > max(c.threads * self.machine.l2.nbytes // 2, _NEAR_BYTES)
 
     @cached_property
     def blocks(self) -> Group:
@@ -56,8 +65,8 @@ class DotSchedule(SwappableSchedule[DotChoices]):
             source = partial(axpy.source, forms, self.dtype, self.lanes, c.mr, epilogue.expr, epilogue.scalars)
         else:
             name, method, limits = "dot", "take dot products of rows", self._limits()
-            prefetch = c.mr > 1 and k * self.oriented[1].tensor.dtype.itemsize <= _SHORT_ROW_BYTES
-            shape = self.lanes, c.mr, self.columns, prefetch
+            prefetch = not self.in_streams and k * self.oriented[1].tensor.dtype.itemsize <= _SHORT_ROW_BYTES
+            shape = self.lanes, c.mr, self.columns, self.in_streams, prefetch
             source = partial(_source, forms, self.dtype, *shape, epilogue.expr, epilogue.scalars)
         step = f"{method}{', as the transpose' if self.swap else ''}, packing nothing"
         sizes = [inner_batch, m, n, k, c.mc, c.nc]
@@ -108,7 +117,15 @@ def _totals(sums: Sequence[Value]) -> Value:
 
 @cache
 def _source(
-    forms: tuple[Form, ...], dtype: DType, lanes: int, mr: int, columns: int, prefetch: bool, expr: Expr, scalars: int
+    forms: tuple[Form, ...],
+    dtype: DType,
+    lanes: int,
+    mr: int,
+    columns: int,
+    in_streams: bool,
+    prefetch: bool,
+    expr: Expr,
+    scalars: int,
 ) -> str:
     with new_task("dot") as f:
         block, task, scratch = f.arguments
@@ -146,20 +163,23 @@ def _source(
                 step(whole, k - whole)
             return [_totals([total.get() for total in totals]) for totals in sums]
 
-        if mr > 1:
+        def streams(top: Value, height: Value, j: Value, width: Value) -> None:
+            waiting, spacing, pitch = Pointer(scratch, dtype), width.blocks_of(columns), width.blocks_of(lanes) * lanes
+            with f.loop(0, spacing) as first, f.loop(0, height, mr) as i:
+                for row, totals in enumerate(products(top + i, j + first, spacing)):
+                    for column in range(columns):
+                        cell = waiting + (i + row) * pitch + first + spacing * column
+                        cell.store(f.emit("extract_element", totals, I64(column)))
+            with f.loop(0, height) as i, f.loop(0, width, lanes) as at:
+                sums = (waiting + i * pitch + at).load(dtype, lanes)
+                output.store(sums, output.row(*batch, top + i, j + at), width - at)
+
+        if in_streams:
+            with f.loop(left, right, axpy.MOST_COLUMNS) as j, f.loop(top, bottom, _WAITING_PASSES * mr) as i:
+                streams(i, (bottom - i).at_most(_WAITING_PASSES * mr), j, (right - j).at_most(axpy.MOST_COLUMNS))
+        else:
             with f.loop(left, right, columns) as j, f.loop(top, bottom, mr) as i:
                 for row, totals in enumerate(products(i, j, 1)):
                     with f.when(i + row < bottom):
                         output.store(totals, output.row(*batch, i + row, j), right - j)
-        else:  # one row only waits for b, which is fetched fastest as a few long streams
-            waiting = Pointer(scratch, dtype)
-            with f.loop(left, right, axpy.MOST_COLUMNS) as j, f.loop(top, bottom) as i:
-                width = (right - j).at_most(axpy.MOST_COLUMNS)
-                spacing = width.blocks_of(columns)
-                with f.loop(0, spacing) as first:
-                    (totals,) = products(i, j + first, spacing)
-                    for column in range(columns):
-                        (waiting + first + spacing * column).store(f.emit("extract_element", totals, I64(column)))
-                with f.loop(0, width, lanes) as at:
-                    output.store((waiting + at).load(dtype, lanes), output.row(*batch, i, j + at), width - at)
     return f.source

@@ -6,7 +6,7 @@ from tilewright.backends.cpu.amx.microkernel import Rows, multiply, packed_pairs
 from tilewright.backends.cpu.amx.packing import copy_row, pack_pairs
 from tilewright.backends.cpu.amx.tiles import DEPTH, SIDE, Tiles
 from tilewright.backends.cpu.ir import BIT, Value
-from tilewright.backends.cpu.tiles.products import Product
+from tilewright.backends.cpu.tiles.products import Product, Slice
 from tilewright.backends.cpu.tiles.vectors import Place, Vectors
 from tilewright.dtypes import DType
 
@@ -52,9 +52,25 @@ class AmxProduct(Product):
             values = self._factor(0, top + row, k)
             strip.at(row, k).store(self.f.first_lanes(DEPTH, self.depth - k).select(values, 0))
 
+    def _strip(self, a: Slice | None, top: Value, height: Value) -> Rows:
+        """It is read where it lies only if it is whole, as a tile's load takes no mask."""
+        f, key = self.f, (self.position, 0)
+        copy = Rows(self.task.start_of(key), self.homes.tiles[key].shape[1])
+        if a is None:
+            self._compute_strip(top, height, copy)
+            return copy
+        first, is_ragged = a.first + top * a.down, (height < self.mr) | (self.depth % DEPTH > 0)
+        for is_inside in f.either(a.is_inside):
+            if not is_inside:
+                self._compute_strip(top, height, copy)
+                continue
+            with f.when(is_ragged), f.loop(0, height) as row:
+                copy_row(first + row * a.down, 1, self.depth, copy.at(row, 0))
+        in_place = a.is_inside & is_ragged.compare("==", 0)
+        return Rows(copy.start.unless(in_place, first), in_place.select(f.constant(a.down), copy.pitch))
+
     def emit(self) -> None:
         f, task, shape, a = self.f, self.task, (self.mr, self.nr), self.slice(0)
-        copy = Rows(task.start_of((self.position, 0)), self.homes.tiles[self.position, 0].shape[1])
         home = Rows(task.start_of(self.result), self.homes.tiles[self.result].shape[1])
         if a is not None and (a.first.dtype is not DType.bf16 or a.across != 1):
             a = None
@@ -62,16 +78,10 @@ class AmxProduct(Product):
         with f.loop(0, self.rows, self.mr) as top:
             height, prefetch = (self.rows - top).at_most(self.mr), lambda left, k: None
             self.place_addend(top, height)
-            for is_inside in [False] if a is None else f.either(a.is_inside):
-                if a is None or not is_inside:
-                    self._compute_strip(top, height, copy)
-                    continue
-                with f.loop(0, height) as row:
-                    copy_row(a.first + (top + row) * a.down, 1, self.depth, copy.at(row, 0))
+            strip = self._strip(a, top, height)
             if a is not None:
-                upcoming = Rows(self.next_strip(a, top), a.down)
-                prefetch = strip_prefetcher(upcoming, a.is_inside, shape, self.columns)
+                prefetch = strip_prefetcher(Rows(self.next_strip(a, top), a.down), a.is_inside, shape, self.columns)
             with f.loop(0, self.columns, self.nr) as left:
                 b = packed_pairs(self.panels + left * self.padded, self.padded)
                 sums, resumes = Rows(home.at(top, left), home.pitch), f.constant(len(self.dot.args) > 2, BIT)
-                multiply(self.tiles, shape, copy, b, self.padded, sums, resumes, partial(prefetch, left))
+                multiply(self.tiles, shape, strip, b, self.padded, sums, resumes, partial(prefetch, left))
