@@ -176,6 +176,9 @@ def _bucket(extent: int, ends: Sequence[int]) -> int:
 def _typical(buckets: _Buckets, op: Attention, given: Attention) -> Attention:
     batch, _, queries, _ = op.q.shape
     queries = _bucket(queries, [_MOST_PACKED_QUERIES] if _packs(op) else buckets.queries)
+    if buckets is _ONE_BUCKET and (mask := given.visibility.mask):  # nor does its price hang on a mask's pitch
+        strides = tuple(stride if stride in (0, 1) else buckets.keys[0] for stride in mask.strides)
+        given = replace(given, visibility=replace(given.visibility, mask=replace(mask, strides=strides)))
     return _resized(given, _bucket(batch, buckets.batches), queries, _bucket(op.keys, buckets.keys))
 
 
