@@ -100,7 +100,7 @@ class Output:
                 f"static constexpr Access access = Access::{how}; }};"
                 for index, (side, how) in enumerate(zip(self.sides, accesses or self.accesses, strict=True))
             ),
-            codegen.math_namespace(self.out.dtype),
+            codegen.math_namespace(dtype if dtype is DType.f64 else self.out.dtype),
             codegen.finish_function(self.problem.epilogue.expr),
         ]
 
