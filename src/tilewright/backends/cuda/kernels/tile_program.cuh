@@ -131,11 +131,8 @@ template <int STAGES, int PITCH, int SHARERS> struct Ring {
   DEVICE void outlast_readers() {
     for (int i = 0; i < STAGES; ++i) acquire();
   }
-  // The stage is full once this thread's copies have landed too.
-  DEVICE void arrive_after_copies() const {
-    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" : : "r"(full().address) : "memory");
-    full().arrive();
-  }
+  // Twice: once this thread's copies have landed, and now for its stores.
+  DEVICE void arrive_after_copies() const { full().arrive_after_copies(), full().arrive(); }
 };
 
 // An operand of a product in shared memory, indexed by its row or column `mn` and by k.

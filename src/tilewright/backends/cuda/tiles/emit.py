@@ -203,7 +203,7 @@ class _Printer:
         for number, each in enumerate(self.plan.rings):
             arguments = f"{each.ring.stages}, {each.stage_pitch}, {2 if each.is_multicast else 1}"
             out(f"Ring<{arguments}> ring{number}{{smem + {self.plan.regions[number].address}, smem + {barriers}}};")
-            out(f"if (warp == {number % 4}) ring{number}.init({128 if block.is_copied(each) else 1});")
+            out(f"if (warp == {number % 4}) ring{number}.init({2 * 128 if block.is_copied(each) else 1});")
             barriers += 16 * each.ring.stages
         out(f"publish_barriers<{self.plan.group.size}>();" if block.is_hopper else "__syncthreads();")
 
