@@ -94,7 +94,7 @@ def plain(row: tuple[int, ...], causal: bool, dtype: Any = torch.bfloat16) -> Ca
 
 
 def drawn(count: int, is_decoding: bool) -> list[Case]:
-    rng, cases = random.Random(f"{os.environ.get('SEED', 3)} {is_decoding}"), []
+    rng, cases = random.Random(f"{os.environ.get('SEED', 4)} {is_decoding}"), []
     for _ in range(count):
         (heads, shared, width), keys = (
             rng.choice(HEADS),

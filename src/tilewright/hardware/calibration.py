@@ -187,7 +187,7 @@ class SmallKernelCosts(Record, frozen=True):
     decode_latency: float  # seconds for a step to arrive from memory
     decode_bandwidth: float  # a ratio to the machine's, as it only reads
     decode_scatter: float  # the share of that lost when all of shared memory is in flight
-    decode_straggling: float  # and to a second wave
+    decode_straggling: float  # and when the last wave is nearly empty
     decode_start: float  # seconds for a block to set up
     decode_part: float  # seconds to merge one partial result
     decode_overlap: float  # of its limits, as a power

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import product
 
 from tilewright.backends.cuda import codegen, params
+from tilewright.backends.cuda.choices import LaunchChoices
 from tilewright.backends.cuda.instructions import MmaInstruction
 from tilewright.backends.cuda.launch import Launch, LaunchSchedule, launch_seconds, resident_blocks
 from tilewright.backends.cuda.linking import PORTABLE_CLUSTER
@@ -18,18 +19,19 @@ from tilewright.layout import Layout
 from tilewright.ops.attention import Attention
 from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor, ceil_div, round_up
 from tilewright.planning.backend import Planner
-from tilewright.planning.schedule import Choices, Price, require
+from tilewright.planning.schedule import Price, require
 from tilewright.tile.parts import Group, Ring, Tile
 
 _WARP, _STEP, _TILE_ROWS = 32, 16, 8  # threads; and the keys and queries of one mma.sync
 _MOST_ROWS, _WIDEST, _MOST_WARPS, _MOST_SPLITS = 16, 256, 16, 16
 _NO_LIMIT = 2**29  # past every key, with room for sums in 32 bits
 _LONGEST_SHARE = 1 << 19  # bytes of one block's keys and values, while most SMs are idle
+_BRIEF_SECONDS = 12e-6
 _OTHER_REGISTERS = 64  # of a thread, beside its queries and sums
 _OPTIONAL = {"mask": "Mask", "lengths": "Length", "pages": "Page"}  # and the C++ type of each one's elements
 
 
-class DecodeChoices(Choices, frozen=True, kw_only=True):
+class DecodeChoices(LaunchChoices, frozen=True, kw_only=True):
     warps: Count  # of a block
     stages: Count  # of each warp's ring
     splits: Count  # the blocks that share one head of keys
@@ -62,10 +64,17 @@ def _steps(op: Attention) -> int:
     return ceil_div(op.keys if left is None else min(op.keys, left + op.q.shape[2] + _STEP), _STEP)
 
 
+def _task_bytes(op: Attention) -> int:
+    """Of the keys and values that one head of one sequence reads."""
+    return _steps(op) * _STEP * (op.k.shape[3] + op.v.shape[3]) * op.k.dtype.itemsize
+
+
 def _candidates(op: Attention, machine: Gpu) -> Iterator[DecodeChoices]:
-    sizes = (8, 4) if _steps(op) > 4 else (4, 2, 1)
-    for warps, stages, splits in product(sizes, (3, 2, 1), (1, 2, 3, 4, 6, PORTABLE_CLUSTER, _MOST_SPLITS)):
-        yield DecodeChoices(warps=warps, stages=stages, splits=splits)
+    """A dependent launch takes places on the SMs as they fall free. A long kernel loses more to that than it gains."""
+    is_brief = op.q.shape[0] * op.k.shape[1] * _task_bytes(op) < _BRIEF_SECONDS * machine.memory_bandwidth
+    sizes, depths = (8, 4) if _steps(op) > 4 else (4, 2, 1), (3, 2) if is_brief else (2,)
+    for warps, stages, splits in product(sizes, depths, (1, 2, 3, 4, 6, PORTABLE_CLUSTER, _MOST_SPLITS)):
+        yield DecodeChoices(warps=warps, stages=stages, splits=splits, dependent_launch=is_brief)
 
 
 @dataclass(frozen=True)
@@ -144,21 +153,22 @@ class DecodeSchedule(LaunchSchedule[Attention, DecodeChoices]):
     @cached_property
     def price(self) -> Price:
         op, c, machine, costs = self.problem, self.choices, self.machine, small_kernel_costs()
-        columns, steps, tasks = sum(self.widths), _steps(op), self.blocks // c.splits
-        size = min(c.splits, PORTABLE_CLUSTER)
+        tasks, size = self.blocks // c.splits, min(c.splits, PORTABLE_CLUSTER)
         on_an_sm = ceil_div(tasks, max(machine.resident_clusters[size - 1] * size // c.splits, 1))
-        waves, turns = ceil_div(on_an_sm, self.resident), ceil_div(steps, c.splits * c.warps)
-        block_bytes = steps / c.splits * _STEP * columns * 2
-        # Blocks that run far ahead of their neighbours, or in a later wave, no longer share their pages of DRAM.
-        in_flight = min(on_an_sm, self.resident) * self.shared_bytes / machine.shared_bytes
-        scatter = 1 + costs.decode_scatter * in_flight + costs.decode_straggling * (waves > 1) / waves
+        waves, turns = ceil_div(on_an_sm, self.resident), ceil_div(_steps(op), c.splits * c.warps)
+        block_bytes = _task_bytes(op) / c.splits
+        # Blocks that run far ahead of their neighbours, or behind them, no longer share their pages of DRAM.
+        abreast = min(on_an_sm, self.resident)
+        in_flight = abreast * self.shared_bytes * min(self.blocks / machine.sms, 1) / machine.shared_bytes
+        straggling = 1 - self.blocks / (machine.sms * abreast * waves) if on_an_sm > 1 else 0
+        scatter = 1 + costs.decode_scatter * in_flight + costs.decode_straggling * straggling
         limits = {
             "memory": self.blocks * block_bytes * scatter / machine.memory_bandwidth / costs.decode_bandwidth,
             "L2": on_an_sm * block_bytes / costs.decode_bytes_per_cycle / machine.clock_hz,
             "latency": waves * turns * costs.decode_latency / c.stages,
         }
         # With room on its SM, the next block or the next launch sets up while this one works.
-        starts = waves if self.resident == 1 else 0
+        starts = waves - (not c.dependent_launch) if self.resident == 1 else 0
         serial = {
             "setting up": starts * costs.decode_start,
             "merging": (on_an_sm * c.warps + c.splits) * costs.decode_part,
@@ -216,7 +226,8 @@ class DecodeSchedule(LaunchSchedule[Attention, DecodeChoices]):
         }
 
     def launches(self) -> list[Launch]:
-        shape = self.blocks, _WARP * self.choices.warps, self.shared_bytes, self.choices.splits
+        c = self.choices
+        shape = self.blocks, _WARP * c.warps, self.shared_bytes, c.splits, c.dependent_launch
         return [Launch("flash_decode", "flash_decode.cuh", self._definitions(), self._fields(), *shape)]
 
 
@@ -228,5 +239,5 @@ def planner_for(op: Attention, machine: Gpu) -> Planner | None:
     if machine.capability != 90 or not _suits(op):
         return None
     has_blocks = 2 * op.q.shape[0] * op.k.shape[1] * _MOST_SPLITS >= machine.sms - PORTABLE_CLUSTER
-    is_short = _steps(op) * _STEP * 2 * (op.k.shape[3] + op.v.shape[3]) <= _MOST_SPLITS * _LONGEST_SHARE
+    is_short = _task_bytes(op) <= _MOST_SPLITS * _LONGEST_SHARE
     return _PLANNER if has_blocks or is_short else None
