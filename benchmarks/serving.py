@@ -288,6 +288,7 @@ def bert():
     from tilewright.frontends.pytorch.backend import backend
 
     config.freezing = True
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would cost Inductor 50 ms for each new shape
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = transformers.BertModel(transformers.BertConfig()).eval().bfloat16()
