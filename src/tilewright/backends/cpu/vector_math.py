@@ -36,6 +36,15 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
+def _estrin(x: Value, coefficients: Sequence[float]) -> Value:
+    """The same as a tree, where the chain of Horner's steps would be waited for."""
+    terms = [x.like(coefficient) for coefficient in coefficients]
+    while len(terms) > 1:
+        pairs = [high.fma(x, low) for low, high in zip(terms[::2], terms[1::2], strict=False)]
+        terms, x = pairs + terms[2 * len(pairs) :], x * x
+    return terms[0]
+
+
 def _rounded(x: Value, factor: float = 1) -> tuple[Value, Value]:
     """The whole number nearest to x · factor, as an integer and as a real."""
     form = _FORMATS[x.element]
@@ -44,10 +53,10 @@ def _rounded(x: Value, factor: float = 1) -> tuple[Value, Value]:
     return shifted.convert("bitcast", form.integer) - shifter.convert("bitcast", form.integer), shifted - shifter
 
 
-def _taylor(x: Value, log_base: float = 1) -> Value:
+def _taylor(x: Value, log_base: float = 1, scheme: Callable[[Value, Sequence[float]], Value] = _polynomial) -> Value:
     """(baseˣ − 1) / x, while baseˣ is within √2 of 1."""
     terms = range(1, _FORMATS[x.element].exp_terms + 1)
-    return _polynomial(x, [log_base**term / math.factorial(term) for term in terms])
+    return scheme(x, [log_base**term / math.factorial(term) for term in terms])
 
 
 def _reduce(x: Value) -> tuple[Value, Value]:
@@ -90,7 +99,7 @@ def _exp2m1(x: Value) -> Value:
     """2ˣ − 1, for x of moderate size."""
     whole, n = _rounded(x)
     scale, r = _power_of_two(whole, x.element), x - n
-    return scale.fma(r * _taylor(r, _LN2), scale - 1)
+    return scale.fma(r * _taylor(r, _LN2, _estrin), scale - 1)
 
 
 def tanh(x: Value) -> Value:
@@ -113,7 +122,7 @@ def _erf_exponent(degree: int, limit: float) -> list[float]:
 def erf(x: Value) -> Value:
     form = _FORMATS[x.element]
     size = x.intrinsic("fabs").at_most(form.erf_saturates)
-    p = _polynomial(size.fma(2 / form.erf_saturates, -1), _erf_exponent(form.erf_degree, form.erf_saturates))
+    p = _estrin(size.fma(2 / form.erf_saturates, -1), _erf_exponent(form.erf_degree, form.erf_saturates))
     return _exp2m1(size * p).intrinsic("copysign", x)
 
 
