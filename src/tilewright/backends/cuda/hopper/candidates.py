@@ -123,7 +123,8 @@ def _shapes(seen: Gemm, machine: Gpu, swap: bool, variant: Variant) -> Iterator[
     if seen.b.tensor.dtype in BYTES:
         widths = sorted({round_up(width, 16) if width > 24 else width for width in widths})
     is_large = min(m, n) > 2 * _WIDTHS[-1] and steps > _SHALLOW_STEPS
-    least_area = 8192 if not is_large else 22528 if variant.is_fp8 else 12288  # promotion hides only in large tiles
+    # Promotion hides only in large tiles, unless it takes the registers of scales too.
+    least_area = 8192 if not is_large else 22528 if variant.is_fp8 and not variant.is_scaled else 12288
     for block_m, block_n in itertools.product(heights, widths):
         down, across = ceil_div(m, block_m), ceil_div(n, block_n)
         tiles = batch * down * across
