@@ -170,7 +170,7 @@ def llama_decode() -> Case:
 
 def _drawn(title: str, count: int, least: int, most: int, layers: Sequence[Row], step: int = 1) -> list[Row]:
     """M is a multiple of `step`, and its logarithm is uniform."""
-    rng = random.Random(f"{os.environ.get('SEED', 1)} {title}")
+    rng = random.Random(f"{os.environ.get('SEED', 2)} {title}")
     picks = [(rng.choice(layers), least * (most / least) ** rng.random()) for _ in range(count)]
     return [(*layer[:-2], round(m / step) * step, *layer[-2:]) for layer, m in picks]
 
