@@ -53,6 +53,24 @@ def test_scaled_mm(device, by_rows):
     assert "2 launches" in text and "e4m3×e4m3→bf16" in text and "PyTorch" not in text
 
 
+@pytest.mark.parametrize("columns", [1, 128])
+def test_scaled_mm_in_blocks(device, columns):
+    def layer(x, w, x_scale, w_scale):
+        return torch._scaled_mm(x, w.T, x_scale, w_scale, out_dtype=torch.bfloat16)
+
+    compiled = torch.compile(layer, backend=backend)
+    for rows in 20, 36, 44:  # the later ones share an open size
+        x, w = (torch.randn(count, 512, device=device).to(FP8) for count in (rows, 256))
+        x_scale, w_scale = torch.rand(4, rows, device=device).T, torch.rand(256 // columns, 4, device=device).T
+        w_scale = w_scale.contiguous() if columns == 1 else w_scale  # as cuBLAS wants them
+        a = x.double() * x_scale.repeat_interleave(128, 1)
+        b = w.T.double() * w_scale.repeat_interleave(128, 0).repeat_interleave(columns, 1)
+        magnitude = to_float64(a.abs() @ b.abs()) * (FP8_SUMS if device == "cuda" else 1)
+        assert_close(compiled(x, w, x_scale, w_scale), to_float64(a @ b), "bf16", magnitude)
+    if device == "cuda":  # on a CPU, PyTorch has no kernel to leave it to
+        assert "scaled in blocks" in explained(layer, x, w, x_scale, w_scale)
+
+
 def test_int_mm(device):
     a, b = (torch.randint(-128, 128, shape, dtype=torch.int8, device=device) for shape in ((20, 704), (704, 24)))
 

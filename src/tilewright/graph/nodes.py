@@ -340,6 +340,40 @@ class ExpertsNode:
 
 
 @dataclass(frozen=True, eq=False)
+class BlockScaledNode:
+    """a · bᵀ of 8-bit matrices, with scales as in `ExtendedMatmul`."""
+
+    name: str
+    a: View
+    b: View
+    a_scale: View
+    b_scale: View
+    out: View
+
+    operator: ClassVar[str] = "a product that is scaled in blocks"
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return (self.a, self.b, self.a_scale, self.b_scale)
+
+    @property
+    def writes(self) -> tuple[View, ...]:
+        return (self.out,)
+
+    def remapped(self, remap: Remap) -> Self:
+        return type(self)(self.name, *map(remap, (*self.reads, self.out)))
+
+    @property
+    def arguments(self) -> tuple[View, ...]:
+        return (self.a, self.b, self.out, self.a_scale, self.b_scale)
+
+    @property
+    def problem(self) -> ExtendedMatmul:
+        a, b, out, *scales = (view.unsqueeze(0, 1).tensor for view in self.arguments)
+        return ExtendedMatmul(Matmul(a, b, out), *scales)
+
+
+@dataclass(frozen=True, eq=False)
 class GatedNode:
     """The result of `gate` is the last operand of `up`, and has no memory."""
 
@@ -420,6 +454,7 @@ KernelNode: TypeAlias = (
     | AttentionNode
     | AttentionGradientsNode
     | ExpertsNode
+    | BlockScaledNode
     | GatedNode
     | VectorProductNode
 )

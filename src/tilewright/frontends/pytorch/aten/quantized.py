@@ -7,10 +7,12 @@ from typing import Any
 
 from tilewright.dtypes import BYTES, WIDE_FLOATS, DType
 from tilewright.frontends.pytorch.aten.table import AtenCall, operator, require
-from tilewright.graph.nodes import ExpertsNode
+from tilewright.graph.nodes import BlockScaledNode, ExpertsNode
 from tilewright.graph.operators import affine
 from tilewright.graph.views import View
+from tilewright.ops.coding import SCALE_BLOCK
 from tilewright.ops.quantized import LARGEST_CODES
+from tilewright.ops.tensor import ceil_div
 from tilewright.scalar.functions import clamp
 
 # Those that may take or give fp8.
@@ -43,6 +45,15 @@ def _integer_product(c: AtenCall, a: View, b: View) -> View:
     return c.g.matmul(a, b, DType.i32)
 
 
+def _block_scaled(c: AtenCall, a: View, b: View, scale_a: View, scale_b: View, dtype: DType) -> View:
+    """In blocks of 1×128 for `a`, and of 128×1 or 128×128 for `b`."""
+    (m, k), n = a.shape, b.shape[1]
+    blocks = ceil_div(k, SCALE_BLOCK)
+    require(scale_a.shape == (m, blocks) and scale_b.shape in ((blocks, n), (blocks, ceil_div(n, SCALE_BLOCK))))
+    c.g.append(node := BlockScaledNode(c.g.name, a, b.swap(), scale_a, scale_b.swap(), c.g.new(dtype, (m, n))))
+    return node.out
+
+
 @operator("_scaled_mm")
 def _scaled_product(
     c: AtenCall,
@@ -55,10 +66,13 @@ def _scaled_product(
     out_dtype: Any = None,
     use_fast_accum: bool = False,
 ) -> View:
-    """With a scale for the tensor, or for each row."""
+    """With a scale for the tensor, for each row, or for each block."""
     require(c.has_narrow_products and c.dtype in WIDE_FLOATS and scale_result is None and a.size and b.size)
     scales = [(scale_a, (a.shape[0], 1)), (scale_b, (1, b.shape[1]))]
-    require(all(scale.dtype is DType.f32 and (scale.shape == shape or scale.size == 1) for scale, shape in scales))
+    require(scale_a.dtype is scale_b.dtype is DType.f32)
+    if not all(scale.shape == shape or scale.size == 1 for scale, shape in scales):
+        product = _block_scaled(c, a, b, scale_a, scale_b, DType.f32 if bias else c.dtype)
+        return affine(c.g, product, None, bias, c.dtype) if bias else product
     product = c.g.matmul(a, b, DType.f32)
     for scale, shape in scales:
         product = affine(c.g, product, scale if scale.shape == shape else c.g.reshape(scale, ()), None)
