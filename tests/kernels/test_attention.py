@@ -69,6 +69,9 @@ def drawn(seed, device, may_page=True, longest=300, decodes=False):
         return torch.randn(batch, heads, length, width, generator=generator).to(device, dtype)
 
     q, cache = tensor(batch, shared * group, queries, width), (batch, shared, keys)
+    if decodes and seed % 3 == 0:
+        keys = -(-keys // 16) * 16  # which aligns the rows of a mask
+        cache = batch, shared, keys
     if may_page and rng.random() < 0.25:
         page = rng.choice([16, 16, 48 if decodes else 24, 64])
         count = -(-keys // page)

@@ -41,9 +41,13 @@ def _rows(op: Attention) -> int:
     return op.q.shape[1] // op.k.shape[1] * op.q.shape[2]
 
 
+def _has_aligned_rows(tensor: Tensor) -> bool:
+    return tensor.strides[3] == 1 and tensor.row_alignment(3) >= MAX_ALIGNMENT
+
+
 def _is_aligned(tensor: Tensor) -> bool:
     width = tensor.shape[3]
-    return width % 8 == 0 and width <= _WIDEST and tensor.strides[3] == 1 and tensor.row_alignment(3) >= MAX_ALIGNMENT
+    return width % 8 == 0 and width <= _WIDEST and _has_aligned_rows(tensor)
 
 
 def _suits(op: Attention) -> bool:
@@ -200,6 +204,7 @@ class DecodeSchedule(LaunchSchedule[Attention, DecodeChoices]):
                 WARP_BYTES=self.warp_bytes,
                 TOP_LEFT=seen.top_left,
                 HAS_SOFTCAP=op.softcap is not None,
+                MASK_IS_ALIGNED=seen.mask is not None and _has_aligned_rows(seen.mask),
                 MASK_HAS_ROWS=seen.mask is not None and seen.mask.unbroadcast.shape[1:3] != (1, 1),
                 **{f"HAS_{name.upper()}": name in seen.tensors for name in _OPTIONAL},
             ),

@@ -74,9 +74,33 @@ struct Task {
 
   DEVICE f32 bias(int row, int key) const {
     const i64 index = offset(p.mask_strides, min(row, rows() - 1)) + min(key, stop - 1) * p.mask_strides[3];
-    const Mask entry = load_fresh<Mask>(p.mask, index);
+    return bias(static_cast<const Mask*>(p.mask)[index]);
+  }
+
+  static DEVICE f32 bias(Mask entry) {
     if (is_same<Mask, u8>) return convert<f32>(entry) ? 0 : HIDDEN;
     return convert<f32>(entry);
+  }
+
+  // Whole steps are read 16 bytes at a time: sequences may share a mask, and then all blocks ask L2 for the same lines.
+  DEVICE bool sees_any(int row, int first) const {
+    constexpr int ENTRIES = 16 / sizeof(Mask);
+    bool sees = false;
+    if (MASK_IS_ALIGNED) {
+      if (first + STEP > stop) return true;
+      const Mask* const from = static_cast<const Mask*>(p.mask) + offset(p.mask_strides, row) + first;
+      UNROLL for (int i = 0; i < STEP; i += ENTRIES) {
+        u64 bits[2];
+        asm volatile("ld.global.cg.v2.u64 {%0, %1}, [%2];" : "=l"(bits[0]), "=l"(bits[1]) : "l"(from + i) : "memory");
+        UNROLL for (int j = 0; j < ENTRIES; ++j) {
+          const u64 entry = bits[j / (ENTRIES / 2)] >> j % (ENTRIES / 2) * 8 * sizeof(Mask);
+          sees |= bias(reinterpret_cast<const Mask&>(entry)) != HIDDEN;
+        }
+      }
+    } else {
+      UNROLL for (int i = 0; i < STEP; ++i) sees |= bias(row, first + i) != HIDDEN;
+    }
+    return sees;
   }
 
   // Each lane looks up one of the warp's next 32 steps. Returns those that are not wholly hidden, as bits.
@@ -91,8 +115,7 @@ struct Task {
     }
     if (HAS_MASK && is_live) {
       is_live = false;
-      for (int row = 0; row < (MASK_HAS_ROWS ? rows() : 1); ++row)
-        UNROLL for (int i = 0; i < STEP; ++i) is_live |= bias(row, first + i) != HIDDEN;
+      for (int row = 0; row < (MASK_HAS_ROWS ? rows() : 1); ++row) is_live |= sees_any(row, first);
     }
     return __ballot_sync(~0u, is_live);
   }
@@ -273,7 +296,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) flash_decode(con
     if (threadIdx.x < 32) inbox.landed.init<1>(1);
     offer_barriers<SPLITS>();
   }
-  warm_cache(p);
+  if (!HAS_MASK || MASK_IS_ALIGNED) warm_cache(p);  // any other mask is read through L1
   if (SPLITS > 1) await_barriers<SPLITS>();
   wait_for_previous_kernel();
 
