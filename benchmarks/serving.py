@@ -303,7 +303,9 @@ def bert():
     with torch.no_grad():
         warming = [sum(timed(call, feeds) for feeds in requests[:REQUESTS]) for call in (ours, theirs)]
         cold, seconds = ours.requests, in_turns([ours, theirs], requests[REQUESTS:], pause=0)
-        worst = max(error_of(*(each.float().cpu() for each in (ours(x), model(**x)[0]))) for x in requests[:10])
+        worst = max(
+            error_of(*(each.float().numpy(force=True) for each in (ours(x), model(**x)[0]))) for x in requests[:10]
+        )
     title = "BERT-base, warmed in {:.0f} s, over Inductor, warmed in {:.0f} s".format(*warming)
     row(title, *latencies(*seconds), ours.requests - cold, f"{worst:.0e}")
 
