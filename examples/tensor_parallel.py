@@ -6,6 +6,7 @@ It takes one GPU for each process if there are enough, and otherwise the CPU.
 """
 
 import os
+import sys
 
 import torch
 from torch import distributed
@@ -49,4 +50,8 @@ for by_image, by_filter in (Shard(0), Replicate()), (Replicate(), Shard(0)):
     torch.testing.assert_close(part.full_tensor(), convolved)
 if distributed.get_rank() == 0:
     print(f"hidden {hidden.placements}, output {output.placements}: results and gradients match one {device}'s")
+distributed.barrier()
 distributed.destroy_process_group()
+# The mesh keeps Gloo's threads alive, and one that frees a tensor while Python shuts down aborts the process.
+sys.stdout.flush()
+os._exit(0)
