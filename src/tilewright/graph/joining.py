@@ -7,6 +7,7 @@ passes from one to another is rounded as its tensor would round it, so joining c
 from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
+from typing import TypeGuard
 
 from tilewright.dtypes import DType
 from tilewright.graph.nodes import Graph, Map, MultiMap, Node
@@ -20,7 +21,7 @@ _REACH = 40  # nodes
 _MOST_OPERANDS, _MOST_RESULTS, _MOST_TERMS = 12, 8, 96
 
 
-def _is_joinable(node: Node) -> bool:
+def _is_joinable(node: Node) -> TypeGuard[Map | MultiMap]:
     return isinstance(node, Map | MultiMap) and not node.writes[0].buffer.fault
 
 
@@ -108,8 +109,11 @@ def _joined(first: MultiMap, second: MultiMap) -> MultiMap | None:
 
 def _with(done: list[Node], node: Node, order: Ordering) -> None:
     """Appends it, or joins it to an earlier one."""
+    if not _is_joinable(node):
+        done.append(node)
+        return
     buffers = frozenset().union(*order.touched(node))
-    for position in reversed(range(max(len(done) - _REACH, 0), len(done))) if _is_joinable(node) else ():
+    for position in reversed(range(max(len(done) - _REACH, 0), len(done))):
         earlier = done[position]
         if not _is_joinable(earlier) or all(map(buffers.isdisjoint, order.touched(earlier))):
             continue

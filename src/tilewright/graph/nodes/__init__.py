@@ -1,0 +1,26 @@
+"""A graph, and each kind of node that it may hold."""
+
+from tilewright.graph.nodes.attention import AttentionGradientsNode, AttentionNode
+from tilewright.graph.nodes.graph import Foreign, Graph, KernelNode, Node, relocated
+from tilewright.graph.nodes.maps import Computation, Map, MapGroup, MultiMap, ScatterNode
+from tilewright.graph.nodes.products import BlockScaledNode, ContractionNode, ExpertsNode, GatedNode, VectorProductNode
+
+__all__ = [
+    "AttentionGradientsNode",
+    "AttentionNode",
+    "BlockScaledNode",
+    "Computation",
+    "ContractionNode",
+    "ExpertsNode",
+    "Foreign",
+    "GatedNode",
+    "Graph",
+    "KernelNode",
+    "Map",
+    "MapGroup",
+    "MultiMap",
+    "Node",
+    "ScatterNode",
+    "VectorProductNode",
+    "relocated",
+]
