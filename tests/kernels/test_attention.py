@@ -19,7 +19,6 @@ from tilewright.cli import app
 from tilewright.frontends.eager.attention import GRADIENTS, TRAINING
 from tilewright.frontends.eager.call import describe, inspect
 from tilewright.hardware.catalog import load_machine
-from tilewright.kernels import attention_stages
 
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 2e-5}
 
@@ -272,13 +271,8 @@ def poisoned(q, k, v):
     return q, *(each.index_fill(2, torch.arange(640, 768, device=q.device), nan) for each in (k, v))
 
 
-@pytest.fixture
-def runs_for_few_rows(monkeypatch):
-    monkeypatch.setattr(attention_stages, "_PLENTY_OF_ROWS", 0)
-
-
 @pytest.mark.parametrize(("where", "seed"), seeds(1, 8))
-def test_holes_in_a_mask_are_not_computed(where, seed, runs_for_few_rows):
+def test_holes_in_a_mask_are_not_computed(where, seed):
     operands, options = with_holes(seed, where, heads=2, queries=400, keys=1000)
     ours, exact = ([each.to(own).requires_grad_() for each in operands] for own in (operands[0].dtype, torch.float64))
     found, expected = tw.attention(*poisoned(*ours), **options), reference(*exact, **options)
@@ -292,10 +286,18 @@ def test_holes_in_a_mask_are_not_computed(where, seed, runs_for_few_rows):
         assert_near(one, other)
 
 
+@pytest.mark.parametrize(("queries", "splits"), [(1, 3), (20, 1), (200, 4)])
+@pytest.mark.parametrize(("where", "seed"), seeds(1, 4))
+def test_holes_are_skipped_in_each_part_of_the_keys(where, seed, queries, splits):
+    operands, options = with_holes(seed + queries, where, heads=4, queries=queries, keys=1100)
+    plan = tw.plan(tw.attention, operands, options, overrides={"splits": splits})
+    assert_near(tw.attention(*poisoned(*operands), **options, plan=plan), reference(*operands, **options))
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 1))))
-def test_holes_on_the_event_engine(seed, runs_for_few_rows):
+def test_holes_on_the_event_engine(seed):
     operands, options = with_holes(seed, "cpu", heads=1, queries=300, keys=900)
     q, k, v, out = (each.bfloat16() for each in (*operands, operands[0]))
-    plan = tw.plan(tw.attention, (q, k, v), {"out": out, **options}, machine="h100")
+    plan = tw.plan(tw.attention, (q, k, v), {"out": out, **options}, machine="h100", overrides={"splits": 2})
     run_on_engine(plan, [*poisoned(q, k, v), out, options["mask"]])
     assert_near(out, reference(q, k, v, **options))

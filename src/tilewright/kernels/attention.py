@@ -4,14 +4,14 @@ Scores are in base 2. The backward pass finds them again from each row's log-sum
 and once for those of k and v, so that no two workers add to the same element.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil, e, inf, log2
 from typing import Any
 
 from tilewright.dtypes import DType
-from tilewright.kernels.masks import runs_seen, within_bounds
+from tilewright.kernels.masks import BLOCK, runs_seen, within_bounds, within_runs
 from tilewright.tile.lang import functions as tl
 from tilewright.tile.lang.values import TensorRef, TileRange, TileValue
 
@@ -92,20 +92,26 @@ class Sequence:
         # A run of keys must not reach into the next.
         self.overruns = form.has_whole_tiles and given.keys().isdisjoint(("lengths", "pages", "key_runs"))
 
-    def keys_seen(self, head: TileValue, first: Any, stop: Any) -> Iterable[tl.LoopRange]:
+    def keys_seen(self, head: TileValue, first: Any, stop: Any) -> Iterator[tl.LoopRange]:
         """Runs of them, by the queries from `first` to `stop`."""
         low: Any = 0
-        form, high = self.form, self.length
+        form, high, matrix = self.form, self.length, (self.batch, head)
         if form.left is not None:
             low = tl.maximum(first + (self.diagonal - form.left), 0)
         if form.right is not None:
             high = tl.minimum(stop + (self.diagonal + form.right), high)
         rows = (first, stop) if form.mask_has_rows else None
-        if (runs := self.given.get("key_runs")) is not None:
-            return (_aligned(*run) for run in runs_seen(runs, (self.batch, head), rows, low, high, form.keys))
+        runs = self.given.get("key_runs")
         if (bounds := self.given.get("bounds")) is not None:
-            low, high = within_bounds(bounds, (self.batch, head), rows, low, high, form.keys)
-        return [_aligned(low, high, self.overruns)]
+            low, high = within_bounds(bounds, matrix, rows, low, high, form.keys)
+        elif runs is not None:
+            low, high = within_runs(runs, matrix, rows, low, high, form.keys)
+        if runs is None:
+            yield _aligned(low, high, self.overruns)
+            return
+        for share in replace(_aligned(low, high), size=BLOCK, stretches=True):
+            for run in runs_seen(runs, matrix, rows, share.start, share.stop, form.keys):
+                yield _aligned(*run)
 
     def queries_seeing(self, head: TileValue, keys: TileRange) -> Iterable[tl.LoopRange]:
         low: Any = 0

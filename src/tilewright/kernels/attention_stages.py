@@ -24,7 +24,6 @@ _MOST_PACKED_QUERIES = 32  # with more, one head fills half a tile by itself
 _LATE_SCALES = 2.0**-20, 2.0**20
 _ONE_TILE = 64  # keys, among which nothing can be skipped
 _SHORT_MASK = 512  # keys, up to which another launch costs more than the holes that it finds
-_PLENTY_OF_ROWS = 8192  # with fewer, splitting the keys gains more, and that takes a single run of them
 
 
 class Abilities(NamedTuple):
@@ -41,10 +40,11 @@ class _Buckets(NamedTuple):
     batches: Sequence[int]
     queries: Sequence[int]
     keys: Sequence[int]
+    heeds_mask_pitch: bool = True
 
 
 _FEW_BUCKETS = _Buckets((3, 16), (64, 128, 512, 2048), (64, 128, 512, 2048, 8192))
-_ONE_BUCKET = _Buckets([2], [384], [1024])  # where a tile costs only as much as it is filled
+_ONE_BUCKET = _Buckets([2], [384], [1024], False)  # where a tile costs only as much as it is filled
 
 
 class _Survey(NamedTuple):
@@ -104,18 +104,18 @@ def _runs(mask: Tensor, is_backward: bool) -> _Survey:
     if is_backward:
         views["query_runs"] = _stretched(blocks, *matrices, ceil_div(mask.shape[2], masks.BLOCK)).permuted(0, 1, 3, 2)
     for name, view in views.items():
-        runs = Tensor.dense(DType.i32, [*view.shape[:3], view.shape[3] + 1, 3])
-        survey.stages.append(stage(masks.mask_runs, {"blocks": view, name: runs}))
+        runs = Tensor.dense(DType.i32, [*view.shape[:3], view.shape[3] + 1, len(masks.COLUMNS)])
+        finding = stage(masks.mask_runs, {"blocks": view, "runs": runs})
+        survey.stages.append(replace(finding, names=("blocks", name)))
         survey.tensors[name] = _stretched(runs, *mask.shape[:2])
     return survey
 
 
 def _survey(op: Attention, form: Form, machine: Abilities, is_backward: bool = False) -> _Survey:
-    mask, (batch, heads, queries, _) = op.visibility.mask, op.q.shape
+    mask = op.visibility.mask
     if mask is None or not mask.size or not _varies(mask, 3) or (form.is_packed and _varies(mask, 1)):
         return _Survey([], {})
-    is_long = machine.skips_holes and not form.is_packed and op.keys > _SHORT_MASK
-    if is_long and (is_backward or batch * heads * queries >= _PLENTY_OF_ROWS):
+    if machine.skips_holes and op.keys > _SHORT_MASK:
         return _runs(mask, is_backward)
     is_one_tile = not is_open(op.keys) and op.keys <= _ONE_TILE
     return _Survey([], {}) if is_one_tile or op.visibility.bounds is not None else _bounds(mask)
@@ -176,7 +176,7 @@ def _bucket(extent: int, ends: Sequence[int]) -> int:
 def _typical(buckets: _Buckets, op: Attention, given: Attention) -> Attention:
     batch, _, queries, _ = op.q.shape
     queries = _bucket(queries, [_MOST_PACKED_QUERIES] if _packs(op) else buckets.queries)
-    if buckets is _ONE_BUCKET and (mask := given.visibility.mask):  # nor does its price hang on a mask's pitch
+    if not buckets.heeds_mask_pitch and (mask := given.visibility.mask):
         strides = tuple(stride if stride in (0, 1) else buckets.keys[0] for stride in mask.strides)
         given = replace(given, visibility=replace(given.visibility, mask=replace(mask, strides=strides)))
     return _resized(given, _bucket(batch, buckets.batches), queries, _bucket(op.keys, buckets.keys))

@@ -4,7 +4,7 @@ A short mask is reduced to bounds, in one launch. A long one is reduced to runs 
 skipped too. The gradients of k and v take the runs of its transpose, whose rows are then keys.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from math import inf
 from typing import Any, TypeAlias
@@ -15,7 +15,7 @@ from tilewright.tile.lang.values import TensorRef, TileValue
 
 BOUNDED_ROWS = 64  # that share their bounds
 BLOCK = 128  # the side of a square that is seen or hidden as a whole
-START, STOP, COUNT = range(3)  # in a table of runs
+START, STOP, COUNT, END = COLUMNS = range(4)  # of a table of runs
 
 Matrix: TypeAlias = tuple[TileValue, TileValue]  # its sequence and its head
 Interval: TypeAlias = tuple[Any, Any]
@@ -62,20 +62,34 @@ def mask_blocks(mask: TensorRef, blocks: TensorRef) -> None:
         blocks[batch, head, rows.start // BLOCK, keys.start // BLOCK] = seen.max()
 
 
-def mask_runs(blocks: TensorRef, **result: TensorRef) -> None:
-    """From each block on along its row: where the next run of seen ones starts and stops, and how many are left."""
-    (*matrices, length), (runs,) = blocks.shape, result.values()
+def mask_runs(blocks: TensorRef, runs: TensorRef) -> None:
+    """From each block on along its row: where the next run starts and stops, how many are left, and where they end."""
+    *matrices, length = blocks.shape
     for *row, own in tl.parallel(*matrices, tl.tiles(length + 1)):
         start, stop = tl.full((own, 1), length, "i64"), tl.full((own, 1), length, "i64")
-        count = tl.zeros((own, 1), "i64")
+        count, end = tl.zeros((own, 1), "i64"), tl.zeros((own, 1), "i64")
         for later in tl.tiles(length):
             is_seen = (blocks[*row, later] != 0) & (later.index >= own.index[:, None])
             is_last = is_seen & (blocks[*row, later + 1] == 0)
             start = tl.minimum(start, tl.where(is_seen, later.index, length).min(1, keepdims=True))
             stop = tl.minimum(stop, tl.where(is_last, later.index + 1, length).min(1, keepdims=True))
             count += tl.where(is_last, 1, 0).sum(1, keepdims=True)
-        for column, value in (START, start), (STOP, stop), (COUNT, count):
+            end = tl.maximum(end, tl.where(is_last, later.index + 1, 0).max(1, keepdims=True))
+        for column, value in (START, start), (STOP, stop), (COUNT, count), (END, end):
             runs[*row, own, column] = value.sum(1)
+
+
+def _rows_of_blocks(rows: Interval | None) -> Iterable[Any]:
+    return tl.range(rows[0] // BLOCK, (rows[1] - 1) // BLOCK + 1) if rows else [0]
+
+
+def within_runs(runs: TensorRef, matrix: Matrix, rows: Interval | None, low: Any, high: Any, end: int) -> Interval:
+    """The part of `low` to `high` from the start of the first run that any of `rows` sees to the end of the last."""
+    first, last = tl.full((), runs.shape[3], "i64"), tl.zeros((), "i64")
+    for group in _rows_of_blocks(rows):
+        first = tl.minimum(first, runs[*matrix, group, 0, START])
+        last = tl.maximum(last, runs[*matrix, group, 0, END])
+    return tl.maximum(_clamped(first * BLOCK, end + BLOCK), low), tl.minimum(_clamped(last * BLOCK, end), high)
 
 
 def runs_seen(
@@ -85,10 +99,11 @@ def runs_seen(
 
     The rows may lie in several rows of blocks. Each part finishes the run that stops first, and those that touch it.
     """
-    groups = tl.range(rows[0] // BLOCK, (rows[1] - 1) // BLOCK + 1) if rows else [0]
-    length, reached, count = runs.shape[3] - 1, tl.zeros((), "i64"), tl.zeros((), "i64")
+    groups, length, count = _rows_of_blocks(rows), runs.shape[3] - 1, tl.zeros((), "i64")
+    reached, last = tl.zeros((), "i64") + low // BLOCK, (high - 1) // BLOCK
     for group in groups:
-        count += runs[*matrix, group, 0, COUNT]
+        ending_earlier = runs[*matrix, group, reached, COUNT] - runs[*matrix, group, last, COUNT]
+        count += ending_earlier + tl.where(runs[*matrix, group, last, START] == last, 1, 0)
     for _ in replace(tl.range(count), usually_once=True):
         start, earliest = tl.full((), length, "i64"), tl.full((), length, "i64")
         for group in groups:

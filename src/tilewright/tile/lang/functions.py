@@ -38,12 +38,12 @@ class LoopRange:
     is_tiled: bool
     overruns: bool = False  # only the built-in programs promise these
     usually_once: bool = False
+    stretches: bool = False
 
     def node(self, op: str) -> TileNode:
         bounds = (scalar_integer(bound, "a loop's bound").position for bound in (self.start, self.stop))
-        return TileNode(
-            op, tuple(bounds), number=self.size or 0, overruns=self.overruns, usually_once=self.usually_once
-        )
+        promises = {"overruns": self.overruns, "usually_once": self.usually_once, "stretches": self.stretches}
+        return TileNode(op, tuple(bounds), number=self.size or 0, **promises)  # type: ignore[arg-type]
 
     def variable(self, position: int) -> TileRange | TileValue:
         start = TileValue(position, DType.i64, SCALAR, 0)

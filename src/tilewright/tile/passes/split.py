@@ -12,6 +12,7 @@ from tilewright.tile.passes.work import stop_of
 from tilewright.tile.program import NOWHERE, UNIT, TileNode, TileProgram
 
 _ALIGNMENT = 128
+_ONE_STEP = 1 << 28  # a tile size that covers any loop, and still adds up within 32 bits
 
 
 class Split(NamedTuple):
@@ -23,9 +24,13 @@ class Split(NamedTuple):
     workspace_bytes: int
 
 
+def _stretched(node: TileNode) -> TileNode:
+    return replace(node, number=_ONE_STEP) if node.stretches else node
+
+
 def whole(program: TileProgram) -> TileProgram:
     """With its loop left in one piece."""
-    nodes = tuple(TileNode("int") if node.op == "merge" else node for node in program.nodes)
+    nodes = tuple(TileNode("int") if node.op == "merge" else _stretched(node) for node in program.nodes)
     return pruned(replace(program, nodes=nodes)) if nodes != program.nodes else program
 
 
@@ -69,7 +74,11 @@ def _parts(program: TileProgram, loop: int, count: int, slots: dict[int, int]) -
             padded = new.apply("add", new.apply("sub", stop, start), new.apply("sub", round_of_parts, new.integer(1)))
             steps = new.apply("max", new.apply("floor_divide", padded, round_of_parts), new.integer(0))
             first = new.apply("add", start, new.apply("mul", part, length := new.apply("mul", steps, block)))
-            new.copy(loop, args=(first, new.apply("min", stop, new.apply("add", first, length))))
+            last = new.apply("min", stop, new.apply("add", first, length))
+            new.copy(loop, args=(first, last), number=_stretched(node).number)
+        elif node.op == "block" and node.args == (loop,) and program[loop].stretches:
+            rest = new.apply("sub", last, new.moved[loop])
+            new.moved[position] = new.apply("min", rest, new.integer(_ONE_STEP))
         elif node.op != "store" or loop in program.enclosing(position):
             new.copy(position)
         if node.op == "end" and node.args[0] == loop:

@@ -53,19 +53,28 @@ def reach(program: TileProgram, loop: int) -> int:
     return max(extents, default=_largest(program))
 
 
+def _unknown(program: TileProgram, position: int) -> tuple[object, ...]:
+    """Loads from one column of a table are taken to be alike."""
+    node = program[position]
+    last = program[node.args[-1]] if node.args else node
+    return node.op, node.number, last.number if last.op == "int" else -position
+
+
 @lru_cache(64)
 def visits(program: TileProgram) -> dict[int, Array]:
     """For each scope, how often its body runs, as an array that broadcasts over samples of the parallel axes.
 
     Each value that is known only on the device is taken to be 0 or large, whichever makes a loop longest. An
-    enclosing loop is taken to be halfway.
+    enclosing loop is taken to be halfway, and a carried value to have had one step.
     """
     parallel, counts = program.find("parallel"), [*map(example, grid(program))]
     found: dict[int, Array] = {NOWHERE: np.ones((1,) * len(parallel))}
-    sources = sorted(program.sources(program.find("loop")))
-    unknown = [at for at in sources if program[at].op in ("load", "scalar", "carry")][-_MOST_UNKNOWNS:]
+    sources = sorted({*program.sources(program.find("loop")), *program.find("end")})
+    kinds = {at: _unknown(program, at) for at in sources if program[at].op in ("load", "scalar")}
+    unknown = list(dict.fromkeys(kinds.values()))[-_MOST_UNKNOWNS:]
     guesses = np.arange(1 << len(unknown)).reshape(-1, *found[NOWHERE].shape)  # along a new first axis
-    values: dict[int, Any] = {at: (guesses >> bit & 1) * _largest(program) for bit, at in enumerate(unknown)}
+    guessed = {kind: (guesses >> bit & 1) * _largest(program) for bit, kind in enumerate(unknown)}
+    values: dict[int, Any] = {at: guessed.get(kind, 0) for at, kind in kinds.items()}
     for position in sources:
         node = program[position]
         args = [values.get(arg, 0) for arg in node.args]
@@ -73,11 +82,15 @@ def visits(program: TileProgram) -> dict[int, Array]:
             count = counts[axis := parallel.index(position)]
             samples = np.linspace(0, max(count - 1, 0), min(max(count, 1), _MOST_SAMPLES)).astype(np.int64)
             values[position] = node.number * samples.reshape([-1 if each == axis else 1 for each in range(len(counts))])
+        elif node.op == "carry":
+            values[position] = args[0]
+        elif node.op == "end":
+            values |= dict(zip(program.carried[node.args[0]], args[1:], strict=True))
         elif node.op == "loop":
-            lengths = np.clip(args[1] - args[0] + 0 * guesses, 0, reach(program, position))
+            lengths = np.clip(args[1] - args[0] + 0 * guesses, node.usually_once, reach(program, position))
             length = lengths[lengths.reshape(len(guesses), -1).sum(1).argmax()]
             found[position] = found[program.scopes[position]] * -(-length // node.number)
-            values[position] = args[0] + length // 2
+            values[position] = args[0] + (0 if node.stretches else length // 2)
         elif node.op in ("int", "size"):
             values[position] = np.int64(example(node.number))
         elif node.is_elementwise and node.dtype not in FLOATS:
