@@ -150,6 +150,12 @@ class TileBlock:
         view = transfers.tma_view(program, _ranges(program), program[load], operand.dense_side)
         return None if view and view.is_paged and operand.tile.shape[0] % transfers.PAGE_ROWS else view
 
+    @cached_property
+    def fetching_warps(self) -> int:
+        """Of the producer, each with one thread that uses TMA. Pages take more requests than one could keep up with."""
+        views = (self.tma_load(self.program, *fill[:2]) for ring in self.plan.rings for fill in ring.loads)
+        return WARPGROUP // 32 if any(view and view.is_paged for view in views) and not self.has_copies else 1
+
     def _may_multicast(self, program: TileProgram, load: int, operand: SharedOperand) -> bool:
         view = self.tma_load(program, load, operand)
         return view is not None and not view.is_paged and operand.tile.shape[0] % 16 == 0

@@ -203,7 +203,8 @@ class _Printer:
         for number, each in enumerate(self.plan.rings):
             arguments = f"{each.ring.stages}, {each.stage_pitch}, {2 if each.is_multicast else 1}"
             out(f"Ring<{arguments}> ring{number}{{smem + {self.plan.regions[number].address}, smem + {barriers}}};")
-            out(f"if (warp == {number % 4}) ring{number}.init({2 * 128 if block.is_copied(each) else 1});")
+            arrivals = 2 * 128 if block.is_copied(each) else "FETCHING_WARPS"
+            out(f"if (warp == {number % 4}) ring{number}.init({arrivals});")
             barriers += 16 * each.ring.stages
         out(f"publish_barriers<{self.plan.group.size}>();" if block.is_hopper else "__syncthreads();")
 
@@ -214,7 +215,7 @@ class _Printer:
             if kept != claimed:
                 out(f"give_up_registers<{kept}>();")
             out("const u32 thread = threadIdx.x % 128;")
-            with out.block("" if block.has_copies else f"if (warp == {4 * self.plan.consumers} && elect_one())"):
+            with out.block("" if block.has_copies else "if (warp % 4 < FETCHING_WARPS && elect_one())"):
                 for fill in (fill for ring in self.plan.rings for fill in ring.loads):
                     if block.tma_load(self.program, fill.load, fill.operand):
                         out(f"tma::prefetch_map(p.{map_name(fill)});")
@@ -267,7 +268,11 @@ class _Printer:
         is_quick |= any(program.tensors[slot].dtype in _HALVES for slot in program.output_slots)
         return [
             codegen.math_namespace(DType.f16 if is_quick else DType.f32),
-            codegen.constants(CONSUMER_THREADS=self.block.consumer_threads, SLOT_PITCH=SLOT_PITCH),
+            codegen.constants(
+                CONSUMER_THREADS=self.block.consumer_threads,
+                FETCHING_WARPS=self.block.fetching_warps,
+                SLOT_PITCH=SLOT_PITCH,
+            ),
             codegen.index_map("row", rows.layout, "thread", "i"),
             codegen.index_map("column", columns.layout, "thread", "j"),
             *self.shared.definitions,

@@ -1,12 +1,14 @@
 """What moves between global memory and a block in bulk: the fills of rings, and stores."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from tilewright.backends.cuda.hopper.tiles import WARP_ROWS, output_slot
 from tilewright.backends.cuda.tiles import transfers
 from tilewright.backends.cuda.tiles.elements import Elements, Place, stored_type, unrolled
 from tilewright.backends.cuda.tiles.threads import WARPGROUP
-from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor
+from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor, ceil_div
 from tilewright.sizes import gcd
 from tilewright.tile.pipeline.form import RingLoad
 from tilewright.tile.program import SCALAR, UNIT, TileNode
@@ -47,22 +49,29 @@ class Traffic:
         share = fill.operand.tile.shape[0] // (2 if fill.is_multicast else 1)
         return share, transfers.box(fill.operand.tile, transfers.PAGE_ROWS if view.is_paged else share)
 
+    @contextmanager
+    def _own_boxes(self, fill: RingLoad, view: transfers.TmaView) -> Iterator[str]:
+        """A loop over those down the tile that this warp fetches, as the warps take them in turn. It sets `slow`."""
+        share, (_, rows) = self._boxes(fill, view)
+        with self.out.block(unrolled("turn", ceil_div(share, self.block.fetching_warps * rows))):
+            self.out(f"const int slow = (turn * FETCHING_WARPS + warp % FETCHING_WARPS) * {rows};")
+            self.out(f"if (slow >= {share}) continue;")
+            yield f"{map_name(fill)}_boxes[turn]"
+
     def _find_boxes(self, fill: RingLoad, view: transfers.TmaView) -> None:
         """Before the wait for a stage, which then hides any lookups of pages."""
         (share, box), node, name = self._boxes(fill, view), self.program[fill.load], map_name(fill)
         self.maps[name] = TensorMap(node.number, view.tensor, box, bool(fill.operand.tile.swizzle))
         self.out(f"int4 {name}_boxes[{share // box[1]}];")
         place = Place(("slow", "0") if fill.operand.dense_side else ("0", "slow"))
-        with self.out.block(unrolled("slow", share, box[1])), self.elements.at(place):
+        with self._own_boxes(fill, view) as corner, self.elements.at(place):
             down = "0" if view.is_paged else f"rank * {share} + slow" if fill.is_multicast else "slow"
-            self.out(f"{name}_boxes[slow / {box[1]}] = {self._coordinates(node, view, '0', down)};")
+            self.out(f"{corner} = {self._coordinates(node, view, '0', down)};")
 
     def _for_each_box(self, fill: RingLoad, view: transfers.TmaView, statement: str) -> None:
-        share, box = self._boxes(fill, view)
-        with self.out.block(
-            f"{unrolled('slow', share, box[1])} {unrolled('dense', fill.operand.tile.shape[1], box[0])}"
-        ):
-            self.out(f"int4 at = {map_name(fill)}_boxes[slow / {box[1]}];", "at.x += dense;", statement)
+        across = unrolled("dense", fill.operand.tile.shape[1], self._boxes(fill, view)[1][0])
+        with self._own_boxes(fill, view) as corner, self.out.block(across):
+            self.out(f"int4 at = {corner};", "at.x += dense;", statement)
 
     def _by_tma(self, ring: str, fill: RingLoad, view: transfers.TmaView) -> None:
         slow = f"rank * {self._boxes(fill, view)[0]} + slow" if fill.is_multicast else "slow"
@@ -117,7 +126,8 @@ class Traffic:
                 if view:
                     self._find_boxes(fill, view)
             if not is_copied:
-                self.out(f"{ring}.acquire();", f"{ring}.full().arrive_expecting({nbytes});")
+                own = f"warp % FETCHING_WARPS ? 0 : {nbytes}"  # the first warp expects the others' too
+                self.out(f"{ring}.acquire();", f"{ring}.full().arrive_expecting({own});")
             elif nbytes:
                 self.out(f"{ring}.full().expect({nbytes});")
             for fill, view in views:
