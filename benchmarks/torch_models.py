@@ -2,8 +2,8 @@
 
     [DEVICE=cpu] python benchmarks/torch_models.py [--max-autotune] [CASE...]
 
-Each model has its own process and empty caches. On a GPU, several compile side by side and then take turns, and a run
-is one replay of a CUDA graph that holds the whole call. --max-autotune gives Inductor the better of two modes.
+Each model has its own process and empty caches. On a GPU, as many as fit compile side by side and then take turns, and
+a run is one replay of a CUDA graph that holds the whole call. --max-autotune gives Inductor the better of two modes.
 """
 
 import multiprocessing
@@ -16,6 +16,9 @@ from functools import partial
 import torch
 from stock_models import CASES, ON_GPU, build
 from torch._inductor import config as inductor_config
+from torch._inductor.kernel.conv import aten_convolution
+from torch._inductor.runtime.benchmarking import benchmarker
+from torch._inductor.select_algorithm import extern_kernels
 
 from tilewright.bench.contest import PAUSE_SECONDS
 from tilewright.bench.markdown import heading, ratio, row
@@ -23,10 +26,10 @@ from tilewright.frontends.pytorch.backend import backend
 from tilewright.report.units import duration
 from tilewright.runtime.timing import host_stopwatch, interleaved_medians
 
-SIDE_BY_SIDE = 4 if ON_GPU else 1
+BYTES_FOR_A_MODEL = 8 << 30  # on average, with all its contenders
 MODES = ["default", "max-autotune-no-cudagraphs"] if "--max-autotune" in sys.argv else ["default"]
 COLUMNS = "Model", "Tilewright", "Over eager", "Cold compile", "Error"
-INDUCTOR_COLUMNS = "Over Inductor", "Its cold compile", "Its error"
+INDUCTOR_COLUMNS = "Over Inductor", "Its better mode", "Its cold compile", "Its error"
 
 
 def graph_stopwatch(call, replays=4):
@@ -47,46 +50,83 @@ def graph_stopwatch(call, replays=4):
     return measure
 
 
-def first_call(call):
-    start = time.perf_counter()
-    call().cpu()
-    return f"{time.perf_counter() - start:.1f} s"
+class Turns:
+    """cuDNN and Inductor pick kernels by timing them, for which they must have the GPU to themselves."""
+
+    def __init__(self, lock):
+        self.lock, self.waited = lock, 0
+        benchmarker.benchmark_gpu = self.taken_by(benchmarker.benchmark_gpu)
+        extern_kernels.convolution = self.taken_by(aten_convolution.to_callable())
+
+    def taken_by(self, function):
+        def in_turn(*args, **kwargs):
+            start = time.perf_counter()
+            with self.lock:
+                self.waited += time.perf_counter() - start
+                return function(*args, **kwargs)
+
+        return in_turn
+
+    def first_call(self, call):
+        """Its time, without the waits for a turn."""
+        start = time.perf_counter() - self.waited
+        call().cpu()
+        return f"{time.perf_counter() - self.waited - start:.1f} s"
 
 
-def compare(name, all_compiled, turn):
-    try:
-        model, call = build(name)
-        expected = call(model)
-        torch.backends.cudnn.benchmark = inductor_config.freezing = True
-        model.to(torch.bfloat16 if ON_GPU else torch.float32)
-        torch.compile(torch.sin, backend="aot_eager")(expected)  # no contender pays for importing Dynamo
-        ours = torch.compile(model, backend=backend, options={"freeze": True})
-        peers = [torch.compile(model, mode=mode) for mode in MODES] if ON_GPU else []
-        calls = [partial(call, run) for run in (model, ours, *peers)]
-        _, our_compile, *their_compiles = map(first_call, calls)
-    finally:
-        all_compiled.wait()
-    with turn:
+def compare(name, lock):
+    """It yields where it must wait for the other models."""
+    turns = Turns(lock)
+    model, call = build(name)
+    expected = call(model)
+    torch.backends.cudnn.benchmark = inductor_config.freezing = True
+    model.to(torch.bfloat16 if ON_GPU else torch.float32)
+    torch.cuda.empty_cache()
+    torch.compile(torch.sin, backend="aot_eager")(expected).cpu()  # no contender pays for importing Dynamo
+    ours = torch.compile(model, backend=backend, options={"freeze": True})
+    peers = [torch.compile(model, mode=mode) for mode in MODES] if ON_GPU else []
+    calls = [partial(call, run) for run in (model, ours, *peers)]
+    yield  # as building a model keeps the GPU busy
+    turns.taken_by(turns.first_call)(calls[0])
+    our_compile, *their_compile = map(turns.first_call, calls[1:3])
+    yield  # as autotuning takes every core
+    for tuned in calls[3:]:
+        turns.first_call(tuned)
+    with lock:
         _, our_error, *their_errors = (f"{(each() - expected).norm() / expected.norm():.0e}" for each in calls)
         stopwatch = graph_stopwatch if ON_GPU else partial(host_stopwatch, pause=PAUSE_SECONDS)
         eager, own, *theirs = interleaved_medians(list(map(stopwatch, calls)), 7 if ON_GPU else 5)
-        inductor = [ratio(min(theirs) / own), their_compiles[0], their_errors[0]] if theirs else []
-        row(f"`{name}`", duration(own), ratio(eager / own), our_compile, our_error, *inductor)
+        cells = [f"`{name}`", duration(own), ratio(eager / own), our_compile, our_error]
+        if theirs:
+            best = theirs.index(min(theirs))
+            mode = MODES[best].removesuffix("-no-cudagraphs")
+            cells += ratio(theirs[best] / own), mode, *their_compile, their_errors[best]
+        row(*cells)
+
+
+def take_part(name, meetings, lock):
+    """One that fails still comes to the others' meetings."""
+    try:
+        for _ in compare(name, lock):
+            meetings.pop().wait()
+    finally:
+        for meeting in reversed(meetings):
+            meeting.wait()
 
 
 def run_together(names):
     """Returns those that failed."""
     spawn = multiprocessing.get_context("spawn")
-    all_compiled, turn, processes = spawn.Barrier(len(names), timeout=600), spawn.Lock(), {}
+    meetings, lock, processes = [spawn.Barrier(len(names), timeout=900) for _ in range(2)], spawn.RLock(), []
     with tempfile.TemporaryDirectory() as caches:
         for name in names:
             for variable in ("TILEWRIGHT_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
                 os.environ[variable] = f"{caches}/{name}/{variable}"
-            processes[name] = spawn.Process(target=compare, args=(name, all_compiled, turn))
-            processes[name].start()
-        for process in processes.values():
+            processes.append(spawn.Process(target=take_part, args=(name, meetings, lock)))
+            processes[-1].start()
+        for process in processes:
             process.join()
-    return [name for name, process in processes.items() if process.exitcode]
+    return [name for name, process in zip(names, processes, strict=True) if process.exitcode]
 
 
 if __name__ == "__main__":
@@ -94,6 +134,7 @@ if __name__ == "__main__":
     if not CASES.keys() >= set(names):
         sys.exit(f"the cases are {', '.join(CASES)}")
     heading(*COLUMNS, *(INDUCTOR_COLUMNS if ON_GPU else ()))
-    groups = (names[first : first + SIDE_BY_SIDE] for first in range(0, len(names), SIDE_BY_SIDE))
+    abreast = max(torch.cuda.get_device_properties(0).total_memory // BYTES_FOR_A_MODEL, 1) if ON_GPU else 1
+    groups = (names[first : first + abreast] for first in range(0, len(names), abreast))
     if failed := [name for group in groups for name in run_together(group)]:
         sys.exit(f"these failed: {', '.join(failed)}")
