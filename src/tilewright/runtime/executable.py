@@ -10,7 +10,7 @@ from tilewright.graph.checks import Bounds
 from tilewright.graph.nodes import Foreign
 from tilewright.graph.views import View
 from tilewright.hardware.machine import Cpu, Machine
-from tilewright.planning.schedule import Kernel
+from tilewright.planning.schedule import Command, Kernel
 from tilewright.runtime.arrays import library_of
 from tilewright.runtime.launch_list import Fault, LaunchList, Lowering, Place
 from tilewright.runtime.machines import linker_of
@@ -45,10 +45,10 @@ class Kernels:
     def _plan(self, op: int, trace: Trace) -> Variant:
         return self._lowering().variant(op, trace)
 
-    def likely_sources(self, numbers: Numbers) -> list[str]:
+    def likely_commands(self, numbers: Numbers) -> list[Command]:
         """Of the ops whose sizes have been seen to vary."""
         varying = (op for op, own in enumerate(self.variants) if len(own.regions) >= _VARYING)
-        return [source for op in varying for source in self._lowering().likely_sources(op, numbers)]
+        return [command for op in varying for command in self._lowering().likely_commands(op, numbers)]
 
     def at(self, numbers: Numbers) -> list[Region[Variant]]:
         return [regions.get(numbers, plan) for regions, plan in zip(self.variants, self._plans, strict=True)]
@@ -92,17 +92,20 @@ class Executable:
             self.blocks = blocks
 
     def link(self, variants: Sequence[Region[Variant]], numbers: Numbers | None = None) -> None:
-        """A call that must wait for NVRTC has it build, on all cores, what others are likely to need too."""
+        """A call that must wait for NVRTC also builds and loads what others are likely to need, on all cores."""
         machine, missing = self.kernels.machine, [each for each in variants if each not in self._linked]
         sources = [] if isinstance(machine, Cpu) else sources_of(missing)
         linker = linker_of(machine)
         if self.blocks is None or not all(map(partial(linker.is_compiled, machine), sources)):
-            likely = self.kernels.likely_sources(numbers) if numbers and sources and self.blocks is not None else []
+            likely = self.kernels.likely_commands(numbers) if numbers and sources and self.blocks is not None else []
+            sources = list({*sources, *(command.source for command in likely)})
             with ThreadPoolExecutor(1) as thread:
-                compilation = sources and thread.submit(linker.compile_all, [*{*sources, *likely}], machine, int)
+                compilation = sources and thread.submit(linker.compile_all, sources, machine, int)
                 self._place_constants()
                 if compilation:
                     compilation.result()
+            if likely:
+                linker.link(likely, self.memory.device.number)
         for variant in missing:
             self._linked[variant] = LinkedVariant(variant.value, machine, self.memory.device.number)
 

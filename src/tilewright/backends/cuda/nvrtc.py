@@ -1,7 +1,7 @@
 """From CUDA C++ to a cubin. It takes neither a toolkit nor a GPU."""
 
 import re
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from tilewright.runtime.cache import compiled
 from tilewright.runtime.cuda.driver import INSTALL_HINT, bindings
 
 _KERNELS = Path(__file__).parent / "kernels"
+_included = lru_cache(256)(re.compile(r'^#include "(.+)"', re.MULTILINE).findall)
 
 
 @cache
@@ -20,7 +21,7 @@ def _header(name: str) -> str:
 def headers(source: str) -> dict[str, str]:
     """Our headers that `source` includes, directly or not."""
     found: dict[str, str] = {}
-    for name in re.findall(r'^#include "(.+)"', source, re.MULTILINE):
+    for name in _included(source):
         found |= {name: _header(name), **headers(_header(name))}
     return found
 
