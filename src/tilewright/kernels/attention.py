@@ -75,8 +75,8 @@ class Scores:
         return tl.log(total) * LOG2_E if self.form.scales_late else tl.log(total)
 
 
-def _aligned(low: Any, high: Any, overruns: bool = False) -> tl.LoopRange:
-    return replace(tl.tiles(low // _ALIGNMENT * _ALIGNMENT, high), overruns=overruns)
+def _aligned(low: Any, high: Any, **promises: Any) -> tl.LoopRange:
+    return replace(tl.tiles(low // _ALIGNMENT * _ALIGNMENT, high), **promises)
 
 
 class Sequence:
@@ -107,11 +107,11 @@ class Sequence:
         elif runs is not None:
             low, high = within_runs(runs, matrix, rows, low, high, form.keys)
         if runs is None:
-            yield _aligned(low, high, self.overruns)
+            yield _aligned(low, high, overruns=self.overruns)
             return
-        for share in replace(_aligned(low, high), size=BLOCK, stretches=True):
+        for share in _aligned(low, high, size=BLOCK, stretches=True):
             for run in runs_seen(runs, matrix, rows, share.start, share.stop, form.keys):
-                yield _aligned(*run)
+                yield _aligned(*run, grain=BLOCK)
 
     def queries_seeing(self, head: TileValue, keys: TileRange) -> Iterable[tl.LoopRange]:
         low: Any = 0
@@ -123,7 +123,7 @@ class Sequence:
             high = tl.minimum(keys.stop - (self.diagonal - form.left), high)
         if (runs := self.given.get("query_runs")) is not None:
             found = runs_seen(runs, (self.batch, head), (keys.start, keys.stop), low, high, self.queries)
-            return (_aligned(*run) for run in found)
+            return (_aligned(*run, grain=BLOCK) for run in found)
         return [_aligned(low, high, overruns=True)]  # past the last query, the output's gradient is zero
 
     def cached(self, tensor: TensorRef, head: TileValue, keys: TileRange, columns: Any = slice(None)) -> TileValue:

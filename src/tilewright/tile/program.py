@@ -63,6 +63,7 @@ class TileNode(Record, frozen=True, omit_defaults=True):
     line: int = 0
     overruns: bool = False  # of a loop whose body itself hides all that lies past its stop
     usually_once: bool = False  # of a loop whose stop is loaded, for prices
+    grain: int = 0  # of a loop whose length is mostly a multiple of this, for candidates
     stretches: bool = False  # of a loop that is there only to be split: each part takes its tiles in one step
 
     @property

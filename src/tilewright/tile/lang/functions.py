@@ -38,12 +38,13 @@ class LoopRange:
     is_tiled: bool
     overruns: bool = False  # only the built-in programs promise these
     usually_once: bool = False
+    grain: int = 0
     stretches: bool = False
 
     def node(self, op: str) -> TileNode:
         bounds = (scalar_integer(bound, "a loop's bound").position for bound in (self.start, self.stop))
-        promises = {"overruns": self.overruns, "usually_once": self.usually_once, "stretches": self.stretches}
-        return TileNode(op, tuple(bounds), number=self.size or 0, **promises)  # type: ignore[arg-type]
+        promises = {name: getattr(self, name) for name in ("overruns", "usually_once", "grain", "stretches")}
+        return TileNode(op, tuple(bounds), number=self.size or 0, **promises)
 
     def variable(self, position: int) -> TileRange | TileValue:
         start = TileValue(position, DType.i64, SCALAR, 0)

@@ -42,6 +42,8 @@ def _product_sizes(program: TileProgram, loop: int, consumers: int) -> list[int]
         options: Sequence[int] = _F32_COLUMNS if is_columns else [_DEPTH // 2]
     else:
         options = [_DEPTH] if not is_columns else _OVERLAPPED_COLUMNS if is_depth else _COLUMNS
+    if grain := program[loop].grain:
+        return [size for size in options if grain % size == 0]
     if extent < 4 * max(options):  # few tiles, which should be equally full
         return [round_up(ceil_div(extent, ceil_div(extent, size)), _LEAST) for size in options]
     return list(options)
