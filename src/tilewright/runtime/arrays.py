@@ -9,14 +9,14 @@ import ctypes
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from math import gcd
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.dtypes import parse_dtype
+from tilewright.dtypes import DType, parse_dtype
 from tilewright.errors import DeviceError, InputError
 from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor
 
@@ -34,6 +34,12 @@ class Device(NamedTuple):
 
 
 HOST = Device("cpu")
+
+
+@lru_cache(1024)
+def _dtype_of(native: Any, argument: str) -> DType:
+    """NumPy takes as long to spell a type as we take for the rest of a description."""
+    return parse_dtype(native, f"dtype of {argument}")
 
 
 class Library(ABC):
@@ -72,7 +78,7 @@ class Library(ABC):
 
     def describe(self, signature: Signature, argument: str) -> tuple[Tensor, Device]:
         _, shape, strides, native_dtype, device, misalignment = signature
-        dtype = parse_dtype(native_dtype, f"dtype of {argument}")
+        dtype = _dtype_of(native_dtype, argument)
         unit = dtype.itemsize if self.strides_count_bytes else 1
         strides = tuple(stride // unit for stride in strides)
         return Tensor(dtype, tuple(shape), strides, gcd(misalignment, MAX_ALIGNMENT)), self.device(device)

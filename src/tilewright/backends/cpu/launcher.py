@@ -21,22 +21,21 @@ from tilewright.planning.schedule import Kernel
 
 SCALAR = 0  # the alignment that marks a patch as a scalar's
 _METH_FASTCALL = 0x80
+_HEADER_WORDS, _PATCH_WORDS, _TERMS = 3, 4, len(pool.Terms._fields)
 
 
 class Patch(NamedTuple):
-    """The address in a `slot`, rounded up to `alignment` and moved by `offset`; or the scalar of that number."""
+    """The address in a `slot`, rounded up to `alignment` and then moved by an offset; or the scalar of that number."""
 
     slot: int
     alignment: int
-    offset: int = 0
 
 
 class BriefJob(NamedTuple):
-    """Its block of arguments is the `patches` and then the `words`."""
+    """Its block of arguments is the `patches`, with addresses before scalars, and then so many `words`."""
 
-    terms: pool.Terms
     patches: Sequence[Patch]
-    words: Sequence[int]
+    words: int
 
 
 class _MethodDef(ctypes.Structure):
@@ -48,7 +47,7 @@ def _words(start: Pointer, count: int) -> list[Value]:
 
 
 def _emit_patch(patch: Pointer, body: Pointer, addresses: Value, scalars: Value) -> None:
-    f, (position, slot, alignment, offset) = addresses.function, _words(patch, 4)
+    f, (position, slot, alignment, offset) = addresses.function, _words(patch, _PATCH_WORDS)
     item = f.call_named("PySequence_GetItem", I64, (alignment > SCALAR).select(addresses, scalars), slot)
     with f.when(item < 1):
         f.emit("ret", I64(0))
@@ -68,12 +67,12 @@ def source() -> str:
         script = Pointer(f.call_named("PyBytes_AsString", POINTER, f.arguments[0]), DType.i64)
         addresses, scalars, *numbers = _words(Pointer(f.arguments[1], DType.i64), 4)
         job, scratch = (f.call_named("PyLong_AsLongLong", I64, number) for number in numbers)
-        offer, patches, length = _words(script, 3)
+        offer, patches, length = _words(script, _HEADER_WORDS)
         body = Pointer(f.emit("alloca", I64, length), DType.i64)
         with f.loop(0, length) as word:
-            (body + word).store((script + 3 + patches * 4 + word).load(DType.i64))
+            (body + word).store((script + _HEADER_WORDS + patches * _PATCH_WORDS + word).load(DType.i64))
         with f.loop(0, patches) as patch:
-            _emit_patch(script + 3 + patch * 4, body, addresses, scalars)
+            _emit_patch(script + _HEADER_WORDS + patch * _PATCH_WORDS, body, addresses, scalars)
         with f.when(f.call_named("PyErr_Occurred", I64) > 0):
             f.emit("ret", I64(0))
 
@@ -81,7 +80,7 @@ def source() -> str:
         with f.loop_while(lambda: position.get() < length):
             start = body + position.get()
             job_words, task, tasks, threads = _words(start, 4)
-            arguments, is_alone = (start + 1 + len(pool.Terms._fields)).address, Variable(threads < 2)
+            arguments, is_alone = (start + 1 + _TERMS).address, Variable(threads < 2)
             with f.when(threads > 1):
                 state = f.call_address(offer, job, (start + 1).address, arguments, scratch, result=I64)
                 is_alone.set(state.compare("==", pool.TAKEN))
@@ -103,22 +102,39 @@ def _binder() -> tuple[Callable[[bytes], Any], int]:
     return lambda script: new(definition, script, None), jit.address_of("offer", pool.source())
 
 
-def brief_kernel(jobs: Sequence[BriefJob]) -> Kernel:
-    """Ctrl-C takes effect when all have run."""
-    (bind, offer), patches, body = _binder(), list[int](), list[int]()
-    for terms, own, words in jobs:
-        body += [1 + len(terms) + len(own) + len(words), *terms.uninterrupted()]
-        for patch in own:
-            patches += [len(body), *patch]
-            body.append(0)
-        body += words
-    script = [offer, len(patches) // 4, len(body), *patches, *body]
-    launch, threads = bind(struct.pack(f"{len(script)}q", *script)), max((job.terms.team for job in jobs), default=1)
-    workers, scratch = pool.workers, pool.scratch
+class Script:
+    """Laid out once, as a model that meets a new shape has only its numbers to fill in."""
 
-    def run(addresses: tuple[int, ...], scalars: tuple[float, ...], stream: int) -> None:
-        if workers.threads < threads:
-            workers.hire(threads)
-        launch(addresses, scalars, workers.address, scratch.address)
+    def __init__(self, jobs: Sequence[BriefJob]) -> None:
+        patches, body = list[int](), list[int]()
+        first_of_body = _HEADER_WORDS + _PATCH_WORDS * sum(len(job.patches) for job in jobs)
+        self._places: list[tuple[slice, slice, slice]] = []  # of each job's terms, offsets and words
+        for job in jobs:
+            start, first_patch = first_of_body + len(body), _HEADER_WORDS + len(patches)
+            body += [1 + _TERMS + len(job.patches) + job.words, *[0] * _TERMS]
+            for patch in job.patches:
+                patches += [len(body), *patch, 0]
+                body.append(0)
+            body += [0] * job.words
+            addresses, stop = sum(patch.alignment != SCALAR for patch in job.patches), first_of_body + len(body)
+            offsets = slice(first_patch + _PATCH_WORDS - 1, first_patch + _PATCH_WORDS * addresses, _PATCH_WORDS)
+            self._places.append((slice(start + 1, start + 1 + _TERMS), offsets, slice(stop - job.words, stop)))
+        self._bind, offer = _binder()
+        self._words = [offer, len(patches) // _PATCH_WORDS, len(body), *patches, *body]
+        self._pack = struct.Struct(f"{len(self._words)}q").pack
 
-    return run
+    def kernel(self, jobs: Sequence[tuple[pool.Terms, Sequence[int], Sequence[int]]]) -> Kernel:
+        """From each job's terms, the offsets of its addresses, and its words. Ctrl-C takes effect when all have run."""
+        script, threads = self._words.copy(), 1
+        for (terms, offsets, words), (of_terms, of_offsets, of_words) in zip(jobs, self._places, strict=True):
+            terms = terms.uninterrupted()
+            script[of_terms], script[of_offsets], script[of_words] = terms, offsets, words
+            threads = max(threads, terms.threads)
+        launch, workers, scratch = self._bind(self._pack(*script)), pool.workers, pool.scratch
+
+        def run(addresses: tuple[int, ...], scalars: tuple[float, ...], stream: int) -> None:
+            if workers.threads < threads:
+                workers.hire(threads)
+            launch(addresses, scalars, workers.address, scratch.address)
+
+        return run

@@ -23,31 +23,31 @@ LINE_BYTES = 64  # the workspace is used from its first whole cache line on
 _SOURCES_A_PROCESS = 6  # starting one takes as long as compiling two or three
 
 
-def _bound(task: int, form: tuple[Any, ...], numbers: tuple[Any, ...]) -> Kernel:
-    (_, slots, count), (terms, offsets, words) = form, numbers
-    run, pack = pool.runner(pool.Terms(task, *terms)), struct.Struct(f"{len(slots)}Q{count}d").pack
+def _bound(form: tuple[Any, ...], terms: pool.Terms, offsets: Sequence[int], words: Sequence[int]) -> Kernel:
+    _, slots, count = form
+    run, pack = pool.runner(terms), struct.Struct(f"{len(slots)}Q{count}d").pack
     fixed, places = struct.pack(f"{len(words)}q", *words), list(zip(slots, offsets, strict=True))
     return lambda addresses, scalars, _: run(pack(*[addresses[s] + at for s, at in places], *scalars[:count]) + fixed)
 
 
-def _brief(task: int, form: tuple[Any, ...], numbers: tuple[Any, ...]) -> launcher.BriefJob:
-    (tensors, slots, count), (terms, offsets, words) = form, numbers
-    places = zip(slots, offsets, strict=True)
-    patches = [Patch(tensors, LINE_BYTES, at) if slot < 0 else Patch(slot, 1, at) for slot, at in places]
+def _brief(command: Command) -> launcher.BriefJob:
+    (tensors, slots, count), (_, _, words) = command.form, command.numbers
+    patches = [Patch(tensors, LINE_BYTES) if slot < 0 else Patch(slot, 1) for slot in slots]
     patches += [Patch(index, launcher.SCALAR) for index in range(count)]
-    return launcher.BriefJob(pool.Terms(task, *terms), patches, words)
+    return launcher.BriefJob(patches, len(words))
 
 
 def link(commands: Sequence[Command], device: int) -> Callable[[Sequence[Any]], Kernel]:
     """What makes a kernel from a value for each command's `numbers`."""
     host_cpu()  # asks the system for AMX, which a saved model may use
-    tasks = [(jit.address_of(TASK_SYMBOL, command.source), command.form) for command in commands]
+    tasks = [jit.address_of(TASK_SYMBOL, command.source) for command in commands]
+    script = launcher.Script([*map(_brief, commands)])
 
     def bind(numbers: Sequence[Any]) -> Kernel:
-        jobs = [_brief(*task, own) for task, own in zip(tasks, numbers, strict=True)]
-        if all(job.terms.tasks <= job.terms.quota for job in jobs):
-            return launcher.brief_kernel(jobs)
-        kernels = [_bound(*task, own) for task, own in zip(tasks, numbers, strict=True)]
+        jobs = [(pool.Terms(task, *terms), at, words) for task, (terms, at, words) in zip(tasks, numbers, strict=True)]
+        if all(terms.tasks <= terms.quota for terms, _, _ in jobs):
+            return script.kernel(jobs)
+        kernels = [_bound(command.form, *job) for command, job in zip(commands, jobs, strict=True)]
         if len(kernels) == 1:  # the workspace only carries data from one launch to another
             return kernels[0]
 
