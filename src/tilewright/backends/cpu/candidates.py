@@ -38,7 +38,7 @@ from tilewright.ops.coding import PANEL
 from tilewright.ops.contraction import Contraction
 from tilewright.ops.conv import Conv
 from tilewright.ops.matmul import Matmul
-from tilewright.ops.tensor import ceil_div, round_up
+from tilewright.ops.tensor import Tensor, ceil_div, round_up
 from tilewright.planning.padding import preferred_pitch
 
 Family = TypeVar("Family", bound=GemmChoices)
@@ -186,15 +186,19 @@ def _for_whole_depth(problem: Matmul, machine: Cpu) -> Iterator[CpuChoices]:
     if by_panels := _panel_by_panel(problem, machine, plain):
         yield from by_panels
         return
-    yield from plain
-    if preferred_pitch(machine, problem.a.dtype, abs(problem.a.strides[2]), m, n).pad_bytes:
-        yield from (replace(choices, pack_a=True) for choices in plain)  # onto a pitch that spreads over the sets
+
+    def and_repacked(in_place: list[MatmulChoices], rows: Tensor) -> Iterator[MatmulChoices]:
+        yield from in_place
+        if preferred_pitch(machine, rows.dtype, abs(rows.strides[2]), m, n).pad_bytes:
+            yield from (replace(choices, pack_a=True) for choices in in_place)  # onto a pitch that spreads them
+
+    yield from and_repacked(plain, problem.a)
     if problem.b.panel:
         return
     if m < _FEW * (1 if machine.cores <= 2 else 4) or not (
         problem.out.is_contiguous_along(-1) and problem.a.is_contiguous_along(-1)
     ):
-        yield from _blocks(MatmulChoices, machine, problem, n, m, k, swap=True)
+        yield from and_repacked([*_blocks(MatmulChoices, machine, problem, n, m, k, swap=True)], problem.b)
     for swap, rows, columns, streamed in ((False, m, n, problem.b), (True, n, m, problem.a)):
         if rows < _FEW and streamed.is_contiguous_along(-2):
             yield from _blocks(MatmulChoices, machine, problem, rows, columns, k, swap=swap, pack_b=False)
