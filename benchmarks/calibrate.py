@@ -14,7 +14,6 @@ import itertools
 import json
 import random
 import sys
-import tempfile
 from collections import defaultdict
 from functools import cache, partial
 from multiprocessing import get_context
@@ -172,14 +171,6 @@ def check(file: Path, machine: str):
         f"{geometric_mean(ratios):.3f}× mean; the worst {max(ratios):.2f}×",
     )
     row("Median error of the predicted time", f"{median(errors):.1%}")
-
-
-@app.command()
-def assess():
-    """Measures the workloads of the fit on this GPU, and checks them."""
-    with tempfile.TemporaryDirectory() as folder:
-        measure(file := Path(folder, "times.jsonl"))
-        check(file, "cuda")
 
 
 if __name__ == "__main__":

@@ -46,6 +46,10 @@ def ratios_of(run, key="ratio"):
     return {name: each[key] for name, each in run.items()}
 
 
+def prediction_error(run):
+    return median(abs(each["predicted_seconds"] / each["seconds"][OURS] - 1) for each in run.values())
+
+
 def print_rows(title, runs, means):
     """A column for each run, with the first one's times. `means` says which rows each closing line covers."""
     heading(title, "Ours", "Peer", *runs)
@@ -56,10 +60,8 @@ def print_rows(title, runs, means):
     for text, is_counted in means.items():
         columns = ([each["ratio"] for name, each in run.items() if is_counted(name)] for run in runs.values())
         row(text, "", "", *(ratio(geometric_mean(column)) if column else "" for column in columns))
-    errors = [abs(each["predicted_seconds"] / each["seconds"][OURS] - 1) for each in first.values()]
-    print(
-        f"\nThe times are those of the first column of ratios. Their predictions' median error is {median(errors):.0%}."
-    )
+    error = prediction_error(first)
+    print(f"\nThe times are those of the first column of ratios. Their predictions' median error is {error:.0%}.")
 
 
 def print_picture(file, title, runs):
@@ -76,7 +78,7 @@ MATMUL_MEANS = {"Geometric mean": lambda name: True, "The same, of rows with M â
 
 
 @app.command()
-def gpu_drawn(seed: int = 12):
+def gpu_drawn(seed: int = 13):
     command = f"drawn --machine cuda --seed {seed}"
     default, invariant = bench(command), bench(f"{command} --set batch_invariant=true")
     heading("bf16, over cuBLAS", "Mean", "Lowest", f"Rows under {LOSING}")
@@ -88,6 +90,9 @@ def gpu_drawn(seed: int = 12):
         "Chained, with `--set batch_invariant=true`": ratios_of(invariant),
     }.items():
         row(name, *mean_and_lowest(ratios.values()), sum(each < LOSING for each in ratios.values()))
+    lowest = sorted(ratios_of(default, "mixed_ratio").items(), key=lambda each: each[1])[:3]
+    print("\nThe lowest mixed rows are " + "; ".join(f"{name}, {ratio(value)}" for name, value in lowest) + ".")
+    print(f"The median error of the predicted times is {prediction_error(default):.0%}.")
 
 
 @app.command()

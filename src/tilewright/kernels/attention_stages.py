@@ -23,7 +23,7 @@ from tilewright.tile.program import TileProgram
 _MOST_PACKED_QUERIES = 32  # with more, one head fills half a tile by itself
 _LATE_SCALES = 2.0**-20, 2.0**20
 _ONE_TILE = 64  # keys, among which nothing can be skipped
-_SHORT_MASK = 512  # keys, up to which another launch costs more than the holes that it finds
+_SHORT_MASK = 512  # keys, up to which holes are rare, and looking for them slows a padding mask by a sixth
 
 
 class Abilities(NamedTuple):
