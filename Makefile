@@ -6,7 +6,7 @@ WORKLOAD ?= 4864x4096x4096
 DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
 GPU_EXTRA := $(if $(DRIVER),$(if $(filter 12,$(DRIVER)),[cuda12],[cuda]))
 
-.PHONY: run test lint compare cpu-tables amx-tables gpu-tables
+.PHONY: run test lint sanitize compare cpu-tables amx-tables gpu-tables
 
 run: .venv/run-installed
 	$(BIN)/tilewright run $(WORKLOAD)
@@ -19,6 +19,11 @@ lint: .venv/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+sanitize: .venv/dev-installed
+	for tool in memcheck racecheck synccheck; do \
+	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BIN)/python tests/gpu_families.py || exit; \
+	done
 
 compare: .venv/dev-installed
 	$(BIN)/python benchmarks/compare_commits.py $(BASE)
