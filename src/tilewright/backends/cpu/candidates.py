@@ -118,9 +118,10 @@ def _amx_blocks(
     """mr, nr, mc, nc, kc and threads."""
     mr, nr = microtile_side(m), microtile_side(n)
     teams = _teams(machine, problem.flops // 4 + 8 * problem.least_bytes, problem.extents[0])
-    for (threads, down, across), most_depth, share in product(teams, (512, 1024, 2048, 4096), (2, 4)):
+    room = machine.l2.nbytes // 4  # for a block of b: with half of L2, deep products were up to a third slower
+    for (threads, down, across), most_depth in product(teams, (512, 1024, 2048, 4096)):
         kc = _even_block(k, most_depth // taps, DEPTH)
-        nc = _even_block(n, machine.l2.nbytes // share // (2 * kc * taps), nr, across)
+        nc = _even_block(n, room // (2 * kc * taps), nr, across)
         for waiting_bytes in machine.l2.nbytes // 4, SCRATCH_BYTES // 2:
             most_rows = min(waiting_bytes // (4 * nc) if k > kc else m, 8 * _TASK_FLOPS // (nc * max(k * taps, 1)))
             yield mr, nr, _even_block(m, max(most_rows, mr), mr, down), nc, kc, threads
