@@ -60,6 +60,18 @@ def test_the_gradients_of_convolutions(device):
         assert (actual - expected).norm() <= tolerance * expected.norm()
 
 
+@pytest.mark.parametrize("rows", [2, 50])
+def test_the_gradient_of_an_embedding_repeats_its_bits(rows, device):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    layer, ids = nn.Embedding(50, 40, padding_idx=1).to(device), torch.randint(rows, (8, 4000), device=device)
+    compiled, upstream = torch.compile(layer, backend=backend), torch.randn(8, 4000, 40, device=device)
+    first, *others = (torch.autograd.grad(compiled(ids), layer.weight, upstream)[0] for _ in range(6))
+    assert all(torch.equal(first, other) for other in others)
+    torch.testing.assert_close(first, torch.autograd.grad(layer(ids), layer.weight, upstream)[0], atol=1e-2, rtol=0)
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
 @pytest.mark.parametrize("dropout", [0, 0.5])
 def test_a_checkpoint_repeats_its_random_numbers(dropout, device):
     def attend(x):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from threading import Lock
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ _PLAIN = (
     "aten::native_dropout",
 )
 _SCATTERS = ("index_add", "index_copy", "index_fill", "index_put", "scatter", "scatter_add", "scatter_reduce")
+_SETTING_DETERMINISM = Lock()
 
 
 def is_plain(target: Any) -> bool:
@@ -41,6 +43,22 @@ def in_place_form(target: Any) -> Any:
     if isinstance(target, torch._ops.OpOverload) and target._schema.name.removeprefix("aten::") in _SCATTERS:
         return getattr(getattr(torch.ops.aten, f"{target.overloadpacket.__name__}_"), target._overloadname)
     return None
+
+
+def repeatable_form(target: Any) -> Any:
+    """On a GPU, PyTorch may sum an embedding's gradient by atomic additions, unless a global flag forbids it."""
+    return _embedding_gradient if target is torch.ops.aten.embedding_dense_backward.default else target
+
+
+def _embedding_gradient(*args: Any) -> Any:
+    with _SETTING_DETERMINISM:
+        was_set = torch.are_deterministic_algorithms_enabled()
+        only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+        try:  # other threads see the flag too, and must not raise for it
+            torch._C._set_deterministic_algorithms(True, warn_only=only_warned or not was_set)
+            return torch.ops.aten.embedding_dense_backward.default(*args)
+        finally:
+            torch._C._set_deterministic_algorithms(was_set, warn_only=only_warned)
 
 
 def is_pure(target: Any) -> bool:

@@ -22,6 +22,7 @@ from tilewright.frontends.pytorch.foreign import (
     is_plain,
     is_pure,
     may_alias,
+    repeatable_form,
 )
 from tilewright.frontends.pytorch.memory import host_tensor
 from tilewright.frontends.pytorch.precision import precisions
@@ -162,7 +163,7 @@ class _Importer:
         try:
             return self._translated(node, args, kwargs, inputs)
         except Declined:
-            return self._foreign(node, target, node.args)
+            return self._foreign(node, repeatable_form(target), node.args)
 
     def _translated(self, node: Any, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: Sequence[Any]) -> Any:
         name = node.target.name().removeprefix("aten::") if isinstance(node.target, torch._ops.OpOverload) else ""
