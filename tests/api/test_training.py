@@ -45,10 +45,13 @@ def test_nothing_stays_with_pytorch(name, device, monkeypatch):
     torch.testing.assert_close(results(torch.compile(layer, backend=backend)), results(layer), atol=1e-4, rtol=1e-4)
 
 
-def test_the_gradients_of_convolutions(device):
+def test_the_gradients_of_convolutions(device, monkeypatch):
+    for name in "_FOR_PATCHES", "_FOR_PATCHES_WITH_AVX512":
+        monkeypatch.setattr(f"tilewright.frontends.pytorch.conv_gradients.{name}", 16)
     torch.compiler.reset()
     torch.manual_seed(0)
     layers = nn.Conv2d(16, 24, (3, 2), padding=(1, 0), dilation=(2, 1)), nn.Tanh(), nn.Conv2d(24, 32, 1)
+    layers += (nn.Conv2d(32, 16, (2, 3), stride=(2, 1), padding=(1, 2), dilation=(1, 2)),)
     dtype, tolerance = (torch.float32, 1e-5) if device == "cpu" else (torch.bfloat16, 2e-2)
     model = nn.Sequential(*layers).to(device, dtype)
     x = torch.randn(3, 9, 10, 16, device=device, dtype=dtype).permute(0, 3, 1, 2).requires_grad_()

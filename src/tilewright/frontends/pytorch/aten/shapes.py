@@ -64,6 +64,14 @@ def _select(c: AtenCall, x: View, dim: int, index: int) -> View:
     return x.select(dim, index)
 
 
+@operator("unfold")
+def _unfold(c: AtenCall, x: View, dimension: int, size: int, step: int) -> View:
+    require(x.rank)
+    axes, axis = x.axes, x.axis(dimension)
+    axes[axis] = c.shape[axis], x.strides[axis] * step
+    return x.with_axes([*axes, (size, x.strides[axis])])
+
+
 @operator("flip")
 def _flip(c: AtenCall, x: View, dims: Sizes) -> View:
     for dim in dims if x.rank else ():
