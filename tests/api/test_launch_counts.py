@@ -6,9 +6,10 @@ from torch import nn
 from torch.nn import functional as F
 
 import tilewright as tw
+from tilewright.dtypes import DType
 from tilewright.errors import BadIndexError
 from tilewright.frontends.pytorch.backend import backend
-from tilewright.graph.nodes import VectorProductNode
+from tilewright.graph.nodes import Foreign, VectorProductNode
 from tilewright.runtime.launch_list import Lowering
 
 
@@ -103,6 +104,22 @@ def test_a_residual_sum_and_its_norm_are_one_pass(device, graphs):
     x, y = torch.randn(2, 7, 33, 96, device=device)
     assert_near(torch.compile(function, backend=backend)(x, y), function(x, y), 1e-6)
     assert len(graphs[0]) == 1
+
+
+def test_dropout_costs_only_the_draw_of_its_seeds(device, graphs):
+    layer, x = nn.Linear(64, 64).to(device), torch.randn(3, 8, 64, device=device)
+
+    def blocks(x, p):
+        for _ in range(3):
+            x = F.layer_norm(x + F.dropout(layer(x), p), [64])
+        return x
+
+    for p in 0.0, 0.1:
+        torch.compile(blocks, backend=backend, dynamic=False)(x, p).sum().backward()
+    plain_forward, plain_backward, forward, backward = graphs
+    assert (len(forward), len(backward)) == (len(plain_forward) + 1, len(plain_backward))
+    assert sum(isinstance(node, Foreign) for node in (*forward, *backward)) == 1
+    assert not any(view.dtype is DType.bool for node in forward for view in node.writes)
 
 
 @pytest.mark.parametrize(

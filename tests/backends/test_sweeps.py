@@ -112,6 +112,11 @@ def test_integer_division_never_traps(device):
     )
 
 
+def test_random_integers(device):
+    keys, counters = np.arange(-9, 10)[:, None] * (2**59 - 1), np.arange(37) ** 6
+    check(device, lambda g, *given: g.map(lambda *both: apply("random", *both), *given), keys, counters, tolerance=0)
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_gathers_clamp_their_indices(device, axis):
     def build(g, x, index):

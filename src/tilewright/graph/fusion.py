@@ -31,7 +31,8 @@ from tilewright.sizes import example
 Producer = TypeVar("Producer", Map, ContractionNode)
 _MOST_OPERANDS, _MOST_TERMS, _MOST_DEPTH = 16, 4096, 96
 _CHEAP_TERMS = 12  # so few may be computed again for each element that they are broadcast to
-_COSTLY = {"exp", "log", "pow", "sin", "cos", "tanh", "erf", "sigmoid", "sqrt", "div", "quotient", "remainder"}
+_COSTLY = {"exp", "log", "pow", "sin", "cos", "tanh", "erf", "sigmoid", "sqrt", "div"}
+_COSTLY |= {"quotient", "remainder", "random"}
 _EXACT = {*READS, *NARROWINGS}
 _DOWN_CAST = DType.f32, DType.f64  # a node's result, and its reals
 

@@ -58,7 +58,8 @@ def _converted(term: Expr, source: DType, target: DType) -> Expr:
     if source in FLOATS:
         return term if promote(source, target) is target else narrowed(term, target)
     if target in FLOATS:
-        return narrowed(apply("to_real", term), target) if target.itemsize == 2 else apply("to_real", term)
+        may_round = target.itemsize == 2 and source is not DType.bool
+        return narrowed(apply("to_real", term), target) if may_round else apply("to_real", term)
     return narrowed(term, target) if source.itemsize >= target.itemsize and source is not target else term
 
 

@@ -9,7 +9,7 @@ from tilewright.scalar.expr import READS, REDUCTIONS, REMEMBERED, Expr, apply, c
 
 _COMPARISONS = {"less", "at_most", "equal"}
 _ON_EITHER = {"add", "sub", "mul", "max", "min", "abs", "remainder", *REDUCTIONS, *_COMPARISONS}
-_ON_INTEGERS = {"quotient", "and", "or", "xor", "gather", "fault", "as_i8", "as_u8", "as_i32"}
+_ON_INTEGERS = {"quotient", "and", "or", "xor", "random", "gather", "fault", "as_i8", "as_u8", "as_i32"}
 
 _Typed = tuple[Expr, bool]  # an expression, and whether it is real
 

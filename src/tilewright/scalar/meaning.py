@@ -10,10 +10,19 @@ from numpy.typing import NDArray
 
 from tilewright.dtypes import DType
 from tilewright.scalar.expr import NARROWINGS, Expr, interpret
+from tilewright.scalar.murmur import GAMMA, ROUNDS
 
 
 def _quotient(x: Any, y: Any) -> Any:
     return (x - np.fmod(x, y)) // y
+
+
+def _random(key: Any, counter: Any) -> Any:
+    x, low, high = (np.asarray(each).astype(np.uint32) for each in (np.multiply(counter, GAMMA), key, key >> 32))
+    for half, (shift, multiplier) in zip((low, high), ROUNDS, strict=True):
+        x = np.add(x, half)
+        x = np.multiply(x ^ x >> np.uint32(shift), np.uint32(multiplier))
+    return x.astype(np.int64)
 
 
 def _narrowed(dtype: DType, x: Any) -> Any:
@@ -43,6 +52,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
+    "random": _random,  # 32 bits, from a key and a counter
     "select": np.where,
     "to_int": lambda x: np.asarray(x).astype(np.int64),
     **{name: partial(_narrowed, dtype) for name, dtype in NARROWINGS.items()},

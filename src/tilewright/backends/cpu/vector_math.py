@@ -12,6 +12,7 @@ from tilewright.backends.cpu.ir import F32, F64, I32, I64, Type, Value, vector
 from tilewright.backends.cpu.memory import as_stored
 from tilewright.dtypes import DType
 from tilewright.scalar.expr import NARROWINGS, Expr
+from tilewright.scalar.murmur import GAMMA, ROUNDS
 
 
 class _Format(NamedTuple):
@@ -135,6 +136,14 @@ def _divide_integers(instruction: str, x: Value, y: Value) -> Value:
     return by_zero.select(x.like(0), by_minus_one.select(x * -1, result))
 
 
+def _random(key: Value, counter: Value) -> Value:
+    x, low, high = (each.convert("trunc", I32) for each in (counter * GAMMA, key, key >> 32))
+    for half, (shift, multiplier) in zip((low, high), ROUNDS, strict=True):
+        x += half
+        x = x.function.emit("xor", x, x >> shift) * multiplier
+    return x.convert("zext", I64)
+
+
 def _to_int(x: Value) -> Value:
     """A plain conversion out of range would be poison, which no clamp could make a safe index."""
     integers = vector(I64, x.lanes)
@@ -172,6 +181,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "and": operator.and_,
     "or": operator.or_,
     "xor": lambda x, y: x.function.emit("xor", x, y),
+    "random": _random,
     "select": lambda condition, x, y: condition.compare("!=", 0).select(x, y),
     "to_int": _to_int,
     **{name: partial(_narrowed, dtype) for name, dtype in NARROWINGS.items()},

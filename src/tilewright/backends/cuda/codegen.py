@@ -29,6 +29,7 @@ SPELLINGS = {
     "and": "{} & {}",
     "or": "{} | {}",
     "xor": "{} ^ {}",
+    "random": "exact::random({}, {})",
     "select": "{} ? {} : {}",
     "to_int": "i64({})",
     "to_real": "Real({})",

@@ -15,6 +15,7 @@ from tilewright.frontends.pytorch.attention import defer_attention
 from tilewright.frontends.pytorch.compiled import Compiled, graph_device
 from tilewright.frontends.pytorch.cross_entropy import fuse_cross_entropy
 from tilewright.frontends.pytorch.decompositions import decompositions
+from tilewright.frontends.pytorch.dropout import share_seeds
 from tilewright.frontends.pytorch.foreign import is_pure
 from tilewright.frontends.pytorch.frozen import forget_weights
 from tilewright.frontends.pytorch.importer import UPDATED_ALIASES, UPDATES, import_graph
@@ -71,6 +72,7 @@ def _unseen_by_gradients(graph: Any, updates: Mapping[int, int]) -> dict[int, in
 
 def _partition(joint: Any, *inputs: Any, **options: Any) -> Any:
     """What depends on no input is computed in both passes, where it folds, and is not handed from one to the other."""
+    share_seeds(joint)
     constants = set[Any]()
     for node in joint.graph.nodes:
         if node.target is torch.ops.aten.detach.default:  # the cut would take it for an operator that cannot fuse
@@ -91,12 +93,16 @@ def _trace(
         graph.meta[UPDATES] = _updates() if compiler is inference else _unseen_by_gradients(graph, _updates())
         return compiler(graph, inputs)
 
+    def unpartitioned(graph: Any, inputs: Sequence[Any]) -> Any:
+        share_seeds(graph)
+        return forward(inference, graph, inputs)
+
     defer_attention(module)
     fuse_cross_entropy(module)
     compilers = {
         "fw_compiler": partial(forward, training),
         "bw_compiler": lambda *traced: training(*traced),
-        "inference_compiler": partial(forward, inference),
+        "inference_compiler": unpartitioned,
     }
     return aot_autograd(**compilers, decompositions=decompositions(), partition_fn=_partition)(module, example_inputs)
 

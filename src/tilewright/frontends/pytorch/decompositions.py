@@ -8,6 +8,7 @@ from torch._decomp import get_decompositions
 
 from tilewright.frontends.pytorch.aten.table import DECOMPOSED
 from tilewright.frontends.pytorch.conv_gradients import convolution_backward
+from tilewright.frontends.pytorch.dropout import dropout
 
 _aten = torch.ops.aten
 
@@ -24,6 +25,7 @@ def _mixed_group_norm(x: Any, scale: Any, shift: Any, *sizes_and_epsilon: Any) -
 def decompositions() -> Any:
     theirs = get_decompositions([getattr(_aten, name) for name in DECOMPOSED.split() if hasattr(_aten, name)])
     ours = {
+        _aten.native_dropout.default: dropout,
         _aten.native_group_norm.default: _mixed_group_norm,
         _aten.convolution_backward.default: convolution_backward,
     }

@@ -38,6 +38,7 @@ from tilewright.frontends.pytorch.traced import (
     is_ours,
     name_of,
     results_of,
+    runs_our_kernels,
     storage_of,
     used_results,
 )
@@ -419,7 +420,7 @@ def import_graph(
     module: Any, arguments: Sequence[Any], frozen: Mapping[int, Constant], device: Any, sizes: Symbols | None = None
 ) -> Imported:
     """Without `sizes`, it is for those of the arguments alone."""
-    if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
+    if not runs_our_kernels(device):
         return _whole(module, len(arguments), f"it runs on {device}")
     importer = _Importer(
         module, device, precisions() if device.type == "cuda" else Precisions(), sizes or Symbols(Trace(()), {})

@@ -32,6 +32,10 @@ def is_fp8(value: Any) -> bool:
     return getattr(value, "dtype", None) in (torch.float8_e4m3fn, DType.e4m3)
 
 
+def runs_our_kernels(device: Any) -> bool:
+    return bool(device.type == "cpu" or (device.type == "cuda" and not torch.version.hip))
+
+
 def has_narrow_products(device: Any) -> bool:
     """Whether our products of 8 bits, and among experts, are fast there. Elsewhere they stay with PyTorch."""
     return bool(device.type == "cpu" or (device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)))

@@ -19,6 +19,12 @@ template <class T> DEVICE T subtract(T x, T y) { return x - y; }
 DEVICE i64 quotient(i64 x, i64 y) { return y == -1 ? subtract(i64(0), x) : y ? x / y : 0; }
 DEVICE i64 remainder(i64 x, i64 y) { return y && y != -1 ? x % y : 0; }
 template <class T> DEVICE T remainder(T x, T y) { return ::fmod(x, y); }
+// See scalar/murmur.py.
+DEVICE i64 random(i64 key, i64 counter) {
+  u32 x = u32(counter) * 0x9E3779B9u + u32(key);
+  x = (x ^ x >> 16) * 0x85EBCA6Bu + u32(key >> 32);
+  return (x ^ x >> 13) * 0xC2B2AE35u;
+}
 template <class T> DEVICE T divide(T x, T y) { return x / y; }
 template <class T> DEVICE T exp(T x) { return ::exp(x); }
 template <class T> DEVICE T exp2(T x) { return ::exp2(x); }

@@ -1,6 +1,7 @@
 """ATen's products, convolutions, pooling and normalisations, and our own operators."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 from tilewright.dtypes import FLOATS, DType
@@ -16,7 +17,7 @@ from tilewright.graph.windows import conv_transpose, pool
 from tilewright.ops.attention import DTYPES
 from tilewright.ops.conv import Window
 from tilewright.scalar.activations import ACTIVATIONS, NUMBERED
-from tilewright.scalar.expr import Expr
+from tilewright.scalar.expr import Expr, apply, integer
 from tilewright.scalar.functions import equal, select
 
 _MEAN = 1  # among a loss's reductions
@@ -184,6 +185,18 @@ def _own_attention_gradients(
     gradients = tuple(c.g.new(x.dtype, x.shape, order_of(x.tensor)) for x in (q, k, v))
     c.g.append(AttentionGradientsNode(c.g.name, forward, d_out, gradients))
     return gradients
+
+
+@operator("tilewright::dropout_mask")
+def _dropout_mask(c: AtenCall, seeds: View, number: int, shape: Sizes, p: float) -> View:
+    def is_kept(seed: Expr, row: Expr, column: Expr) -> Expr:
+        key = seed + apply("random", seed, row) * integer(1 << 32 | 1)  # so that no row repeats another, even shifted
+        return apply("at_most", integer(round(p * 2**32)), apply("random", key, column))
+
+    *leading, width = c.shape or [1]
+    rows, columns = (c.g.cast(operators.counting(count), DType.i32) for count in (prod(leading), width))
+    mask = c.g.map(is_kept, seeds.select(0, number), rows.unsqueeze(1), columns, dtype=DType.bool)
+    return c.g.reshape(mask, c.shape)
 
 
 def _finish(c: AtenCall, product: View, bias: View | None, residual: View | None, activation: int) -> View:
