@@ -73,8 +73,9 @@ def test_a_mean_over_an_open_axis_takes_a_few_kernels(tmp_path, device):
         "y = AveragePool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 0, 1, 1], ceil_mode=1, count_include_pad=1>(x)",
         "s = Constant<value_floats=[1.0, 1.0, 0.7, 1.5]>()  y = Resize(x, , s)",
         'n = Constant<value_ints=[1, 2, 12, 21]>()  y = Resize<mode="cubic", exclude_outside=1>(x, , , n)',
+        'n = Constant<value_ints=[1, 2, 4, 5]>()  y = Resize<mode="linear", antialias=1>(x, , , n)',
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_pooled_and_resized_axes_stay_open(tmp_path, device, plannings, nodes):
     path = save(tmp_path, f"(float[1, 2, h, w] x) => (float[] y) {{ {nodes} }}", opset=19)
@@ -83,6 +84,25 @@ def test_pooled_and_resized_axes_stay_open(tmp_path, device, plannings, nodes):
         inputs = {"x": rng.standard_normal((1, 2, *shape), np.float32)}
         np.testing.assert_allclose(model(**inputs)["y"], reference(path, inputs)[0], atol=2e-5)
     assert plannings.count("of") <= 2
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        'n = Constant<value_floats=[1.0, 2.0, 7.5, 6.0]>()  s = Div(n, old)  y = Resize<mode="linear">(x, , s)',
+        "i = Constant<value_int=3>()  w = Gather(old, i)  r = Sqrt(w)  y = Range(r, w, r)",
+    ],
+    ids=["resize", "range"],
+)
+@pytest.mark.parametrize("dtype", [None, "bf16"])
+def test_shapes_that_follow_from_floats_stay_open(tmp_path, device, plannings, nodes, dtype):
+    text = f"(float[1, 2, h, v] x) => (float[] y) {{ shape = Shape(x)  old = Cast<to=1>(shape)  {nodes} }}"
+    model, counts = tw.compile(path := save(tmp_path, text, opset=19), machine=device, dtype=dtype), []
+    for shape in (10, 301), (17, 323), (40, 399):
+        inputs = {"x": np.random.default_rng(0).random((1, 2, *shape), np.float32)}
+        np.testing.assert_allclose(model(**inputs)["y"], reference(path, inputs)[0], atol=0.02 if dtype else 1e-4)
+        counts.append(plannings.count("of"))
+    assert len(set(counts)) == 1
 
 
 @pytest.mark.parametrize("machine", ["cpu", "h100", "a100"])
@@ -155,6 +175,18 @@ def test_floats_that_follow_from_sizes_are_no_literals(device, plannings):
     ours = torch.compile(scaled, backend=backend, dynamic=True)
     for shape in (3, 17), (5, 19), (7, 23), (9, 29):
         torch.testing.assert_close(ours(x := torch.randn(shape, device=device)), scaled(x))
+    assert plannings.count("of") == 1
+
+
+def test_sizes_that_are_rounded_from_floats_stay_open(device, plannings):
+    def function(x):
+        y = torch.nn.functional.interpolate(x, scale_factor=0.7)
+        steps = torch.arange(0, x.shape[2] / 3, 0.3, device=device)
+        return y.clamp(max=x.shape[2] / 100), steps + torch.full([1], x.shape[2] / 7, device=device)
+
+    ours = torch.compile(function, backend=backend, dynamic=True)
+    for length in 80, 90, 97:  # 90 × 0.7 is just under 63
+        torch.testing.assert_close(ours(x := torch.randn(2, 3, length, device=device)), function(x))
     assert plannings.count("of") == 1
 
 

@@ -41,7 +41,7 @@ def is_counting(x: View) -> bool:
     return x.buffer.constant is not None and x.buffer.constant.key.startswith(_COUNTING)
 
 
-def progression(g: Builder, start: int, step: int, count: int, dtype: DType) -> View:
+def progression(g: Builder, start: Operand, step: Operand, count: int, dtype: DType) -> View:
     if start == 0 and step == 1:
         return g.cast(counting(count), dtype)
     return g.map(lambda index, start, step: index * step + start, counting(count), start, step, dtype=dtype)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tilewright.frontends.onnx.source import Node
 from tilewright.graph.builder import Builder
-from tilewright.graph.constants import value_of
+from tilewright.graph.constants import constant, value_of
 from tilewright.graph.size_values import sizes_in
 from tilewright.graph.views import View
 from tilewright.sizes import is_open
@@ -48,11 +48,32 @@ class ValueNeeded(Exception):
         self.view = view
 
 
+class ExtentsNeeded(ValueNeeded):
+    """The view is one that the node itself computes."""
+
+
 @dataclass(frozen=True)
 class Context:
+    """`told` holds the node's `extents`, once an earlier stage has computed them."""
+
     g: Builder
     opset: int
     outputs: int
+    told: View | None
+    is_nested: bool
+
+    def extents(self, compute: Callable[..., View], *given: View) -> list[int]:
+        """A vector of integers that follow from floats. They stay open, as the floats themselves could not.
+
+        No stage can end inside a branch or a function, so there the floats are fixed.
+        """
+        if self.is_nested:
+            return self.integers(compute(*(constant(self.value(each)) for each in given)))
+        if self.told:
+            return self.integers(self.told)
+        if not (computed := compute(*given)).is_constant:
+            raise ExtentsNeeded(computed)
+        return self.integers(computed)
 
     def value(self, view: View) -> NDArray[Any]:
         if (sizes := sizes_in(view)) is not None:

@@ -6,14 +6,15 @@ by then is a stage, and the next one starts from there.
 
 from collections import ChainMap
 from collections.abc import Callable, Collection, MutableMapping, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
-from tilewright.dtypes import DType
+from tilewright.dtypes import FLOATS, DType
 from tilewright.errors import InputError
-from tilewright.frontends.onnx.context import Context, ValueNeeded, arguments
+from tilewright.frontends.onnx.context import Context, ExtentsNeeded, ValueNeeded, arguments
 from tilewright.frontends.onnx.host import HOST_OPERATORS
 from tilewright.frontends.onnx.narrowing import Narrowing
-from tilewright.frontends.onnx.source import Node, OnnxModel, Unsupported
+from tilewright.frontends.onnx.source import Node, OnnxModel, Unsupported, extents_name
 from tilewright.frontends.onnx.table import OPERATORS
 from tilewright.frontends.serving.source import Given, Imported
 from tilewright.graph.builder import Builder
@@ -46,6 +47,7 @@ class _Importer:
         self.narrowing, self.depth = Narrowing(self.g, dtype), 0
         self.scope, self.opset = _Outermost(self._find), source.definition.opsets.get("", 1)
         self.constants: MutableMapping[str, View] = ChainMap({}, source.constants)
+        self.told: View | None = None
 
     def _find(self, name: str) -> View | None:
         if name not in self.names:
@@ -56,9 +58,10 @@ class _Importer:
             return self.scope[name]
         if not isinstance(given := self.given(name), Tensor):
             return given
-        if any(port.name == name for port in (*self.source.inputs, *self.source.optional_inputs)):
-            return self.narrowing.narrowed(self.g.input(name, given))
-        return self.narrowing.carried(self.g.input(name, given))
+        view = self.g.input(name, given)
+        if not any(port.name == name for port in (*self.source.inputs, *self.source.optional_inputs)):
+            return self.narrowing.carried(view)
+        return self.narrowing.narrowed(view) if view.rank > 1 else view  # a vector may give a shape
 
     def run(self, node: Node, scope: Scope, opset: int) -> None:
         inputs = [scope[name] if name else None for name in node.inputs]
@@ -84,7 +87,8 @@ class _Importer:
             self.depth -= 1
 
     def _results(self, node: Node, inputs: Sequence[View | None], scope: Scope, opset: int) -> Sequence[View | None]:
-        context = Context(self.g, opset, max((i + 1 for i, name in enumerate(node.outputs) if name), default=0))
+        outputs = max((i + 1 for i, name in enumerate(node.outputs) if name), default=0)
+        context = Context(self.g, opset, outputs, self.told, is_nested=self.depth > 0)
         is_constant = all(view.is_constant and not view.is_open for view in inputs if view)
         try:
             if not node.function and node.operator in OPERATORS:
@@ -108,7 +112,7 @@ class _Importer:
 
     def _translated(self, node: Node, c: Context, inputs: Sequence[View | None], is_constant: bool) -> Sequence[View]:
         tensors = _all_ours([self.constants.get(name) for name in node.tensors.values()])
-        operands, values = arguments(node, inputs if is_constant else self.narrowing.inputs(inputs))
+        operands, values = arguments(node, inputs if is_constant else self.narrowing.inputs(node.operator, inputs))
         results = OPERATORS[node.operator](c, *operands, **values, **dict(zip(node.tensors, tensors, strict=True)))
         results = [results] if isinstance(results, View) else results
         if len(results) < c.outputs:
@@ -138,7 +142,7 @@ class _Importer:
         return next(iter(views), None) if all(view.size <= MOST_SIZES for view in views.values()) else None
 
     def _left(self, stop: int, needed: str | None) -> Imported:
-        """A constant that the host reads is passed whole."""
+        """A constant that the host reads is passed whole. Sizes as floats go as data, for a known float is not open."""
         hosted = () if needed else self.source.nodes[stop].reads
         outputs, known = {}, {}
         for name in dict.fromkeys([*self.source.alive_at(stop), *hosted]):
@@ -147,20 +151,28 @@ class _Importer:
                 continue
             self.g.name, is_fixed = name, not view.is_open
             is_wanted = is_fixed and (name in hosted or view.size <= MOST_SIZES)
-            if is_wanted and (view.is_constant or sizes_in(view) is not None):
+            if is_wanted and (view.is_constant or (view.dtype not in FLOATS and sizes_in(view) is not None)):
                 known[name] = view
             else:
                 outputs[name] = self.g.output(view, Tensor.dense(view.dtype, view.shape))
         return Imported(self.g.graph(outputs), known, stop, needed)
+
+    def _left_with_extents(self, stop: int, extents: View) -> Imported:
+        name = extents_name(stop)
+        computed = self.g.output(extents, Tensor.dense(DType.i64, extents.shape))
+        left = self._left(stop, name)
+        return replace(left, graph=self.g.graph({**left.graph.outputs, name: computed}))
 
     def stage(self, start: int) -> Imported:
         for name in self.names if start == 0 else ():
             self.g.name = name
             self.scope[name] = self._find(name)
         for position, node in enumerate(self.source.nodes[start:], start):
-            built = len(self.g.nodes)
+            built, self.told = len(self.g.nodes), self.scope[extents_name(position)]
             try:
                 self.run(node, self.scope, self.opset)
+            except ExtentsNeeded as error:
+                return self._left_with_extents(position, error.view)
             except ValueNeeded as error:
                 if (needed := self._holder(node, error.view, built)) in self.names:
                     return Imported(Graph({}, {}, []), {}, start, needed)  # it can be known from the start

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import msgpack
 
 from tilewright.dtypes import DType
-from tilewright.frontends.onnx.source import Definition, OnnxModel, Unsupported
+from tilewright.frontends.onnx.source import Definition, OnnxModel, Unsupported, extents_name
 from tilewright.frontends.serving.ports import Port
 from tilewright.frontends.serving.source import Given, HostStep, Imported
 from tilewright.graph.views import View
@@ -51,7 +51,7 @@ class OnnxSource:
             warnings.warn(message, stacklevel=4)
 
     def alive_at(self, position: int) -> Sequence[str]:
-        return self.model.alive_at(position)
+        return [*self.model.alive_at(position), extents_name(position)]
 
     def import_stage(self, start: int, names: Collection[str], given: Given, dtype: DType | None) -> Imported:
         from tilewright.frontends.onnx.importer import import_stage

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.dtypes import DType
+from tilewright.dtypes import FLOATS, DType
 from tilewright.errors import InputError
 from tilewright.frontends.onnx.context import Context, Integers, operator
 from tilewright.frontends.onnx.source import Unsupported
@@ -17,6 +17,8 @@ from tilewright.graph.constants import constant
 from tilewright.graph.size_values import of_sizes
 from tilewright.graph.views import View
 from tilewright.ops.tensor import ceil_div
+from tilewright.scalar.expr import Expr, apply
+from tilewright.scalar.functions import FUNCTIONS
 from tilewright.sizes import is_open
 
 _MOST_RANGE = 1 << 28
@@ -52,21 +54,36 @@ def _size(c: Context, x: View) -> View:
 
 @operator("Range")
 def _range(c: Context, *bounds: View, stash_type: int = 1) -> View:
+    dtype = bounds[0].dtype
+    if dtype in FLOATS and not all(each.is_constant or each.buffer.sizes for each in bounds):
+        return _computed_range(c, *bounds)
     (start,), (limit,), (step,) = map(c.numbers, bounds)
-    if is_open(start, limit, step):
-        whole = [each if is_open(each) or each != int(each) else int(each) for each in (start, limit, step)]
-        if not any(isinstance(each, float) for each in whole):
-            start, limit, step = whole
-            _check_range(start, limit, count := max(ceil_div(limit - start, step), 0))
-            return operators.progression(c.g, start, step, count, bounds[0].dtype)
-        start, limit, step = map(float, whole)
-    _check_range(start, limit, (limit - start) / step)
-    return constant(np.arange(start, limit, step).astype(bounds[0].dtype.numpy))
+    if not is_open(start, limit, step):
+        _check_range((limit - start) / step)
+        return constant(np.arange(start, limit, step).astype(dtype.numpy))
+    if any(isinstance(each, float) and not each.is_integer() for each in (start, limit, step)):
+        return _computed_range(c, *bounds)
+    start, limit, step = (each if is_open(each) else int(each) for each in (start, limit, step))
+    _check_range(count := max(ceil_div(limit - start, step), 0))
+    return operators.progression(c.g, start, step, count, dtype)
 
 
-def _check_range(start: float, limit: float, count: float) -> None:
+def _computed_range(c: Context, *bounds: View) -> View:
+    def length(start: Expr, limit: Expr, step: Expr) -> Expr:
+        return apply("max", FUNCTIONS["ceil"]((limit - start) / step), 0)
+
+    def widened(*bounds: View) -> list[View]:
+        return [c.g.cast(c.g.reshape(each, [1]), DType.f64) for each in bounds]
+
+    (count,) = c.extents(lambda *bounds: c.g.map(length, *widened(*bounds), dtype=DType.i64), *bounds)
+    _check_range(count)
+    start, _, step = widened(*bounds)
+    return operators.progression(c.g, start, step, count, bounds[0].dtype)
+
+
+def _check_range(count: float) -> None:
     if count > _MOST_RANGE:
-        raise InputError(f"a range from {start} to {limit} has over {_MOST_RANGE:,} elements")
+        raise InputError(f"a range of {float(count):,.0f} elements is over the limit of {_MOST_RANGE:,}")
 
 
 @operator("Reshape")

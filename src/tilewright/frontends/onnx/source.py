@@ -71,6 +71,11 @@ class Definition(Struct, frozen=True):
     other_constants: dict[str, bytes]  # each a TensorProto
 
 
+def extents_name(position: int) -> str:
+    """Of the extents that a kernel computes for the node at that position."""
+    return f"<extents of node {position}>"
+
+
 class OnnxModel:
     def __init__(self, title: str, definition: Definition, constants: dict[str, View]) -> None:
         self.title, self.definition, self.constants = title, definition, constants

@@ -13,7 +13,7 @@ from tilewright.frontends.pytorch.capture import capture
 from tilewright.frontends.pytorch.frozen import FrozenWeights, Weights, constants_on
 from tilewright.frontends.pytorch.importer import UPDATES, Alias, Imported, Opaque, TracedOutput, import_graph
 from tilewright.frontends.pytorch.memory import Boxed, TorchMemory
-from tilewright.frontends.pytorch.symbols import Symbols, numbers_of
+from tilewright.frontends.pytorch.symbols import RoundedSizes, Symbols, numbers_of
 from tilewright.frontends.pytorch.traced import is_ours, is_symbolic, storage_of
 from tilewright.graph.nodes import Foreign
 from tilewright.graph.program import GraphLayout, Target
@@ -179,6 +179,7 @@ class Compiled:
         self.offsets = [at for at in self.varying if not isinstance(traced[at].storage_offset(), int)]
         self.updated = [position for position in module.meta.get(UPDATES, {}).values() if position in self.tensors]
         self.unfrozen = [position for position in self.tensors if position not in frozen or position in self.updated]
+        self.rounded = RoundedSizes(module)
         self.traced_sharers = self._sharers(traced)
 
     def _sharers(self, arguments: Sequence[Any]) -> int:
@@ -190,15 +191,15 @@ class Compiled:
         integers = [position for position in self.scalars if type(arguments[position]) is int]
         parts = {position: numbers_of(arguments[position]) for position in (*integers, *self.varying)}
         firsts, numbers = _numbered(parts)
+        numbers += self.rounded.at(parts)
         others = (repr(arguments[position]) for position in self.scalars if position not in parts)
         regions = weights.plans.get(
             (misalignments, has_aliases, *firsts.items(), *others), partial(Regions, _MOST_REGIONS)
         )
 
         def plan(trace: Trace) -> _Planned:
-            imported = import_graph(
-                self.module, arguments, weights.constants, self.memory.native, Symbols(trace, firsts)
-            )
+            symbols = Symbols(trace, firsts, self.rounded.exprs)
+            imported = import_graph(self.module, arguments, weights.constants, self.memory.native, symbols)
             if has_aliases:  # an update in place could change what is yet to be read
                 imported = imported._replace(graph=replace(imported.graph, updates={}))
             return _Planned(imported, self.memory, self.may_capture, self.overrides)

@@ -1,7 +1,7 @@
 """PyTorch's symbolic sizes as plain nests: an int, a symbol's name, or a function's name and its arguments."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -18,13 +18,21 @@ _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
     **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
 }
+_ROUNDINGS = ("TruncToInt", "FloorToInt", "CeilToInt", "RoundToInt")
 
 
-def formula_of(expr: Any) -> Formula | None:
-    """None for one that leaves the integers on the way."""
-    if expr.is_Integer or expr.is_Symbol:
-        return int(expr) if expr.is_Integer else str(expr)
-    arguments = [formula_of(each) for each in expr.args]
+def rounded_parts(expr: Any) -> list[Any]:
+    """The outermost that round a float to an integer."""
+    return [expr] if type(expr).__name__ in _ROUNDINGS else [part for each in expr.args for part in rounded_parts(each)]
+
+
+def formula_of(expr: Any, named: Container[Formula] = ()) -> Formula | None:
+    """None for one that leaves the integers on the way, unless in a rounded part that is `named` like a symbol."""
+    if expr.is_Integer:
+        return int(expr)
+    if expr.is_Symbol or (type(expr).__name__ in _ROUNDINGS and str(expr) in named):
+        return str(expr)
+    arguments = [formula_of(each, named) for each in expr.args]
     is_whole = None not in arguments and not (expr.is_Pow and not expr.exp.is_nonnegative)
     return (type(expr).__name__, *arguments) if is_whole and type(expr).__name__ in _FUNCTIONS else None
 

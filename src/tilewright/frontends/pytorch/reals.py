@@ -27,6 +27,11 @@ _ARITHMETIC = {
     for name in ("add", "sub", "mul", "div")
     for overload in ("Tensor", "Scalar")
 }
+# And the translations of these take one wherever they take a number.
+_TAKING_VIEWS = {
+    getattr(torch.ops.aten, name)
+    for name in ("arange", "clamp", "clamp_max", "clamp_min", "full", "full_like", "new_full", "scalar_tensor")
+}
 
 
 class Values(dict[Any, Any]):
@@ -60,6 +65,7 @@ class Values(dict[Any, Any]):
         return node in self._reals
 
     def operand(self, user: Any, node: Any) -> Any:
-        """For arithmetic on tensors, a kernel computes it in f64, as Python would."""
+        """Where it can, a kernel computes it, in f64 as Python would."""
         is_operand = user.target in _ARITHMETIC and user.args[1] is node and node not in user.kwargs.values()
+        is_operand |= getattr(user.target, "overloadpacket", None) in _TAKING_VIEWS
         return self._computed(self._reals[node]) if is_operand and node in self._reals else self[node]

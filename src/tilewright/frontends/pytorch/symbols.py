@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from tilewright.frontends.pytorch.formulas import Formula, formula_of, value_of
-from tilewright.frontends.pytorch.traced import DTYPES, Untranslatable
+from tilewright.frontends.pytorch.formulas import Formula, formula_of, rounded_parts, value_of
+from tilewright.frontends.pytorch.traced import DTYPES, Untranslatable, results_of
 from tilewright.ops.tensor import Tensor
 from tilewright.runtime.open_tensors import open_tensor
 from tilewright.sizes import Trace
@@ -19,16 +19,47 @@ def numbers_of(argument: Any) -> Sequence[int]:
     return (*argument.shape, *argument.stride(), argument.storage_offset())
 
 
+def _symbolic_sizes(traced: Any) -> dict[int, Any]:
+    """A tensor's extents, or an integer, by their places in `numbers_of`."""
+    sizes = traced.shape if torch.is_tensor(traced) and traced.layout is torch.strided else [traced]
+    return {index: size.node.expr for index, size in enumerate(sizes) if isinstance(size, torch.SymInt)}
+
+
+class RoundedSizes:
+    """Those that leave the integers on the way, as `int(0.7 * width)` does. Each is one more number of a call."""
+
+    def __init__(self, module: Any) -> None:
+        self._symbols: dict[Any, tuple[int, int]] = {}  # the first argument that gives each, and where
+        for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+            for index, expr in _symbolic_sizes(node.meta.get("val")).items():
+                if expr.is_Symbol:
+                    self._symbols.setdefault(expr, (position, index))
+        values = (value for node in module.graph.nodes for value in results_of(node))
+        sizes = {expr for value in values for expr in _symbolic_sizes(value).values()}
+        rounded = {part for expr in sizes for part in rounded_parts(expr) if part.free_symbols <= self._symbols.keys()}
+        self.exprs = sorted(rounded, key=str)
+
+    def at(self, numbers: Mapping[int, Sequence[int]]) -> tuple[int, ...]:
+        """`numbers` are those of each argument."""
+        if not self.exprs:
+            return ()
+        values = {symbol: numbers[position][index] for symbol, (position, index) in self._symbols.items()}
+        return tuple(int(expr.xreplace(values)) for expr in self.exprs)
+
+
 class Symbols:
     """A graph's symbols, and the expressions in them that were met so far.
 
-    `firsts` gives, for the position of each argument that varies, where its numbers start among the trace's.
+    `firsts` gives, for the position of each argument that varies, where its numbers start among the trace's. The last
+    numbers are the values of the `rounded` expressions.
     """
 
-    def __init__(self, trace: Trace, firsts: Mapping[int, int]) -> None:
+    def __init__(self, trace: Trace, firsts: Mapping[int, int], rounded: Sequence[Any] = ()) -> None:
         self.trace, self.firsts = trace, firsts
         self.sizes: dict[Any, int] = {}
         self._given: dict[Formula, int] = {}
+        for position, expr in enumerate(rounded, len(trace.numbers) - len(rounded)):
+            self._given[str(expr)] = trace.symbol(position)
 
     def _known(self, traced: Any) -> int | None:
         try:
@@ -82,7 +113,7 @@ class Symbols:
             return traced
         if (expr := traced.node.expr) not in self.sizes:
             try:
-                if (formula := formula_of(expr)) is not None:
+                if (formula := formula_of(expr, self._given)) is not None:
                     self.sizes[expr] = value_of(formula, self._given)
                 else:
                     self.sizes[expr] = int(

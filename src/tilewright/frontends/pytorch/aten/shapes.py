@@ -126,19 +126,23 @@ operator("zeros zeros_like new_zeros _efficientzerotensor empty.memory_format em
     lambda c, *_, **__: full(c.shape, 0, c.dtype)
 )
 operator("ones ones_like new_ones")(lambda c, *_, **__: full(c.shape, 1, c.dtype))
-operator("full full_like new_full scalar_tensor fill.Scalar")(lambda c, *args, **_: full(c.shape, args[-1], c.dtype))
+
+
+@operator("full full_like new_full scalar_tensor fill.Scalar")
+def _full(c: AtenCall, *args: Any, **storage: Any) -> View:
+    return value.broadcast(c.shape) if isinstance(value := args[-1], View) else full(c.shape, value, c.dtype)
 
 
 @operator("arange arange.start arange.start_step")
-def _arange(c: AtenCall, *bounds: float, **storage: Any) -> View:
-    is_whole = not any(isinstance(bound, float) for bound in bounds)
+def _arange(c: AtenCall, *bounds: Any, **storage: Any) -> View:
+    is_whole = not any(isinstance(bound, float | View) for bound in bounds)
     require(c.dtype in FLOATS or is_whole)
     start, step = bounds[0] if bounds[1:] else 0, bounds[2] if bounds[2:] else 1
-    if is_open(start, step, c.shape) and start % 1 == 0 and step % 1 == 0:
-        first, gap = (int(bound) if isinstance(bound, float) else bound for bound in (start, step))
-        return operators.progression(c.g, first, gap, c.shape[0], c.dtype)
-    start, step = (int(bound) if is_open(bound) else bound for bound in (start, step))
-    return constant((start + step * np.arange(int(c.shape[0]))).astype(c.dtype.numpy))
+    if not is_open(start, step, c.shape) and not any(isinstance(bound, View) for bound in (start, step)):
+        return constant((start + step * np.arange(c.shape[0])).astype(c.dtype.numpy))
+    start, step = (int(each) if isinstance(each, float) and each.is_integer() else each for each in (start, step))
+    is_fractional = any(isinstance(bound, float) for bound in (start, step))
+    return operators.progression(c.g, start, step, c.shape[0], DType.f64 if is_fractional else c.dtype)
 
 
 def _checked(c: AtenCall, index: View, x: View, axis: int) -> View:
