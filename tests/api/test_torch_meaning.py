@@ -258,6 +258,15 @@ def test_a_strided_scatter_leaves_the_rest_of_the_graph_to_us(device, dynamic, m
     torch.testing.assert_close(*(torch.autograd.grad(f(x), x) for f in (compiled(function, dynamic=dynamic), function)))
 
 
+def test_a_graph_whose_sizes_depend_on_the_data_keeps_the_kernels_of_eager_mode():
+    def function(x):
+        return F.layer_norm(x[x[:, 0] > 0], [8])
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        y = torch.compile(function, backend=backend, fullgraph=True)(x := torch.randn(9, 8, requires_grad=True))
+    assert type(y.grad_fn) is type(function(x).grad_fn) and torch.equal(y, function(x))
+
+
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_the_gradient_of_cross_entropy(device, reduction):
     def loss(x, target):

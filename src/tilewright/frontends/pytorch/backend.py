@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils.checkpoint import CheckpointPolicy
 
 from tilewright.errors import InputError, unknown
@@ -19,10 +20,11 @@ from tilewright.frontends.pytorch.dropout import share_seeds
 from tilewright.frontends.pytorch.foreign import is_pure
 from tilewright.frontends.pytorch.frozen import forget_weights
 from tilewright.frontends.pytorch.importer import UPDATED_ALIASES, UPDATES, import_graph
-from tilewright.frontends.pytorch.traced import is_ours, known, storage_of
+from tilewright.frontends.pytorch.traced import is_ours, known, runs_our_kernels, storage_of
 from tilewright.graph.nodes import Graph
 from tilewright.ops.quantized import checked_scheme
 from tilewright.runtime.arrays import Device, library_of
+from tilewright.runtime.log import CHOICES, log
 
 _OPTIONS = "freeze", "quantize"
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -107,6 +109,16 @@ def _trace(
     return aot_autograd(**compilers, decompositions=decompositions(), partition_fn=_partition)(module, example_inputs)
 
 
+def _why_not_ours(module: Any) -> str | None:
+    """As far as Dynamo's graph shows. Once it is decomposed, PyTorch would run it more slowly than in eager mode."""
+    for value in (node.meta.get("example_value") for node in module.graph.nodes):
+        if isinstance(value, torch.Tensor) and not runs_our_kernels(value.device):
+            return f"it runs on {value.device}"
+        if isinstance(value, torch.Tensor) and not value.is_nested and free_unbacked_symbols(value.shape):
+            return "a size depends on the data"
+    return None
+
+
 def backend(
     module: Any, example_inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Any:
@@ -118,6 +130,9 @@ def backend(
     overrides = {"quantize": checked_scheme(format)} if (format := (options or {}).get("quantize")) else {}
     if overrides and not freezes:
         raise InputError(f"quantize={format!r} rounds the weights once, so it needs the option freeze=True too")
+    if reason := _why_not_ours(module):
+        log(CHOICES, f"a whole graph is left to eager PyTorch: {reason}")
+        return module.forward
 
     def compile_graph(is_inference: bool, graph: Any, _: Sequence[Any]) -> Compiled:
         return Compiled(graph, _weights() if freezes and is_inference else (), is_inference, may_capture, overrides)
