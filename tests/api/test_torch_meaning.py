@@ -253,9 +253,23 @@ def test_a_strided_scatter_leaves_the_rest_of_the_graph_to_us(device, dynamic, m
         pooled = F.adaptive_avg_pool2d(x.sin(), 1)
         return torch.as_strided_scatter(pooled.flatten() * 2, x[0, :2, 0, 0], [2], [3], 1).square().sum()
 
-    monkeypatch.setattr("tilewright.frontends.pytorch.importer._whole", None)
+    monkeypatch.setattr("tilewright.frontends.pytorch.compiled.left_whole", None)
+    monkeypatch.setattr("tilewright.frontends.pytorch.backend._in_eager_mode", None)
     x = torch.randn(2, 8, 3, 5, device=device).contiguous(memory_format=torch.channels_last).requires_grad_()
     torch.testing.assert_close(*(torch.autograd.grad(f(x), x) for f in (compiled(function, dynamic=dynamic), function)))
+
+
+def test_a_graph_that_works_on_raw_storage_keeps_the_kernels_of_eager_mode():
+    def function(x, mask):
+        past = x.sin()[:2].as_strided([1, 1, 4, 8], [0, 0, 8, 1], 8)
+        seen = F.scaled_dot_product_attention(past, past, past, mask)[0, 0]
+        return F.layer_norm(seen, [8]), F.cross_entropy(seen, torch.arange(4))
+
+    ours, x, mask = compiled(function), torch.randn(9, 8, requires_grad=True), torch.ones(4, 4).tril().bool()
+    for given in x, x, x.detach():
+        found, expected = ours(given, mask), function(given, mask)
+        assert type(found[0].grad_fn) is type(expected[0].grad_fn)
+        torch.testing.assert_close(found, expected)
 
 
 def test_a_graph_whose_sizes_depend_on_the_data_keeps_the_kernels_of_eager_mode():

@@ -13,14 +13,14 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from tilewright.errors import InputError, unknown
 from tilewright.frontends.pytorch.attention import defer_attention
-from tilewright.frontends.pytorch.compiled import Compiled, graph_device
+from tilewright.frontends.pytorch.compiled import IS_FORWARD, Compiled, graph_device
 from tilewright.frontends.pytorch.cross_entropy import fuse_cross_entropy
 from tilewright.frontends.pytorch.decompositions import decompositions
 from tilewright.frontends.pytorch.dropout import share_seeds
 from tilewright.frontends.pytorch.foreign import is_pure
 from tilewright.frontends.pytorch.frozen import forget_weights
-from tilewright.frontends.pytorch.importer import UPDATED_ALIASES, UPDATES, import_graph
-from tilewright.frontends.pytorch.traced import is_ours, known, runs_our_kernels, storage_of
+from tilewright.frontends.pytorch.importer import UPDATED_ALIASES, UPDATES, import_graph, left_whole
+from tilewright.frontends.pytorch.traced import Untranslatable, is_ours, known, runs_our_kernels, storage_of
 from tilewright.graph.nodes import Graph
 from tilewright.ops.quantized import checked_scheme
 from tilewright.runtime.arrays import Device, library_of
@@ -91,7 +91,7 @@ def _trace(
     """From Dynamo's graph to functional graphs of ATen operators, each of which goes to one of the two compilers."""
 
     def forward(compiler: Callable[..., Any], graph: Any, inputs: Sequence[Any]) -> Any:
-        graph.meta[UPDATED_ALIASES] = _updated_aliases()
+        graph.meta[IS_FORWARD], graph.meta[UPDATED_ALIASES] = True, _updated_aliases()
         graph.meta[UPDATES] = _updates() if compiler is inference else _unseen_by_gradients(graph, _updates())
         return compiler(graph, inputs)
 
@@ -109,8 +109,14 @@ def _trace(
     return aot_autograd(**compilers, decompositions=decompositions(), partition_fn=_partition)(module, example_inputs)
 
 
+def _in_eager_mode(module: Any, reason: object) -> Any:
+    """Once a graph is decomposed, PyTorch would run it more slowly."""
+    log(CHOICES, f"a whole graph is left to eager PyTorch: {reason}")
+    return module.forward
+
+
 def _why_not_ours(module: Any) -> str | None:
-    """As far as Dynamo's graph shows. Once it is decomposed, PyTorch would run it more slowly than in eager mode."""
+    """As far as Dynamo's graph shows, which saves tracing it again."""
     for value in (node.meta.get("example_value") for node in module.graph.nodes):
         if isinstance(value, torch.Tensor) and not runs_our_kernels(value.device):
             return f"it runs on {value.device}"
@@ -131,13 +137,22 @@ def backend(
     if overrides and not freezes:
         raise InputError(f"quantize={format!r} rounds the weights once, so it needs the option freeze=True too")
     if reason := _why_not_ours(module):
-        log(CHOICES, f"a whole graph is left to eager PyTorch: {reason}")
-        return module.forward
+        return _in_eager_mode(module, reason)
 
     def compile_graph(is_inference: bool, graph: Any, _: Sequence[Any]) -> Compiled:
         return Compiled(graph, _weights() if freezes and is_inference else (), is_inference, may_capture, overrides)
 
-    return _trace(module, example_inputs, partial(compile_graph, False), partial(compile_graph, True))
+    function = _trace(module, example_inputs, partial(compile_graph, False), partial(compile_graph, True))
+
+    def run(*arguments: Any) -> Any:
+        nonlocal function
+        try:
+            return function(*arguments)
+        except Untranslatable as refusal:
+            function = _in_eager_mode(module, refusal)
+        return function(*arguments)
+
+    return run
 
 
 backend.reset = forget_weights  # type: ignore[attr-defined]  # torch.compiler.reset calls it
@@ -171,5 +186,8 @@ def graphs_of(
     for graph, arguments, frozen in traced:
         device = graph_device(graph)
         constants = {at: known(arguments[at]) for at in frozen if is_ours(arguments[at], device)}
-        imported = import_graph(graph, arguments, constants, device)
+        try:
+            imported = import_graph(graph, arguments, constants, device)
+        except Untranslatable as reason:
+            imported = left_whole(graph, len(arguments), reason)
         yield imported.graph, library_of(torch.Tensor).device(device)

@@ -11,10 +11,18 @@ import torch
 
 from tilewright.frontends.pytorch.capture import capture
 from tilewright.frontends.pytorch.frozen import FrozenWeights, Weights, constants_on
-from tilewright.frontends.pytorch.importer import UPDATES, Alias, Imported, Opaque, TracedOutput, import_graph
+from tilewright.frontends.pytorch.importer import (
+    UPDATES,
+    Alias,
+    Imported,
+    Opaque,
+    TracedOutput,
+    import_graph,
+    left_whole,
+)
 from tilewright.frontends.pytorch.memory import Boxed, TorchMemory
 from tilewright.frontends.pytorch.symbols import RoundedSizes, Symbols, numbers_of
-from tilewright.frontends.pytorch.traced import is_ours, is_symbolic, storage_of
+from tilewright.frontends.pytorch.traced import Untranslatable, is_ours, is_symbolic, storage_of
 from tilewright.graph.nodes import Foreign
 from tilewright.graph.program import GraphLayout, Target
 from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor
@@ -27,6 +35,7 @@ from tilewright.runtime.regions import Region, Regions
 from tilewright.runtime.replay import Replays
 from tilewright.sizes import Numbers, Trace, evaluator
 
+IS_FORWARD = "tilewright_is_forward"  # a key of a graph's `meta`
 _MOST_REGIONS, _MANY_ALIKE = 256, 4
 
 
@@ -154,7 +163,10 @@ def _numbered(parts: Mapping[int, Sequence[int]]) -> tuple[dict[int, int], tuple
 
 
 class Compiled:
-    """`frozen` are the positions of the arguments that are parameters and buffers to fold."""
+    """`frozen` are the positions of the arguments that are parameters and buffers to fold.
+
+    A forward graph that we cannot take raises `Untranslatable` before it runs, as eager mode can still stand in for it.
+    """
 
     def __init__(
         self, module: Any, frozen: Sequence[int], is_inference: bool, may_capture: bool, overrides: Mapping[str, object]
@@ -199,7 +211,12 @@ class Compiled:
 
         def plan(trace: Trace) -> _Planned:
             symbols = Symbols(trace, firsts, self.rounded.exprs)
-            imported = import_graph(self.module, arguments, weights.constants, self.memory.native, symbols)
+            try:
+                imported = import_graph(self.module, arguments, weights.constants, self.memory.native, symbols)
+            except Untranslatable as reason:
+                if self.module.meta.get(IS_FORWARD):
+                    raise
+                imported = left_whole(self.module, len(arguments), reason)
             if has_aliases:  # an update in place could change what is yet to be read
                 imported = imported._replace(graph=replace(imported.graph, updates={}))
             return _Planned(imported, self.memory, self.may_capture, self.overrides)

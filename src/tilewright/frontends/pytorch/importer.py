@@ -407,7 +407,8 @@ class _Importer:
         return Imported(graph, results, self.opaque_arguments, updates)
 
 
-def _whole(module: Any, count: int, reason: str) -> Imported:
+def left_whole(module: Any, count: int, reason: Untranslatable) -> Imported:
+    """As one foreign node, of so many arguments."""
     log(CHOICES, f"a whole graph is left to PyTorch: {reason}")
     importer = _Importer(module, None, Precisions(), Symbols(Trace(()), {}))
     reads = [importer.opaque_argument(position).view for position in range(count)]
@@ -421,16 +422,13 @@ def import_graph(
 ) -> Imported:
     """Without `sizes`, it is for those of the arguments alone."""
     if not runs_our_kernels(device):
-        return _whole(module, len(arguments), f"it runs on {device}")
+        raise Untranslatable(f"it runs on {device}")
     importer = _Importer(
         module, device, precisions() if device.type == "cuda" else Precisions(), sizes or Symbols(Trace(()), {})
     )
-    try:
-        for position, node in enumerate(module.graph.nodes):
-            if node.op == "placeholder":
-                importer.values[node] = importer.argument(node, position, arguments[position], frozen.get(position))
-            elif node.op != "output":
-                importer.translate(node)
-        return importer.imported(importer.results(module.graph.output_node().args[0]))
-    except Untranslatable as reason:
-        return _whole(module, len(arguments), str(reason))
+    for position, node in enumerate(module.graph.nodes):
+        if node.op == "placeholder":
+            importer.values[node] = importer.argument(node, position, arguments[position], frozen.get(position))
+        elif node.op != "output":
+            importer.translate(node)
+    return importer.imported(importer.results(module.graph.output_node().args[0]))
