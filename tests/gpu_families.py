@@ -77,13 +77,15 @@ class GatedLayer(torch.nn.Module):
         return x + self.down(torch.nn.functional.silu(self.gate(normed)) * self.up(normed))
 
 
-@torch.no_grad()
 def models():
-    """Maps, reductions, gated products and `vector_product`."""
+    """Maps, reductions, gated products, `vector_product` and dropout."""
     layer = GatedLayer().to("cuda", torch.bfloat16)
     for rows, scheme in (1, None), (100, None), (1, "int4"), (100, "fp8-dynamic"):
         options = {"freeze": True, "quantize": scheme}
-        torch.compile(layer, backend=backend, options=options, dynamic=False)(normal(rows, 512))
+        with torch.no_grad():
+            torch.compile(layer, backend=backend, options=options, dynamic=False)(normal(rows, 512))
+    dropped = torch.compile(lambda x: layer.norm(x + torch.nn.functional.dropout(x)), backend=backend)
+    dropped(normal(100, 512).requires_grad_()).sum().backward()
 
 
 if __name__ == "__main__":

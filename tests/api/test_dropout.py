@@ -7,6 +7,8 @@ from torch.nn import functional as F
 
 from tilewright.frontends.pytorch import dropout
 from tilewright.frontends.pytorch.backend import backend
+from tilewright.frontends.pytorch.importer import import_graph
+from tilewright.frontends.pytorch.traced import Untranslatable
 
 
 @pytest.fixture(autouse=True)
@@ -42,14 +44,17 @@ def test_the_gradient_has_the_same_mask_at_any_size_and_strides(device):
         assert torch.equal(torch.autograd.grad(y, x, torch.ones_like(y))[0], y)
 
 
-def test_a_forward_pass_that_is_left_to_pytorch_has_the_same_masks(device):
-    def function(x, other):
-        return sum(twice(x)), other[1:].as_strided([2], [1], 0) + 1
+def test_a_backward_pass_that_is_left_to_pytorch_has_the_same_masks(device, monkeypatch):
+    def refusing_gradients(module, *rest):
+        if any(node.name.startswith("tangents") for node in module.graph.nodes):
+            raise Untranslatable("the test says so")
+        return import_graph(module, *rest)
 
+    monkeypatch.setattr("tilewright.frontends.pytorch.compiled.import_graph", refusing_gradients)
     x, calls = torch.ones(3, 50, 21, device=device, requires_grad=True), dropout._rows_of_mask.cache_info()
-    y, _ = torch.compile(function, backend=backend)(x, torch.ones(4, device=device))
-    assert dropout._rows_of_mask.cache_info() != calls
+    y = torch.compile(lambda x: sum(twice(x)), backend=backend)(x)
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+    assert dropout._rows_of_mask.cache_info() != calls
 
 
 def test_fallback_random_gives_the_masks_of_eager_mode(device):

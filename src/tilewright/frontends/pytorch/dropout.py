@@ -27,7 +27,7 @@ def _rows_of_mask(device: Any, p: float) -> Compiled:
 
 
 def _mask_alone(seeds: Any, number: int, shape: Sequence[int], p: float) -> Any:
-    """For a graph that is left to PyTorch whole."""
+    """For a backward pass that is left to PyTorch whole."""
     *leading, width = shape or [1]
     (rows,) = _rows_of_mask(seeds.device, p)([seeds[number : number + 1], prod(leading), width])
     return rows.view(shape)
