@@ -11,7 +11,7 @@ from tilewright.dtypes import DType
 from tilewright.hardware.calibration import small_kernel_costs
 from tilewright.hardware.machine import Gpu
 from tilewright.ops.tensor import round_up
-from tilewright.planning.schedule import C, Command, Kernel, P, Schedule
+from tilewright.planning.schedule import C, Command, Kernel, P, Price, Schedule
 
 # What every GPU from compute capability 8.0 on has at least
 REGISTERS_PER_LANE = 512  # in each of an SM's four schedulers
@@ -61,6 +61,12 @@ class Launch:
 def launch_seconds(machine: Gpu) -> float:
     """What a launch with no work takes. Hopper is the one GPU on which it was measured."""
     return small_kernel_costs().launch / machine.clock_hz
+
+
+def streaming_price(machine: Gpu, nbytes: int) -> Price:
+    """Of one launch that only waits for memory."""
+    limits = {"launch": launch_seconds(machine), "memory": nbytes / machine.memory_bandwidth}
+    return Price(sum(limits.values()), limits)
 
 
 def shared_bytes_each(machine: Gpu, blocks: int) -> int:

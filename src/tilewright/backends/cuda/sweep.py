@@ -7,7 +7,7 @@ from math import prod
 
 from tilewright.backends.cuda import codegen, params
 from tilewright.backends.cuda.choices import LaunchChoices
-from tilewright.backends.cuda.launch import Launch, LaunchSchedule, launch_seconds
+from tilewright.backends.cuda.launch import Launch, LaunchSchedule, streaming_price
 from tilewright.backends.cuda.params import Address
 from tilewright.backends.cuda.sweep_code import evaluate_function
 from tilewright.dtypes import FLOATS
@@ -217,9 +217,7 @@ class GpuSweepSchedule(LaunchSchedule[Sweep | SweepGroup, LaunchChoices]):
 
     @cached_property
     def price(self) -> Price:
-        machine = self.machine
-        limits = {"launch": launch_seconds(machine), "memory": self.problem.least_bytes / machine.memory_bandwidth}
-        return Price(sum(limits.values()), limits)
+        return streaming_price(self.machine, self.problem.least_bytes)
 
 
 PLANNER = Planner(lambda sweep, machine: [LaunchChoices()], GpuSweepSchedule)

@@ -7,7 +7,7 @@ from itertools import count
 
 from tilewright.backends.cuda import codegen, params, sweep
 from tilewright.backends.cuda.choices import LaunchChoices
-from tilewright.backends.cuda.launch import Launch, LaunchSchedule, launch_seconds, resident_blocks
+from tilewright.backends.cuda.launch import Launch, LaunchSchedule, resident_blocks, streaming_price
 from tilewright.backends.cuda.params import Address
 from tilewright.hardware.machine import Count, Gpu
 from tilewright.ops.tensor import ceil_div
@@ -117,9 +117,7 @@ class VectorSchedule(LaunchSchedule[VectorProduct, VectorChoices]):
 
     @cached_property
     def price(self) -> Price:
-        machine = self.machine
-        limits = {"launch": launch_seconds(machine), "memory": self.problem.least_bytes / machine.memory_bandwidth}
-        return Price(sum(limits.values()), limits)
+        return streaming_price(self.machine, self.problem.least_bytes)
 
 
 PLANNER = Planner(_candidates, VectorSchedule)
