@@ -42,6 +42,14 @@ def test_products_of_bytes_are_exact(tmp_path, a, b, vnni):
             assert product.dtype == np.int32 and np.array_equal(product, x.astype(int) @ right.T.astype(int))
 
 
+@pytest.mark.parametrize("dtype", ["u1", "i1"])
+def test_prepacked_weights_of_seven_bits_never_saturate(dtype):
+    """AVX2 multiplies their bytes, in the panels that have no others."""
+    a, b = integers(dtype, 13, 131), RNG.choice(np.array([-64, 64, 63], np.int8), (131, 70))
+    a[0], b[:2, 20], b[-3:, 69] = np.iinfo(dtype).max, 65, -65
+    assert np.array_equal(tw.matmul(a, tw.prepack(b)), a.astype(int) @ b)
+
+
 def test_a_product_of_bytes_takes_an_epilogue_in_floats():
     a, b, bias = integers("i1", 20, 64), integers("i1", 64, 21), X[0, 0, :21]
     result = tw.matmul(a, b, alpha=1e-4, bias=bias, activation="relu", out_dtype="f32")

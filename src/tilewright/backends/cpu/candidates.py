@@ -27,10 +27,12 @@ from tilewright.backends.cpu.choices import (
     StreamingChoices,
     WinogradChoices,
 )
+from tilewright.backends.cpu.integer.kernel import finished_columns
 from tilewright.backends.cpu.integer.schedule import has_amx_bytes
 from tilewright.backends.cpu.integer.words import Words
 from tilewright.backends.cpu.pool import SCRATCH_BYTES
 from tilewright.backends.cpu.prepack import panel_widths
+from tilewright.backends.cpu.quantized.schedule import rows_beside_codes
 from tilewright.backends.cpu.schedule import factor_dtype, lanes_of
 from tilewright.dtypes import accumulator
 from tilewright.hardware.machine import Cpu
@@ -130,20 +132,21 @@ def _amx_blocks(
 def _streaming(problem: Matmul, machine: Cpu) -> Iterator[StreamingChoices]:
     (batch, m, n, k), lanes = problem.extents, lanes_of(machine, problem.dtype)
     for vectors, (threads, down, across) in product((4, 2), _teams(machine, _LOAD_BOUND * problem.flops, batch)):
-        mr = _even_block(m, (machine.vector_registers - 3) // (vectors + 2), 1)
         nc = _even_block(n, _TASK_FLOPS // 16 // max(m * k, 1), PANEL, down * across)
         if m < 4 * lanes:
-            yield StreamingChoices(mr, vectors * lanes, max(m, 1), nc, threads)
+            for most in rows_beside_codes(machine, vectors), machine.vector_registers // vectors - 2:
+                yield StreamingChoices(_even_block(m, min(most, 6), 1), vectors * lanes, max(m, 1), nc, threads)
 
 
 def for_integers(problem: Matmul, machine: Cpu) -> Iterator[IntegerChoices]:
     batch, m, n, k = problem.extents
     room = machine.l2.nbytes // 2 // (4 * Words.on(machine).panel_rows(k))
-    microtiles = [(IntegerChoices, _even_block(m, 6, 1), nr) for nr in panel_widths(machine, problem.dtype)]
+    heights = dict.fromkeys(_even_block(m, most, 1) for most in (6, 5, 4))
+    microtiles = [(IntegerChoices, mr, nr) for mr in heights for nr in panel_widths(machine, problem.dtype)]
     if has_amx_bytes(machine):
         microtiles.append((AmxIntegerChoices, microtile_side(m), microtile_side(n)))
     for (family, mr, nr), (threads, down, across) in product(microtiles, _teams(machine, problem.flops, batch)):
-        nc = _even_block(n, room, nr, across)
+        nc = _even_block(n, room, finished_columns(Words.on(machine), nr), across)
         yield family(mr, nr, _even_block(m, _TASK_FLOPS // (nc * max(k, 1)), mr, down), nc, threads)
 
 

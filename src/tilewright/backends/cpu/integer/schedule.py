@@ -67,7 +67,8 @@ class IntegerSchedule(CpuSchedule[Matmul, IntegerChoices]):
             check_sides(c.mr, c.nr)
         else:
             self.require_registers((c.mr + 1) * (c.nr // self.lanes) + 2)
-        scratch = 4 * (c.mr * (c.nr + self.words.row_pitch(k)) + (0 if b.panel else c.nc * self.words.panel_rows(k)))
+        tile, strip = c.mr * kernel.finished_columns(self.words, c.nr), c.mr * self.words.row_pitch(k)
+        scratch = 4 * (tile + strip + (strip if b.panel else c.nc * self.words.panel_rows(k)))
         require(scratch <= SCRATCH_BYTES, f"at k={k}, blocks take {scratch:,} bytes, of {SCRATCH_BYTES:,}")
 
     def check_host(self) -> None:

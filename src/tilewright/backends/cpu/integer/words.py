@@ -2,33 +2,44 @@
 
 VNNI's vpdpbusd takes four bytes, unsigned on one side and signed on the other. So a signed a gains 128 and an unsigned
 b loses it, and sums of b's columns and of a's rows take that off again. Without VNNI, a word is two steps widened to
-16 bits, for vpmaddwd. Unlike AVX2's product of bytes, that cannot saturate.
+16 bits, for vpmaddwd, which cannot saturate. AVX2's product of bytes is a quarter faster, and can, but not on weights
+of seven bits. So a prepacked panel that has no others keeps its bytes.
 
-A panel of b is a row of its columns' sums, and then a row for each word of depth.
+A panel of b is a row of its columns' sums, or of WIDENED, and then a row for each word of depth.
 """
 
 from dataclasses import dataclass
 
-from tilewright.backends.cpu.ir import I8, I16, I32, Number, Value, Variable, vector
+from tilewright.backends.cpu.ir import BIT, I8, I16, I32, Number, Value, Variable, vector
 from tilewright.backends.cpu.memory import Pointer
 from tilewright.backends.cpu.packing import transposed
 from tilewright.backends.cpu.schedule import lanes_of
 from tilewright.backends.cpu.sweep_code import across_lanes
 from tilewright.dtypes import DType
+from tilewright.hardware.host import host_cpu
 from tilewright.hardware.machine import Cpu
 from tilewright.ops.tensor import ceil_div, round_up
 
 SHIFT = 128
+WIDENED = -(2**31)
+_AVX2_BYTES = 32
+_SMALL = 64  # two such weights times 255 fit in 16 bits
 
 
 @dataclass(frozen=True)
 class Words:
     steps: int
     lanes: int
+    has_vnni: bool
 
     @staticmethod
     def on(machine: Cpu) -> "Words":
-        return Words(4 if machine.vnni else 2, lanes_of(machine, DType.i8))
+        return Words(4 if machine.vnni else 2, lanes_of(machine, DType.i8), machine.vnni)
+
+    def for_small(self, weights: DType) -> "Words | None":
+        """Those of a prepacked panel that `is_small`, if they differ."""
+        is_avx2 = not self.has_vnni and 4 * self.lanes == _AVX2_BYTES <= host_cpu().vector_bytes
+        return Words(4, self.lanes, False) if is_avx2 and weights is DType.i8 else None
 
     def row_pitch(self, k: int) -> int:
         """Of a. Whole vectors, and an odd number of them, so that rows spread over the sets of L1."""
@@ -42,9 +53,15 @@ class Words:
 
     def add_products(self, total: Value, a: Value, b: Value) -> Value:
         f = total.function
-        if self.steps == 4:
+        if self.has_vnni:
             return f.intrinsic(f"x86.avx512.vpdpbusd.{32 * self.lanes}", [], total.raw.type, total, a, b)
-        x, y = (f.emit("bitcast", word, vector(I16, 2 * self.lanes)).convert("sext", I32) for word in (a, b))
+        halves = vector(I16, 2 * self.lanes)
+        if self.steps == 4:
+            pairs = f.intrinsic(
+                "x86.avx2.pmadd.ub.sw", [], halves, *(f.emit("bitcast", x, vector(I8, _AVX2_BYTES)) for x in (a, b))
+            )
+            return total + f.intrinsic("x86.avx2.pmadd.wd", [], total.raw.type, pairs, pairs.like(1))
+        x, y = (f.emit("bitcast", word, halves).convert("sext", I32) for word in (a, b))
         products = x * y  # LLVM knows this pattern
         even, odd = (products.shuffle(products, range(first, products.lanes, 2)) for first in (0, 1))
         return total + (even + odd)
@@ -103,6 +120,18 @@ class Words:
             with f.loop(0, k.blocks_of(steps)) as row:
                 total.set(self.add_products(total.get(), ones, (rows + row * pitch).load(DType.i32, lanes)))
             target.store(total.get())
+        else:
+            target.store(f.constant(WIDENED, I32, lanes))
+
+
+def is_small(source: Pointer, strides: tuple[Number, Number], shape: tuple[Value, Value]) -> Value:
+    """Whether a matrix of signed bytes holds none larger than 64 in size."""
+    f = source.address.function
+    is_large = Variable(f.constant(0, BIT))
+    with f.loop(0, shape[1]) as step, f.loop(0, shape[0]) as column:
+        weight = (source + column * strides[0] + step * strides[1]).load(DType.i32)
+        is_large.set(is_large.get() | (weight > _SMALL) | (weight < -_SMALL))
+    return f.emit("not_", is_large.get())
 
 
 def _interleaved(parts: list[Value]) -> Value:

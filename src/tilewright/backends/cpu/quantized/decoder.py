@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tilewright.backends.cpu.ir import BIT, F16, F32, I8, I16, I32, Value, vector
+from tilewright.backends.cpu.ir import F16, F32, I16, Value
 from tilewright.backends.cpu.memory import Pointer
 from tilewright.dtypes import DType
 from tilewright.ops.coding import PANEL, Coding
@@ -41,43 +41,30 @@ class Group:
         scales = (self.header + offset).load(DType.f32, self.decoder.lanes)
         return scales * _EXPONENT_BIAS.get(self.decoder.coding.format, 1)
 
+    def zeros(self, offset: int = 0) -> Value:
+        coding, lanes = self.decoder.coding, self.decoder.lanes
+        if coding.has_zeros:
+            return (self.header + PANEL + offset).load(DType.f32, lanes)
+        return self.header.address.function.constant(coding.usual_zero, F32, lanes)
+
     def centred(self, row: Value, offset: int = 0) -> list[Value]:
         """The codes less their zero points, for each step in a row of bytes."""
         coding, lanes = self.decoder.coding, self.decoder.lanes
         codes = _expanded((self.rows + row * PANEL + offset).to(_byte_type(coding)).load(DType.i32, lanes), coding)
-        if coding.has_zeros:
-            return [code - (self.header + PANEL + offset).load(DType.f32, lanes) for code in codes]
-        return [code - 8 for code in codes] if coding.format == "int4" else codes
+        return [code - self.zeros(offset) for code in codes]
 
-    def zero_bytes(self) -> tuple[Value, Value]:
-        """For four vectors of int4: the zero points as bytes, and whether `centred_bytewise` can use them."""
-        f, columns = self.header.address.function, 4 * self.decoder.lanes
-        if not self.decoder.coding.has_zeros:
-            return f.constant(8, I8, columns), f.constant(1, BIT)
-        zeros = (self.header + PANEL).load(DType.f32, columns)
-        whole = zeros.at_least(-64).at_most(64).convert("fptosi", I8)
-        return whole, f.emit("not_", whole.convert("sitofp", F32).compare("!=", zeros).any())
-
-    def centred_bytewise(self, row: Value, zeros: Value) -> list[list[Value]]:
-        """`centred` for four vectors of int4 in two thirds of the instructions, as bytes do the first half of the work.
-
-        Vector j holds every fourth column from j on, times 2²⁴. `in_column_order` undoes both.
-        """
-        lanes, both = self.decoder.lanes, (self.rows + row * PANEL).load(DType.i8, zeros.lanes)
-        halves = (both & 15) - zeros, (both >> 4) - zeros
-
-        def widened(half: Value, j: int) -> Value:
-            places = [4 * lane + j if byte == 3 else zeros.lanes for lane in range(lanes) for byte in range(4)]
-            return half.function.emit("bitcast", half.shuffle(half.like(0), places), vector(I32, lanes))
-
-        return [[widened(half, j).convert("sitofp", F32) for half in halves] for j in range(4)]
+    def masked(self, row: Value, j: int, half: int, bit: int) -> Value:
+        """The int4 codes of every fourth column from `j` on, times 2^`bit`. Where they lie there, a mask is enough."""
+        words = (self.rows + row * PANEL).to(DType.i32).load(DType.i32, self.decoder.lanes)
+        return (words >> 8 * j + 4 * half - bit & 15 << bit).convert("sitofp", F32)
 
 
 def in_column_order(vectors: list[Value]) -> list[Value]:
+    """From that of `Group.masked`."""
     lanes = vectors[0].lanes
     low, high = (first.shuffle(second, range(2 * lanes)) for first, second in (vectors[:2], vectors[2:]))
     places = [column % 4 * lanes + column // 4 for column in range(4 * lanes)]
-    return [low.shuffle(high, places[first : first + lanes]) * 2.0**-24 for first in range(0, 4 * lanes, lanes)]
+    return [low.shuffle(high, places[first : first + lanes]) for first in range(0, 4 * lanes, lanes)]
 
 
 def _byte_type(coding: Coding) -> DType:
