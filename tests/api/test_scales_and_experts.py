@@ -272,7 +272,7 @@ def test_pytorch_tensors_also_under_compile(device):
         torch.testing.assert_close(function(a, b), expected.float(), atol=1e-3 if device == "cpu" else 0.1, rtol=1e-4)
 
 
-def test_a_kernel_loads_fp8():
+def test_a_kernel_loads_and_stores_fp8():
     @tl.kernel
     def doubled(x, out):
         for part in tl.parallel(tl.tiles(x.shape[0])):
@@ -281,8 +281,9 @@ def test_a_kernel_loads_fp8():
     x, out = np.arange(256, dtype=np.uint8).view(FP8), np.empty(256, np.float32)
     doubled(x, out)
     np.testing.assert_array_equal(out, x.astype(np.float32) * 2)
-    with pytest.raises(tw.InputError, match="fp8 can only be loaded"):
-        doubled(out, x)
+    wide = np.linspace(-240, 240, 256, dtype=np.float32) * np.float32(0.5) ** (np.arange(256, dtype=np.float32) % 17)
+    doubled(wide, x)
+    np.testing.assert_array_equal(x.astype(np.float32), (wide * 2).astype(FP8).astype(np.float32))
 
 
 def gpu_cases():

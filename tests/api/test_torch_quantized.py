@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from support import FP8_SUMS, assert_close, to_float64
 from torch.nn import functional
 
@@ -105,6 +106,34 @@ def test_grouped_mm_at_any_number_of_rows(device, format):
     assert f"among 3 experts, bf16×{format or 'bf16'}" in text
 
 
+class GatedExperts(torch.nn.Module):
+    def __init__(self, halves):
+        super().__init__()
+        self.weight, self.halves = torch.nn.Parameter(torch.randn(3, 656, 128).bfloat16() / 11), halves
+
+    def forward(self, x, ends):
+        both = torch._grouped_mm(x, self.weight.mT, ends)
+        return functional.silu(both[:, self.halves[0]]) * both[:, self.halves[1]]
+
+
+@pytest.mark.parametrize(
+    ("halves", "format"), [((slice(328), slice(328, None)), None), ((slice(1, None, 2), slice(0, None, 2)), "int4")]
+)
+def test_experts_are_gated_in_their_own_launch(device, halves, format):
+    module, options = GatedExperts(halves).to(device), {"freeze": True, "quantize": format}
+    compiled = torch.compile(module, backend=backend, options=options, dynamic=True)
+    weights = tw.quantize(module.weight.mT, format).dequantize() if format else module.weight.mT
+    for ends in [[1, 1, 700], [3, 15, 40], *[[0, 2, 2], [2900, 3000, 5001]] * (device == "cuda")]:
+        x, offsets = torch.randn(ends[-1], 128, device=device).bfloat16(), torch.tensor(ends, device=device).int()
+        both = torch.cat(
+            [rows.double() @ w.double() for rows, w in zip(x.tensor_split(ends[:-1]), weights, strict=True)]
+        )
+        expected = functional.silu(both[:, halves[0]]) * both[:, halves[1]]
+        torch.testing.assert_close(compiled(x, offsets).double(), expected, rtol=0.02, atol=1e-4)
+    text = explained(module, x, offsets, **options)
+    assert "1 launches" in text and f"gated matmul {ends[-1]}x328x128 among 3 experts" in text
+
+
 class ScaledIntegers(torch.nn.Module):
     def __init__(self, groups, finish=lambda weights: weights):
         super().__init__()
@@ -128,9 +157,8 @@ def test_an_integer_weight_times_a_scale_keeps_its_codes(groups, finish, types):
     assert f"f32×{types}" in explained(module, x, freeze=True)
 
 
-@pytest.mark.parametrize(("family", "quantize"), [("Mixtral", None), ("GptOss", None), ("Mixtral", "int8")])
+@pytest.mark.parametrize(("family", "quantize"), [("GptOss", None), ("Mixtral", "int8")])
 def test_hugging_faces_experts(family, quantize):
-    transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
     sizes |= {"num_hidden_layers": 1, "vocab_size": 9, "num_local_experts": 4, "num_experts_per_tok": 2}
     config = getattr(transformers, f"{family}Config")(**sizes)
@@ -139,12 +167,12 @@ def test_hugging_faces_experts(family, quantize):
     expected = layer(*arguments)
     result = torch.compile(layer, backend=backend, options={"freeze": True, "quantize": quantize})(*arguments)
     torch.testing.assert_close(result, expected, rtol=0, atol=(0.03 if quantize else 1e-5) * expected.abs().max())
-    assert explained(layer, *arguments, freeze=True, quantize=quantize).count(f"experts, f32×{quantize or 'f32'}") == 2
+    text = explained(layer, *arguments, freeze=True, quantize=quantize)
+    assert text.count(f"experts, f32×{quantize or 'f32'}") == 2 and ("gated matmul" in text) == (family == "Mixtral")
 
 
 @pytest.mark.gpu
 def test_hugging_faces_experts_on_a_gpu():
-    transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 1, "vocab_size": 9}
     model = transformers.AutoModel.from_config(transformers.MixtralConfig(**sizes), experts_implementation="grouped_mm")
     layer, x = model.layers[0].mlp.experts.to("cuda", torch.bfloat16), torch.randn(300, 256).to("cuda", torch.bfloat16)

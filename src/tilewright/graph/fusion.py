@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import TypeVar
 
 from tilewright.dtypes import BYTES, FLOATS, DType
-from tilewright.graph.nodes import ContractionNode, Graph, Map, Node
+from tilewright.graph.nodes import Computation, ContractionNode, Graph, Map, Node
 from tilewright.graph.rounding import narrowed
 from tilewright.graph.views import Buffer, View, memory_order
 from tilewright.scalar.expr import (
@@ -28,7 +28,7 @@ from tilewright.scalar.expr import (
 )
 from tilewright.sizes import example
 
-Producer = TypeVar("Producer", Map, ContractionNode)
+Producer = TypeVar("Producer", bound=Computation)
 _MOST_OPERANDS, _MOST_TERMS, _MOST_DEPTH = 16, 4096, 96
 _CHEAP_TERMS = 12  # so few may be computed again for each element that they are broadcast to
 _COSTLY = {"exp", "log", "pow", "sin", "cos", "tanh", "erf", "sigmoid", "sqrt", "div"}
@@ -44,29 +44,29 @@ def _is_modest(expr: Expr) -> bool:
     return terms <= _MOST_TERMS and depth <= _MOST_DEPTH
 
 
-def _real(node: Map | ContractionNode) -> DType:
+def _real(node: Computation) -> DType:
     """A kernel computes in f64 if it has a tensor of that type."""
     return DType.f64 if any(view.dtype is DType.f64 for view in (node.out, *node.reads)) else DType.f32
 
 
-def _depends_on_real(node: Map | ContractionNode) -> bool:
+def _depends_on_real(node: Computation) -> bool:
     """Whether its results could change if its kernel's reals did."""
     terms = nodes(node.expr)
     has_reals = any(view.dtype in FLOATS for view in (node.out, *node.reads)) or any(t.op == "to_real" for t in terms)
     return has_reals and any(term.op not in _EXACT for term in terms)
 
 
-def _passed(producer: Map | ContractionNode) -> Expr:
+def _passed(producer: Computation) -> Expr:
     """What a consumer would have read."""
     return narrowed(producer.expr, DType.f32) if (producer.out.dtype, _real(producer)) == _DOWN_CAST else producer.expr
 
 
-def _checked(fused: Producer, *parts: Map | ContractionNode) -> Producer | None:
+def _checked(fused: Producer, *parts: Computation) -> Producer | None:
     keeps_types = all(_real(part) is _real(fused) or not _depends_on_real(part) for part in parts)
     return fused if keeps_types and len(fused.operands) <= _MOST_OPERANDS and _is_modest(fused.expr) else None
 
 
-def _slots(producer: Map | ContractionNode, consumer: Map) -> list[int] | None:
+def _slots(producer: Computation, consumer: Map) -> list[int] | None:
     """Which of the consumer's operands the producer writes. None if they must pass through memory."""
     slots = [slot for slot, view in enumerate(consumer.operands) if view.buffer is producer.out.buffer]
     is_gathered = any(consumer.operands[slot].rank > consumer.out.rank for slot in slots)
@@ -168,6 +168,11 @@ def _whole_sides(node: ContractionNode) -> list[View]:
     return [side for side in node.operands if side.strides[node.column_axis] and side.strides[2]]
 
 
+def suits_epilogue(expr: Expr, multiplied: DType) -> bool:
+    refused = ["size", "gather", *(["int", "to_real", *STEPS] if multiplied in FLOATS else [])]
+    return not any(term.op in refused for term in nodes(expr))
+
+
 def as_epilogue(producer: Node, consumer: Map) -> ContractionNode | None:
     """Only what the contraction kernels do at full speed: vectors, and one tensor laid out like the output.
 
@@ -175,15 +180,14 @@ def as_epilogue(producer: Node, consumer: Map) -> ContractionNode | None:
     """
     if not isinstance(producer, ContractionNode) or not (fused := absorb(producer, consumer)):
         return None
-    types, refused = [DType.bf16, DType.f16, DType.f32], ["size", "gather"]
+    types = [DType.bf16, DType.f16, DType.f32]
     if producer.a.dtype in FLOATS:
         types += [DType.f64] if producer.a.dtype is DType.f64 else []
-        refused += ["int", "to_real", *STEPS]
     else:
         types += [*BYTES, DType.i32]
     if any(view.dtype not in types for view in (fused.out, *fused.operands)):
         return None
-    if any(term.op in refused for term in nodes(fused.expr)):
+    if not suits_epilogue(fused.expr, fused.a.dtype):
         return None
     whole = _whole_sides(fused)
     is_dense = all(view.tensor.is_contiguous_along(fused.column_axis) for view in (fused.out, *whole))

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import TypeAlias, TypeGuard
 
 from tilewright.dtypes import FLOATS
-from tilewright.graph.fusion import as_epilogue
-from tilewright.graph.nodes import ContractionNode, GatedNode, Graph, Map, Node
+from tilewright.graph.fusion import absorb, as_epilogue, suits_epilogue
+from tilewright.graph.nodes import ContractionNode, ExpertsNode, GatedNode, Graph, Map, Node
 from tilewright.graph.quantization import coded_as, coded_rows
 from tilewright.graph.views import View
 from tilewright.ops.tensor import Tensor
-from tilewright.scalar.expr import renumber
+from tilewright.scalar.expr import ACC, renumber
 
 Pays: TypeAlias = Callable[[GatedNode], bool]  # whether the machine has one launch for both that is worth having
 
@@ -28,8 +28,30 @@ def _half(whole: ContractionNode, start: int) -> ContractionNode:
     return replace(whole, b=b, out=out, operands=tuple(side.slice(3, start, stop) for side in whole.operands))
 
 
+def _half_of_experts(whole: ExpertsNode, read: View) -> ExpertsNode | None:
+    """The product whose result is `read`, if that is half of the columns."""
+    m, n = whole.out.shape
+    for part in (0, n // 2), (n // 2, n), (0, n, 2), (1, n, 2):
+        if read == whole.out.slice(1, *part):
+            out = View.allocate(whole.name, Tensor.dense(read.dtype, (m, n // 2)))
+            return replace(whole, b=whole.b.slice(1, *part), out=out, expr=ACC)
+    return None
+
+
+def _split_experts(whole: ExpertsNode, reader: Node, pays: Pays) -> list[Node] | None:
+    if not isinstance(reader, Map) or len(reader.operands) != 2 or not suits_epilogue(reader.expr, whole.a.dtype):
+        return None
+    gate, up = (_half_of_experts(whole, read) for read in reader.operands)
+    if not (gate and up and reader.out.tensor == up.out.tensor):
+        return None
+    second = absorb(up, replace(reader, operands=(gate.out, up.out)))
+    return [gate, second] if second and _joined(gate, second, pays) else None
+
+
 def _split(whole: Node, reader: Node, pays: Pays) -> list[Node] | None:
     """As two products, if the reader takes one half of the columns from each, and can be the second one's epilogue."""
+    if isinstance(whole, ExpertsNode):
+        return _split_experts(whole, reader, pays)
     if not (_is_layer(whole) and whole.a.dtype in FLOATS and isinstance(reader, Map)) or whole.out.shape[3] % 2:
         return None
     reads = sorted((view for view in reader.operands if view.buffer is whole.out.buffer), key=lambda view: view.offset)
@@ -57,7 +79,10 @@ def split_gates(graph: Graph, pays: Pays) -> Graph:
 
 
 def _joined(gate: Node, up: Node, pays: Pays) -> GatedNode | None:
-    if not (_is_layer(gate) and _is_layer(up)):
+    if isinstance(gate, ExpertsNode) and isinstance(up, ExpertsNode):
+        if gate.offsets != up.offsets:
+            return None
+    elif not (_is_layer(gate) and _is_layer(up)):
         return None
     others = [side for side in up.operands if side.buffer is not gate.out.buffer]
     if gate.a != up.a or gate.out not in up.operands or len(others) + 1 != len(up.operands):

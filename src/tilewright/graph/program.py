@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from math import inf
 from typing import cast
 
 from msgspec.structs import replace
@@ -11,11 +12,13 @@ from tilewright.dtypes import DType
 from tilewright.errors import PlanError
 from tilewright.graph.arena import Arena, lifetimes, peak_bytes, place
 from tilewright.graph.attention import with_attention, write_in_place_of_copies
+from tilewright.graph.block_scales import quantize_in_producers
 from tilewright.graph.gating import join_gates, split_gates
 from tilewright.graph.grouping import group_maps
 from tilewright.graph.joining import join_maps
 from tilewright.graph.masks import share_mask_bounds
 from tilewright.graph.nodes import (
+    BlockScaledNode,
     ContractionNode,
     Foreign,
     GatedNode,
@@ -41,6 +44,7 @@ from tilewright.graph.vectors import with_vector_products
 from tilewright.graph.views import View
 from tilewright.hardware.machine import Machine
 from tilewright.ops.contraction import Contraction
+from tilewright.ops.extended_matmul import ExtendedMatmul
 from tilewright.ops.gated_matmul import GatedMatmul
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.op import Op
@@ -59,7 +63,14 @@ class Target:
 
     def problem(self, node: KernelNode, resized: Resizer) -> Op:
         if isinstance(node, GatedNode):
-            return GatedMatmul(*(cast(Matmul, self.problem(half, resized)) for half in (node.gate, node.up)))
+            gate, up = (self.problem(half, resized) for half in (node.gate, node.up))
+            if isinstance(gate, ExtendedMatmul) and isinstance(up, ExtendedMatmul):
+                return GatedMatmul(gate.matmul, up.matmul, up.offsets)
+            return GatedMatmul(cast(Matmul, gate), cast(Matmul, up))
+        if isinstance(node, BlockScaledNode):
+            product = self.problem(node.product, resized)
+            whole = product if isinstance(product, GatedMatmul) else ExtendedMatmul(cast(Matmul, product))
+            return replace(whole, **{name: resized(view).tensor for name, view in node.scales.items()})
         if isinstance(node, VectorProductNode):
             return node.problem(lambda weights: prepacked(self, weights, 1))
         weights, problem = weights_of(node), resized(node).problem
@@ -72,12 +83,16 @@ class Target:
         op: Op = problem
         return op
 
-    def has_gated_kernel(self, node: GatedNode) -> bool:
+    def seconds(self, node: KernelNode) -> float:
+        """At the sizes of the call at hand. Infinite if no kernel runs it."""
         op = self.problem(node, Resizer(example))
         try:
-            return self.machine.kind == "cpu" or bool(bucket_schedule(self.backend, op, op, self.machine, {}))
+            return bucket_schedule(self.backend, op, op, self.machine, {}).price.seconds
         except PlanError:
-            return False
+            return inf
+
+    def has_gated_kernel(self, node: GatedNode) -> bool:
+        return self.machine.kind == "cpu" or self.seconds(node) < inf
 
 
 @dataclass(frozen=True)
@@ -148,6 +163,7 @@ class GraphLayout:
         graph, paddings = pad_rows(update_in_place(graph), target.machine)
         graph = with_vector_products(graph) if target.machine.kind == "cuda" and not overrides else graph
         graph = join_gates(graph, target.has_gated_kernel) if has_gates else graph
+        graph = quantize_in_producers(graph, target.seconds) if is_hopper(target.machine) and not overrides else graph
         graph = group_maps(join_maps(graph))
         return GraphLayout(graph, target, overrides, paddings, place(lifetimes(graph)))
 

@@ -12,10 +12,10 @@ from tilewright.dtypes import BYTES, FLOATS, WIDE_FLOATS, DType
 from tilewright.graph.builder import Builder
 from tilewright.graph.constants import value_of
 from tilewright.graph.fusion import fuse_sweeps
-from tilewright.graph.nodes import ContractionNode, ExpertsNode, Graph, Map, Node
+from tilewright.graph.nodes import ContractionNode, ExpertsNode, Graph, Layer, Map, Node
 from tilewright.graph.views import Constant, View
 from tilewright.hardware.machine import Gpu, Machine
-from tilewright.ops.coding import Coding, Format
+from tilewright.ops.coding import LEAST_SCALE, Coding, Format
 from tilewright.ops.contraction import EXACT_SUM
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.quantized import (
@@ -30,8 +30,6 @@ from tilewright.ops.quantized import (
 from tilewright.ops.tensor import Tensor
 from tilewright.scalar.expr import ACC, Expr, apply, const, substitute, tensor
 
-Layer = ContractionNode | ExpertsNode
-_LEAST_SCALE = 2.0**-126  # of a row of zeros
 _HEAD_WIDTH = 4  # a last layer that is so many times wider than deep spans a vocabulary
 _LEAST_SIDE = 32  # a smaller matrix would hardly shrink, beside its scales and its padding
 
@@ -47,6 +45,11 @@ class Coded(Constant):
     coding: Coding = field(kw_only=True)
     codes: Callable[[], Codes] = field(kw_only=True)
     was_asked: bool = field(kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class RowCodes(Map):
+    """It quantises activations for products. The node before it finds the scales of their rows."""
 
 
 def coded_matrix(
@@ -141,7 +144,7 @@ def _by_rows(x: View, format: Format) -> tuple[View, View, Sequence[Node]]:
     g, largest = Builder(), float(LARGEST_CODES[format])
     g.name = f"{x.buffer.name}, in {format}"
     sizes = g.reduce("row_max", g.map(partial(apply, "abs"), x, dtype=DType.f32), [-1])
-    scales = g.map(lambda size: apply("max", size / largest, _LEAST_SCALE), sizes)
+    scales = g.map(lambda size: apply("max", size / largest, LEAST_SCALE), sizes)
 
     def code(value: Expr, scale: Expr) -> Expr:
         steps = value * (const(1) / scale)  # one division a row, whose last bit cannot round past the largest code
@@ -150,7 +153,8 @@ def _by_rows(x: View, format: Format) -> tuple[View, View, Sequence[Node]]:
     codes = g.map(code, x, scales, dtype=DType.i8 if format == "int8" else DType.e4m3)
     if x.is_constant and not codes.tensor.is_contiguous_along(-1):
         codes = g.copy(codes)
-    return codes, scales, fuse_sweeps(Graph({}, {"codes": codes, "scales": scales}, g.nodes)).nodes
+    makers = fuse_sweeps(Graph({}, {"codes": codes, "scales": scales}, g.nodes)).nodes
+    return codes, scales, [RowCodes(**vars(node)) if codes in node.writes else node for node in makers]
 
 
 def _with_rounded_rows(

@@ -12,6 +12,8 @@ from typing import Any
 
 from tilewright.dtypes import DType
 from tilewright.kernels.masks import BLOCK, runs_seen, within_bounds, within_runs
+from tilewright.ops.coding import LEAST_SCALE
+from tilewright.ops.quantized import LARGEST_CODES
 from tilewright.tile.lang import functions as tl
 from tilewright.tile.lang.values import TensorRef, TileRange, TileValue
 
@@ -223,7 +225,11 @@ def attention(q: TensorRef, k: TensorRef, v: TensorRef, out: TensorRef, form: Fo
             return highest, earlier[1] * x + later[1] * y, earlier[2] * x + later[2] * y
 
         top, total, acc = tl.merge(combine, top, total, acc)
-        out[batch, head, queries, part] = acc * tl.where(total == 0, 0, 1 / total)
+        result = acc * tl.where(total == 0, 0, 1 / total)
+        if (out_scale := given.get("out_scale")) is not None:
+            scale = tl.maximum(abs(result).max(1, keepdims=True) / LARGEST_CODES["fp8"], LEAST_SCALE)
+            out_scale[batch, head, queries], result = scale.sum(1), result * (1 / scale)
+        out[batch, head, queries, part] = result
         if (logsumexp := given.get("logsumexp")) is not None:
             once = tl.where(part.start == 0, batch, -1) if parts else batch
             whole = top if form.is_additive else top + rule.log(total)

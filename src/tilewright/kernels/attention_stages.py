@@ -151,7 +151,7 @@ def _blurred(tensor: Tensor) -> Tensor:
 
 def _representative(op: Attention) -> Attention:
     """Neighbouring lengths share their choices."""
-    if op.visibility.mask is not None or op.logsumexp is not None:
+    if op.visibility.mask is not None or op.logsumexp is not None or op.out_scale is not None:
         return op
     return replace(op, q=_blurred(op.q), k=_blurred(op.k), v=_blurred(op.v), out=_blurred(op.out))
 
@@ -160,12 +160,13 @@ def _resized(op: Attention, batch: int, queries: int, keys: int) -> Attention:
     def sized(tensor: Tensor, *lengths: int) -> Tensor:
         return _blurred(replace(tensor, shape=(batch, tensor.shape[1], *lengths, *tensor.shape[2 + len(lengths) :])))
 
-    mask, logsumexp = op.visibility.mask, op.logsumexp
+    mask = op.visibility.mask
     q, out, k, v = sized(op.q, queries), sized(op.out, queries), sized(op.k, keys), sized(op.v, keys)
     groups = ceil_div(queries, masks.BOUNDED_ROWS) if mask and _varies(mask, 2) else 1
     bounds = op.visibility.bounds and sized(op.visibility.bounds, groups)
     seen = replace(op.visibility, mask=mask and sized(mask, queries, keys), bounds=bounds)
-    return replace(op, q=q, k=k, v=v, out=out, visibility=seen, logsumexp=logsumexp and sized(logsumexp, queries))
+    logsumexp, out_scale = (each and sized(each, queries) for each in (op.logsumexp, op.out_scale))
+    return replace(op, q=q, k=k, v=v, out=out, visibility=seen, logsumexp=logsumexp, out_scale=out_scale)
 
 
 def _bucket(extent: int, ends: Sequence[int]) -> int:

@@ -40,6 +40,7 @@ class Attention(Record, frozen=True, omit_defaults=True, tag_field="kind", tag="
     """softmax(softcap · tanh(scale · q kᵀ / softcap) + mask) v. Gradients need each row's `logsumexp`.
 
     Under an additive mask, `logsumexp` has twice the heads: the rows' maxima, and then the reciprocals of their sums.
+    With `out_scale`, the result is quantised to fp8 for the next product, and each row of each head has that scale.
     """
 
     q: Tensor
@@ -50,13 +51,18 @@ class Attention(Record, frozen=True, omit_defaults=True, tag_field="kind", tag="
     softcap: float | None = None
     visibility: Visibility = Visibility()
     logsumexp: Tensor | None = None
+    out_scale: Tensor | None = None
 
     scalars = 0
 
     @property
     def named(self) -> dict[str, Tensor]:
-        results = {"out": self.out} | ({} if self.logsumexp is None else {"logsumexp": self.logsumexp})
-        return {"q": self.q, "k": self.k, "v": self.v} | results | self.visibility.tensors
+        return {"q": self.q, "k": self.k, "v": self.v} | self._results | self.visibility.tensors
+
+    @property
+    def _results(self) -> dict[str, Tensor]:
+        named = {"out": self.out, "logsumexp": self.logsumexp, "out_scale": self.out_scale}
+        return {name: tensor for name, tensor in named.items() if tensor is not None}
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -64,7 +70,7 @@ class Attention(Record, frozen=True, omit_defaults=True, tag_field="kind", tag="
 
     @property
     def output_slots(self) -> tuple[int, ...]:
-        return (3,) if self.logsumexp is None else (3, 4)
+        return tuple(range(3, 3 + len(self._results)))
 
     @property
     def keys(self) -> int:
@@ -107,7 +113,9 @@ class Attention(Record, frozen=True, omit_defaults=True, tag_field="kind", tag="
         window = "causal" if (seen.left, seen.right) == (None, 0) else f"window ({seen.left}, {seen.right})"
         notes = [*seen.tensors] if (seen.left, seen.right) == (None, None) else [window, *seen.tensors]
         sizes = f"{batch} × {heads} ({self.k.shape[1]}) heads, {queries} × {self.keys} × {width}"
-        return ", ".join([f"attention {sizes} {self.q.dtype}", *notes])
+        return ", ".join(
+            [f"attention {sizes} {self.q.dtype}", *notes, *(["which quantises its result"] if self.out_scale else [])]
+        )
 
 
 class AttentionGradients(Record, frozen=True):

@@ -13,6 +13,7 @@ from tilewright.layout.core import ceil_div
 
 PANEL = 64
 SCALE_BLOCK = 128  # steps of depth that an 8-bit operand's scale may serve, and columns of b where they too share it
+LEAST_SCALE = 2.0**-126  # of activations that are all zero
 Format: TypeAlias = Literal["int8", "int4", "fp8", "mxfp4"]
 
 

@@ -1,11 +1,16 @@
-"""A matmul whose rows are shared among experts, or whose operands are scaled block by block."""
+"""A matmul whose rows are shared among experts, or whose operands or result are scaled block by block."""
 
 from msgspec.structs import replace
 
 from tilewright.hardware.machine import Record
 from tilewright.ops.coding import SCALE_BLOCK
+from tilewright.ops.contraction import OUT_SLOT
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.tensor import Tensor, ceil_div
+
+
+def scale_with_rows(scale: Tensor | None, rows: int) -> Tensor | None:
+    return scale and replace(scale, shape=(*scale.shape[:2], rows, scale.shape[3]))
 
 
 class ExtendedMatmul(Record, frozen=True, omit_defaults=True, tag_field="kind", tag="extended matmul"):
@@ -14,17 +19,19 @@ class ExtendedMatmul(Record, frozen=True, omit_defaults=True, tag_field="kind", 
     Expert e computes the rows from offsets[e − 1] up to offsets[e], clamped to those that exist. Later rows are zero.
 
     The scales have the axes of their operands, with one element for each block of depth. That of b has a row for each
-    of b's, or for each block of them.
+    of b's, or for each block of them. With `out_scale`, the result is quantised to fp8 for the next product: each
+    block of a row is divided by its largest size over the largest code, and that scale is an output too.
     """
 
     matmul: Matmul
     a_scale: Tensor | None = None
     b_scale: Tensor | None = None
     offsets: Tensor | None = None
+    out_scale: Tensor | None = None
 
     @property
     def extras(self) -> dict[str, Tensor]:
-        named = {"a_scale": self.a_scale, "b_scale": self.b_scale, "offsets": self.offsets}
+        named = {"a_scale": self.a_scale, "b_scale": self.b_scale, "offsets": self.offsets, "out_scale": self.out_scale}
         return {name: tensor for name, tensor in named.items() if tensor}
 
     @property
@@ -33,7 +40,7 @@ class ExtendedMatmul(Record, frozen=True, omit_defaults=True, tag_field="kind", 
 
     @property
     def output_slots(self) -> tuple[int, ...]:
-        return self.matmul.output_slots
+        return (OUT_SLOT, len(self.tensors) - 1) if self.out_scale else (OUT_SLOT,)
 
     @property
     def scalars(self) -> int:
@@ -47,6 +54,10 @@ class ExtendedMatmul(Record, frozen=True, omit_defaults=True, tag_field="kind", 
     def columns_in_a_block(self) -> int:
         """Those of the product that share one of b's scales."""
         return SCALE_BLOCK if self.b_scale and self.b_scale.shape[2] != self.matmul.b.shape[2] else 1
+
+    @property
+    def extents(self) -> tuple[int, int, int, int]:
+        return self.matmul.extents
 
     @property
     def flops(self) -> int:
@@ -76,11 +87,11 @@ class ExtendedMatmul(Record, frozen=True, omit_defaults=True, tag_field="kind", 
         return ExtendedMatmul(matmul, a_scale, self.b_scale and corner(self.b_scale, scale_rows, blocks))
 
     def with_rows(self, rows: int) -> "ExtendedMatmul":
-        scale = self.a_scale
-        a_scale = scale and replace(scale, shape=(*scale.shape[:2], rows, scale.shape[3]))
-        return replace(self, matmul=self.matmul.with_rows(rows), a_scale=a_scale)
+        a_scale, out_scale = (scale_with_rows(scale, rows) for scale in (self.a_scale, self.out_scale))
+        return replace(self, matmul=self.matmul.with_rows(rows), a_scale=a_scale, out_scale=out_scale)
 
     def __str__(self) -> str:
         batch, m, n, k = self.matmul.extents
         title = f"matmul {m}x{n}x{k} among {batch} experts, {self.matmul.types}" if self.offsets else str(self.matmul)
-        return f"{title}, scaled in blocks" if self.is_scaled else title
+        title = f"{title}, scaled in blocks" if self.is_scaled else title
+        return f"{title}, which quantises its result" if self.out_scale else title

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from tilewright.errors import PlanError
 from tilewright.hardware.machine import Machine
 from tilewright.ops.attention import Attention
+from tilewright.ops.extended_matmul import ExtendedMatmul
 from tilewright.ops.gated_matmul import GatedMatmul
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.op import Op, outputs_of
@@ -19,7 +20,7 @@ from tilewright.planning.schedule import AnySchedule
 from tilewright.planning.search import decide
 from tilewright.sizes import is_open
 
-_BY_ROWS = Matmul, GatedMatmul
+_BY_ROWS = Matmul, ExtendedMatmul, GatedMatmul
 _FEW_ROWS, _TILE_ROWS = 4, 64
 _BATCHES = (2, 4, 16, 64)  # where each bucket starts
 _ELEMENTS = tuple(1 << bits for bits in range(10, 21, 2))
@@ -43,9 +44,10 @@ def _narrow_rows(extent: int) -> int:
     return next(end for end in range(step, top + 1, step) if extent <= end)
 
 
-def _has_narrow_buckets(planner: Planner, op: Matmul | GatedMatmul) -> bool:
-    matmul = op.up if isinstance(op, GatedMatmul) else op
-    return planner.has_waves and is_open(op.extents[1]) and not is_open(matmul.b.shape)
+def _has_narrow_buckets(planner: Planner, op: Matmul | ExtendedMatmul | GatedMatmul) -> bool:
+    matmul = op if isinstance(op, Matmul) else op.matmul
+    is_routed = not isinstance(op, Matmul) and op.offsets is not None  # so its waves are not known
+    return planner.has_waves and not is_routed and is_open(op.extents[1]) and not is_open(matmul.b.shape)
 
 
 def _batch(extent: int) -> int:

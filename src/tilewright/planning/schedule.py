@@ -121,6 +121,33 @@ class Schedule(ABC, Generic[P, M, C]):
 AnySchedule = Schedule[Op, Machine, Choices]
 
 
+@dataclass(frozen=True)
+class Facade(Schedule[P, M, C]):
+    """An op that runs as another, on the same memory. Each back end passes the launches on."""
+
+    inner: Schedule[Any, Any, Any]
+
+    @property
+    def parts(self) -> Sequence[Tile | Ring | Group]:
+        return self.inner.parts
+
+    @property
+    def steps(self) -> list[str]:
+        return list(self.inner.steps)
+
+    @property
+    def output_tile(self) -> tuple[int, int] | None:
+        return self.inner.output_tile
+
+    @property
+    def peak_flops(self) -> float:
+        return self.inner.peak_flops
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.inner.workspace_bytes
+
+
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise PlanError(reason)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from tilewright.graph.nodes import ContractionNode, ExpertsNode, Foreign, GatedNode, Graph
+from tilewright.graph.nodes import BlockScaledNode, ContractionNode, Foreign, GatedNode, Graph, Layer
 from tilewright.graph.padding import Padding
 from tilewright.graph.program import GraphProgram, Step
 from tilewright.graph.quantization import is_quantized, why_not_quantized
@@ -80,10 +80,9 @@ def _ports(views: Mapping[str, View]) -> list[str]:
 
 def _unquantized(graph: Graph) -> list[str]:
     """In a model that has any quantised weights."""
-    halves = (
-        half for node in graph.nodes for half in ((node.gate, node.up) if isinstance(node, GatedNode) else [node])
-    )
-    layers = [node for node in halves if isinstance(node, ContractionNode | ExpertsNode) and node.b.buffer.constant]
+    products = (node.product if isinstance(node, BlockScaledNode) else node for node in graph.nodes)
+    halves = (half for node in products for half in ((node.gate, node.up) if isinstance(node, GatedNode) else [node]))
+    layers = [node for node in halves if isinstance(node, Layer) and node.b.buffer.constant]
     plain = [node for node in layers if not is_quantized(node)]
     reasons = [f"{node.name}: {why_not_quantized(node) or 'the model gives them so'}" for node in plain]
     return reasons if len(plain) < len(layers) else []

@@ -8,10 +8,13 @@ from typing import NamedTuple
 from tilewright.graph.checks import Check
 from tilewright.graph.nodes import (
     AttentionGradientsNode,
+    BlockScaledNode,
     ContractionNode,
+    ExpertsNode,
     Foreign,
     GatedNode,
     KernelNode,
+    Layer,
     MapGroup,
     ScatterNode,
     VectorProductNode,
@@ -73,6 +76,8 @@ def _kind(node: KernelNode) -> tuple[object, ...]:
     """Equal for nodes that are the same op."""
     if isinstance(node, GatedNode):
         return _kind(node.gate), _kind(node.up)
+    if isinstance(node, BlockScaledNode):
+        return _kind(node.product), *((name, view.tensor) for name, view in node.scales.items())
     if isinstance(node, AttentionGradientsNode):
         return _kind(node.forward), *(view.tensor for view in node.arguments)
     if isinstance(node, MapGroup):
@@ -135,7 +140,10 @@ class Lowering:
         if isinstance(node, GatedNode):
             gate, up = node.gate, node.up
             of_up = self._place(up.a), self._weights(up), *map(self._place, (up.out, *up.operands[:-1]))
-            return *of_up, self._weights(gate), *map(self._place, gate.operands), self._workspace
+            rest = (*gate.operands, gate.offsets) if isinstance(gate, ExpertsNode) else gate.operands
+            return *of_up, self._weights(gate), *map(self._place, rest), self._workspace
+        if isinstance(node, BlockScaledNode):
+            return *self._arguments(node.product)[:-1], *map(self._place, node.scales.values()), self._workspace
         if isinstance(node, VectorProductNode):
             weights = (self._keep(Stored(each, 1)) for each in node.weights)
             return *map(self._place, (*node.inputs, *node.sides, node.out)), *weights, self._workspace
@@ -144,8 +152,10 @@ class Lowering:
             return self._place(a), self._weights(node), *map(self._place, others), self._workspace
         return *map(self._place, node.arguments), self._workspace
 
-    def _weights(self, node: ContractionNode) -> Place:
-        return self._keep(Stored(weights, node.groups)) if (weights := weights_of(node)) else self._place(node.b)
+    def _weights(self, node: Layer) -> Place:
+        if isinstance(node, ContractionNode) and (weights := weights_of(node)):
+            return self._keep(Stored(weights, node.groups))
+        return self._place(node.b)
 
     def variant(self, op: int, trace: Trace) -> Variant:
         return Variant.of(self.layout.schedule(self.nodes[op], trace))

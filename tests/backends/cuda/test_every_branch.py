@@ -54,6 +54,7 @@ def plans():
     yield planned(torch.no_grad()(lambda x: gate(x).relu() * up(x)), a[:8], overrides={"freeze": True})
     normed = torch.nn.Sequential(torch.nn.RMSNorm(512, dtype=a.dtype), up)
     yield planned(normed, a[:1], overrides={"freeze": True})
+    yield planned(torch.nn.Sequential(gate, up), a, overrides={"freeze": True, "quantize": "fp8-dynamic"})
 
     x, w = ones(2, 64, 16, 16), ones(64, 64, 3, 3)
     yield planned(tw.conv2d, x, w, overrides=tile | {"patches": True, "slots": 1})

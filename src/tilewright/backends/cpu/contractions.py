@@ -32,7 +32,7 @@ from tilewright.backends.cpu.integer.schedule import IntegerSchedule, has_amx_by
 from tilewright.backends.cpu.planar import PlanarSchedule, suits_planar
 from tilewright.backends.cpu.prepack import has_narrow_groups, packed_filters
 from tilewright.backends.cpu.quantized.schedule import ExpandingSchedule, StreamingSchedule
-from tilewright.backends.cpu.schedule import CpuSchedule, Restated, lanes_of
+from tilewright.backends.cpu.schedule import CpuSchedule, JobSchedule, Restated, lanes_of
 from tilewright.backends.cpu.split import SplitSchedule
 from tilewright.dtypes import BYTES, FLOATS, WIDE_FLOATS
 from tilewright.hardware.machine import Count, Cpu
@@ -100,7 +100,7 @@ def _candidates(problem: Matmul | Conv, machine: Cpu) -> Iterator[CpuChoices]:
     return chain(usual, choose.for_planar(problem, machine) if suits_planar(problem) else ())
 
 
-def _schedule(problem: Matmul | Conv, machine: Cpu, choices: CpuChoices) -> CpuSchedule[Contraction, CpuChoices]:
+def _schedule(problem: Matmul | Conv, machine: Cpu, choices: CpuChoices) -> JobSchedule[Contraction, CpuChoices]:
     if not isinstance(choices, IntegerChoices):
         require_floats(*problem.tensors)
     require(problem.precision is None, f"precision={problem.precision!r} means nothing on a CPU; leave it out")

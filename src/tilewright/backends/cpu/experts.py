@@ -1,9 +1,11 @@
 """Experts. A task is one expert's rows by a block of columns, and calls the matmul kernel that suits so many rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, TypeAlias
+
+from msgspec.structs import replace
 
 from tilewright.backends.cpu.arguments import Form, new_task, unpack
 from tilewright.backends.cpu.choices import ExpertChoices
@@ -11,20 +13,27 @@ from tilewright.backends.cpu.ir import I64, Value
 from tilewright.backends.cpu.launch import Job, JobOperand
 from tilewright.backends.cpu.memory import STORAGE
 from tilewright.backends.cpu.nested import Callee, Nested, NestingSchedule, bytes_between_columns, with_callees
-from tilewright.backends.cpu.schedule import CpuSchedule, shared_among
+from tilewright.backends.cpu.schedule import JobSchedule, shared_among
 from tilewright.dtypes import DType, accumulator
+from tilewright.hardware.machine import Cpu
 from tilewright.ops.coding import SCALE_BLOCK
 from tilewright.ops.contraction import OUT_SLOT
 from tilewright.ops.extended_matmul import ExtendedMatmul
-from tilewright.ops.matmul import Matmul
-from tilewright.ops.tensor import ceil_div
+from tilewright.ops.gated_matmul import GatedMatmul
+from tilewright.ops.tensor import ceil_div, round_up
+from tilewright.planning.backend import Planner
 from tilewright.planning.schedule import require
 from tilewright.sizes import example
 from tilewright.tile.parts import Group
 
 FEW_ROWS = 1, 4, 16  # up to each, an expert has a kernel of its own
 _MOST_ROWS = 1024  # that share one copy of a block of weights
+_PLANNED_ROWS = 48, 96, 192, 384, 768  # for the kernel of an expert with many
 _ZEROS = 16  # stored at a time
+
+Routed: TypeAlias = ExtendedMatmul | GatedMatmul
+# (op, machine, rows): the best schedule of one expert's product on one core, with blocks for up to so many rows.
+Alone: TypeAlias = Callable[[Any, Cpu, int], JobSchedule[Any, Any]]
 
 
 @cache
@@ -65,10 +74,8 @@ def _source(forms: tuple[Form, ...], scalars: int, callees: tuple[Callee, ...]) 
 
 
 @dataclass(frozen=True)
-class ExpertsSchedule(NestingSchedule[ExtendedMatmul, ExpertChoices]):
-    """`alone` gives the best schedule of a product on one thread, with blocks for up to so many rows."""
-
-    alone: Callable[[ExtendedMatmul, int], CpuSchedule[Matmul, Any]]
+class ExpertsSchedule(NestingSchedule[Routed, ExpertChoices]):
+    alone: Alone
 
     def __post_init__(self) -> None:
         c, cores = self.choices, self.machine.cores
@@ -82,7 +89,11 @@ class ExpertsSchedule(NestingSchedule[ExtendedMatmul, ExpertChoices]):
         """No more than the rows can need."""
         (_, m, n, _), c = self.problem.matmul.extents, self.choices
         counts = [*FEW_ROWS, c.rows][: 1 + sum(m > rows for rows in FEW_ROWS)]
-        return [Nested(self.alone(self.problem.one_expert(rows, min(c.nc, n)), _MOST_ROWS)) for rows in counts]
+        is_cached = self.problem.matmul.b.distinct_bytes <= self.machine.l3_bytes
+        one_core = replace(self.machine, cores=1, l3_bytes=self.machine.l3_bytes * is_cached)
+        return [
+            Nested(self.alone(self.problem.one_expert(rows, min(c.nc, n)), one_core, _MOST_ROWS)) for rows in counts
+        ]
 
     @property
     def parts(self) -> Sequence[Group]:
@@ -92,15 +103,22 @@ class ExpertsSchedule(NestingSchedule[ExtendedMatmul, ExpertChoices]):
     def _steps(self) -> list[int]:
         """In bytes, as `_source` takes them."""
         op, nc = self.problem, self.choices.nc
-        a, b, *results = op.matmul.tensors
-        for_expert = b.coding.nbytes(*b.shape[2:]) * bool(b.strides[1]) if b.coding else b.strides[1] * b.dtype.itemsize
-        steps = [0, a.strides[2] * a.dtype.itemsize, 0, for_expert, 0, bytes_between_columns(b, nc, self.machine)]
-        counted = [(tensor, (*tensor.strides[1:3], tensor.strides[3] * nc)) for tensor in results]
-        if scale := op.a_scale:
-            counted.append((scale, (*scale.strides[1:3], 0)))
-        if scale := op.b_scale:
-            counted.append((scale, (scale.strides[1], 0, scale.strides[2] * (nc // op.columns_in_a_block))))
-        return steps + [each * tensor.dtype.itemsize for tensor, elements in counted for each in elements]
+        weight_slots, steps = op.weight_slots if isinstance(op, GatedMatmul) else (1,), list[int]()
+        for slot, tensor in enumerate(op.tensors[: len(op.matmul.tensors)]):
+            _, for_expert, for_row, for_column = (stride * tensor.dtype.itemsize for stride in tensor.strides)
+            if slot not in weight_slots:
+                steps += [for_expert, for_row, for_column * nc * (slot > 0)]
+                continue
+            if tensor.coding and for_expert:
+                for_expert = tensor.coding.nbytes(*tensor.shape[2:])
+            steps += [for_expert, 0, bytes_between_columns(tensor, nc, self.machine)]
+        if isinstance(op, ExtendedMatmul):
+            if scale := op.a_scale:
+                steps += [each * scale.dtype.itemsize for each in (*scale.strides[1:3], 0)]
+            if scale := op.b_scale:
+                for_block = scale.strides[2] * (nc // op.columns_in_a_block)
+                steps += [each * scale.dtype.itemsize for each in (scale.strides[1], 0, for_block)]
+        return steps
 
     def _limits(self) -> dict[str, float]:
         """As if the rows were shared evenly."""
@@ -128,3 +146,15 @@ class ExpertsSchedule(NestingSchedule[ExtendedMatmul, ExpertChoices]):
         ways = (f"for {reach}, {tier.step}" for reach, tier in zip(reaches, self.nested, strict=True))
         step, tasks = f"count each expert's rows; {'; '.join(ways)}", (experts + 1) * ceil_div(n, c.nc)
         return [Job("experts", step, source, operands, sizes, tasks, c.threads, self._limits(), op.scalars)]
+
+
+def _candidates(op: Routed, machine: Cpu) -> Iterator[ExpertChoices]:
+    experts, m, n, _ = op.extents
+    rows = next((rows for rows in _PLANNED_ROWS if rows * experts >= m), _PLANNED_ROWS[-1])
+    # One expert may get all the rows, and every thread should have a part of it even so.
+    for threads, blocks in dict.fromkeys([(machine.cores, machine.cores), (machine.cores, 4 * machine.cores), (1, 1)]):
+        yield ExpertChoices(round_up(max(ceil_div(n, blocks), 1), SCALE_BLOCK), rows, threads)
+
+
+def planner(alone: Alone) -> Planner:
+    return Planner(_candidates, lambda op, machine, choices: ExpertsSchedule(op, machine, choices, alone))

@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
+from tilewright.backends.cpu import experts
 from tilewright.backends.cpu.arguments import Form, new_task, unpack
 from tilewright.backends.cpu.choices import GatedChoices
+from tilewright.backends.cpu.experts import FEW_ROWS
 from tilewright.backends.cpu.extended import alone
 from tilewright.backends.cpu.ir import I64
 from tilewright.backends.cpu.launch import Job, JobOperand
@@ -60,7 +62,7 @@ class GatedSchedule(NestingSchedule[GatedMatmul, GatedChoices]):
     def nested(self) -> list[Nested]:
         op, c = self.problem, self.choices
         shape = c.rows, min(c.nc, op.up.extents[2])
-        gate, up = (ExtendedMatmul(each).one_expert(*shape).matmul for each in (op.gate, op.up))
+        gate, up, *_ = astuple(op.one_expert(*shape))
         waiting = Tensor(gate.out.dtype, gate.out.shape, (0, 0, c.nc, 1))
         up = replace(up, epilogue=replace(up.epilogue, tensors=(*up.epilogue.tensors[:-1], waiting)))
         one_core = replace(self.machine, cores=1)
@@ -79,7 +81,7 @@ class GatedSchedule(NestingSchedule[GatedMatmul, GatedChoices]):
         """In bytes, as `_source` takes them."""
         op, nc = self.problem, self.choices.nc
         for slot, tensor in enumerate(op.tensors):
-            if slot in (1, len(op.up.tensors) - 1):
+            if slot in op.weight_slots:
                 yield from (0, bytes_between_columns(tensor, nc, self.machine))
             else:
                 yield tensor.strides[2] * tensor.dtype.itemsize
@@ -112,4 +114,14 @@ def _candidates(op: GatedMatmul, machine: Cpu) -> Iterator[GatedChoices]:
         yield GatedChoices(mc, round_up(ceil_div(n, blocks), PANEL), rows, threads)
 
 
-PLANNER = Planner(_candidates, GatedSchedule)
+def _one_expert(op: GatedMatmul, machine: Cpu, most_rows: int) -> GatedSchedule:
+    """The kernel for an expert's many rows takes as many as a block of the gate can hold."""
+    (choices,) = _candidates(op, machine)
+    if choices.rows > FEW_ROWS[-1]:
+        room = SPARE_BYTES // (choices.nc * op.gate.out.dtype.itemsize)
+        choices = replace(choices, mc=max(choices.mc, min(most_rows, room)))
+    return GatedSchedule(op, machine, choices)
+
+
+_AMONG_EXPERTS = experts.planner(_one_expert)
+PLANNER = Planner(_candidates, GatedSchedule, delegate=lambda op, machine: _AMONG_EXPERTS if op.offsets else None)

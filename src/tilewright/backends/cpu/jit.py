@@ -54,7 +54,9 @@ def joined(source: str, symbol: str, others: Mapping[str, str]) -> str:
         module = _llvm().parse_assembly(source)
         for name, text in others.items():
             other = _llvm().parse_assembly(text)
-            other.get_function(symbol).name = name
+            for function in other.functions:  # it may have been joined with others itself
+                if not function.is_declaration:
+                    function.name = name if function.name == symbol else f"{name}.{function.name}"
             module.link_in(other)
         return str(module)
 

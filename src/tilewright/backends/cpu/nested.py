@@ -11,13 +11,13 @@ from tilewright.backends.cpu.blocked.schedule import BlockedSchedule
 from tilewright.backends.cpu.integer.words import Words
 from tilewright.backends.cpu.ir import I64, VOID, Function, Value
 from tilewright.backends.cpu.memory import Pointer
-from tilewright.backends.cpu.schedule import OVERHEAD, AnyChoices, AnyOp, CpuSchedule, JobSchedule
+from tilewright.backends.cpu.schedule import OVERHEAD, AnyChoices, AnyOp, JobSchedule
 from tilewright.dtypes import BYTES, DType
 from tilewright.hardware.machine import Cpu
-from tilewright.ops.matmul import Matmul
+from tilewright.ops.gated_matmul import GatedMatmul
 from tilewright.ops.tensor import Tensor
 
-_MC, _NC = 4, 5  # among the sizes of every matmul's kernel
+_MC = 4  # among the sizes of every matmul's kernel, with nc after it
 
 
 def bytes_between_columns(b: Tensor, columns: int, machine: Cpu) -> int:
@@ -35,7 +35,7 @@ class Callee(NamedTuple):
     source: str
     slots: tuple[int, ...]
     length: int
-    first_size: int
+    blocks_at: int
     rows_at: int
     is_swapped: bool
 
@@ -50,13 +50,13 @@ class Callee(NamedTuple):
     ) -> None:
         """Runs all its tasks on a product of that `shape`. `given` starts with the words that it was planned with."""
         f, (m, n) = scratch.function, shape[::-1] if self.is_swapped else shape
-        own, first = list(given[: self.length]), self.first_size
+        own = list(given[: self.length])
         own[self.rows_at : self.rows_at + 2] = m, n
         listed = [*(addresses[slot] for slot in self.slots), *(each.convert("bitcast", I64) for each in scalars), *own]
         block = f.stack(I64, len(listed))
         for index, word in enumerate(listed):
             (Pointer(block, DType.i64) + index).store(word)
-        with f.loop(0, m.blocks_of(own[first + _MC]) * n.blocks_of(own[first + _NC])) as task:
+        with f.loop(0, m.blocks_of(own[self.blocks_at]) * n.blocks_of(own[self.blocks_at + 1])) as task:
             f.call_named(name, VOID, block, task, scratch)
 
 
@@ -64,7 +64,7 @@ class Callee(NamedTuple):
 class Nested:
     """`schedule` is for one thread, one matrix and one launch."""
 
-    schedule: CpuSchedule[Matmul, Any]
+    schedule: JobSchedule[Any, Any]
 
     @property
     def step(self) -> str:
@@ -83,8 +83,10 @@ class Nested:
     def callee(self) -> Callee:
         (job,), length = self.schedule.launches, len(self.words)
         first, slots = length - len(job.sizes), tuple(operand.slot for operand in job.operands)
+        if isinstance(self.schedule.problem, GatedMatmul):
+            return Callee(job.source(), slots, length, first + 2, first, False)
         rows_at = first + (not isinstance(self.schedule, BlockedSchedule))
-        return Callee(job.source(), slots, length, first, rows_at, getattr(self.schedule, "swap", False))
+        return Callee(job.source(), slots, length, first + _MC, rows_at, getattr(self.schedule, "swap", False))
 
 
 @dataclass(frozen=True)

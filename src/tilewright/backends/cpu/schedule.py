@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import log2
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tilewright.backends.cpu.choices import CpuChoices
 from tilewright.backends.cpu.launch import LINE_BYTES, WORKSPACE, Job, JobOperand, commands, kernel
@@ -15,8 +15,7 @@ from tilewright.hardware.machine import Cpu
 from tilewright.ops.contraction import Contraction
 from tilewright.ops.op import Op
 from tilewright.ops.tensor import ceil_div
-from tilewright.planning.schedule import Choices, Command, Kernel, Price, Schedule, require
-from tilewright.tile.parts import Group, Ring, Tile
+from tilewright.planning.schedule import Choices, Command, Facade, Kernel, Price, Schedule, require
 
 P = TypeVar("P", bound=Contraction, covariant=True)
 C = TypeVar("C", bound=CpuChoices, covariant=True)
@@ -175,26 +174,12 @@ class CpuSchedule(JobSchedule[P, C]):
 
 
 @dataclass(frozen=True)
-class Restated(CpuSchedule[Contraction, CpuChoices]):
-    """A problem that runs as another, on the same memory."""
-
-    other: CpuSchedule[Contraction, CpuChoices]
+class Restated(Facade[AnyOp, Cpu, AnyChoices], JobSchedule[AnyOp, AnyChoices]):
+    inner: JobSchedule[Any, Any]
 
     @property
     def launches(self) -> Sequence[Job]:
-        return self.other.launches
+        return self.inner.launches
 
     def check_host(self) -> None:
-        self.other.check_host()
-
-    @property
-    def peak_flops(self) -> float:
-        return self.other.peak_flops
-
-    @property
-    def parts(self) -> Sequence[Tile | Ring | Group]:
-        return self.other.parts
-
-    @property
-    def output_tile(self) -> tuple[int, int]:
-        return self.other.output_tile
+        self.inner.check_host()

@@ -88,8 +88,8 @@ def byte_offset(name: str, tile: Tile, *indices: str, swizzled: bool = True) -> 
     return _function(name, indices, body)
 
 
-def math_namespace(result: DType) -> str:
-    return f"namespace math = {'quick' if result.itemsize == 2 else 'exact'};"
+def math_namespace(result: DType, is_quantized: bool = False) -> str:
+    return f"namespace math = {'quick' if result.itemsize == 2 or is_quantized else 'exact'};"
 
 
 def literal(value: float, c_type: str) -> str:

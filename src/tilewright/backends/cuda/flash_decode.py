@@ -54,6 +54,7 @@ def _suits(op: Attention) -> bool:
     return (
         op.q.dtype is not DType.f32
         and op.logsumexp is None
+        and op.out_scale is None
         and (op.q.shape[2] == 1 or op.q.shape[1] > op.k.shape[1])
         and 0 < _rows(op) <= _MOST_ROWS
         and 0 < op.keys < _NO_LIMIT - _MOST_ROWS

@@ -86,7 +86,7 @@ class Output:
             return 1
         return max(1, gcd(out.row_alignment(-1), MAX_ALIGNMENT, out.shape[-1] * size) // size)
 
-    def definitions(self, run: int, accesses: list[Access] | None = None) -> list[str]:
+    def definitions(self, run: int, accesses: list[Access] | None = None, is_quantized: bool = False) -> list[str]:
         """`run` is how many adjacent columns the kernel would like to store at once."""
         dtype = self.problem.dtype
         is_scaled_integer = dtype in BYTES and self.out.dtype is not DType.i32
@@ -100,7 +100,7 @@ class Output:
                 f"static constexpr Access access = Access::{how}; }};"
                 for index, (side, how) in enumerate(zip(self.sides, accesses or self.accesses, strict=True))
             ),
-            codegen.math_namespace(dtype if dtype is DType.f64 else self.out.dtype),
+            codegen.math_namespace(dtype if dtype is DType.f64 else self.out.dtype, is_quantized),
             codegen.finish_function(self.problem.epilogue.expr),
         ]
 

@@ -1,11 +1,11 @@
 """Products that are narrow, scaled in blocks, shared among experts or gated, on Hopper's wgmma kernel."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import exp
 from statistics import fmean
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 from msgspec.structs import replace
 
@@ -17,6 +17,7 @@ from tilewright.backends.cuda.hopper.block import ATOM_ROWS
 from tilewright.backends.cuda.hopper.schedule import HopperSchedule
 from tilewright.backends.cuda.hopper.variant import Whole
 from tilewright.backends.cuda.launch import Launch, LaunchSchedule
+from tilewright.backends.cuda.output import Output
 from tilewright.dtypes import BYTES, DType
 from tilewright.errors import PlanError
 from tilewright.hardware.machine import Gpu
@@ -25,9 +26,8 @@ from tilewright.ops.gated_matmul import GatedMatmul
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.tensor import Tensor, round_up
 from tilewright.planning.backend import Planner
-from tilewright.planning.schedule import Price, require
+from tilewright.planning.schedule import Facade, Price, require
 from tilewright.sizes import example
-from tilewright.tile.parts import Group, Ring, Tile
 
 Product: TypeAlias = Matmul | Whole
 _HALVES = DType.bf16, DType.f16
@@ -46,24 +46,35 @@ def _has_operands(op: Matmul) -> bool:
     return (a in BYTES and b in BYTES) or (a is b and a in (*_HALVES, DType.e4m3))
 
 
+def _has_epilogue(op: Product) -> bool:
+    if isinstance(op, Matmul) or not op.out_scale:
+        return _matmul(op).has_real_epilogue
+    codes = op.matmul.out  # which are stored eight at a time
+    return replace(op.matmul, out=replace(codes, dtype=DType.f32)).has_real_epilogue and Output.of(op.matmul).run >= 8
+
+
+def _is_routed(op: Product) -> TypeGuard[Whole]:
+    return not isinstance(op, Matmul) and op.offsets is not None
+
+
 @lru_cache(16)
 def runs(op: Product, machine: Gpu) -> bool:
     """Whatever does not is left to a tile program or, if it is gated, to two launches."""
     matmul = _matmul(op)
-    if machine.capability != 90 or matmul.precision or not (_has_operands(matmul) and matmul.has_real_epilogue):
+    if machine.capability != 90 or matmul.precision or not (_has_operands(matmul) and _has_epilogue(op)):
         return False
-    if isinstance(op, GatedMatmul):
-        return op.gate.b == op.up.b and not product(matmul, k_major=(True, True)).b.copy
-    if isinstance(op, ExtendedMatmul):
+    if isinstance(op, GatedMatmul) and (op.gate.b != op.up.b or product(matmul, k_major=(True, True)).b.copy):
+        return False
+    if isinstance(op, ExtendedMatmul) and op.is_scaled:
         are_f32 = all(scale.dtype is DType.f32 for scale in (op.a_scale, op.b_scale) if scale)
-        if op.is_scaled and not (are_f32 and matmul.dtype.itemsize == 1 and matmul.out.dtype is not DType.i32):
+        if not (are_f32 and matmul.dtype.itemsize == 1 and matmul.out.dtype is not DType.i32):
             return False
-        if op.offsets and (matmul.extents[0] > _MOST_EXPERTS or matmul.out.strides[2] == 1):
-            return False
+    if _is_routed(op) and (matmul.extents[0] > _MOST_EXPERTS or matmul.out.strides[2] == 1):
+        return False
     return matmul.extents[3] > 0
 
 
-def _evenly_routed(op: ExtendedMatmul, popularity: float) -> ExtendedMatmul:
+def _evenly_routed(op: Whole, popularity: float) -> Whole:
     """The batch of products that it would be if all the experts that get any tokens were so popular."""
     experts, m, _, _ = map(example, op.matmul.extents)
     busy = max(1, round(experts * (1 - exp(-m / experts))))
@@ -73,46 +84,33 @@ def _evenly_routed(op: ExtendedMatmul, popularity: float) -> ExtendedMatmul:
         outer, (_, stride), (_, pitch), columns = tensor.axes
         return tensor.with_axes([outer, (busy, stride or rows * pitch), (rows, pitch), columns])
 
-    a, b, *results = op.matmul.tensors
-    out, *sides = map(batched, results)
-    epilogue, b = replace(op.matmul.epilogue, tensors=tuple(sides)), replace(b, shape=(1, busy, *b.shape[2:]))
-    return replace(op, matmul=Matmul(batched(a), b, out, epilogue), offsets=None)
+    def batch(matmul: Matmul) -> Matmul:
+        a, b, *results = matmul.tensors
+        out, *sides = map(batched, results)
+        epilogue, b = replace(matmul.epilogue, tensors=tuple(sides)), replace(b, shape=(1, busy, *b.shape[2:]))
+        return Matmul(batched(a), b, out, epilogue)
+
+    if isinstance(op, GatedMatmul):
+        return GatedMatmul(batch(op.gate), batch(op.up))
+    return replace(op, matmul=batch(op.matmul), offsets=None)
 
 
 @dataclass(frozen=True)
-class WholeSchedule(LaunchSchedule[Whole, WgmmaChoices]):
-    """The op's own face over the schedule of its matmul."""
-
-    kernel: HopperSchedule
+class WholeSchedule(Facade[Whole, Gpu, WgmmaChoices], LaunchSchedule[Whole, WgmmaChoices]):
+    inner: HopperSchedule  # of its matmul
 
     @cached_property
     def price(self) -> Price:
         op = self.problem
-        if not (isinstance(op, ExtendedMatmul) and op.offsets):
-            return self.kernel.price
+        if not op.offsets:
+            return self.inner.price
         batches = (_evenly_routed(op, popularity) for popularity in _POPULARITIES)
         prices = [HopperSchedule(each.matmul, self.machine, self.choices, each).price for each in batches]
         limits = {name: fmean(price.limits.get(name, 0) for price in prices) for name in prices[0].limits}
         return Price(fmean(price.seconds for price in prices), limits)
 
     def launches(self) -> list[Launch]:
-        return self.kernel.launches()
-
-    @property
-    def steps(self) -> list[str]:
-        return self.kernel.steps
-
-    @property
-    def parts(self) -> Sequence[Tile | Ring | Group]:
-        return self.kernel.parts
-
-    @property
-    def peak_flops(self) -> float:
-        return self.kernel.peak_flops
-
-    @property
-    def workspace_bytes(self) -> int:
-        return self.kernel.workspace_bytes
+        return self.inner.launches()
 
 
 def _check(op: Product, machine: Gpu) -> None:
@@ -128,7 +126,7 @@ def _suits_experts(c: WgmmaChoices, busiest: Matmul) -> bool:
 
 def _candidates(op: Product, machine: Gpu) -> Iterator[WgmmaChoices]:
     _check(op, machine)
-    if isinstance(op, ExtendedMatmul) and op.offsets:
+    if _is_routed(op):
         busiest = _evenly_routed(op, _POPULARITIES[-1]).matmul
         return (c for c in hopper.candidates(busiest, machine, op) if _suits_experts(c, busiest))
     return hopper.candidates(_matmul(op), machine, None if isinstance(op, Matmul) else op)
@@ -149,7 +147,7 @@ def _schedule(op: Product, machine: Gpu, choices: GpuChoices) -> LaunchSchedule[
 def _representative(op: Product) -> Product:
     """Experts share their rows unevenly anyway, so four sizes between two powers of two are enough."""
     m = contractions.representative(_matmul(op)).extents[1]
-    if isinstance(op, ExtendedMatmul) and op.offsets:
+    if _is_routed(op):
         m = round_up(m, 1 << max(m.bit_length() - 3, 0))
     return op.with_rows(m)
 

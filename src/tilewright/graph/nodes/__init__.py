@@ -3,7 +3,14 @@
 from tilewright.graph.nodes.attention import AttentionGradientsNode, AttentionNode
 from tilewright.graph.nodes.graph import Foreign, Graph, KernelNode, Node, relocated
 from tilewright.graph.nodes.maps import Computation, Map, MapGroup, MultiMap, ScatterNode
-from tilewright.graph.nodes.products import BlockScaledNode, ContractionNode, ExpertsNode, GatedNode, VectorProductNode
+from tilewright.graph.nodes.products import (
+    BlockScaledNode,
+    ContractionNode,
+    ExpertsNode,
+    GatedNode,
+    Layer,
+    VectorProductNode,
+)
 
 __all__ = [
     "AttentionGradientsNode",
@@ -16,6 +23,7 @@ __all__ = [
     "GatedNode",
     "Graph",
     "KernelNode",
+    "Layer",
     "Map",
     "MapGroup",
     "MultiMap",

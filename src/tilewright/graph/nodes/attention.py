@@ -30,6 +30,7 @@ class AttentionNode:
     softcap: float | None = None
     bounds: View | None = None
     logsumexp: View | None = None  # which the gradients need
+    out_scale: View | None = None
 
     operator: ClassVar[str] = "attention"
 
@@ -39,7 +40,7 @@ class AttentionNode:
 
     @property
     def writes(self) -> tuple[View, ...]:
-        return (self.out, self.logsumexp) if self.logsumexp else (self.out,)
+        return (self.out, *filter(None, (self.logsumexp, self.out_scale)))
 
     def remapped(self, remap: Remap) -> Self:
         views: dict[str, Any] = {name: remap(view) for name, view in vars(self).items() if isinstance(view, View)}
@@ -55,9 +56,8 @@ class AttentionNode:
         right, top_left = 0 if self.is_causal else None, self.is_causal and not lengths
         seen = Visibility(self.left, right, top_left, mask, lengths, bounds=bounds)
         q, k, v, out = (view.tensor for view in (self.q, self.k, self.v, self.out))
-        return Attention(
-            q, k, v, out, self.scale, self.softcap, seen, self.logsumexp.tensor if self.logsumexp else None
-        )
+        results = (view.tensor if view else None for view in (self.logsumexp, self.out_scale))
+        return Attention(q, k, v, out, self.scale, self.softcap, seen, *results)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar, Self, TypeAlias
 
 from tilewright.graph.nodes.maps import Computation, Remap
 from tilewright.graph.views import View
@@ -67,35 +67,29 @@ class ContractionNode(Computation):
 
 
 @dataclass(frozen=True, eq=False)
-class ExpertsNode:
+class ExpertsNode(Computation):
     """The rows of `a` up to each of the `offsets` meet one matrix of `b`, which is (experts, n, k).
 
     With a `coding`, `b` is instead the bytes of all the experts' packed codes.
     """
 
-    name: str
     a: View
     b: View
     offsets: View
-    out: View
     coding: Coding | None = None
 
     operator: ClassVar[str] = "a product among experts"
 
     @property
     def reads(self) -> tuple[View, ...]:
-        return (self.a, self.b, self.offsets)
-
-    @property
-    def writes(self) -> tuple[View, ...]:
-        return (self.out,)
+        return (self.a, self.b, self.offsets, *self.operands)
 
     def remapped(self, remap: Remap) -> Self:
-        return replace(self, a=remap(self.a), b=remap(self.b), offsets=remap(self.offsets), out=remap(self.out))
+        return replace(super().remapped(remap), a=remap(self.a), b=remap(self.b), offsets=remap(self.offsets))
 
     @property
     def arguments(self) -> tuple[View, ...]:
-        return (self.a, self.b, self.out, self.offsets)
+        return (self.a, self.b, self.out, *self.operands, self.offsets)
 
     @property
     def problem(self) -> ExtendedMatmul:
@@ -103,42 +97,13 @@ class ExpertsNode:
         if self.coding:
             b = coded_tensor(self.coding, self.out.shape[1], self.a.shape[1], self.a.dtype)
             b = b.with_axes([(experts, 1), *b.axes])
-        a, out = (view.tensor.with_axes([(1, 0), (experts, 0), *view.axes]) for view in (self.a, self.out))
-        return ExtendedMatmul(Matmul(a, b.with_axes([(1, 0), *b.axes]), out), offsets=self.offsets.tensor)
+        shared = (self.a, self.out, *self.operands)
+        a, out, *sides = (view.tensor.with_axes([(1, 0), (experts, 0), *view.axes]) for view in shared)
+        matmul = Matmul(a, b.with_axes([(1, 0), *b.axes]), out, Epilogue(self.expr, tuple(sides)))
+        return ExtendedMatmul(matmul, offsets=self.offsets.tensor)
 
 
-@dataclass(frozen=True, eq=False)
-class BlockScaledNode:
-    """a · bᵀ of 8-bit matrices, with scales as in `ExtendedMatmul`."""
-
-    name: str
-    a: View
-    b: View
-    a_scale: View
-    b_scale: View
-    out: View
-
-    operator: ClassVar[str] = "a product that is scaled in blocks"
-
-    @property
-    def reads(self) -> tuple[View, ...]:
-        return (self.a, self.b, self.a_scale, self.b_scale)
-
-    @property
-    def writes(self) -> tuple[View, ...]:
-        return (self.out,)
-
-    def remapped(self, remap: Remap) -> Self:
-        return type(self)(self.name, *map(remap, (*self.reads, self.out)))
-
-    @property
-    def arguments(self) -> tuple[View, ...]:
-        return (self.a, self.b, self.out, self.a_scale, self.b_scale)
-
-    @property
-    def problem(self) -> ExtendedMatmul:
-        a, b, out, *scales = (view.unsqueeze(0, 1).tensor for view in self.arguments)
-        return ExtendedMatmul(Matmul(a, b, out), *scales)
+Layer: TypeAlias = ContractionNode | ExpertsNode
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,8 +111,8 @@ class GatedNode:
     """The result of `gate` is the last operand of `up`, and has no memory."""
 
     name: str
-    gate: ContractionNode
-    up: ContractionNode
+    gate: Layer
+    up: Layer
 
     operator: ClassVar[str] = "a gated product"
 
@@ -161,6 +126,35 @@ class GatedNode:
 
     def remapped(self, remap: Remap) -> Self:
         return replace(self, gate=self.gate.remapped(remap), up=self.up.remapped(remap))
+
+
+@dataclass(frozen=True, eq=False)
+class BlockScaledNode:
+    """A product with scales for blocks, which `ExtendedMatmul` names and describes."""
+
+    name: str
+    product: ContractionNode | GatedNode
+    a_scale: View | None = None
+    b_scale: View | None = None
+    out_scale: View | None = None
+
+    operator: ClassVar[str] = "a product that is scaled in blocks"
+
+    @property
+    def scales(self) -> dict[str, View]:
+        return {name: view for name, view in vars(self).items() if isinstance(view, View)}
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return (*self.product.reads, *filter(None, (self.a_scale, self.b_scale)))
+
+    @property
+    def writes(self) -> tuple[View, ...]:
+        return (*self.product.writes, *filter(None, [self.out_scale]))
+
+    def remapped(self, remap: Remap) -> Self:
+        scales = {name: remap(view) for name, view in self.scales.items()}
+        return type(self)(self.name, self.product.remapped(remap), **scales)
 
 
 @dataclass(frozen=True, eq=False)

@@ -240,7 +240,7 @@ def element_type(dtype: Any) -> DType:
     if (parsed := parse_dtype(dtype)) is DType.f64:
         raise refuse("tiles do not hold f64; use f32")
     if parsed is DType.e4m3:
-        raise refuse("fp8 can only be loaded, which gives f16; use f16")
+        raise refuse("tiles do not hold fp8, which is loaded as f16 and rounded as it is stored; use f16")
     return parsed
 
 
@@ -362,7 +362,7 @@ class TensorRef:
         if self.packing:
             raise refuse(f"{self.name} is packed, so it can only be read; pack the bytes yourself, and store those")
         indices, along, axes, rank = self._locate(key)
-        tile, dtype = as_tile(value), element_type(self.dtype)
+        tile, dtype = as_tile(value), self.dtype if self.dtype is DType.e4m3 else element_type(self.dtype)
         if any(own not in (UNIT, full) for own, full in zip(tile.axes, axes, strict=True)):
             place = current().describe(axes[2 - rank :])
             raise refuse(f"a tile of shape {tile.outline} does not fit a part of {self.name} of shape {place}")

@@ -143,6 +143,9 @@ def _check_variant(c: WgmmaChoices, dtype: DType, variant: Variant) -> None:
         require(c.shards == 1 and not c.resident, "shards and resident are for plain products of 16 or 32 bits")
     require(not (variant.is_promoted and c.pingpong), "pingpong would leave the tensor cores idle during promotion")
     require(not variant.coding or (c.swap and c.group_n == 1), "quantised weights need swap, and group_n=1")
+    if variant.quantizes:
+        has_blocks = c.block_n % SCALE_BLOCK == 0 and c.split_k == 1 and not (c.swap or c.slots or c.column_slots)
+        require(has_blocks, f"to quantise its result, a warp needs whole blocks of {SCALE_BLOCK} columns")
     require(not variant.experts or (c.split_k == 1 and not c.stream_k), "experts take neither split_k nor stream_k")
 
 

@@ -122,22 +122,24 @@ def _shapes(seen: Gemm, machine: Gpu, swap: bool, variant: Variant) -> Iterator[
         widths = sorted({*widths, *_filling_widths(n, machine)})
     if seen.b.tensor.dtype in BYTES:
         widths = sorted({round_up(width, 16) if width > 24 else width for width in widths})
+    if variant.quantizes:
+        widths = [width for width in (SCALE_BLOCK, 2 * SCALE_BLOCK) if width <= n]
     is_large = min(m, n) > 2 * _WIDTHS[-1] and steps > _SHALLOW_STEPS
     # Promotion hides only in large tiles, unless it takes the registers of scales too.
-    least_area = 8192 if not is_large else 22528 if variant.is_fp8 and not variant.is_scaled else 12288
+    least_area = 8192 if not is_large else 21504 if variant.is_fp8 and not variant.is_scaled else 12288
     for block_m, block_n in itertools.product(heights, widths):
         down, across = ceil_div(m, block_m), ceil_div(n, block_n)
         tiles = batch * down * across
         if tiles > 2 * machine.sms and variant.products * block_m * block_n < least_area and block_n < widths[-1]:
             continue  # small tiles only serve to fill the SMs
-        slots = int(row_major and block_n % 16 == 0)
+        slots = int(row_major and block_n % 16 == 0 and not variant.quantizes)
         base = WgmmaChoices(block_m=block_m, block_n=block_n, block_k=block_k, stages=2, slots=slots, swap=swap)
         base = replace(base, column_slots=int(by_columns))
         for cut in _along_k(base, tiles, steps, machine):
             # Where the choice is free, a wide tile of shards is up to a fifth quicker than a tall one.
             if cut.shards == 1 or block_n >= min(block_m, n):
                 yield cut
-        if _idles(tiles, steps, machine) and block_n > 32:
+        if _idles(tiles, steps, machine) and block_n > 32 and not variant.quantizes:
             continue  # narrower tiles would at least make more blocks
         # Over many waves, multicast was never measured to lose, unless it leaves a block without a partner.
         is_free = tiles > 2 * machine.sms and down * across % 2 == 0

@@ -112,7 +112,9 @@ def _definitions(schedule: HopperTiling) -> list[str]:
             STAGED="staged" in schedule.accesses,
         ),
         f"// {block.slot}\n" + codegen.byte_offset("slot_offset", block.slot, "row", "column"),
-        *schedule.product.output.definitions(run=2, accesses=schedule.accesses),
+        *schedule.product.output.definitions(
+            run=2, accesses=schedule.accesses, is_quantized=schedule.variant.quantizes
+        ),
     ]
 
 

@@ -18,7 +18,7 @@ from tilewright.backends.cuda.operands import why_unaddressable
 from tilewright.backends.cuda.output import Access, Output
 from tilewright.backends.cuda.rasterisation import TileGrid
 from tilewright.backends.cuda.schedule import GpuSchedule
-from tilewright.ops.contraction import FIRST_SIDE_SLOT, Contraction
+from tilewright.ops.contraction import Contraction
 from tilewright.ops.gated_matmul import GatedMatmul
 from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor, ceil_div
 from tilewright.planning.assignment import Assignment
@@ -127,9 +127,8 @@ class HopperTiling(GpuSchedule[WgmmaChoices]):
         return len(self.whole.up.epilogue.tensors) - 1 if isinstance(self.whole, GatedMatmul) else None
 
     @property
-    def weight_slots(self) -> list[int]:
-        """A gate's weights take the place of its result among the op's tensors."""
-        return [1] if self.gate_side is None else [1, FIRST_SIDE_SLOT + self.gate_side]
+    def weight_slots(self) -> tuple[int, ...]:
+        return self.whole.weight_slots if isinstance(self.whole, GatedMatmul) else (1,)
 
     @cached_property
     def product(self) -> Gemm:

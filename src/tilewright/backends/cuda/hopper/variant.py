@@ -24,17 +24,18 @@ class Variant(NamedTuple):
     grains: tuple[int, int] = (0, 0)  # the rows that share a block's scale; 0 with no scales
     halves: tuple[int, int] = (1, 1)  # 2 for weights that have a gate
     experts: int = 0
+    quantizes: bool = False  # its result
 
     @staticmethod
     def of(problem: Contraction, whole: Whole | None, swap: bool) -> "Variant":
-        grains, experts = (0, 0), 0
+        grains, experts = (0, 0), int(whole.offsets.shape[0]) if whole and whole.offsets else 0
         if isinstance(whole, ExtendedMatmul):
             grains = int(bool(whole.a_scale)), whole.columns_in_a_block if whole.b_scale else 0
-            experts = int(whole.offsets.shape[0]) if whole.offsets else 0
         halves = 1, 2 if isinstance(whole, GatedMatmul) else 1
         if swap:
             grains, halves = grains[::-1], halves[::-1]
-        return Variant(problem.dtype is DType.e4m3, problem.b.coding, grains, halves, experts)
+        quantizes = bool(whole and whole.out_scale)
+        return Variant(problem.dtype is DType.e4m3, problem.b.coding, grains, halves, experts, quantizes)
 
     @property
     def is_scaled(self) -> bool:

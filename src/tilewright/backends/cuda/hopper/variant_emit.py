@@ -9,8 +9,9 @@ from tilewright.backends.cuda.hopper.tiling import HopperTiling
 from tilewright.backends.cuda.hopper.variant import groups_in_stage
 from tilewright.backends.cuda.params import Address, Field
 from tilewright.dtypes import DType
-from tilewright.ops.coding import PANEL, SCALE_BLOCK, Coding
+from tilewright.ops.coding import LEAST_SCALE, PANEL, SCALE_BLOCK, Coding
 from tilewright.ops.extended_matmul import ExtendedMatmul
+from tilewright.ops.quantized import LARGEST_CODES
 from tilewright.ops.tensor import Tensor, ceil_div
 
 _CODE_EXPONENT_BITS = {"int8": 0, "int4": 0, "fp8": 4, "mxfp4": 2}
@@ -30,7 +31,7 @@ def _tile_sides(schedule: HopperTiling) -> tuple[int, int]:
 def definitions(schedule: HopperTiling) -> list[str]:
     c, block, variant, whole = schedule.choices, schedule.block, schedule.variant, schedule.whole
     flags = {"PROMOTED": variant.is_promoted, "SCALED": variant.is_scaled}
-    flags |= {"CODED": bool(variant.coding), "EXPERTS": variant.experts > 0}
+    flags |= {"CODED": bool(variant.coding), "EXPERTS": variant.experts > 0, "QUANTIZES": variant.quantizes}
     lines = [
         *(f"#define {name}" for name, is_set in flags.items() if is_set),
         codegen.constants(
@@ -61,7 +62,9 @@ def definitions(schedule: HopperTiling) -> list[str]:
         lines.append(
             codegen.constants(ROW_GRAIN=row_grain, ROW_RUN=row_run, COLUMN_GRAIN=column_grain, COLUMN_RUN=column_run)
         )
-    if isinstance(whole, ExtendedMatmul) and whole.offsets:
+    if variant.quantizes:
+        lines.append(f"constexpr f32 LARGEST_CODE = {LARGEST_CODES['fp8']}, LEAST_SCALE = {LEAST_SCALE};")
+    if whole and whole.offsets:
         facts = codegen.constants(
             EXPERT_COUNT=variant.experts,
             SEARCH_STRIDE=1 << variant.experts.bit_length() - 1,
@@ -95,10 +98,12 @@ def code_fields(schedule: HopperTiling, coding: Coding) -> dict[str, Field]:
 
 def fields(schedule: HopperTiling) -> dict[str, Field]:
     whole, found = schedule.whole, dict[str, Field]()
-    if not isinstance(whole, ExtendedMatmul):
+    if not whole:
         return found
     slots = {name: Address(slot) for slot, name in enumerate(whole.extras, len(whole.matmul.tensors))}
-    if whole.is_scaled:
+    if whole.out_scale:
+        found["out_scales"] = params.view(slots["out_scale"], whole.out_scale)
+    if isinstance(whole, ExtendedMatmul) and whole.is_scaled:
         unused = params.view(Address(0), replace(whole.matmul.a, strides=(0, 0, 0, 0)))
         scales = {"a_scale": whole.a_scale, "b_scale": whole.b_scale}
         views = [params.view(slots[name], scale) if scale else unused for name, scale in scales.items()]

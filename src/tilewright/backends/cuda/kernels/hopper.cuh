@@ -14,6 +14,7 @@
 //   CODED      a is quantised weights, which are expanded in registers
 //   EXPERTS    each matrix of weights meets a run of the tokens. Tokens are rows or, under SWAP, columns
 //   HALVES     two matrices of weights meet the same tokens, and the epilogue reads the sums of both
+//   QUANTIZES  the output is fp8, with a scale for each row and 128 columns
 //
 // Barriers
 //   full[stage]    the stage has landed: the producer's arrival, and the bytes from this block and its peers
@@ -132,6 +133,9 @@ struct Share {
 
 #include "hopper_producer.cuh"
 #include "hopper_epilogue.cuh"
+#ifdef QUANTIZES
+#include "hopper_quantizer.cuh"
+#endif
 #ifdef STREAM_K
 #include "hopper_stream_k.cuh"
 #endif
@@ -228,10 +232,14 @@ DEVICE void consume(const Params& p, Shared smem, const Share& share, int warp) 
 #ifdef STREAM_K
     if (!settle(p, acc, piece, share.rank, warp)) continue;
 #endif
+#ifdef QUANTIZES
+    quantize_and_store(epilogue, acc);
+#else
     if constexpr (SPLIT_K > 1) epilogue.reduce_and_store(acc, share.rank);
     else if constexpr (COLUMN_SLOTS > 0) epilogue.store_through_column_slots<Output>(acc);
     else if constexpr (SLOTS > 0) epilogue.store_through_slots(acc);
     else epilogue.store_directly(acc);
+#endif
   }
   epilogue.drain();
 }

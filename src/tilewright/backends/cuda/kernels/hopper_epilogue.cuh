@@ -179,11 +179,11 @@ struct Epilogue {
         return shared_at<Vector<T, 2>>(address + slot_offset(sum_row(lane, i), sum_column(lane, first + i)));
       };
 #pragma unroll
-      for (int i = 0; i < 8 * STAGED; ++i) staged[i] = cell(i / 2 * 2).at[i % 2];
+      for (int i = 0; i < 8 * STAGED; ++i) staged[i] = Sum(cell(i / 2 * 2).at[i % 2]);
       finish_quad(values, {acc, atom, value}, atom, value, staged);
       finish_quad(values + 4, {acc, atom, value + 4}, atom, value + 4, staged + 4);
 #pragma unroll
-      for (int i = 0; i < 8; i += 2) cell(i) = {values[i], values[i + 1]};
+      for (int i = 0; i < 8; i += 2) cell(i) = {T(values[i]), T(values[i + 1])};
     }
   }
 

@@ -7,12 +7,13 @@ from typing import Any
 
 from tilewright.dtypes import BYTES, WIDE_FLOATS, DType
 from tilewright.frontends.pytorch.aten.table import AtenCall, operator, require
-from tilewright.graph.nodes import BlockScaledNode, ExpertsNode
+from tilewright.graph.nodes import BlockScaledNode, ContractionNode, ExpertsNode
 from tilewright.graph.operators import affine
 from tilewright.graph.views import View
 from tilewright.ops.coding import SCALE_BLOCK
 from tilewright.ops.quantized import LARGEST_CODES
 from tilewright.ops.tensor import ceil_div
+from tilewright.scalar.expr import ACC
 from tilewright.scalar.functions import clamp
 
 # Those that may take or give fp8.
@@ -50,8 +51,10 @@ def _block_scaled(c: AtenCall, a: View, b: View, scale_a: View, scale_b: View, d
     (m, k), n = a.shape, b.shape[1]
     blocks = ceil_div(k, SCALE_BLOCK)
     require(scale_a.shape == (m, blocks) and scale_b.shape in ((blocks, n), (blocks, ceil_div(n, SCALE_BLOCK))))
-    c.g.append(node := BlockScaledNode(c.g.name, a, b.swap(), scale_a, scale_b.swap(), c.g.new(dtype, (m, n))))
-    return node.out
+    out = c.g.new(dtype, (m, n))
+    result, a, b, *scales = (view.unsqueeze(0, 1) for view in (out, a, b.swap(), scale_a, scale_b.swap()))
+    c.g.append(BlockScaledNode(c.g.name, ContractionNode(c.g.name, result, ACC, (), a, b), *scales))
+    return out
 
 
 @operator("_scaled_mm")
@@ -111,5 +114,5 @@ def _grouped_product(
         return c.g.matmul(a, b, c.dtype)
     require(a.rank == 2 and a.size and b.size)
     out = c.g.new(c.dtype, c.shape)
-    c.g.append(ExpertsNode(c.g.name, a, b.swap(), offs, out))
+    c.g.append(ExpertsNode(c.g.name, out, ACC, (), a, b.swap(), offs))
     return out

@@ -1,0 +1,90 @@
+"""Activations that are quantised to fp8 by the product or the attention that makes them.
+
+No tile of those spans a row, so each block of a row gets a scale of its own, which the next product applies as it sums.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeAlias, cast
+
+from tilewright.dtypes import DType
+from tilewright.graph.nodes import (
+    AttentionNode,
+    BlockScaledNode,
+    ContractionNode,
+    GatedNode,
+    Graph,
+    KernelNode,
+    Map,
+    Node,
+)
+from tilewright.graph.quantization import RowCodes
+from tilewright.graph.views import View
+from tilewright.ops.coding import SCALE_BLOCK
+from tilewright.ops.tensor import Tensor
+from tilewright.scalar.expr import ACC, substitute, tensor
+
+Seconds: TypeAlias = Callable[[KernelNode], float]
+
+
+def _quantizing_heads(node: AttentionNode, x: View, codes: View, scales: View) -> AttentionNode | None:
+    if node.logsumexp or node.out.shape[3] != SCALE_BLOCK:
+        return None
+    blocks, out = x.reshaped((*scales.shape, SCALE_BLOCK)), node.out.through(x, codes)
+    spread = blocks and node.out.through(blocks, scales.unsqueeze(4).broadcast(blocks.shape))
+    return replace(node, out=out, out_scale=spread.without([3])) if out and spread and spread.repeats == (3,) else None
+
+
+def _quantizing(node: Node, x: View, codes: View, scales: View) -> KernelNode | None:
+    """`node`, which wrote `x`, now writing its codes and their scales."""
+    if isinstance(node, AttentionNode):
+        return _quantizing_heads(node, x, codes, scales)
+    if node.writes != (x,):
+        return None
+    if isinstance(node, BlockScaledNode):
+        scaled = node
+    elif isinstance(node, GatedNode) or (isinstance(node, ContractionNode) and not node.windows):
+        scaled = BlockScaledNode(node.name, node)
+    else:
+        return None
+    return replace(scaled, product=scaled.product.remapped(lambda view: codes if view == x else view), out_scale=scales)
+
+
+def _scaled_in_blocks(node: Node, by_rows: View, scales: View) -> BlockScaledNode | None:
+    if not isinstance(node, ContractionNode):
+        return None
+    factor = tensor(node.operands.index(by_rows.broadcast(node.out.shape)))
+    product = node.computing(substitute(node.expr, {ACC * factor: ACC}), node.operands)
+    return BlockScaledNode(node.name, product, a_scale=scales)
+
+
+def _fused(old: Sequence[KernelNode]) -> list[KernelNode] | None:
+    """From a producer, the two maps that quantise its result, and their readers: the producer and the readers."""
+    producer, finder, coder, *readers = old
+    assert isinstance(finder, Map) and isinstance(coder, Map)
+    (x,), codes = finder.operands, coder.out
+    *batch, m, k = x.shape
+    if codes.dtype is not DType.e4m3 or batch != [1, 1] or k % SCALE_BLOCK or x.size != x.buffer.size:
+        return None
+    scales = View.allocate(finder.name, Tensor.dense(DType.f32, (1, 1, k // SCALE_BLOCK, m))).swap()
+    by_rows = finder.out.slice(3, 0, 1)
+    new = [_quantizing(producer, x, codes, scales), *(_scaled_in_blocks(node, by_rows, scales) for node in readers)]
+    return None if None in new else [node for node in new if node]
+
+
+def quantize_in_producers(graph: Graph, seconds: Seconds) -> Graph:
+    """Where that is the faster way. For int8 it never is, as the next product's sums would pass through floats."""
+    users, fixed, work = graph.users(), graph.fixed, dict(enumerate(graph.nodes))
+    for position, coder in enumerate(graph.nodes):
+        if not isinstance(coder, RowCodes) or (x := coder.operands[0].buffer) in fixed:
+            continue
+        producer, *others = users[x]
+        if others != [position - 1, position]:
+            continue
+        readers = users[coder.out.buffer][1:]
+        old = [cast(KernelNode, work[place]) for place in (producer, *others, *readers)]
+        apart = old[0], *old[2:]  # the two maps would be one pass
+        if (new := _fused(old)) and sum(map(seconds, new)) < sum(map(seconds, apart)):
+            work |= zip((producer, *readers), new, strict=True)
+            del work[position - 1], work[position]
+    return replace(graph, nodes=list(work.values()))
