@@ -82,3 +82,28 @@ def test_an_operator_that_we_lack_stays_with_pytorch():
 def test_what_cannot_be_served_is_refused_at_once(function, reason):
     with pytest.raises(tw.InputError, match=reason):
         tw.compile(export(Function(function), (torch.ones(4),)), machine="cpu")
+
+
+@pytest.mark.parametrize("form", ["causal", "boolean", "additive"])
+def test_attention_runs_on_our_kernel(device, form):
+    class Attend(nn.Module):
+        def forward(self, q, k, v, seen):
+            mask = {"boolean": seen, "additive": seen.to(q.dtype).log()}.get(form)
+            return nn.functional.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+
+    def operands(queries, keys):
+        seen = torch.rand(queries, keys) < 0.7
+        seen[1] = False
+        sizes = (4, queries), (2, keys), (2, keys)
+        return *(torch.randn(2, *each, 32, dtype=dtype) for each in sizes), seen
+
+    dtype, queries, keys = torch.float32 if device == "cpu" else torch.float16, Dim("queries"), Dim("keys")
+    open_sizes = {2: queries}, {2: keys}, {2: keys}, {0: queries, 1: keys}
+    model = tw.compile(export(Attend(), operands(9, 11), dynamic_shapes=open_sizes), machine=device)
+    for given in operands(40, 70), operands(33, 5):
+        (found,) = model.run(None, {port.name: x.numpy() for port, x in zip(model.get_inputs(), given, strict=True)})
+        tolerance = 30 * torch.finfo(dtype).eps
+        np.testing.assert_allclose(found, Attend()(*given), rtol=tolerance, atol=tolerance)
+    explanation = model.plan.explain()
+    assert "4 (2) heads" in explanation and "matmul" not in explanation
+    assert ("causal" in explanation) == (form == "causal")

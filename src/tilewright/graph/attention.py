@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +13,13 @@ from tilewright.graph.builder import Builder
 from tilewright.graph.constants import value_of
 from tilewright.graph.fusion import fuse_sweeps
 from tilewright.graph.nodes import AttentionGradientsNode, AttentionNode, ContractionNode, Graph, Map, Node, relocated
+from tilewright.graph.operators import is_counting
 from tilewright.graph.rounding import with_narrowings
 from tilewright.graph.views import Buffer, View
 from tilewright.hardware.machine import Cpu, Machine
 from tilewright.ops.attention import DTYPES, WIDEST
 from tilewright.scalar.expr import ACC, NARROWINGS, READS, Expr, apply, const, fold, nodes, tensor, with_args
+from tilewright.scalar.functions import equal, less, select
 from tilewright.sizes import example, is_open
 
 _ABSORBING = -1e30  # no score changes a sum with this
@@ -147,10 +149,19 @@ def _softmax_of(expr: Expr, scores: Expr) -> _Affine | None:
     expr = fold(expr, unrounded)
     for peak in (node for node in nodes(expr) if node.op == "row_max"):
         weights = apply("exp", peak.args[0] - peak)
-        if expr == weights * apply("div", 1, apply("row_sum", weights)):
+        softmax = weights * apply("div", 1, apply("row_sum", weights))
+        if expr in (softmax, select(equal(peak, -inf), 0, softmax)):
             found = _affine(peak.args[0], scores)
             return found if found and not any(node.op.startswith("row_") for node in nodes(found.rest)) else None
     return None
+
+
+def _is_causal(sweep: Map, rest: Expr) -> bool:
+    """Whether all that it does is hide the keys whose number is greater than the query's."""
+    *batch, _, _ = (0 for _ in sweep.out.shape)
+    numbers = {x.strides: tensor(slot) for slot, x in enumerate(sweep.operands) if is_counting(x) and not x.offset}
+    query, key = numbers.get((*batch, 1, 0)), numbers.get((*batch, 0, 1))
+    return query is not None and key is not None and rest == select(less(query, key), -inf, 0)
 
 
 def _mask(g: Builder, sweep: Map, rest: Expr) -> View | None:
@@ -179,12 +190,13 @@ def _attention(first: ContractionNode, sweep: Map, slot: int, second: Contractio
         return None
     g = Builder()
     g.name, pair = second.name, (prod(batch[:-1]), prod(batch[-1:]))
-    given = first.a, first.b, second.b.swap(), second.out, _mask(g, sweep, found.rest)
+    is_causal = _is_causal(sweep, found.rest)
+    given = first.a, first.b, second.b.swap(), second.out, None if is_causal else _mask(g, sweep, found.rest)
     q, k, v, out, mask = (view and g.reshape(view, (*pair, *view.shape[-2:])) for view in given)
     assert q and k and v and out
     if not fits(q, k, v) or out.buffer is not second.out.buffer or out.dtype not in DTYPES:
         return None
-    return [*g.nodes, AttentionNode(second.name, q, k, v, out, mask, found.scale)]
+    return [*g.nodes, AttentionNode(second.name, q, k, v, out, mask, found.scale, is_causal)]
 
 
 def _spelt_out(graph: Graph, machine: Machine) -> dict[Buffer, list[Node]]:

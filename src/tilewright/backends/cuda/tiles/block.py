@@ -153,7 +153,8 @@ class TileBlock:
     @cached_property
     def fetching_warps(self) -> int:
         """Of the producer, each with one thread that uses TMA. Pages take more requests than one could keep up with."""
-        views = (self.tma_load(self.program, *fill[:2]) for ring in self.plan.rings for fill in ring.loads)
+        fills = (fill for ring in self.plan.rings for fill in ring.loads)
+        views = (self.tma_load(self.program, fill.load, fill.operand) for fill in fills)
         return WARPGROUP // 32 if any(view and view.is_paged for view in views) and not self.has_copies else 1
 
     def _may_multicast(self, program: TileProgram, load: int, operand: SharedOperand) -> bool:

@@ -1,7 +1,7 @@
 """ATen's products, convolutions, pooling and normalisations, and our own operators."""
 
 from collections.abc import Sequence
-from math import prod
+from math import inf, prod
 from typing import Any
 
 from tilewright.dtypes import FLOATS, DType
@@ -18,7 +18,7 @@ from tilewright.ops.attention import DTYPES
 from tilewright.ops.conv import Window
 from tilewright.scalar.activations import ACTIVATIONS, NUMBERED
 from tilewright.scalar.expr import Expr, apply, integer
-from tilewright.scalar.functions import equal, select
+from tilewright.scalar.functions import equal, less, select
 
 _MEAN = 1  # among a loss's reductions
 _BOTTOM_RIGHT = 1  # among the kinds of causal attention
@@ -154,6 +154,41 @@ def _convolution(
         return conv_transpose(c.g, x, w, bias, windows, list(extra) * (len(windows) // len(extra)), groups)
     y = c.g.conv(x, w, windows, groups)
     return affine(c.g, y, None, bias and along(bias, 1, y.rank))
+
+
+@operator("scaled_dot_product_attention")
+def _spelt_out_attention(
+    c: AtenCall,
+    q: View,
+    k: View,
+    v: View,
+    attn_mask: View | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> View:
+    """Of an exported program, whose machine is not known yet. `graph.attention` finds it again where that pays."""
+    require(not dropout_p and isinstance(scale, float | None) and q.size and k.size)
+
+    def repeated(x: View) -> View:
+        *batch, heads, length, width = x.shape
+        spread = x.unsqueeze(x.rank - 2).broadcast((*batch, heads, q.shape[-3] // heads, length, width))
+        return c.g.reshape(spread, (*batch, q.shape[-3], length, width))
+
+    k, v = map(repeated, (k, v)) if enable_gqa else (k, v)
+    scale = int(q.shape[-1]) ** -0.5 if scale is None else scale
+    scores = affine(c.g, c.g.matmul(q, k.swap(), operators.wide(q)), scale, None)
+    if is_causal:
+        rows, keys = map(operators.counting, scores.shape[-2:])
+        scores = c.g.map(lambda x, row, key: select(less(row, key), -inf, x), scores, rows.unsqueeze(1), keys)
+    elif attn_mask and attn_mask.dtype is DType.bool:
+        scores = c.g.map(lambda x, is_seen: select(is_seen, x, -inf), scores, attn_mask)
+    elif attn_mask:
+        scores = affine(c.g, scores, None, attn_mask, scores.dtype)
+    weights, peaks = operators.softmax(c.g, scores, [-1]), c.g.reduce("row_max", scores, [-1])
+    return c.g.matmul(c.g.map(lambda x, peak: select(equal(peak, -inf), 0, x), weights, peaks, dtype=v.dtype), v)
 
 
 def _trained_attention(c: AtenCall, q: View, k: View, v: View, out: View, logsumexp: View, *seen: Any) -> AttentionNode:
