@@ -70,20 +70,28 @@ class GatedLayer(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.norm = torch.nn.RMSNorm(512)
-        self.gate, self.up, self.down = (torch.nn.Linear(512, 512, bias=False) for _ in range(3))
+        sizes = (512, 8192), (512, 8192), (8192, 512)  # so wide that the gate's kernel quantises its result
+        self.gate, self.up, self.down = (torch.nn.Linear(*each, bias=False) for each in sizes)
 
     def forward(self, x):
         normed = self.norm(x)
         return x + self.down(torch.nn.functional.silu(self.gate(normed)) * self.up(normed))
 
 
+def gated_experts(x, weights, offsets):
+    gate, up = torch._grouped_mm(x, weights.mT, offsets).chunk(2, 1)
+    return torch.nn.functional.silu(gate) * up
+
+
 def models():
-    """Maps, reductions, gated products, `vector_product` and dropout."""
+    """Maps, reductions, gated and quantising products, `vector_product` and dropout."""
     layer = GatedLayer().to("cuda", torch.bfloat16)
     for rows, scheme in (1, None), (100, None), (1, "int4"), (100, "fp8-dynamic"):
         options = {"freeze": True, "quantize": scheme}
         with torch.no_grad():
             torch.compile(layer, backend=backend, options=options, dynamic=False)(normal(rows, 512))
+    offsets = torch.tensor([10, 10, 77, 100], device="cuda").int()
+    torch.compile(gated_experts, backend=backend)(normal(100, 256), normal(4, 256, 256), offsets)
     dropped = torch.compile(lambda x: layer.norm(x + torch.nn.functional.dropout(x)), backend=backend)
     dropped(normal(100, 512).requires_grad_()).sum().backward()
 
