@@ -1,7 +1,8 @@
 """Routines as the source of TT-Metalium kernels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from textwrap import dedent
 from typing import Any
 
 from tilewright.tile import cpp
@@ -32,7 +33,8 @@ def argument_words(routine: Routine, arguments: Mapping[str, Any]) -> list[int]:
     return [*(arguments[name] for name in numbers), *(word for name in tables for word in arguments[name])]
 
 
-def source(routine: Routine, summary: str, computes: bool = False) -> str:
+def source(routine: Routine, summary: str, computes: bool = False, declarations: Sequence[str] = ()) -> str:
+    """`declarations` go before the definitions of the instructions, which may use them."""
     numbers, tables = _slots(routine)
     headers = [f"compute/{name}" for name in _COMPUTE_HEADERS] if computes else ["dataflow/dataflow_api"]
     word = INTEGER if routine.integer == INTEGER else "int32_t"
@@ -45,6 +47,7 @@ def source(routine: Routine, summary: str, computes: bool = False) -> str:
         "#include <algorithm>\n#include <cstdint>",
         "\n".join(f'#include "api/{header}.h"' for header in headers),
         "\n".join(cpp.constants(routine)),
+        *(dedent(text).strip() for text in declarations),
         *cpp.definitions(routine),
         cpp.function(routine, "void kernel_main()", prologue),
     ]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tilewright.backends.tensix.device import buffers, dataflow
 from tilewright.backends.tensix.formats import TILE
-from tilewright.backends.tensix.language import movers
+from tilewright.backends.tensix.language import addresses, movers
 from tilewright.backends.tensix.language.homes import POSITIONS, READER_BOUNCE, WORDS, WRITER_BOUNCE, Homes
 from tilewright.backends.tensix.language.kernel import Kernel
 from tilewright.backends.tensix.language.movement import Access, Movement, movement, multicast_cycles, round_trip
@@ -103,7 +103,7 @@ class _Mover(Kernel):
             self.code.do(dataflow.wait_for_count(self.base + self.control.progress(*peer.cores.at(core)), slices))
 
     def address_on(self, worker: Int, address: Int) -> Call:
-        return movers.worker_address(*self.seating.cores.at(worker), address)
+        return addresses.worker_address(*self.seating.cores.at(worker), address)
 
     def _offset(self, access: TileNode, indices: Sequence[Int]) -> Int:
         stored = self.homes.tensors[access.number]
@@ -116,7 +116,7 @@ class _Mover(Kernel):
         self.located.append(stored)
         memories = dict.fromkeys(store.pages.memory for store in stored.stores if store.pages)
         names = {memory: arena_of(stored.format) if memory == "arena" else memory for memory in memories}
-        return movers.located(stored, self.input, {key: self.code.parameter(name) for key, name in names.items()})
+        return addresses.located(stored, self.input, {key: self.code.parameter(name) for key, name in names.items()})
 
     def fetch(self, load: TileNode, element: Element) -> Int:
         stored, offset = self.homes.tensors[load.number], self._offset(load, element.indices)
@@ -337,9 +337,9 @@ class Reader(_Mover):
             code.do(
                 movers.finish_reads(),
                 dataflow.wait_for_count(waiting, cell.value * others),
-                dataflow.multicast(block, movers.group_address(*corners, block), nbytes, others),
+                dataflow.multicast(block, addresses.group_address(*corners, block), nbytes, others),
                 dataflow.multicast_count(
-                    base + Control.sent, movers.group_address(*corners, arrived), cell.value, others
+                    base + Control.sent, addresses.group_address(*corners, arrived), cell.value, others
                 ),
             )
         with code.otherwise():
@@ -372,7 +372,7 @@ class Writer(_Mover):
         own = self.base + self.control.progress(*self.seating.cores.at(self.worker))
         for cores in dict.fromkeys(peer.cores for peer in (*neighbours.consumers, *neighbours.lenders)):
             with self.counting("core", cores.size) as core:
-                code.do(dataflow.signal(movers.worker_address(*cores.at(core), own)))
+                code.do(dataflow.signal(addresses.worker_address(*cores.at(core), own)))
 
     def statement(self, position: int) -> None:
         code, ring, pages = self.code, self.homes.rings[position], self.pages(position)

@@ -4,10 +4,8 @@ A tile that lies whole in a page moves as that page. Otherwise it moves in runs 
 that the NoC cannot align goes through a bounce buffer. Each effect below takes the same steps as its C++.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Iterator
 from typing import Any, NamedTuple
-from zlib import crc32
 
 import numpy as np
 
@@ -15,39 +13,19 @@ from tilewright.backends.tensix.device import dataflow
 from tilewright.backends.tensix.device.chip import TensixCore
 from tilewright.backends.tensix.device.dataflow import Mover, NocAddress
 from tilewright.backends.tensix.formats import FACE, TILE, tilize
+from tilewright.backends.tensix.language.addresses import Located, Spot, on_worker, spot_of
 from tilewright.backends.tensix.language.pages import ROW_PITCH, TileIndex
-from tilewright.backends.tensix.language.stores import Store, Stored, place_in_tile
+from tilewright.backends.tensix.language.stores import Stored, place_in_tile
 from tilewright.errors import SimulationError
-from tilewright.tile import cpp
 from tilewright.tile.engine import Steps
-from tilewright.tile.pipeline.scalars import all_of
-from tilewright.tile.routine import Writer
-from tilewright.tile.values import Call, Instruction, Int, IntVariable, instruction
+from tilewright.tile.values import instruction
 
 CHUNK, STAGED = 64, 32  # a run is at most 64 bytes, and no chip's DRAM needs more alignment than that
 COPY_CYCLES = 4  # for the processor to move one word in L1
 ZERO_BYTES = 512  # that the firmware keeps in L1
-MEMORIES = ("arena", "queues", "heap")
 
-_WORKERS = """
-    // The host defines these: the NoC coordinate of each logical column and row.
-    static constexpr uint8_t COLUMNS[] = {WORKER_COLUMNS}, ROWS[] = {WORKER_ROWS};
 
-    inline uint64_t worker_address(uint32_t x, uint32_t y, uint32_t address) {
-        return get_noc_addr(COLUMNS[x], ROWS[y], address);
-    }
-
-    inline uint64_t group_address(uint32_t x, uint32_t y, uint32_t last_x, uint32_t last_y, uint32_t address) {
-        return get_noc_multicast_addr(COLUMNS[x], ROWS[y], COLUMNS[last_x], ROWS[last_y], address);
-    }
-"""
-_MOVES = """
-    // An element's page, and its place in its matrix. So many `rows` and `columns` follow it, `down` and `across`
-    // elements apart, and the matrix ends after `height` and `width`.
-    struct Spot { uint64_t page; uint32_t alignment, row, column, rows, columns, height, width; int32_t down, across; };
-    // A tensor's pages for one input, and where the memories that they lie in start.
-    struct Store { uint32_t layout, page_bytes; int32_t input, arena, queues, heap; };
-    static Spot locate(const Store& s, int32_t offset);
+_DEFINITIONS = """
     // Some rows and columns of a tensor, and where they start in a block of tiles.
     struct Slice { int32_t offset, down, across, rows, columns; };
     struct Block { uint32_t address, tiles_down, tiles_across, row, column; };
@@ -165,7 +143,6 @@ _MOVES = """
         return int32_t(*(volatile tt_l1_ptr float*)(spare + skew));
     }
 """
-DEFINITIONS = _WORKERS + _MOVES
 
 
 class TileMover(Mover):
@@ -177,103 +154,9 @@ class TileMover(Mover):
         self.staged: list[tuple[int, int, int]] = []
 
 
-@instruction("bounce = {{uint32_t(({0} + 63) / 64 * 64), 0, {{}}}}", DEFINITIONS)
+@instruction("bounce = {{uint32_t(({0} + 63) / 64 * 64), 0, {{}}}}", _DEFINITIONS)
 def bounce_at(mover: TileMover, address: int) -> None:
     mover.bounce = (address + CHUNK - 1) // CHUNK * CHUNK
-
-
-def _worker(mover: Mover, x: int, y: int, address: int) -> NocAddress:
-    return (mover.machine.worker_columns[x], mover.machine.worker_rows[y]), address
-
-
-worker_address = instruction("worker_address({0}, {1}, {2})", DEFINITIONS)(_worker)
-
-
-@instruction("group_address({0}, {1}, {2}, {3}, {4})", DEFINITIONS)
-def group_address(mover: Mover, x: int, y: int, last_x: int, last_y: int, address: int) -> dataflow.MulticastAddress:
-    (start, _), (end, _) = _worker(mover, x, y, 0), _worker(mover, last_x, last_y, 0)
-    found: dataflow.MulticastAddress = dataflow.multicast_address.effect(mover, *start, *end, address)
-    return found
-
-
-# Finding elements
-
-
-class Spot(NamedTuple):
-    store: Store
-    matrix: int
-    row: int
-    column: int
-    rows: int
-    columns: int
-
-
-def spot_of(stored: Stored, offset: int) -> Spot:
-    for store in reversed(stored.stores):
-        place: Any = store.position(offset)
-        if all(place.conditions):
-            rows, columns = (1, 1) if stored.overlaps else (place.rows, place.columns)
-            return Spot(store, place.matrix, place.row, place.column, rows, columns)
-    raise SimulationError(f"overrun: element {offset:,} leaves its tensor's {stored.size:,}")
-
-
-@lru_cache(256)
-def _locator(stores: tuple[Store, ...], overlaps: bool) -> tuple[str, str]:
-    """`spot_of` and the page's address, as a C++ function: a hash that names it, and its text."""
-    code, offset, banks = Writer("locate", "int32_t"), IntVariable("offset"), IntVariable("int32_t(NUM_DRAM_BANKS)")
-    for number, store in reversed(list(enumerate(stores))):
-        at = store.position(offset, code.let)
-        with code.when(all_of(*at.conditions) if number else 1):
-            row, column = code.let("row", at.row), code.let("column", at.column)
-            tile = TileIndex(IntVariable("s.input"), at.matrix, row // TILE, column // TILE)
-            holder, address = store.pages.place(tile, store.format.tile_bytes, banks) if store.pages else (0, 0)
-            memory = store.pages.memory if store.pages else "arena"
-            holder, address = code.let("holder", holder), code.let("address", IntVariable(f"s.{memory}") + address)
-            page = (
-                f"worker_address({{0}} % {ROW_PITCH}, {{0}} / {ROW_PITCH}, {{1}}), 16"
-                if memory == "heap"
-                else "get_noc_addr_from_bank_id<true>({0}, {1}), NOC_DRAM_READ_ALIGNMENT_BYTES"
-            )
-            fixed = ", ".join(map(str, (*store.shape[1:], *store.steps)))
-            fields = ", ".join(f"uint32_t({{{field}}})" for field in range(2, 6))
-            following = (1, 1) if overlaps else (at.rows, at.columns)
-            result = Instruction(f"return {{{{{page},\n        {fields}, {fixed}}}}}", lambda *_: None)
-            code.do(result(holder, address, row, column, *following))
-    if not stores:
-        code.do(Instruction("return {{}}", lambda *_: None)())
-    layout = f"{crc32(cpp.function(code.routine(), '').encode()):08x}"
-    signature = f"static Spot locate_{layout}(const Store& s, [[maybe_unused]] int32_t offset)"
-    return layout, cpp.function(code.routine(), signature)
-
-
-def locate_source(tensors: Iterable[Stored]) -> str:
-    """The C++ of `locate`, for a kernel that moves these.
-
-    It chooses by a number, as Metalium loads a function's address with an AUIPC that Wolfpine does not wrap to 32 bits.
-    """
-    texts = dict(_locator(each.stores, each.overlaps) for each in tensors)
-    cases = "".join(f"    if (s.layout == 0x{layout}) return locate_{layout}(s, offset);\n" for layout in texts)
-    signature = "static Spot locate([[maybe_unused]] const Store& s, [[maybe_unused]] int32_t offset)"
-    return "\n\n".join([*texts.values(), f"[[gnu::noinline]] {signature} {{\n{cases}    return {{}};\n}}\n"])
-
-
-class Located(NamedTuple):
-    """A tensor for one input, as a running kernel has it. `starts` go by memory."""
-
-    stored: Stored
-    input: int
-    starts: Mapping[str, int]
-
-
-def located(stored: Stored, input: Int, starts: Mapping[str, Int]) -> Call:
-    layout, _ = _locator(stored.stores, stored.overlaps)
-    fields = f"0x{layout}", str(stored.format.tile_bytes), *(f"int32_t({{{n}}})" for n in range(4))
-    spelling = f"Store{{{{{', '.join(fields)}}}}}"
-
-    def effect(_: Mover, input: int, *own: int) -> Located:
-        return Located(stored, input, dict(zip(MEMORIES, own, strict=True)))
-
-    return Instruction(spelling, effect, DEFINITIONS)(input, *(starts.get(memory, 0) for memory in MEMORIES))
 
 
 def _far(mover: TileMover, at: Located, spot: Spot, writes: bool) -> NocAddress:
@@ -285,7 +168,7 @@ def _far(mover: TileMover, at: Located, spot: Spot, writes: bool) -> NocAddress:
     within = place_in_tile(spot.row, spot.column) * (nbytes // TILE**2)
     if pages.memory != "heap":
         return mover.machine.dram.banks[holder].ports[mover.noc], chip.offsets[holder] + address + within
-    page = _worker(mover, holder % ROW_PITCH, holder // ROW_PITCH, address)
+    page = on_worker(mover, holder % ROW_PITCH, holder // ROW_PITCH, address)
     if writes:
         mover.contents[page] = tile
     elif mover.contents.get(page) != tile:
@@ -327,16 +210,13 @@ def moves(
             done += run
 
 
-# Moving them
-
-
 def _copy(mover: Mover, source: int, target: int, nbytes: int) -> None:
     mover.spend(COPY_CYCLES * nbytes / 2, "copy")
     if mover.chip.with_data:
         mover.core.l1.write(target, mover.core.l1.read(source, nbytes))
 
 
-@instruction("finish_reads()", DEFINITIONS)
+@instruction("finish_reads()", _DEFINITIONS)
 def finish_reads(mover: TileMover) -> None:
     mover.idle_until(mover.read_at, "read")
     for run in mover.staged:
@@ -369,7 +249,7 @@ def _move_run(mover: TileMover, writes: bool, far: NocAddress, alignment: int, n
             finish_reads.effect(mover)
 
 
-@instruction("clear({0}, {1})", DEFINITIONS)
+@instruction("clear({0}, {1})", _DEFINITIONS)
 def clear(mover: Mover, address: int, nbytes: int) -> None:
     noc = mover.machine.noc
     mover.spend(-(-nbytes // ZERO_BYTES) * noc.issue_cycles, "clear")
@@ -382,7 +262,7 @@ def clear(mover: Mover, address: int, nbytes: int) -> None:
 @instruction(
     "move_slice({0}, {1},\n           Slice{{int32_t({2}), {3}, {4}, int32_t({5}), int32_t({6})}}, "
     "Block{{uint32_t({7}), {8}, {9}, uint32_t({10}), uint32_t({11})}}, {12})",
-    DEFINITIONS,
+    _DEFINITIONS,
 )
 def move_slice(mover: TileMover, writes: bool, at: Located, offset: int, down: int, across: int, *rest: int) -> Steps:
     (height, width, block, tiles_down, tiles_across, own_row, own_column, trims), format = rest, at.stored.format
@@ -413,7 +293,7 @@ def move_slice(mover: TileMover, writes: bool, at: Located, offset: int, down: i
                 yield from _move_run(mover, writes, _far(mover, at, spot, writes), alignment, near, run * size)
 
 
-@instruction("(({1}) ? fetch({0}, {2}) : 0)", DEFINITIONS)
+@instruction("(({1}) ? fetch({0}, {2}) : 0)", _DEFINITIONS)
 def fetch(mover: TileMover, at: Located, is_inside: int, offset: int) -> Steps:
     """In a run without data it is zero."""
     if not is_inside:
@@ -425,7 +305,7 @@ def fetch(mover: TileMover, at: Located, is_inside: int, offset: int) -> Steps:
 
 
 @instruction(
-    "*(volatile tt_l1_ptr float*)address_in(Block{{uint32_t({0}), 0, {1}, 0, 0}}, 4096, {2}, {3}) = {4}", DEFINITIONS
+    "*(volatile tt_l1_ptr float*)address_in(Block{{uint32_t({0}), 0, {1}, 0, 0}}, 4096, {2}, {3}) = {4}", _DEFINITIONS
 )
 def put(mover: Mover, block: int, tiles: int, row: int, column: int, value: int) -> None:
     """An integer, into a block of f32."""
