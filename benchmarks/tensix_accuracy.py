@@ -1,8 +1,9 @@
 """Sets the Tensix simulator and cost model beside published measurements.
 
-    TILEWRIGHT_REFERENCE_DATA=DIR python benchmarks/tensix_accuracy.py [--rows] [--most-gflop N] [KIND...]
+    TILEWRIGHT_REFERENCE_DATA=DIR python benchmarks/tensix_accuracy.py [--held-out] [--rows] [--most-gflop N] [KIND...]
 
 DIR/data/tensix-measured.csv holds the measurements, of the kinds matmul, noc, dram_bandwidth and noc_trace.
+With --held-out it reads tensix-held-out.csv: matmuls with all operands in DRAM, to which no rate was fitted.
 """
 
 import argparse
@@ -16,6 +17,8 @@ from pathlib import Path
 from statistics import median, quantiles
 from unittest import mock
 
+from msgspec.structs import replace
+
 from tilewright.backends.tensix.device import dataflow
 from tilewright.backends.tensix.device.chip import Chip
 from tilewright.backends.tensix.device.metalium import INTEGER
@@ -28,7 +31,7 @@ from tilewright.tile.routine import Writer
 MACHINES = {"wormhole_b0": "n150", "blackhole": "p150"}
 PLACES = {"l1_block_sharded": "l1", "dram_interleaved": "interleaved"}
 L1, DRAM = 2**17, 2**21  # addresses that are free on every chip
-LONG_RUN = 2e7  # nanoseconds
+LONG_RUN = 1e7  # nanoseconds: a row is the mean of 100 launches on end, so these load the chip for over a second
 PLACEMENTS = 5  # random ones, of which the median counts
 
 
@@ -44,6 +47,18 @@ def with_their_writers(team, side, operand, traffic=cost.traffic):
     return own._replace(link=float(links.max()))
 
 
+def in_dram(row, plan):
+    """As we predict it, and then with what was different about the measured run."""
+    is_throttled = row["arch"] == "blackhole" and float(row["value"]) > LONG_RUN
+    yield "all in DRAM", plan.predicted_seconds * 1e9
+    yield "throttled" if is_throttled else "at full clock", plan.predicted_seconds * 1e9
+    with mock.patch.object(cost, "traffic", with_their_writers):
+        nanoseconds = cost.price(plan._schedule.blocking).seconds * 1e9
+    if is_throttled:  # one share is of the host's time at the nominal clock, and the other of the chip's own cycles
+        nanoseconds *= float(row["device_util_pct"]) / float(row["host_util_pct"])
+    yield "their writers and clock", nanoseconds
+
+
 def matmul(row, most_gflop):
     """The row fixes the grid, places, formats and fidelity. Where it gives no blocking, the planner chooses."""
     columns, rows = map(int, row["grid"].split("x"))
@@ -55,17 +70,13 @@ def matmul(row, most_gflop):
         tall, wide = map(int, row["out_blocks"].split("x"))
         blocks = m // 32 // rows // tall, n // 32 // columns // wide, int(row["in0_block_w"])
         overrides |= dict(zip(("block_m", "block_n", "block_k"), blocks, strict=True))
-    _, plan = Request(row["card"], "bf16", row["fidelity"]).plan(f"{m}x{n}x{k}", overrides)
+    machine = load_machine(row["card"])
+    if columns > machine.grid[1]:  # a p150 with no column harvested
+        machine = replace(machine, worker_columns=(*machine.worker_columns, 15, 16), grid=(rows, columns))
+    _, plan = Request(machine, "bf16", row["fidelity"]).plan(f"{m}x{n}x{k}", overrides)
     yield "cost model", plan.predicted_seconds * 1e9
     if row["in0"] == row["out"] == "dram_interleaved":
-        yield "all in DRAM", plan.predicted_seconds * 1e9
-        with mock.patch.object(cost, "traffic", with_their_writers):
-            nanoseconds = cost.price(plan._schedule.blocking).seconds * 1e9
-        yield "their writers", nanoseconds
-        if row["arch"] == "blackhole" and float(row["value"]) > LONG_RUN:
-            yield "long runs", nanoseconds
-            # One share is of the host's time at the nominal clock, and the other of the cycles that the chip counted.
-            yield "their clock", nanoseconds * float(row["device_util_pct"]) / float(row["host_util_pct"])
+        yield from in_dram(row, plan)
     if 2 * m * n * k <= most_gflop * 1e9:
         yield "simulator", plan._schedule.simulate(None).seconds * 1e9
 
@@ -161,11 +172,12 @@ def main():
     parser.add_argument("kinds", nargs="*")
     parser.add_argument("--rows", action="store_true", help="print every row")
     parser.add_argument("--most-gflop", type=float, default=float("inf"), help="only price larger products")
+    parser.add_argument("--held-out", action="store_true")
     options = parser.parse_args()
     if "TILEWRIGHT_REFERENCE_DATA" not in os.environ:
         sys.exit("Skipped: TILEWRIGHT_REFERENCE_DATA does not name the folder of measurements.")
-    errors = defaultdict(list)
-    with Path(os.environ["TILEWRIGHT_REFERENCE_DATA"], "data", "tensix-measured.csv").open() as lines:
+    errors, name = defaultdict(list), "tensix-held-out.csv" if options.held_out else "tensix-measured.csv"
+    with Path(os.environ["TILEWRIGHT_REFERENCE_DATA"], "data", name).open() as lines:
         rows = [row for row in csv.DictReader(lines) if row["kind"] in (options.kinds or [row["kind"]])]
     for row in rows:
         for source, estimate in estimates(row, options.most_gflop):
@@ -173,12 +185,12 @@ def main():
             for arch in (row["arch"], "all"):
                 errors[row["kind"], source, arch].append(error)
             if options.rows:
-                print(f"{error:+7.1%} {source:<10}", *filter(None, list(row.values())[1:21]), row["note"][:24])
-    print(f"{'Rows':<48}{'count':>6}{'median':>9}{'90th':>9}{'worst':>9}{'too low':>9}")
+                print(f"{error:+7.1%} {source:<24}", *filter(None, list(row.values())[1:21]), row["note"][:24])
+    print(f"{'Rows':<50}{'count':>6}{'median':>9}{'90th':>9}{'worst':>9}{'too low':>9}")
     for key, signed in sorted(errors.items()):
         each, low = [abs(error) for error in signed], sum(error < 0 for error in signed)
         shares = median(each), quantiles(each, n=10, method="inclusive")[-1], max(each)
-        print(f"{', '.join(key):<48}{len(each):>6}" + "".join(f"{share:>9.1%}" for share in shares) + f"{low:>9}")
+        print(f"{', '.join(key):<50}{len(each):>6}" + "".join(f"{share:>9.1%}" for share in shares) + f"{low:>9}")
 
 
 if __name__ == "__main__":

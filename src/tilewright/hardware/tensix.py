@@ -94,7 +94,8 @@ class Tensix(Machine, frozen=True, kw_only=True, tag="tensix"):
     """Harvested rows and columns are left out of `worker_columns` and `worker_rows`.
 
     Programs get the first `grid` of them, as rows and columns; the rest dispatch. `memory_bandwidth` is what
-    all the banks sustain together.
+    all the banks sustain together. Where cores that write interleaved pages share a link, the others' bytes hold it
+    longer than their own rate would, by the share `write_contention`.
     """
 
     architecture: Literal["grayskull", "wormhole", "blackhole"]
@@ -107,6 +108,7 @@ class Tensix(Machine, frozen=True, kw_only=True, tag="tensix"):
     noc: Noc
     dram: Dram
     matrix: MatrixUnit
+    write_contention: Annotated[float, Meta(ge=0, le=100)] = 0
     mesh: MeshRuntime = MeshRuntime()
 
     def __post_init__(self) -> None:

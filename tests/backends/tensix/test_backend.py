@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 from statistics import median
 
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -137,6 +138,18 @@ def test_run_checks_reports_simulated_time_and_saves_a_trace(tmp_path):
     assert max(each["ts"] + each["dur"] for each in spans) < record["simulated_seconds"] * 1e6
     timing = json.loads(CliRunner().invoke(app, [*command, "--timing-only"]).stdout)
     assert (timing["error"], timing["simulated_seconds"]) == (None, record["simulated_seconds"])
+
+
+@pytest.mark.parametrize(
+    ("grid", "output", "is_slowed"), [("8x8", "interleaved", True), ("8x8", "l1", False), ("1x1", "interleaved", False)]
+)
+def test_only_cores_that_write_to_dram_together_contend(grid, output, is_slowed):
+    overrides, machine = {"grid": grid, "output": output, "block_k": 4}, load_machine("n150")
+    priced, unpriced = (
+        tw.plan("2048x2048x512", machine=each, overrides=overrides).predicted_seconds
+        for each in (machine, msgspec.structs.replace(machine, write_contention=0))
+    )
+    assert priced > 1.02 * unpriced if is_slowed else priced == unpriced
 
 
 @pytest.mark.skipif("TILEWRIGHT_REFERENCE_DATA" not in os.environ, reason="needs TILEWRIGHT_REFERENCE_DATA")

@@ -1,4 +1,4 @@
-"""What a group's product will take, by arithmetic on the same rates that the simulator charges."""
+"""What a group's product will take, by arithmetic on the simulator's rates, and with the contention of writes."""
 
 from functools import lru_cache, partial
 from operator import add
@@ -80,9 +80,12 @@ class _Move(NamedTuple):
         alone = issuing + streaming if side == "output" else max(issuing, streaming)
         bank = nbytes * flow.bank / machine.bank_bytes_per_cycle
         at_bank = max(streaming, nbytes / machine.bank_bytes_per_cycle)  # for so long it holds the links
+        place, link = blocking.operand(side).place, flow.link
+        if side == "output" and place == "interleaved":  # a packet that waits for its bank blocks those for others
+            link += max(link - 1, 0) * machine.write_contention
         return _Move(
             alone,
-            (streaming if blocking.operand(side).place == "l1" else at_bank) * flow.link,
+            (streaming if place == "l1" else at_bank) * link,
             bank,
             (streaming + flow.multicast_latency) * blocking.team.shares(side),
             flow.latency,
