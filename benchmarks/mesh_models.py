@@ -11,14 +11,15 @@ import argparse
 import re
 import time
 from collections import Counter
-from math import prod
+from math import inf, prod
 from pathlib import Path
 from shutil import copyfile
 from statistics import geometric_mean, mean
 
 import tilewright as tw
-from tilewright.api.mesh_plan import MeshPlan
 from tilewright.hardware.catalog import load_machine
+from tilewright.mesh.contest import map_graph, timed_if_under
+from tilewright.mesh.mapping import Mapper
 from tilewright.mesh.options import POLICIES
 
 MICROBATCH = 64
@@ -74,32 +75,38 @@ def ceiling(mapping):
     return mapping.machine.clock_hz * prod(mapping.machine.grid) / work
 
 
-def best_mapping(graph, policy, sweeps):
-    """The simulated inputs a second, the plan and its target. Only the best few by prediction are simulated."""
-    plans = {}
-    for target in (None, *(TARGETS if sweeps and policy not in ("cnn", "optimal") else ())):
-        overrides = {"policy": policy, "microbatch": MICROBATCH, **({"target_cycles": target} if target else {})}
-        plans[target] = MeshPlan(graph, load_machine("n150"), overrides)
-        plans = dict(sorted(plans.items(), key=lambda pair: pair[1].predicted_seconds)[:3])
-    target, plan = min(plans.items(), key=lambda pair: pair[1]._simulated_seconds)
-    return MICROBATCH / plan._simulated_seconds, plan, target
+def best_of_rival(mapper, policy, sweeps):
+    """Its fastest mapping in the timing model, and that one's target."""
+    best = None
+    for target in (None, *(TARGETS if sweeps and policy != "cnn" else ())):
+        mapper.options.target_cycles = target
+        if timed := timed_if_under(mapper, policy, best[0].cycles if best else inf):
+            best = timed, target
+    return best
 
 
-def gain_of_optimal(name, path, sweeps, policies=POLICIES):
-    rates, graph = {}, tw.plan(path, machine="n150", shapes=SHAPES[name], overrides={"policy": "window"})._graph
-    for policy in policies:
-        start = time.perf_counter()
-        rates[policy], plan, target = best_mapping(graph, policy, sweeps)
+def gain_of_optimal(name, path, sweeps):
+    graph = tw.plan(path, machine="n150", shapes=SHAPES[name], overrides={"policy": "window"})._graph
+    rates, machine, overrides = {}, load_machine("n150"), {"microbatch": MICROBATCH}
+    mapper = Mapper(graph, machine, overrides)
+    for policy in POLICIES:
+        start = time.process_time()
+        if policy == "optimal":
+            timed, target = map_graph(graph, machine, overrides), None
+        else:
+            timed, target = best_of_rival(mapper, policy, sweeps)
+        rates[policy], mapping = MICROBATCH * machine.clock_hz / timed.cycles, timed.mapping
         print(
-            f"{name:<11}{policy:<8}{rates[policy]:>6,.0f}/s simulated, {MICROBATCH / plan.predicted_seconds:>6,.0f}/s "
-            f"predicted, {len(plan.epochs):>2} epochs, target {target}, {time.perf_counter() - start:.1f} s",
+            f"{name:<11}{policy:<8}{rates[policy]:>7,.1f}/s simulated,",
+            f"{MICROBATCH / mapping.predicted_seconds:>7,.1f}/s predicted,",
+            f"{len(mapping.epochs):>2} epochs, target {target}, {time.process_time() - start:.1f} s",
             flush=True,
         )
         if policy == "nlp":
-            print(" " * 19 + summary([[(has_weights(op), op.model.grid) for op in e.ops] for e in plan.epochs]))
+            print(" " * 19 + summary([[(has_weights(op), op.model.grid) for op in e.ops] for e in mapping.epochs]))
         if policy == "optimal":
-            print(" " * 19 + f"no mapping could pass {ceiling(plan._mapping):,.0f}/s")
-    return rates.pop("optimal", 0) / max(rates.values(), default=1)
+            print(" " * 19 + f"no mapping could pass {ceiling(mapping):,.0f}/s")
+    return rates.pop("optimal") / max(rates.values())
 
 
 if __name__ == "__main__":

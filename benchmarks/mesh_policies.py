@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import tilewright as tw
-from tilewright.mesh.options import POLICIES
+from tilewright.mesh.options import RIVALS
 
 sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("tests", "tests/mesh")]
 from small_models import cnn, encoder, mlp
@@ -35,7 +35,7 @@ def gain(problem, microbatch, targets):
         overrides = {"policy": policy, "microbatch": microbatch, **({"target_cycles": target} if target else {})}
         return tw.plan(problem, machine="n150", overrides=overrides)._simulated_seconds
 
-    rivals = [(policy, target) for policy in POLICIES[1:] for target in (None, *(targets if policy != "cnn" else ()))]
+    rivals = [(policy, target) for policy in RIVALS for target in (None, *(targets if policy != "cnn" else ()))]
     least, rival = min(((seconds(*each), each) for each in rivals), key=lambda pair: pair[0])
     return least / seconds("optimal"), rival
 

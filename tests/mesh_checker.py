@@ -98,7 +98,7 @@ def check_epochs(mapping):
             when[op.operator], placed[op.operator] = number, op
         takers = Counter(edge.producer for op in epoch.ops for edge in op.edges if not edge.spill)
         assert all(takers[op] == 1 for op in placed if op.kind == "nop"), "a nop feeds nothing"
-        if mapping.options.policy in BUDA_POLICIES:
+        if mapping.author in BUDA_POLICIES:
             check_edge_rules(epoch, placed)
     assert {op for op in when if op.kind != "nop"} == set(mapping.flow.operators)
 

@@ -18,7 +18,7 @@ from tilewright.errors import InputError, PlanError, SimulationError
 from tilewright.hardware.catalog import load_machine, machine_file
 from tilewright.mesh import arranger, queues
 from tilewright.mesh.options import ALLOCATORS, POLICIES
-from tilewright.mesh.simulator.timing import _fair_speeds, time_epoch
+from tilewright.mesh.simulator.timing import _fair_speeds, least_cycles, time_epoch
 
 
 def random_model(folder, seed):
@@ -103,8 +103,9 @@ def test_random_graphs_are_legal_right_and_never_stall(tmp_path, monkeypatch, se
     check(model.plan)
     assert seed not in range(25, 30) or "interleaved" in model.plan.explain()
     assert seed % 6 or printed_error(model.plan, path, inputs) < 0.03
-    for epoch, timing in zip(model.plan.epochs, model.plan._timings, strict=True):
-        assert timing.cycles > epoch.microbatch * max(op.model.kernel_cycles for op in epoch.ops)
+    for epoch, timing in zip(model.plan.epochs, model.plan._timed.timings, strict=True):
+        floor = least_cycles(epoch, model.plan._mapping.machine)
+        assert timing.cycles + 1e-3 >= floor > epoch.microbatch * max(op.model.kernel_cycles for op in epoch.ops)
         assert max(timing.busy.values()) <= 1
 
 
@@ -112,14 +113,14 @@ def test_random_graphs_are_legal_right_and_never_stall(tmp_path, monkeypatch, se
 def test_convolutions(tmp_path, policy):
     rng = np.random.default_rng(1)
     shapes = {"w1": (16, 3, 3, 3), "w2": (16, 4, 3, 2), "w3": (16, 16, 1, 1), "b": (16,)}
-    text = """(float[2,3,33,30] x) => (float[2,16,1,1] y) {
+    text = """(float[2,3,13,10] x) => (float[2,16,1,1] y) {
         a = Conv<strides=[2,2], pads=[1,1,1,1]>(x, w1, b)  r = Relu(a)
         p = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(r)
         g = Conv<group=4, dilations=[2,1], pads=[2,0,2,1]>(p, w2)  c = Conv(g, w3)  s = Add(c, r)
         y = GlobalAveragePool(s)
     }"""
     path = save(tmp_path, text, {name: rng.standard_normal(shape).astype(np.float32) for name, shape in shapes.items()})
-    inputs = {"x": rng.standard_normal((2, 3, 33, 30)).astype(np.float32)}
+    inputs = {"x": rng.standard_normal((2, 3, 13, 10)).astype(np.float32)}
     model = tw.compile(path, machine="n150", overrides={"policy": policy, "microbatch": 4})
     check(model.plan)
     assert policy != "optimal" or printed_error(model.plan, path, inputs) < 0.01
@@ -259,7 +260,9 @@ def test_a_hot_queue_is_interleaved_over_all_the_banks(tmp_path):
     assert "interleaved, a tile to a page: in blocks, it alone would keep a bank busy" in chosen._why("one")
     assert "as two expects it" in blocked._why("one")
     assert "interleaved" not in mapped(path, **fixed, dram="round_robin").explain()
-    assert chosen._timings[0].busy["bank 0"] < max(blocked._timings[0].busy.get(f"bank {n}", 0) for n in range(12))
+    assert chosen._timed.timings[0].busy["bank 0"] < max(
+        blocked._timed.timings[0].busy.get(f"bank {n}", 0) for n in range(12)
+    )
     check(chosen)
     assert error(chosen._simulate(inputs), reference(path, inputs)) < 0.01
 

@@ -1,6 +1,7 @@
 """TT-BUDA's rules for listing an operator's models, and for choosing among them."""
 
 from dataclasses import replace
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -13,10 +14,10 @@ from tilewright.hardware.tensix import MeshRuntime
 from tilewright.mesh.balancer import Balancer
 from tilewright.mesh.buda.first_fit import fill
 from tilewright.mesh.buda.limiter import limiter_cycles, rates_of
+from tilewright.mesh.buda.listing import every_model
 from tilewright.mesh.buda.rules import EdgeRules
 from tilewright.mesh.buda.solver import Solver
 from tilewright.mesh.buffering import Choice
-from tilewright.mesh.mapping import _lister
 from tilewright.mesh.options import BUDA_POLICIES
 from tilewright.mesh.simulator.timing import time_epoch
 
@@ -32,7 +33,7 @@ def mapped(problem, policy, **overrides):
 
 
 def balancer_of(mapping):
-    return Balancer(mapping.flow.operators, mapping.machine, mapping.options, _lister(mapping.options))
+    return Balancer(mapping.flow.operators, mapping.machine, mapping.options, partial(every_model, preloads=True))
 
 
 def tanhs(folder, length):

@@ -133,6 +133,8 @@ def test_a_target_that_cannot_be_met_says_so(tmp_path):
     tight, loose = (tw.plan(path, machine="n150", overrides={"target_cycles": each}).explain() for each in (10, 10**6))
     assert "10 cycles is not met by 3 operators" in tight
     assert "not met" not in loose
+    run = CliRunner().invoke(app, ["run", str(path), "--machine", "n150", "--set", "target_cycles=10"])
+    assert "10 cycles is not met" in run.output
 
 
 def test_a_saved_model_keeps_its_mapping(tmp_path):
@@ -142,12 +144,6 @@ def test_a_saved_model_keeps_its_mapping(tmp_path):
     loaded = tw.load(tmp_path / "model.tw")
     assert loaded.plan.explain() == model.plan.explain()
     np.testing.assert_array_equal(loaded(**inputs)["y"], model(**inputs)["y"])
-
-
-@pytest.mark.parametrize("problem", ["4096x4096x4096", "1024x1024x1024"])
-def test_optimal_streams_weights_that_one_input_would_only_wait_for(problem):
-    ours, theirs = (tw.plan(problem, machine="n150", overrides={"policy": each}) for each in ("optimal", "nlp"))
-    assert ours._simulated_seconds <= theirs._simulated_seconds * 1.001
 
 
 def test_the_script_lays_out_pages_as_the_kernels_read_them(tmp_path):
@@ -196,5 +192,5 @@ PRODUCTS = [("n150", "sharded"), ("p150", "sharded"), ("p150", "interleaved")]
 def test_an_emitted_matmul_on_metalium(tmp_path, machine, weight):
     overrides = {"mode": "cooperative_2d", "grid": "2x2", "weight": weight}
     emit(tmp_path, "100x128x64", machine, overrides, "--bias", "--activation", "relu")
-    print(printed := run_script(tmp_path, load_machine(machine).architecture))
-    assert "check passed" in printed
+    print(printed := run_script(tmp_path, load_machine(machine).architecture, "--repeats", 1))
+    assert all(words in printed for words in ("predicted", "measured", "check passed"))

@@ -17,10 +17,9 @@ from tilewright.graph.nodes import ContractionNode, Graph
 from tilewright.graph.passes import optimise
 from tilewright.graph.views import Constant, View
 from tilewright.hardware.tensix import Tensix
+from tilewright.mesh.contest import map_graph
 from tilewright.mesh.epoch import Epoch
-from tilewright.mesh.mapping import map_graph
 from tilewright.mesh.program import MeshProgram
-from tilewright.mesh.simulator.timing import EpochTiming, time_epoch
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.tensor import Tensor
 from tilewright.report.mesh import text
@@ -36,7 +35,8 @@ class MeshPlan(SimulatedPlan):
 
     def __init__(self, graph: Graph, machine: Tensix, overrides: Mapping[str, Any]) -> None:
         self._graph = optimise(graph)
-        self._mapping = map_graph(self._graph, machine, overrides)
+        self._timed = map_graph(self._graph, machine, overrides)
+        self._mapping = self._timed.mapping
         self._why_cpu: str | None = None  # of the last call
 
     @property
@@ -52,13 +52,9 @@ class MeshPlan(SimulatedPlan):
         """Every epoch with its operators, and every queue."""
         return text.explain_mapping(self._mapping, self._why_cpu)
 
-    @cached_property
-    def _timings(self) -> list[EpochTiming]:
-        return [time_epoch(self._mapping, epoch) for epoch in self.epochs]
-
     @property
     def _simulated_seconds(self) -> float:
-        return sum(timing.cycles for timing in self._timings) / self._mapping.machine.clock_hz
+        return self._timed.cycles / self._mapping.machine.clock_hz
 
     @cached_property
     def _program(self) -> MeshProgram:
@@ -93,7 +89,7 @@ class MeshPlan(SimulatedPlan):
         return text.why(self._mapping, name)
 
     def _page(self) -> str:
-        return page(self.explain().partition("\n\n")[0], mesh_figures(self._mapping, self._timings), {})
+        return page(self.explain().partition("\n\n")[0], mesh_figures(self._mapping, self._timed.timings), {})
 
     def _facts(self) -> dict[str, Any]:
         return facts(self._mapping)

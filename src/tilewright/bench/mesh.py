@@ -39,7 +39,7 @@ def _check(reference: str, error: float | None) -> None:
 
 def _outcome(plan: MeshPlan, reference: str, error: float | None) -> MeshOutcome:
     _check(reference, error)
-    seconds, bottlenecks = plan._simulated_seconds, [timing.bottleneck for timing in plan._timings]
+    seconds, bottlenecks = plan._simulated_seconds, [timing.bottleneck for timing in plan._timed.timings]
     rate = plan._mapping.options.microbatch / seconds if seconds else 0.0
     return MeshOutcome(reference, error, plan.predicted_seconds, seconds, rate, bottlenecks)
 

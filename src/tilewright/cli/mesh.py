@@ -28,10 +28,12 @@ def why(plan: Plan, name: str, as_json: bool) -> None:
 
 
 def _show(plan: "MeshPlan", outcome: "MeshOutcome", as_json: bool) -> None:
+    from tilewright.report.mesh.text import missed_target
+
     if as_json:
         o.print_json(outcome)
         return
-    print(plan.explain().splitlines()[0])
+    print(plan.explain().splitlines()[0], *missed_target(plan._mapping), sep="\n")
     if outcome.error is None:
         print(outcome.reference)
     else:

@@ -44,10 +44,9 @@ class Balancer:
         """Before it is arranged, and so without its links."""
         return build_epoch(choice, self.machine, self.options.microbatch)
 
-    def greedily(self, epoch_from: Callable[[int], Choice], may_resize: bool = False) -> Iterator[Epoch]:
+    def greedily(self, epoch_from: Callable[[int], Choice]) -> Iterator[Choice]:
         """Each epoch starts where the last ended, and is never reconsidered."""
         start = 0
         while start < len(self.operators):
-            choice = epoch_from(start)
-            yield self.arranger.arrange(choice, self.legal if may_resize else {})
+            yield (choice := epoch_from(start))
             start += sum(op.kind != "nop" for op in choice.seats)

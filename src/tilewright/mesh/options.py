@@ -12,7 +12,8 @@ from tilewright.errors import InputError, unknown
 from tilewright.mesh.operators import Dataflow
 
 BUDA_POLICIES = ("nlp", "cnn", "ribbon")
-POLICIES = ("optimal", "window", *BUDA_POLICIES)
+RIVALS = ("window", *BUDA_POLICIES)
+POLICIES = ("optimal", *RIVALS)
 ALLOCATORS = ("balanced", "round_robin", "flip_flop", "greatest_capacity", "closest")
 _OF_OPERATORS = ("grid", "position", "transpose", "epoch_break")
 _OF_MATMULS = ("weight_format", "precision", "u_kt")  # the first two may also hold for the whole model

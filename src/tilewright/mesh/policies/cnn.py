@@ -8,7 +8,6 @@ from tilewright.mesh.buda.listing import preferring
 from tilewright.mesh.buda.nops import with_nops
 from tilewright.mesh.buda.solver import Solver
 from tilewright.mesh.buffering import Choice
-from tilewright.mesh.epoch import Epoch
 from tilewright.mesh.legaliser import Models
 from tilewright.mesh.op_model import OpModel
 from tilewright.mesh.operators import Operator
@@ -22,8 +21,8 @@ def _choose(op: Operator, models: Models) -> OpModel:
     return max(models, key=lambda model: (model.preloads_weights(op), model.grid[0], model.kernel_cycles))
 
 
-def cnn(balancer: Balancer) -> Iterator[Epoch]:
-    solver = Solver(balancer).over(balancer.operators)
+def cnn(balancer: Balancer, whole: Solver) -> Iterator[Choice]:
+    solver = whole.over(balancer.operators)
     chosen = dict(solver.picks(balancer.operators, _choose))
 
     def place(run: Sequence[Operator], nops: Nops) -> Choice:

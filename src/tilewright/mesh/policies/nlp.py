@@ -8,7 +8,6 @@ from tilewright.mesh.buda.first_fit import Nops, closed, fill
 from tilewright.mesh.buda.nops import with_nops
 from tilewright.mesh.buda.solver import Solver
 from tilewright.mesh.buffering import Choice
-from tilewright.mesh.epoch import Epoch
 from tilewright.mesh.legaliser import Models
 from tilewright.mesh.op_model import OpModel
 from tilewright.mesh.operators import Operator
@@ -65,8 +64,8 @@ def _choose(balancer: Balancer, target: float, op: Operator, models: Models) -> 
     return min(models, key=rank)
 
 
-def nlp(balancer: Balancer) -> Iterator[Epoch]:
-    whole, target = Solver(balancer), balancer.options.target_cycles or _target(balancer)
+def nlp(balancer: Balancer, whole: Solver) -> Iterator[Choice]:
+    target = balancer.options.target_cycles or _target(balancer)
     reason = f"nlp takes the slowest blocking within the model's target of {target:,.0f} cycles, or else the fastest"
 
     def solve(start: int, run: Sequence[Operator], nops: Nops) -> Choice:

@@ -158,7 +158,7 @@ def optimal(balancer: Balancer) -> Iterator[Epoch]:
         plans[spans] = [candidates[end][start].arranged(balancer.operators[start:end]) for start, end in spans]
     found = list(plans.values())
     if len(candidates) <= _SHORT_EPOCH and not balancer.options.target_cycles:
-        found.append(list(window(balancer, may_resize=True)))
+        found.append([balancer.arranger.arrange(choice, balancer.legal) for choice in window(balancer)])
     for epoch in min(found, key=lambda epochs: sum(epoch.cycles for epoch in epochs)):
         pace = f"the pace of {epoch.slowest.cycles:,} cycles"
         yield replace(epoch, reason=f"optimal takes the grid that packs, fills and routes best within {pace}")

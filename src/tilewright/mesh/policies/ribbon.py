@@ -12,7 +12,6 @@ from tilewright.mesh.buda.listing import preferring
 from tilewright.mesh.buda.nops import with_nops
 from tilewright.mesh.buda.solver import Chooser, Solver
 from tilewright.mesh.buffering import Choice
-from tilewright.mesh.epoch import Epoch
 from tilewright.mesh.legaliser import Models
 from tilewright.mesh.op_model import OpModel
 from tilewright.mesh.operators import Operator
@@ -71,14 +70,14 @@ def _better(target: float, one: _Timed, other: _Timed) -> _Timed:
 
 
 class _Ribbon:
-    def __init__(self, balancer: Balancer) -> None:
+    def __init__(self, balancer: Balancer, whole: Solver) -> None:
         self._balancer, self._target = balancer, balancer.options.target_cycles or _TARGET
         self._rates = partial(rates_of, machine=balancer.machine, microbatch=balancer.options.microbatch)
         self._first_rates = self._rates(balancer.operators, {})
         first = {op.likeness: op for op in balancer.operators}
         self._alike = {op: first[op.likeness] for op in balancer.operators}  # so that layers share their answers
         self._pruned, self._best = cache(_pruned), cache(self._best_near)
-        self._whole = Solver(balancer)
+        self._whole = whole
 
     def _best_near(self, op: Operator, models: Models, height: int, rates: Rates) -> OpModel:
         rows = min((model.grid[0] for model in models), key=lambda rows: (abs(rows - height), rows))
@@ -155,5 +154,5 @@ class _Ribbon:
         return with_nops(self._balancer, start, partial(self._solve, solver), are_tall=True)
 
 
-def ribbon(balancer: Balancer) -> Iterator[Epoch]:
-    return balancer.greedily(_Ribbon(balancer).epoch_from)
+def ribbon(balancer: Balancer, whole: Solver) -> Iterator[Choice]:
+    return balancer.greedily(_Ribbon(balancer, whole).epoch_from)

@@ -6,7 +6,6 @@ from math import inf
 
 from tilewright.mesh.balancer import Balancer
 from tilewright.mesh.buffering import Choice
-from tilewright.mesh.epoch import Epoch
 from tilewright.mesh.operators import Operator
 
 _LEAST_UTILISATION = 0.6
@@ -49,5 +48,5 @@ def _epoch_from(balancer: Balancer, start: int) -> Choice:
     return max(rejected, key=partial(_utilisation, balancer))
 
 
-def window(balancer: Balancer, may_resize: bool = False) -> Iterator[Epoch]:
-    return balancer.greedily(partial(_epoch_from, balancer), may_resize)
+def window(balancer: Balancer) -> Iterator[Choice]:
+    return balancer.greedily(partial(_epoch_from, balancer))

@@ -1,1 +1,1 @@
-"""A mapping run for its values and for its time. Nothing that makes a mapping imports this."""
+"""The quick timing model, which judges finished mappings. No policy imports it."""

@@ -5,6 +5,7 @@ The slices under way share links and banks fairly, and so slow each other down.
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from heapq import heappop, heappush
 from math import ceil, inf
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.errors import SimulationError
+from tilewright.hardware.tensix import Tensix
 from tilewright.mesh.buffering import Edge
 from tilewright.mesh.epoch import Epoch
 from tilewright.mesh.mapping import MeshMapping
@@ -149,6 +151,13 @@ class _Pipeline:
         assert edge
         what = f"data from {names[edge.producer]}" if edge.consumer == op else f"room in {names[edge.consumer]}"
         return f"{names[op]} waits for {what}, after {self.done[op]} slices"
+
+
+def least_cycles(epoch: Epoch, machine: Tensix) -> float:
+    """A floor under `time_epoch`, wherever the operators and queues are put: links and banks only ever delay them."""
+    unhindered = _Pipeline(replace(epoch, microbatch=1), [{} for _ in epoch.ops])
+    first_input = unhindered.run([op.model.preload for op in epoch.ops])
+    return machine.mesh.reprogram_cycles + max(first_input, epoch.microbatch * max(unhindered.alone))
 
 
 def time_epoch(mapping: MeshMapping, epoch: Epoch) -> EpochTiming:

@@ -88,6 +88,17 @@ def _calls(mapping: MeshMapping, why_cpu: str | None) -> str:
     return f"each runs the printed kernels in the chip simulator{otherwise}"
 
 
+def missed_target(mapping: MeshMapping) -> list[str]:
+    """One line, or none if `target_cycles` is met."""
+    if not (late := mapping.over_target):
+        return []
+    least = ceil(min(model.cycles for model in mapping.legal.get(late[0].operator, [late[0].model])))
+    return [
+        f"target      {mapping.options.target_cycles:,} cycles is not met by {count(len(late), 'operator')}: "
+        f"{late[0].name} takes {late[0].cycles:,}, and {least:,} on its fastest grid"
+    ]
+
+
 def explain_mapping(mapping: MeshMapping, why_cpu: str | None = None) -> str:
     machine, options, seconds = mapping.machine, mapping.options, mapping.predicted_seconds
     in_dram = [queue for queue in mapping.queues.values() if not queue.is_on_host]
@@ -101,12 +112,9 @@ def explain_mapping(mapping: MeshMapping, why_cpu: str | None = None) -> str:
         f"DRAM        {options.dram}: {count(len(in_dram), 'queue')}, {hops} in all",
         f"calls       {_calls(mapping, why_cpu)}",
     ]
-    if late := mapping.over_target:
-        least = ceil(min(model.cycles for model in mapping.legal.get(late[0].operator, [late[0].model])))
-        lines.append(
-            f"target      {options.target_cycles:,} cycles is not met by {count(len(late), 'operator')}: "
-            f"{late[0].name} takes {late[0].cycles:,}, and {least:,} on its fastest grid"
-        )
+    if mapping.author != options.policy:
+        lines.append(f"mapping     {mapping.author}'s, which the timing model finds faster than optimal's own")
+    lines += missed_target(mapping)
     for number, epoch in enumerate(mapping.epochs):
         bound = max(epoch.limits, key=epoch.limits.__getitem__)
         lines += [
@@ -155,7 +163,7 @@ def why_operator(mapping: MeshMapping, number: int, op: PlacedOp) -> str:
     ]
     if any(read.can_preload for read in operator.reads):
         weights = model.storage.weights
-        is_used_once = options.policy in BUDA_POLICIES and options.microbatch == 1 and weights == "streamed"
+        is_used_once = mapping.author in BUDA_POLICIES and options.microbatch == 1 and weights == "streamed"
         lines.append(f"  weights     {_USED_ONCE if is_used_once else _WEIGHTS[weights]}")
     for read in operator.reads:
         lines.append(f"  reads       {read.tensor.name}, from {'its queue' if read in op.queued_reads else 'L1'}")
