@@ -1,9 +1,10 @@
 """Published models on a simulated n150, at a microbatch of 64, under every policy.
 
-    python benchmarks/mesh_models.py FOLDER [minilm] [resnet50] [bert-large] [--sweep] [--netlist FILE.yaml]
+    python benchmarks/mesh_models.py FOLDER [minilm] [resnet50] [bert-large] [bert-base] [--sweep] [--netlist FILE.yaml]
 
 FOLDER keeps the ONNX files, which are downloaded or exported if they are not there; that needs transformers.
-BERT-large is its 24 layers, with random weights. --sweep gives each rival its best target_cycles.
+BERT-large is its 24 layers, with random weights. BERT-base is four such layers, which the policies were not
+developed on, and runs only if it is named. --sweep gives each rival its best target_cycles.
 --netlist sums up a plan by TT-BUDA, to set beside `nlp`.
 """
 
@@ -28,6 +29,7 @@ SHAPES = {
     "minilm": dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), (1, 128)),
     "resnet50": {"pixels": (1, 3, 224, 224)},
     "bert-large": {"hidden": (1, 384, 1024)},
+    "bert-base": {"hidden": (1, 256, 768)},
 }
 
 
@@ -42,7 +44,9 @@ def obtain(name, path):
     if name == "resnet50":
         model = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
     else:
-        sizes = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096}
+        width, layers = SHAPES[name]["hidden"][-1], 24 if name == "bert-large" else 4
+        sizes = {"hidden_size": width, "intermediate_size": 4 * width}
+        sizes |= {"num_hidden_layers": layers, "num_attention_heads": width // 64}
         model = transformers.BertModel(transformers.BertConfig(**sizes, attn_implementation="eager")).encoder
     example = tuple(map(torch.randn, SHAPES[name].values()))
     torch.onnx.export(model.eval(), example, path, input_names=list(SHAPES[name]), dynamo=False)
@@ -118,7 +122,7 @@ if __name__ == "__main__":
     arguments, gains = parser.parse_args(), {}
     if arguments.netlist:
         print("TT-BUDA:", summary(netlist_epochs(arguments.netlist)))
-    for name in arguments.models or SHAPES:
+    for name in arguments.models or ("minilm", "resnet50", "bert-large"):
         if not (path := arguments.folder / f"{name}.onnx").exists():
             obtain(name, path)
         gains[name] = gain_of_optimal(name, path, arguments.sweep)
