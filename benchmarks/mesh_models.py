@@ -83,8 +83,7 @@ def best_of_rival(mapper, policy, sweeps):
     """Its fastest mapping in the timing model, and that one's target."""
     best = None
     for target in (None, *(TARGETS if sweeps and policy != "cnn" else ())):
-        mapper.options.target_cycles = target
-        if timed := timed_if_under(mapper, policy, best[0].cycles if best else inf):
+        if timed := timed_if_under(mapper, policy, target, best[0].cycles if best else inf):
             best = timed, target
     return best
 

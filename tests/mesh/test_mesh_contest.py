@@ -26,8 +26,16 @@ def test_the_fastest_rival_wins(tmp_path, hobbled, microbatch):
     path, _ = mlp(tmp_path)
     rivals = {rival: planned(path, rival, microbatch=microbatch)._simulated_seconds for rival in RIVALS}
     plan = planned(path, microbatch=microbatch)
-    assert plan._simulated_seconds == min(rivals.values()) < rivals["cnn"]
-    assert f"{min(rivals, key=rivals.get)}'s, which the timing model finds faster" in plan.explain()
+    assert plan._simulated_seconds <= min(rivals.values()) < rivals["cnn"]
+    assert f"{plan._mapping.author}'s, which the timing model finds faster" in plan.explain()
+
+
+def test_a_small_model_may_take_the_fastest_grids():
+    ours, theirs = (
+        planned("64x4096x1024", microbatch=16),
+        planned("64x4096x1024", "nlp", microbatch=16, target_cycles=1),
+    )
+    assert ours._simulated_seconds <= theirs._simulated_seconds
 
 
 def test_a_target_that_cannot_be_met_loses_nothing(tmp_path):

@@ -15,6 +15,8 @@ from tilewright.mesh.mapping import Mapper, MeshMapping
 from tilewright.mesh.options import RIVALS
 from tilewright.mesh.simulator.timing import EpochTiming, least_cycles, time_epoch
 
+_FASTEST_GRIDS = [("window", 1), ("nlp", 1)]  # with a target that nothing meets, which can suit a small model
+
 
 class TimedMapping:
     """It is timed on first use."""
@@ -31,10 +33,10 @@ class TimedMapping:
         return sum(timing.cycles for timing in self.timings)
 
 
-def timed_if_under(mapper: Mapper, rival: str, cycles: float) -> TimedMapping | None:
+def timed_if_under(mapper: Mapper, rival: str, target_cycles: int | None, cycles: float) -> TimedMapping | None:
     """The rival's mapping, if it takes fewer than so many `cycles`."""
     choices, floor = [], 0.0
-    for choice in mapper.choices(rival):
+    for choice in mapper.choices(rival, target_cycles):
         choices.append(choice)
         floor += least_cycles(mapper.balancer(rival).estimate(choice), mapper.machine)
         if floor >= cycles:
@@ -55,11 +57,12 @@ def map_graph(graph: Graph, machine: Tensix, overrides: Mapping[str, Any]) -> Ti
     """
     mapper = Mapper(graph, machine, overrides)
     own = best = TimedMapping(mapper.mapping(mapper.options.policy))
-    if mapper.options.policy != "optimal" or (mapper.options.target_cycles and not own.mapping.over_target):
+    wanted = mapper.options.target_cycles
+    if mapper.options.policy != "optimal" or (wanted and not own.mapping.over_target):
         return own
-    for rival in RIVALS:
+    for rival, target in [*((rival, wanted) for rival in RIVALS), *_FASTEST_GRIDS]:
         with suppress(PlanError):  # it cannot follow the overrides, or its queues do not fit
-            faster = timed_if_under(mapper, rival, best.cycles)
+            faster = timed_if_under(mapper, rival, target, best.cycles)
             if faster and _overshoot(faster.mapping) <= _overshoot(own.mapping):
                 best = faster
     return best

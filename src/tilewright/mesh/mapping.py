@@ -18,7 +18,7 @@ from tilewright.mesh.epoch import Epoch, PlacedOp
 from tilewright.mesh.legaliser import Lister, Models, best_models, unbeaten_models
 from tilewright.mesh.lowering import lower
 from tilewright.mesh.operators import Dataflow, MeshTensor, Operator
-from tilewright.mesh.options import Options, parse_options
+from tilewright.mesh.options import BUDA_POLICIES, Options, parse_options
 from tilewright.mesh.policies.cnn import cnn
 from tilewright.mesh.policies.nlp import nlp
 from tilewright.mesh.policies.optimal import optimal
@@ -27,7 +27,6 @@ from tilewright.mesh.policies.window import window
 from tilewright.mesh.queues import Queue, queues_of
 
 _HOST_SHARE = 0.25
-_BUDA_POLICIES = {"nlp": nlp, "cnn": cnn, "ribbon": ribbon}
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +80,7 @@ class Mapper:
         self.machine, self.options, self._flow = machine, options, flow
         self._balancers: dict[Lister, Balancer] = {}
         self._listers: dict[str, Lister] = {"optimal": unbeaten_models, "window": best_models}
-        self._listers |= dict.fromkeys(_BUDA_POLICIES, partial(every_model, preloads=options.microbatch > 1))
+        self._listers |= dict.fromkeys(BUDA_POLICIES, partial(every_model, preloads=options.microbatch > 1))
 
     def balancer(self, policy: str) -> Balancer:
         if (lister := self._listers[policy]) not in self._balancers:
@@ -92,10 +91,14 @@ class Mapper:
     def _solver(self) -> Solver:
         return Solver(self.balancer("nlp"))
 
-    def choices(self, policy: str) -> Iterator[Choice]:
+    def choices(self, policy: str, target_cycles: int | None) -> Iterator[Choice]:
         """The epochs of any policy but `optimal`, before they are arranged."""
         balancer = self.balancer(policy)
-        return window(balancer) if policy == "window" else _BUDA_POLICIES[policy](balancer, self._solver)
+        if policy == "window":
+            return window(balancer, target_cycles)
+        if policy == "cnn":
+            return cnn(balancer, self._solver)
+        return {"nlp": nlp, "ribbon": ribbon}[policy](balancer, self._solver, target_cycles)
 
     def arranged(self, policy: str, choices: Iterable[Choice]) -> MeshMapping:
         return self._with_queues(policy, list(map(self.balancer(policy).arranger.arrange, choices)))
@@ -103,7 +106,7 @@ class Mapper:
     def mapping(self, policy: str) -> MeshMapping:
         if policy == "optimal":
             return self._with_queues(policy, list(optimal(self.balancer(policy))))
-        return self.arranged(policy, self.choices(policy))
+        return self.arranged(policy, self.choices(policy, self.options.target_cycles))
 
     def _with_queues(self, policy: str, epochs: Sequence[Epoch]) -> MeshMapping:
         queues = queues_of(epochs, self.machine, self.options)

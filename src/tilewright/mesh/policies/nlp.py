@@ -64,8 +64,8 @@ def _choose(balancer: Balancer, target: float, op: Operator, models: Models) -> 
     return min(models, key=rank)
 
 
-def nlp(balancer: Balancer, whole: Solver) -> Iterator[Choice]:
-    target = balancer.options.target_cycles or _target(balancer)
+def nlp(balancer: Balancer, whole: Solver, wanted: int | None) -> Iterator[Choice]:
+    target = wanted or _target(balancer)
     reason = f"nlp takes the slowest blocking within the model's target of {target:,.0f} cycles, or else the fastest"
 
     def solve(start: int, run: Sequence[Operator], nops: Nops) -> Choice:

@@ -70,8 +70,8 @@ def _better(target: float, one: _Timed, other: _Timed) -> _Timed:
 
 
 class _Ribbon:
-    def __init__(self, balancer: Balancer, whole: Solver) -> None:
-        self._balancer, self._target = balancer, balancer.options.target_cycles or _TARGET
+    def __init__(self, balancer: Balancer, whole: Solver, wanted: int | None) -> None:
+        self._balancer, self._target = balancer, wanted or _TARGET
         self._rates = partial(rates_of, machine=balancer.machine, microbatch=balancer.options.microbatch)
         self._first_rates = self._rates(balancer.operators, {})
         first = {op.likeness: op for op in balancer.operators}
@@ -154,5 +154,5 @@ class _Ribbon:
         return with_nops(self._balancer, start, partial(self._solve, solver), are_tall=True)
 
 
-def ribbon(balancer: Balancer, whole: Solver) -> Iterator[Choice]:
-    return balancer.greedily(_Ribbon(balancer, whole).epoch_from)
+def ribbon(balancer: Balancer, whole: Solver, wanted: int | None) -> Iterator[Choice]:
+    return balancer.greedily(_Ribbon(balancer, whole, wanted).epoch_from)

@@ -27,7 +27,7 @@ def _utilisation(balancer: Balancer, choice: Choice) -> float:
     return sum(m.cores * m.kernel_cycles for m in models) / balancer.cores / max(m.cycles for m in models)
 
 
-def _epoch_from(balancer: Balancer, start: int) -> Choice:
+def _epoch_from(balancer: Balancer, wanted: int | None, start: int) -> Choice:
     """An epoch that leaves out the slowest, or idles too much, is rejected, and the window shrinks."""
     run, legal, rejected = balancer.run_from(start), balancer.legal, list[Choice]()
     ops = _likely_to_fit(balancer, run)
@@ -36,7 +36,7 @@ def _epoch_from(balancer: Balancer, start: int) -> Choice:
         # Its fastest time at which the whole window still fits.
         least = min(balancer.targets(ops), default=inf)
         own = (model.cycles for model in legal[slowest] if model.cycles >= least)
-        target = balancer.options.target_cycles or min(own, default=least)
+        target = wanted or min(own, default=least)
         sized = [(op, balancer.smallest(op, target) or min(legal[op], key=lambda model: model.cycles)) for op in run]
         reason = f"window takes the smallest grid within {target:,.0f} cycles, set by {slowest.name}"
         choice = Choice(balancer.placer.in_order(sized), reason)
@@ -48,5 +48,5 @@ def _epoch_from(balancer: Balancer, start: int) -> Choice:
     return max(rejected, key=partial(_utilisation, balancer))
 
 
-def window(balancer: Balancer) -> Iterator[Choice]:
-    return balancer.greedily(partial(_epoch_from, balancer))
+def window(balancer: Balancer, wanted: int | None = None) -> Iterator[Choice]:
+    return balancer.greedily(partial(_epoch_from, balancer, wanted))
