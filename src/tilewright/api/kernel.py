@@ -1,6 +1,5 @@
 """Functions of the tile language, as callables on arrays."""
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import update_wrapper
 from typing import Any
@@ -27,7 +26,9 @@ class Kernel:
 
     def __call__(self, *args: Any, machine: MachineName = None, plan: Plan | None = None, **kwargs: Any) -> None:
         if is_tracked(*args, *kwargs.values()):
-            if not sys.modules["torch"].compiler.is_dynamo_compiling():
+            import torch
+
+            if not torch.compiler.is_dynamo_compiling():
                 raise InputError(
                     f"kernel {self._function.name} has no gradient, and takes only plain tensors; "
                     "detach them, or call it inside a torch.autograd.Function"

@@ -5,18 +5,26 @@ from typing import Any
 
 from tilewright.errors import InputError
 
-_modules = sys.modules
+
+def is_imported(module: str) -> bool:
+    return sys.modules.get(module) is not None
+
+
+# As `torch.compiler.assume_constant_result` would. Dynamo's walk over the modules can import more, and then fails.
+is_imported._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _is_in_make_fx() -> bool:
-    proxies = _modules.get("torch.fx.experimental.proxy_tensor")
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
     return proxies is not None and proxies.get_proxy_mode() is not None
 
 
 def is_tracked(*arrays: Any) -> bool:
     """For gradients, for tracing, or for a tensor subclass such as DTensor."""
-    if (torch := _modules.get("torch")) is None:
+    if not is_imported("torch"):
         return False
+    import torch
+
     plain = torch.Tensor
     if torch.compiler.is_dynamo_compiling():
         return True

@@ -3,7 +3,6 @@
 An activation is passed as its number, as DTensor's cache of shardings ignores strings.
 """
 
-import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -15,6 +14,7 @@ from tilewright.errors import InputError, unknown
 from tilewright.frontends.eager.call import call
 from tilewright.frontends.eager.conv2d import CONV2D, is_channels_last, windows_of
 from tilewright.frontends.eager.matmul import MATMUL, scalars_of
+from tilewright.frontends.eager.tracking import is_imported
 from tilewright.frontends.pytorch import gradients
 from tilewright.planning.search import Decision
 from tilewright.runtime import plans
@@ -137,7 +137,7 @@ def _common(
         raise unknown("activation", activation, ACTIVATIONS)
     if not (out_dtype is None or isinstance(out_dtype, torch.dtype)):
         out_dtype = getattr(torch, parse_dtype(out_dtype, "out_dtype").long_name)
-    if "torch.distributed.tensor" in sys.modules:
+    if is_imported("torch.distributed.tensor"):
         import tilewright.frontends.pytorch.sharding  # noqa: F401
     return NUMBERED.index(activation), out_dtype, precision, machine and str(machine), plan and plan.to_json()
 
