@@ -20,8 +20,9 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# cuda-bindings asks the driver for functions that it may lack. For racecheck and fp8, see docs/nvidia.md.
 sanitize: .venv/dev-installed
-	for tool in memcheck racecheck synccheck; do \
+	for tool in "memcheck --report-api-errors no" "racecheck --kernel-name-exclude kns=wgmma_e4m3" synccheck; do \
 	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BIN)/python tests/gpu_families.py || exit; \
 	done
 

@@ -55,7 +55,13 @@ class Turns:
 
     def __init__(self, lock):
         self.lock, self.waited = lock, 0
-        benchmarker.benchmark_gpu = self.taken_by(benchmarker.benchmark_gpu)
+        timed = self.taken_by(benchmarker.benchmark_gpu)
+
+        def warmed_and_timed(kernel, *args, **kwargs):
+            kernel()  # its first call compiles it, which would hold up everybody for a second
+            return timed(kernel, *args, **kwargs)
+
+        benchmarker.benchmark_gpu = warmed_and_timed
         extern_kernels.convolution = self.taken_by(aten_convolution.to_callable())
 
     def taken_by(self, function):
