@@ -24,7 +24,7 @@ class _Format(NamedTuple):
     erf_saturates: float  # from here on erf rounds to 1
 
 
-_FORMATS = {F32: _Format(I32, 23, 127, 7, 10, 4.0), F64: _Format(I64, 52, 1023, 13, 28, 6.0)}
+_FORMATS = {F32: _Format(I32, 23, 127, 7, 7, 4.0), F64: _Format(I64, 52, 1023, 13, 28, 6.0)}
 _LN2 = math.log(2)
 # The same in two parts. The first is short, so that its product with an exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058e-4
@@ -110,14 +110,16 @@ def tanh(x: Value) -> Value:
 
 @cache
 def _erf_exponent(degree: int, limit: float) -> list[float]:
-    """The polynomial p, in t = 2x / limit − 1, for which erfc(x) = 2^(x · p)."""
+    """The polynomial p, in t = 2x / limit − 1, for which erfc(x) = 2^(x · p).
 
-    def exact(t: float) -> float:
-        x = (t + 1) * limit / 2
-        return (math.log1p(-math.erf(x)) if x < 1 else math.log(math.erfc(x))) / (x * _LN2)
-
+    The fit is weighted by how far an error in p moves erf. The weight's floor keeps it well conditioned.
+    """
     chebyshev = np.polynomial.chebyshev
-    return [float(c) for c in chebyshev.cheb2poly(chebyshev.chebinterpolate(np.vectorize(exact), degree))]
+    nodes = chebyshev.chebpts1(8 * degree)
+    points = (nodes + 1) * limit / 2
+    exact = [(math.log1p(-math.erf(x)) if x < 1 else math.log(math.erfc(x))) / (x * _LN2) for x in points]
+    weights = [x * max(math.erfc(x), 1e-6) / math.erf(x) for x in points]
+    return [float(c) for c in chebyshev.cheb2poly(chebyshev.chebfit(nodes, exact, degree, w=weights))]
 
 
 def erf(x: Value) -> Value:
