@@ -5,6 +5,8 @@ import pytest
 from support import check_conv2d, check_matmul, machine_like, run_python
 
 import tilewright as tw
+from tilewright.backends.cpu.prepack import panel_widths
+from tilewright.dtypes import DType
 from tilewright.hardware.host import host_cpu
 
 FUSED = {"bias": True, "residual": True, "activation": "relu", "channels_last": [True] * 3}
@@ -48,6 +50,13 @@ def test_few_rows_read_two_prepacked_panels_at_once(n):
     check_matmul(
         (5, 300), (300, n), bias=(n,), prepack=True, overrides={"mr": 2, "nr": choices.nr, "nc": 128, "kc": 128}
     )
+
+
+@pytest.mark.parametrize("m", [3, 40])
+def test_prepacked_panels_are_tasks_of_one_pass_or_of_several_blocks_of_rows(m):
+    panel = panel_widths(host_cpu(), DType.f32)[0]
+    overrides = {"mr": 3, "mc": min(m, 15), "nr": panel, "nc": panel, "kc": 128}
+    check_matmul((m, 300), (300, 389), bias=(389,), prepack=True, overrides=overrides)
 
 
 def test_a_large_b_is_read_in_streams_by_several_rows():

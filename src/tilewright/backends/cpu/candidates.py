@@ -48,6 +48,7 @@ Family = TypeVar("Family", bound=GemmChoices)
 _TASK_FLOPS = 1 << 31  # a task ends within tens of milliseconds, so that Ctrl-C and idle threads need not wait
 _MOST_DEPTH = 2048  # longer chains of additions lose accuracy
 _LOAD_BOUND = 4  # kernels that wait for memory take about this many times longer for each flop
+_SMALL_L2 = 512 << 10
 _FEW = 256  # rows: above this, packing the other operand costs next to nothing
 
 
@@ -105,6 +106,8 @@ def _blocks(
         # So deep that the rows stay in L1, or that all of this thread's columns stay in L2, or that one panel does.
         in_l1, columns = machine.l1.nbytes // 16 // size, round_up(max(ceil_div(n, across), 1), nr)
         depths = {min(_MOST_DEPTH, max(in_l1, room // width)) for width in (room, columns, nr)}
+        if machine.l2.nbytes <= _SMALL_L2 and m >= _FEW // 2:
+            depths.add(in_l1 // 2)  # for more columns, over which to spread the packing of a
         for most_depth in sorted(depths if flags.get("pack_b", True) else {STREAMS, 4 * STREAMS, *depths}):
             kc = _even_block(k, most_depth // taps, lanes if most_depth >= lanes * taps else 1)
             nc = _even_block(n, room // (kc * taps), nr, across)
@@ -172,11 +175,14 @@ def _panel_by_panel(problem: Matmul, machine: Cpu, plain: list[MatmulChoices]) -
     is_in_place = a.dtype is accumulator(a.dtype) and a.is_contiguous_along(-1)
     if not b.panel or b.coding or not is_in_place or n < 4 * machine.cores * b.panel or k < _FEW // 2:
         return []
-    if not 6 < m <= 2 * _FEW or m * k * a.dtype.itemsize > min(4 * machine.l2.nbytes, machine.l3_bytes // 4):
+    most_rows = min(2 * _FEW, min(4 * machine.l2.nbytes, machine.l3_bytes // 4) // (k * a.dtype.itemsize))
+    # A small L2 holds few columns of a deep b, so that there several blocks of rows are better taken in this way too.
+    is_cramped = machine.l2.nbytes <= _SMALL_L2 and k >= 4 * _FEW and most_rows >= _FEW // 4
+    least_rows = 3 if b.distinct_bytes > 2 * machine.l2.nbytes else 7  # a lone pass gains only if b comes from afar
+    if m < least_rows or (m > most_rows and not is_cramped) or plain[0].nr != b.panel:
         return []
-    kc = _even_block(k, _MOST_DEPTH, lanes_of(machine, problem.dtype))
-    threads = max(choices.threads for choices in plain)
-    return [MatmulChoices(c.mr, c.nr, round_up(m, c.mr), c.nr, kc, threads) for c in plain[:1] if c.nr == b.panel]
+    mr, kc = plain[0].mr, _even_block(k, _MOST_DEPTH, lanes_of(machine, problem.dtype))
+    return [MatmulChoices(mr, b.panel, _even_block(m, most_rows, mr), b.panel, kc, max(c.threads for c in plain))]
 
 
 def blocked(problem: Matmul, machine: Cpu) -> Iterator[MatmulChoices]:

@@ -17,7 +17,7 @@ _LOOP_OVERHEAD = 2.0  # of each step: counting, and prefetching
 _INTERLEAVE = 1.5  # two vectors of bf16, between the FMAs
 _EVICTED = 0.35  # of each step
 _STRIDED = 0.7  # the same, where a panel of a wide b is read in place
-_THRASHED = 0.3  # of a step's time, where the rows of a leave the panel a quarter of an L1 set or less
+_THRASHED, _FEW_WAYS = 0.3, 3  # of a step's time, where the rows of a leave the panel so few ways of an L1 set
 _PART_PANEL = 0.3  # of the time to fetch b, where a single pass takes only some columns of each prepacked panel
 STREAMS = 8  # as many rows as the hardware prefetches side by side
 _TRANSFORM = 70  # 16 vectors, to or from Winograd's domain
@@ -68,7 +68,7 @@ def limits(
     # Rows of a that take over half of L1, or of one of its sets, are evicted by the panels that stream past them.
     evicted = max(crowding, code.mr * size.kc * code.factors.itemsize / machine.l1.nbytes) > 0.5
     step = _step(machine, code) * max(1, crowding) ** 2 + _EVICTED * evicted
-    step *= 1 + _THRASHED * (crowding >= 0.75)
+    step *= 1 + _THRASHED * ((1 - crowding) * machine.l1.ways <= _FEW_WAYS)
     b_in_place = not (code.pack_b or b.panel)
     if b_in_place and size.kc > 4 * STREAMS:
         step *= 1 + _STRIDED * min(1, size.n / code.nr / STREAMS)

@@ -10,6 +10,7 @@ from tilewright.backends.cpu.memory import Pointer
 from tilewright.backends.cpu.packing import carrier, pack
 
 _ROWS_AT_ONCE = 8
+_STREAMS = 4  # a lone pass waits for memory, which gives a core more in several streams than in one
 
 
 class MatmulTask(Task):
@@ -72,12 +73,15 @@ class MatmulTask(Task):
 
     def _prefetch_next_block(self, i: Value, j: Value, k: Value, depth: Value, step: Value) -> None:
         """Each pass of rows asks for its share of a panel: of the next depth, or else of the next task's first."""
-        code, is_last = self.code, k + depth >= self.size.k
+        code, panel, is_last = self.code, self.code.forms[1].panel, k + depth >= self.size.k
         start = self.prepacked_panel(is_last.select(j + self.size.nc, j), is_last.select(k.like(0), k + depth)).start
-        pace = k.like(code.forms[1].panel).blocks_of(self.height.blocks_of(code.mr))
+        pace = k.like(panel).blocks_of(self.height.blocks_of(code.mr))
         line_elements = LINE_BYTES // start.dtype.itemsize
+        is_lone_pass = code.streams_b * line_elements == UNROLL * panel
+        streams = min(code.streams_b, _STREAMS) if is_lone_pass else 1
+        first, apart = start + (i // code.mr * depth + step) * pace // streams, depth * (panel // streams)
         for line in range(code.streams_b):
-            (start + (i // code.mr * depth + step) * pace + line * line_elements).prefetch(level=2)
+            (first + apart * (line % streams) + line // streams * line_elements).prefetch(level=2)
 
     def rows(self, i: Value, count: Value, k: Value, depth: Value) -> Multiply:
         a, code = self.a, self.code

@@ -244,9 +244,9 @@ class MatmulSchedule(SwappableSchedule[MatmulChoices], BlockedSchedule[Matmul, M
     def streams_b(self) -> int:
         """A model's weights come from memory. Unless they are asked for early, the first pass waits for them."""
         c, b = self.choices, self.operands[1].tensor
-        if c.nc != b.panel or self.pack_b or self.interleaves or c.mc <= c.mr:
+        if c.nc != b.panel or self.pack_b or self.interleaves:
             return 0
-        passes = 2 if c.mc <= 3 * c.mr else 4  # or more
+        passes = 1 if c.mc <= c.mr else 2 if c.mc <= 3 * c.mr else 4  # or more
         return ceil_div(UNROLL * b.panel * b.dtype.itemsize, LINE_BYTES * passes)
 
     @cached_property
