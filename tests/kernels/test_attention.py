@@ -211,6 +211,7 @@ def test_empty_lengths(device):
     q, k = torch.ones(1, 2, 3, 16, device=device), torch.ones(1, 2, 0, 16, device=device)
     assert not tw.attention(q, k, k).any()
     assert tw.attention(k, q, q).shape == k.shape
+    assert not torch.autograd.grad(tw.attention(k, q.requires_grad_(), q).sum(), q)[0].any()
 
 
 @pytest.mark.parametrize(

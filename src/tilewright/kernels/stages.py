@@ -53,7 +53,7 @@ class StagedSchedule(Schedule[Any, Machine, Choices]):
     @property
     def workspace_bytes(self) -> int:
         own: int = max(schedule.workspace_bytes for schedule in self.schedules)
-        return self._temporaries[1] + own + _ALIGNMENT * bool(self._temporaries[1])
+        return self._temporaries[1] + own + _ALIGNMENT * bool(self._temporaries[0])  # even empty ones need an address
 
     def _places(self, program: TileProgram) -> Places:
         offsets, end = self._temporaries
