@@ -38,7 +38,7 @@ def test_a_program_takes_any_of_its_sizes(exported, device):
         torch.testing.assert_close(actual, module(**given), rtol=1e-4, atol=1e-4, check_device=False)
     with pytest.raises(tw.InputError, match="extent of 65, but was exported for at most 64"):
         model(**inputs(2, 65))
-    with pytest.raises(tw.InputError, match="extent of 4, where the others call for 5"):
+    with pytest.raises(tw.InputError, match=r"mask has shape \(2, 4\) and ids has shape \(2, 5\)"):
         model(**inputs(2, 5) | {"mask": inputs(2, 4)["mask"]})
 
 
@@ -82,6 +82,32 @@ def test_an_operator_that_we_lack_stays_with_pytorch():
 def test_what_cannot_be_served_is_refused_at_once(function, reason):
     with pytest.raises(tw.InputError, match=reason):
         tw.compile(export(Function(function), (torch.ones(4),)), machine="cpu")
+
+
+def test_sizes_that_take_another_branch_are_refused(tmp_path):
+    class Branching(nn.Module):
+        def forward(self, x, others):
+            return x + 1 if x.shape[0] ** 0.5 > others["y"].shape[0] else x - 1
+
+    sizes = {0: Dim.DYNAMIC(min=5)}, {"y": {0: Dim.DYNAMIC}}
+    program = export(Branching(), (torch.zeros(12), {"y": torch.zeros(3)}), dynamic_shapes=sizes)
+    torch.export.save(program, tmp_path / "model.pt2")
+    tw.compile(tmp_path / "model.pt2", machine="cpu").save(tmp_path / "model.tw")
+    model = tw.load(tmp_path / "model.tw")
+    assert model(x=torch.zeros(7), others_y=torch.zeros(2))["output"].tolist() == [1] * 7
+    with pytest.raises(tw.InputError, match=r"x has shape \(7,\) and others_y has shape \(3,\)"):
+        model(x=torch.zeros(7), others_y=torch.zeros(3))
+    with pytest.raises(tw.InputError, match=r"only where x.shape\[0\] >= 5"):
+        model(x=torch.zeros(4), others_y=torch.zeros(1))
+
+
+def test_an_extent_may_be_a_multiple():
+    module, sizes = Function(lambda x: x + x.shape[0] // 4), [{0: 4 * Dim("n", min=2, max=9) + 1}]
+    model = tw.compile(export(module, (torch.ones(13),), dynamic_shapes=sizes), machine="cpu")
+    assert model(x=torch.ones(21))["output"].tolist() == [6] * 21
+    for extent, reason in (22, "steps of 4; 25 would work"), (41, "at most 37"):
+        with pytest.raises(tw.InputError, match=reason):
+            model(x=torch.ones(extent))
 
 
 @pytest.mark.parametrize("form", ["causal", "boolean", "additive"])

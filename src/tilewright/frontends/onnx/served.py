@@ -11,6 +11,7 @@ from tilewright.frontends.onnx.source import Definition, OnnxModel, Unsupported,
 from tilewright.frontends.serving.ports import Port
 from tilewright.frontends.serving.source import Given, HostStep, Imported
 from tilewright.graph.views import View
+from tilewright.ops.tensor import Tensor
 
 
 class OnnxSource:
@@ -41,6 +42,9 @@ class OnnxSource:
 
     def definition_bytes(self) -> bytes:
         return msgpack.encode(self.model.definition)
+
+    def check(self, inputs: Mapping[str, Tensor]) -> None:
+        """An ONNX model asks no more than its ports say."""
 
     def _announce(self, operators: set[str]) -> None:
         if new := sorted(operators - self._announced):

@@ -11,6 +11,7 @@ from tilewright.dtypes import DType
 from tilewright.errors import InputError
 from tilewright.frontends.pytorch.aten.table import OPERATORS, AtenCall, Declined
 from tilewright.frontends.pytorch.formulas import Formula, symbols_in, value_of
+from tilewright.frontends.pytorch.guards import Guards
 from tilewright.frontends.serving.ports import Port
 from tilewright.frontends.serving.source import Given, HostStep, Imported
 from tilewright.graph.builder import Builder
@@ -45,6 +46,7 @@ class Program(Struct, frozen=True):
     outputs: dict[str, Result]
     calls: tuple[Call, ...]
     limits: dict[str, int]
+    guards: tuple[str, ...] = ()
 
 
 def _formula(nest: Any) -> Formula:
@@ -82,17 +84,23 @@ class _Stage:
 
     def bind_inputs(self) -> None:
         """Those that are one symbol first, for the others to be checked against."""
-        inputs = self.source.program.inputs
+        inputs, limits = self.source.program.inputs, self.source.program.limits
         extents = [
             (each, *pair) for each in inputs for pair in zip(each.shape, self.view(each.name).shape, strict=True)
         ]
         for result, formula, extent in sorted(extents, key=lambda each: not isinstance(each[1], str)):
-            if isinstance(formula, str):
-                self.sizes.setdefault(formula, extent)
+            given = f"input {result.name} has an extent of {extent}"
+            for symbol in set(symbols_in(_formula(formula))) - self.sizes.keys():  # as in 2 * n + 1
+                first, second = (value_of(_formula(formula), {symbol: n}) for n in (0, 1))
+                self.sizes[symbol], rest = divmod(extent - first, step := second - first)
+                if rest:
+                    raise InputError(
+                        f"{given}, but was exported for steps of {step}; {extent - rest + step} would work"
+                    )
+                if symbol in limits and extent > (limit := first + step * limits[symbol]):
+                    raise InputError(f"{given}, but was exported for at most {limit}")
             if extent != (wanted := self.size(formula)):
-                raise InputError(f"input {result.name} has an extent of {extent}, where the others call for {wanted}")
-            if isinstance(formula, str) and extent > (limit := self.source.program.limits.get(formula, extent)):
-                raise InputError(f"input {result.name} has an extent of {extent}, but was exported for at most {limit}")
+                raise InputError(f"{given}, where the others call for {wanted}")
 
     def view(self, name: str) -> View:
         if name not in self.values:
@@ -148,6 +156,7 @@ class ExportedSource:
         self.inputs: Sequence[Port] = [_port(each.name, each) for each in program.inputs]
         self.outputs: Sequence[Port] = [_port(name, each) for name, each in program.outputs.items()]
         self._announced: set[str] = set()
+        self._guards = Guards(title, program.guards)
 
     @staticmethod
     def restore(title: str, definition: bytes, constants: dict[str, View]) -> "ExportedSource":
@@ -155,6 +164,9 @@ class ExportedSource:
 
     def definition_bytes(self) -> bytes:
         return msgpack.encode(self.program)
+
+    def check(self, inputs: Mapping[str, Tensor]) -> None:
+        self._guards.check(inputs)
 
     def announce(self, operators: Collection[str]) -> None:
         if new := sorted(set(operators) - self._announced):

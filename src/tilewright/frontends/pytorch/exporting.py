@@ -2,6 +2,7 @@
 
 import operator
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from tilewright.errors import InputError
 from tilewright.frontends.pytorch.aten.table import OPERATORS
 from tilewright.frontends.pytorch.exported import Call, ExportedSource, Program, Result
 from tilewright.frontends.pytorch.formulas import Formula, formula_of, symbols_in
+from tilewright.frontends.pytorch.guards import translated
 from tilewright.frontends.pytorch.traced import DTYPES, is_fp8, is_ours, name_of, results_of
 from tilewright.graph.constants import constant
 from tilewright.graph.views import View
@@ -26,10 +28,12 @@ def _refusal(what: str) -> InputError:
 
 def _loaded(path: Path) -> Any:
     try:
-        with path.open("rb") as file:
-            return torch.export.load(file)
+        file = path.open("rb")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    try:
+        with file:
+            return torch.export.load(file)
     except Exception as error:  # its errors share no other base
         raise InputError(f"{path} is truncated, or is not from torch.export.save: {error}") from None
 
@@ -90,24 +94,47 @@ class _Recorder:
         )
 
 
-def _output_names(program: Any, count: int) -> list[str]:
+def _paths(spec: Any) -> list[list[str]]:
+    """The keys that lead to each leaf of a nest."""
+    leaves, _ = pytree.tree_flatten_with_path(pytree.tree_unflatten(range(spec.num_leaves), spec))
+    return [
+        [str(getattr(key, "key", getattr(key, "name", getattr(key, "idx", key)))) for key in path] for path, _ in leaves
+    ]
+
+
+def _output_names(program: Any) -> list[str]:
     """A dict's keys, or else `output`, or `output_0` and so on."""
-    paths = [
-        path
-        for path, _ in pytree.tree_flatten_with_path(pytree.tree_unflatten(range(count), program.call_spec.out_spec))[0]
-    ]
-    words = [
-        [str(getattr(key, "key", getattr(key, "name", getattr(key, "idx", key)))) for key in path] for path in paths
-    ]
-    return ["_".join(each if each and not each[0].isdecimal() else ["output", *each]) for each in words]
+    paths = _paths(program.call_spec.out_spec)
+    return ["_".join(each if each and not each[0].isdecimal() else ["output", *each]) for each in paths]
+
+
+def _guards(program: Any) -> Iterator[str]:
+    """Those that the program's own module checks. As there, an extent that is open from 2 on may be 0 or 1."""
+    specs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
+    inputs = [node for spec, node in specs if spec.kind is InputKind.USER_INPUT]
+    positional, names = program.module_call_graph[0].signature.forward_arg_names, dict[str, str]()
+    for position, (node, (group, key, *keys)) in enumerate(zip(inputs, _paths(program.call_spec.in_spec), strict=True)):
+        if not torch.is_tensor(node.meta["val"]):
+            continue
+        argument = positional[int(key)] if group == "0" and positional else key
+        names |= dict.fromkeys(("_".join([argument, *keys]), f"flat_args_{position}"), node.name)
+        for axis, extent in enumerate(node.meta["val"].shape):
+            limits = isinstance(extent, torch.SymInt) and program.range_constraints.get(extent.node.expr)
+            if limits and limits.lower > 2:
+                yield f"{node.name}.shape[{axis}] >= {limits.lower}"
+    yield from translated(getattr(program, "_guards_code", ()), names)
 
 
 def read(model: Any) -> ExportedSource:
     title = model.name if isinstance(model, Path) else "the exported program"
-    program, recorder = _decomposed(_loaded(model) if isinstance(model, Path) else model), _Recorder()
+    original = _loaded(model) if isinstance(model, Path) else model
+    program, recorder = _decomposed(original), _Recorder()
     signature, stored = program.graph_signature, program.state_dict | program.constants
     for spec in (spec for spec in signature.output_specs if spec.kind is not OutputKind.USER_OUTPUT):
-        raise _refusal(f"the program writes to {spec.target}")
+        effect = (
+            f"writes to {spec.target}" if spec.target else "has a side effect, such as linalg's check of its result"
+        )
+        raise _refusal(f"the program {effect}")
     inputs, constants = [], dict[str, View]()
     for spec, node in zip(signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True):
         if spec.kind is not InputKind.USER_INPUT:
@@ -115,7 +142,7 @@ def read(model: Any) -> ExportedSource:
             constants[node.name] = constant(library_of(torch.Tensor).to_host(stored[spec.target]).copy(), node.name)
         elif torch.is_tensor(node.meta["val"]):
             inputs.append(recorder.result(node.name, node.meta["val"]))
-    recorder.symbols = {extent for each in inputs for extent in each.shape if isinstance(extent, str)}
+    recorder.symbols = {own[0] for each in inputs for own in map(symbols_in, each.shape) if len(own) == 1}
     for node in (node for node in program.graph.find_nodes(op="placeholder") if torch.is_tensor(node.meta["val"])):
         recorder.result(node.name, node.meta["val"])  # now that the symbols are known
     computing = (
@@ -123,7 +150,7 @@ def read(model: Any) -> ExportedSource:
     )
     calls = [recorder.call(node) for node in computing if any(map(torch.is_tensor, results_of(node)))]
     returned = program.graph.output_node().args[0]
-    named = zip(_output_names(program, len(returned)), returned, strict=True)
+    named = zip(_output_names(program), returned, strict=True)
     outputs = {
         name: recorder.result(node.name, node.meta["val"]) for name, node in named if isinstance(node, torch.fx.Node)
     }
@@ -132,6 +159,7 @@ def read(model: Any) -> ExportedSource:
         for symbol, own in program.range_constraints.items()
         if own.upper.is_Integer and symbol.is_Symbol and own.upper < 2**62
     }
-    source = ExportedSource(title, Program(tuple(inputs), outputs, tuple(calls), limits), constants)
+    guards = tuple(dict.fromkeys(_guards(original)))  # decomposing a loaded program drops them
+    source = ExportedSource(title, Program(tuple(inputs), outputs, tuple(calls), limits, guards), constants)
     source.announce([call.operator for call in calls if call.operator not in OPERATORS])
     return source

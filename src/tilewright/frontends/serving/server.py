@@ -66,7 +66,7 @@ def check_names(source: Source, inputs: Mapping[str, Any]) -> None:
 def describe(source: Source, signatures: Mapping[str, Any]) -> tuple[dict[str, Value], Library, Device]:
     """The caller's arrays, checked against the model's ports; and their kind."""
     check_names(source, signatures)
-    layouts: dict[str, Value] = {}
+    layouts: dict[str, Tensor] = {}
     kinds, described = set(), dict[Any, tuple[Tensor, Device]]()
     for port in (port for port in (*source.inputs, *source.optional_inputs) if port.name in signatures):
         library = (signature := signatures[port.name])[0]
@@ -82,7 +82,8 @@ def describe(source: Source, signatures: Mapping[str, Any]) -> tuple[dict[str, V
         mixed = sorted(f"{kind.name} on {where}" for kind, where in kinds)
         raise InputError(f"the inputs mix {' and '.join(mixed)}; pass one kind")
     library, device = kinds.pop() if kinds else (library_of(np.ndarray), HOST)
-    return layouts, library, device
+    source.check(layouts)
+    return dict(layouts), library, device
 
 
 class Server:

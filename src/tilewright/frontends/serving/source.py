@@ -49,6 +49,9 @@ class Source(Protocol):
 
     def definition_bytes(self) -> bytes: ...
 
+    def check(self, inputs: Mapping[str, Tensor]) -> None:
+        """Refuses shapes that suit the ports, but not the model."""
+
     def alive_at(self, position: int) -> Sequence[str]:
         """The values that the nodes from this one on need of those before, or of the caller."""
 
