@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import onnxruntime
 import pytest
-from models import save
+from models import reference, save
 
 import tilewright as tw
 
@@ -43,11 +43,16 @@ WEIGHTS |= {"u4z": integers(ml_dtypes.uint4, 4, 40), "e4": X.reshape(18, 64).T.r
 WEIGHTS |= {"rows": scales(64, 3), "rows4": integers(ml_dtypes.uint4, 64, 3), "pairs": scales(64, 5)}
 WEIGHTS |= {"pairs_z": integers("u1", 64, 3)}
 
+WEIGHTS |= {"odd": np.arange(40) % 2 == 1, "share": np.float32(1 / 255.5), "none": np.uint8(0)}
+WEIGHTS |= {"qkv": integers("u1", 64, 48), "qkv_bias": scales(48)}
+WEIGHTS |= {"gates": integers("u1", 1, 64, 40), "loop": integers("u1", 1, 10, 40), "gates_z": np.uint8([[128] * 40])}
+WEIGHTS |= {"gates_s": scales(1, 40) / 4}
+
 
 def compared(folder, nodes, x, step=0.0, device="cpu", **options):
     """The explanation. A result that is rounded again may fall a `step` the other way, but seldom."""
     names = set(nodes.replace("(", " ").replace(")", " ").replace(",", " ").split())
-    shape, kind = ", ".join(["b", *map(str, x.shape[1:])]), "float" if x.dtype.kind == "f" else "int64"
+    shape, kind = ", ".join(["b", *map(str, x.shape[1:])]), "float" if x.dtype.kind == "f" else x.dtype.name
     weights = {name: WEIGHTS[name] for name in sorted(names & WEIGHTS.keys())}
     path = save(folder, f"({kind}[{shape}] x) => (float[] y) {{ {nodes} }}", weights, opset=21, **options)
     settings = onnxruntime.SessionOptions()  # its own rewrites would round the activations of float products
@@ -114,8 +119,9 @@ def test_narrow_weights_keep_their_codes(tmp_path, weights, format, external):
         ("com.microsoft.QLinearGlobalAveragePool<channels_last=0>(q, t, z, u, z)", IMAGES),
         ("com.microsoft.QLinearAveragePool<kernel_shape=[3, 3]>(q, s, z, t, z)", IMAGES),
         ("com.microsoft.QLinearConcat<axis=1>(t, z, q, s, z, q, t, z)", X),
+        ("com.microsoft.QLinearWhere(odd, q, s, z, wz, t, z, t, z)", X[..., :40]),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_operators_from_bytes_to_bytes(tmp_path, device, node, x):
     nodes = f"q = QuantizeLinear(x, s, z)  r = {node}  y = DequantizeLinear(r, t, z)"
@@ -140,3 +146,24 @@ def test_zero_points_and_scales_come_off_in_the_epilogue(tmp_path, nodes):
 def test_a_quantised_embedding(tmp_path, inputs):
     nodes = f"y = com.microsoft.GatherBlockQuantized<block_size=16>({inputs})"
     compared(tmp_path, nodes, RNG.integers(-64, 64, (2, 5)))
+
+
+@pytest.mark.parametrize("attributes", ["opset=13, axis=-1", "opset=11, axis=2"])
+def test_a_softmax_of_bytes(tmp_path, attributes):
+    nodes = f"q = QuantizeLinear(x, s, z)  r = com.microsoft.QLinearSoftmax<{attributes}>(q, s, z, share, none)"
+    compared(tmp_path, f"{nodes}  y = DequantizeLinear(r, t)", IMAGES, WEIGHTS["t"])
+
+
+def test_an_encoder_that_was_optimised_and_then_quantised(tmp_path):
+    embedding = "x, , w, w, , wz, wz, , s, u, , u, s, z, z, , z, z"
+    ids = RNG.integers(0, 64, (2, 5), np.int32)
+    compared(tmp_path, f"y, n = com.microsoft.QEmbedLayerNormalization({embedding})", ids)
+    attention = "com.microsoft.QAttention<num_heads=2, unidirectional=1>(q, qkv, qkv_bias, s, share, , z, z)"
+    compared(tmp_path, f"q = QuantizeLinear(x, s, z)  y = {attention}", X)
+
+
+def test_a_quantised_lstm_keeps_its_activations_in_floats(tmp_path):
+    weights = {name: WEIGHTS[name] for name in ("gates", "loop", "gates_s", "gates_z")}
+    node = f"com.microsoft.DynamicQuantizeLSTM<hidden_size=10>(x, gates, loop{', ' * 5}{', gates_s, gates_z' * 2})"
+    path = save(tmp_path, f"(float[2, 9, 64] x) => (float[] y) {{ y = {node} }}", weights)
+    np.testing.assert_allclose(tw.compile(path, machine="cpu")(x=X)["y"], reference(path, {"x": X})[0], atol=0.02)

@@ -1,12 +1,14 @@
 """ONNX Runtime's operators for attention and rotary positions."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from tilewright.dtypes import DType
 from tilewright.errors import InputError
 from tilewright.frontends.onnx import layers
 from tilewright.frontends.onnx.context import Context, operator
 from tilewright.frontends.onnx.fusions import rows_of
+from tilewright.frontends.onnx.quantized_fusions import matmul_to_float
 from tilewright.graph import operators
 from tilewright.graph.attention import fits
 from tilewright.graph.nodes import AttentionNode
@@ -59,6 +61,29 @@ def _attend(
     return g.reshape(mixed.swap(1, 2), (batch, queries, v.shape[1] * v.shape[3]))
 
 
+def _self_attention(
+    c: Context,
+    joined: View,
+    mask: View | None,
+    past: View | None,
+    scores_bias: View | None,
+    *,
+    num_heads: int,
+    qkv_hidden_sizes: Sequence[int] = (),
+    scale: float = 0,
+    unidirectional: int = 0,
+    mask_filter_value: float = -1e4,
+) -> list[View]:
+    """Queries, keys and values lie side by side in `joined`."""
+    first, second, _ = qkv_hidden_sizes or [joined.shape[2] // 3] * 3
+    bounds = (0, first), (first, first + second), (first + second, None)
+    q, k, v = (_heads(c, joined.slice(2, *each), num_heads) for each in bounds)
+    if past:
+        k, v = (c.g.concat([past.select(0, which), new], 2) for which, new in enumerate((k, v)))
+    result = _attend(c, q, k, v, scale, mask, scores_bias, unidirectional, mask_filter_value)
+    return [result, c.g.concat([k.unsqueeze(0), v.unsqueeze(0)], 0)] if c.outputs > 1 else [result]
+
+
 @operator("com.microsoft.Attention", only={"do_rotary": 0, "past_present_share_buffer": 0, "rotary_embedding_dim": 0})
 def _attention(
     c: Context,
@@ -68,21 +93,28 @@ def _attention(
     mask: View | None = None,
     past: View | None = None,
     scores_bias: View | None = None,
-    *,
-    num_heads: int,
-    qkv_hidden_sizes: Sequence[int] = (),
-    scale: float = 0,
-    unidirectional: int = 0,
-    mask_filter_value: float = -1e4,
+    **attributes: Any,
 ) -> list[View]:
     joined = affine(c.g, layers.matmul(c, x, weights), None, bias)
-    first, second, _ = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
-    bounds = (0, first), (first, first + second), (first + second, None)
-    q, k, v = (_heads(c, joined.slice(2, *each), num_heads) for each in bounds)
-    if past:
-        k, v = (c.g.concat([past.select(0, which), new], 2) for which, new in enumerate((k, v)))
-    result = _attend(c, q, k, v, scale, mask, scores_bias, unidirectional, mask_filter_value)
-    return [result, c.g.concat([k.unsqueeze(0), v.unsqueeze(0)], 0)] if c.outputs > 1 else [result]
+    return _self_attention(c, joined, mask, past, scores_bias, **attributes)
+
+
+@operator("com.microsoft.QAttention", only={"do_rotary": 0, "past_present_share_buffer": 0})
+def _quantized_attention(
+    c: Context,
+    x: View,
+    weights: View,
+    bias: View,
+    x_scale: View,
+    weights_scale: View,
+    mask: View | None = None,
+    x_zero: View | None = None,
+    weights_zero: View | None = None,
+    past: View | None = None,
+    **attributes: Any,
+) -> list[View]:
+    joined = matmul_to_float(c, x, weights, x_scale, weights_scale, x_zero, weights_zero, bias)
+    return _self_attention(c, joined, mask, past, None, **attributes)
 
 
 @operator("com.microsoft.MultiHeadAttention")

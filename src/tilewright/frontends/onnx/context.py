@@ -35,6 +35,11 @@ def operator(*names: str, only: Mapping[str, Any] | None = None) -> Callable[[F]
     return register
 
 
+def is_refused(node: Node) -> bool:
+    """Whether an attribute that we take with just one value has another."""
+    return any(node.values.get(key, value) != value for key, value in _ONLY.get(node.operator, {}).items())
+
+
 def arguments(node: Node, inputs: Sequence[T]) -> tuple[Sequence[T], dict[str, Any]]:
     """Without the absent inputs at the end, and without the attributes that have the one value we take."""
     count, only = max((at + 1 for at, each in enumerate(inputs) if each), default=0), _ONLY.get(node.operator, {})

@@ -121,6 +121,12 @@ def rows_of(c: Context, table: View, indices: View) -> View:
     return operators.take(c.g, table, 0, [operators.checked(c.g, indices, table.shape[0], from_end=False)])
 
 
+def lengths_of(c: Context, ids: View, mask: View | None) -> View:
+    if not mask:
+        return full(ids.shape[:1], 0, DType.i32)
+    return c.g.reduce("row_sum", c.g.map(lambda x: functions.equal(x, 1), mask), [1]).select(1, 0)
+
+
 @operator("com.microsoft.EmbedLayerNormalization")
 def _embed_norm(
     c: Context,
@@ -138,7 +144,4 @@ def _embed_norm(
 ) -> list[View]:
     total = affine(c.g, rows_of(c, words, ids), None, rows_of(c, places, positions or counting(ids.shape[1])))
     total = affine(c.g, total, None, segments and segment_ids and rows_of(c, segments, segment_ids))
-    lengths = full(ids.shape[:1], 0, DType.i32)
-    if mask:
-        lengths = c.g.reduce("row_sum", c.g.map(lambda x: functions.equal(x, 1), mask), [1]).select(1, 0)
-    return [layers.layer_norm(c, total, scale, shift, -1, epsilon)[0], lengths, total]
+    return [layers.layer_norm(c, total, scale, shift, -1, epsilon)[0], lengths_of(c, ids, mask), total]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.errors import InputError
-from tilewright.frontends.onnx.recurrent import Recurrence
+from tilewright.frontends.onnx.recurrent import QuantizedLstm, Recurrence
 from tilewright.frontends.onnx.source import Unsupported
 from tilewright.graph.checks import Bounds
 
@@ -73,4 +73,5 @@ HOST_OPERATORS: dict[str, Callable[..., Callable[..., list[NDArray[Any]]]]] = {
     "ScatterND": partial(_stateless, _scatter_nd),
     "ScatterElements": partial(_stateless, _scatter_elements),
     **{name: partial(Recurrence, name) for name in ("LSTM", "GRU", "RNN")},
+    "com.microsoft.DynamicQuantizeLSTM": QuantizedLstm,
 }

@@ -103,7 +103,11 @@ class _Importer:
             if node.operator in HOST_OPERATORS:
                 raise Unsupported
             return self._expanded(node, inputs, opset)
-        except Unsupported:
+        except Unsupported as reason:
+            if (
+                node.operator.startswith("com.microsoft.") and reason.args and not node.function
+            ):  # onnx has none of these
+                raise InputError(f"it is not supported with {reason}") from None
             if not is_constant or not node.inputs or node.bodies or node.function or node.operator.startswith(_RANDOM):
                 raise
         from tilewright.frontends.onnx.standard import folded

@@ -26,7 +26,7 @@ from tilewright.scalar.functions import clamp, equal, select
 def _unpacked(packed: View, rows: int, bits: int) -> NDArray[Any]:
     """Each row of bytes as a column of values."""
     values = value_of(packed).reshape(rows, -1)
-    return (np.stack([values & 15, values >> 4], 2).reshape(rows, -1) if bits == 4 else values).T
+    return np.stack([values >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], 2).reshape(rows, -1).T
 
 
 @operator("com.microsoft.MatMulNBits")
@@ -45,10 +45,10 @@ def _matmul_nbits(
     bits: int = 4,
     accuracy_level: int = 0,
 ) -> View:
-    """Activations stay floats, which is at least as accurate as any `accuracy_level` asks."""
+    """Activations stay floats, which is at least as accurate as any `accuracy_level` asks. Two bits take four."""
     parts = [view for view in (b, scales, zeros) if view]
-    if g_idx or bits not in (4, 8) or not all(view.is_constant for view in parts):
-        raise Unsupported("weights that are scattered, not constant, or of neither 4 nor 8 bits")
+    if g_idx or bits not in (2, 4, 8) or not all(view.is_constant for view in parts):
+        raise Unsupported("weights that are scattered, not constant, or not of 2, 4 or 8 bits")
     groups = ceil_div(K, block_size)
 
     def codes() -> Codes:
@@ -61,11 +61,15 @@ def _matmul_nbits(
         values = _unpacked(b, N, bits)[:K]
         if bits == 8:  # always, so that the zero points do not depend on the values
             values, centres = values.astype(np.int16) - 128, centres - 128.0
-        return adopted(values, value_of(scales).reshape(N, groups).T, centres, bits, block_size)
+        return adopted(values, value_of(scales).reshape(N, groups).T, centres, max(bits, 4), block_size)
 
-    key = repr([(view.buffer.constant and view.buffer.constant.key, view[1:]) for view in parts] + [N, K]).encode()
+    key = repr(
+        [(view.buffer.constant and view.buffer.constant.key, view[1:]) for view in parts] + [N, K, bits]
+    ).encode()
     are_whole = zeros is None or zeros.dtype is DType.u8
-    coding = Coding(checked_format(f"int{bits}"), min(block_size, K), zeros is not None, has_whole_zeros=are_whole)
+    coding = Coding(
+        checked_format(f"int{max(bits, 4)}"), min(block_size, K), zeros is not None, has_whole_zeros=are_whole
+    )
     weights = coded_matrix(b.buffer.name, key, Tensor.dense(a.dtype, (N, K)), coding, codes)
     product = c.g.matmul(a, weights.swap())
     return c.g.map(Expr.__add__, product, bias) if bias else product
@@ -82,7 +86,7 @@ def _spread(c: Context, parameter: View, x: View, axis: int, block_size: int) ->
     return c.g.reshape(repeated, shape).slice(axis, 0, x.shape[axis])
 
 
-def _rounded(g: Builder, steps: View, zero: View | None, dtype: DType) -> View:
+def rounded(g: Builder, steps: View, zero: View | None, dtype: DType) -> View:
     least, most = (0.0, 255.0) if dtype is DType.u8 else (-128.0, 127.0)
     centre = g.cast(zero, DType.f32) if zero else 0.0
     return g.map(lambda x, z: clamp(apply("round", x) + z, least, most), steps, centre, dtype=dtype)
@@ -103,7 +107,7 @@ def quantize(
     if dtype not in BYTES:
         raise Unsupported(f"a result of {dtype}")
     steps = c.g.map(Expr.__truediv__, c.g.cast(x, DType.f32), _spread(c, scale, x, axis, block_size))
-    return _rounded(c.g, steps, zero and _spread(c, zero, x, axis, block_size), dtype)
+    return rounded(c.g, steps, zero and _spread(c, zero, x, axis, block_size), dtype)
 
 
 @operator("DequantizeLinear", only={"output_dtype": 0})
@@ -125,8 +129,8 @@ def quantize_dynamically(c: Context, x: View) -> list[View]:
 
     least, most = extreme("min"), extreme("max")
     scale = g.map(lambda low, high: select(equal(low, high), 1.0, (high - low) / 255.0), least, most)
-    zero = _rounded(g, g.map(lambda low, step: -low / step, least, scale), None, DType.u8)
-    return [_rounded(g, g.map(Expr.__truediv__, x, scale, dtype=f32), zero, DType.u8), scale, zero]
+    zero = rounded(g, g.map(lambda low, step: -low / step, least, scale), None, DType.u8)
+    return [rounded(g, g.map(Expr.__truediv__, x, scale, dtype=f32), zero, DType.u8), scale, zero]
 
 
 def _for_each_row(vector: View) -> View:
@@ -146,7 +150,7 @@ def _matmul_linear(
 ) -> View:
     sums = c.g.cast(matmul_integer(c, a, b, a_zero, b_zero), DType.f32)
     steps = c.g.map(lambda x, p, q, r: x * (p * q / r), sums, _for_each_row(a_scale), b_scale, _for_each_row(scale))
-    return _rounded(c.g, steps, _for_each_row(zero), zero.dtype)
+    return rounded(c.g, steps, _for_each_row(zero), zero.dtype)
 
 
 @operator("ConvInteger")
@@ -191,4 +195,4 @@ def _conv_linear(
     sums = g.map(Expr.__add__, sums, along(bias, 1, sums.rank)) if bias else sums
     scales = (_spread(c, each, sums, 1, 0) for each in (x_scale, w_scale, scale))
     steps = g.map(lambda total, p, q, r: total * (p * q / r), g.cast(sums, DType.f32), *scales)
-    return _rounded(g, steps, g.reshape(zero, ()), zero.dtype)
+    return rounded(g, steps, g.reshape(zero, ()), zero.dtype)

@@ -1,17 +1,21 @@
 """ONNX Runtime's own quantised operators, which its quantiser and its optimiser write, in terms of the standard's."""
 
-from functools import partial
+from dataclasses import replace
+from functools import partial, reduce
 from typing import Any
 
 from tilewright.dtypes import DType
 from tilewright.frontends.onnx.context import OPERATORS, Context, operator
-from tilewright.frontends.onnx.quantized import dequantize, matmul_integer, quantize, quantize_dynamically
+from tilewright.frontends.onnx.fusions import lengths_of, rows_of
+from tilewright.frontends.onnx.layers import layer_norm
+from tilewright.frontends.onnx.quantized import dequantize, matmul_integer, quantize, quantize_dynamically, rounded
 from tilewright.frontends.onnx.source import Unsupported
 from tilewright.graph import operators
 from tilewright.graph.builder import full
-from tilewright.graph.operators import affine
+from tilewright.graph.operators import affine, counting
 from tilewright.graph.views import View
 from tilewright.scalar.expr import Expr, apply
+from tilewright.scalar.functions import FUNCTIONS, select
 
 OPERATORS |= {"com.microsoft.QuantizeLinear": quantize, "com.microsoft.DequantizeLinear": dequantize}
 
@@ -47,8 +51,49 @@ def _concat(c: Context, scale: View, zero: View, *parts: View, axis: int) -> Vie
     return _in_floats("Concat", c, parts, scale, zero, axis=axis)
 
 
+@operator("com.microsoft.QLinearWhere")
+def _where(c: Context, condition: View, *inputs: Any) -> View:
+    chosen = c.g.map(select, condition, dequantize(c, *inputs[:3]), dequantize(c, *inputs[3:6]), dtype=DType.f32)
+    return quantize(c, chosen, *inputs[6:])
+
+
+@operator("com.microsoft.QLinearSoftmax")
+def _softmax(
+    c: Context, x: View, x_scale: View, x_zero: View | None, scale: View, zero: View, *, opset: int, axis: int = -1
+) -> View:
+    """ONNX Runtime divides a probability of 1 into a whole number of steps."""
+    shares = OPERATORS["Softmax"](replace(c, opset=opset), dequantize(c, x, x_scale, x_zero), axis)
+    assert isinstance(shares, View)
+    steps = c.g.map(lambda share, scale: share * FUNCTIONS["floor"](apply("div", 1.0, scale)), shares, scale)
+    return rounded(c.g, steps, zero, zero.dtype)
+
+
+@operator("com.microsoft.QEmbedLayerNormalization")
+def _embed_norm(
+    c: Context,
+    ids: View,
+    segment_ids: View | None,
+    words: View,
+    places: View,
+    segments: View | None,
+    gamma: View,
+    beta: View,
+    mask: View | None,
+    *parameters: Any,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> list[View]:
+    """`parameters` are the scales of the five tensors of codes, and then their zero points."""
+    segments = segments and segment_ids and rows_of(c, segments, segment_ids)
+    codes = rows_of(c, words, ids), rows_of(c, places, counting(ids.shape[1])), segments, gamma, beta
+    parts = zip(codes, parameters[:5], parameters[5:], strict=True)
+    *embeddings, gamma, beta = (dequantize(c, own, scale, zero) for own, scale, zero in parts if own)
+    total = reduce(partial(c.g.map, Expr.__add__), embeddings)
+    return [layer_norm(c, total, gamma, beta, -1, epsilon)[0], lengths_of(c, ids, mask)]
+
+
 @operator("com.microsoft.MatMulIntegerToFloat")
-def _matmul_to_float(
+def matmul_to_float(
     c: Context,
     a: View,
     b: View,
@@ -67,7 +112,7 @@ def _matmul_dynamically(
     c: Context, a: View, b: View, b_scale: View, b_zero: View | None = None, bias: View | None = None
 ) -> View:
     codes, a_scale, a_zero = quantize_dynamically(c, a)
-    return _matmul_to_float(c, codes, b, a_scale, b_scale, a_zero, b_zero, bias)
+    return matmul_to_float(c, codes, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
 @operator("com.microsoft.QGemm")

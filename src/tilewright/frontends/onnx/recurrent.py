@@ -182,6 +182,24 @@ class Recurrence:
         return [result.astype(x.dtype, copy=False) for result in results]
 
 
+class QuantizedLstm(Recurrence):
+    """ONNX Runtime's DynamicQuantizeLSTM. Its weights are expanded once, and its activations stay floats."""
+
+    def __init__(self, constants: Sequence[bool], **attributes: Any) -> None:
+        super().__init__("LSTM", constants, **attributes)
+        self._keeps_weights &= all(constants[8:])
+        self._weights: list[NDArray[Any]] = []
+
+    def __call__(self, x: Any, w: Any, r: Any, *optional: Any) -> list[NDArray[Any]]:
+        def expanded(codes: Any, scale: Any, zero: Any) -> Any:
+            scale, zero = (each.reshape(len(codes), -1, 1) for each in (scale, zero))
+            return (codes.swapaxes(1, 2).astype(np.float32) - zero) * scale
+
+        if not (self._weights and self._keeps_weights):
+            self._weights = [expanded(w, *optional[5:7]), expanded(r, *optional[7:])]
+        return super().__call__(x, *self._weights, *optional[:5])
+
+
 def _walk(step: Callable[..., object], projected: Any, times: range, lengths: Any, states: Any, y: Any) -> None:
     """Updates the `states`. A sequence that is shorter than a step's time sits that step out."""
     turns = [np.array(state) for state in states], [np.empty_like(state) for state in states]

@@ -10,7 +10,7 @@ import onnx
 from numpy.typing import NDArray
 
 from tilewright.errors import InputError
-from tilewright.frontends.onnx.context import arguments
+from tilewright.frontends.onnx.context import arguments, is_refused
 from tilewright.frontends.onnx.host import HOST_OPERATORS
 from tilewright.frontends.onnx.loading import STANDARD, Reader, opsets_of
 from tilewright.frontends.onnx.source import Body, Definition, Node, OnnxModel, Unsupported, dtype_of
@@ -140,7 +140,7 @@ def _takes(node: Node) -> bool:
         signature(OPERATORS[node.operator]).bind(None, *inputs, **values, **node.tensors)
     except TypeError:
         return False
-    return True
+    return not is_refused(node)
 
 
 def _listed(counts: Counter[str]) -> str:
