@@ -64,6 +64,7 @@ WEIGHTS = {"w": integers("u1", 80, 40), "ws": RNG.random(40, np.float32) / 99, "
 WEIGHTS |= {"s": np.float32(0.02), "z": np.uint8(120), "t": np.float32(0.3)}
 WEIGHTS |= {"nibbles": integers("u1", 40, 3, 16), "bytes": integers("u1", 40, 3, 32), "halves": integers("u1", 80)}
 WEIGHTS |= {"scales": RNG.random(120, np.float32), "blocks": RNG.random((3, 40), np.float32)}
+WEIGHTS |= {"crumbs": WEIGHTS["nibbles"][..., :8]}
 CASES = [
     "q, qs, qz = DynamicQuantizeLinear(x)  p = MatMulInteger(q, w, qz, wz)  f = Cast<to=1>(p)  y = Mul(f, qs)",
     "q = QuantizeLinear(x, s, z)  p = QLinearMatMul(q, s, z, w, ws, wz, t, z)  y = DequantizeLinear(p, t, z)",
@@ -72,6 +73,7 @@ CASES = [
     "y = com.microsoft.MatMulNBits<K=80, N=40, bits=4, block_size=32>(x, nibbles, scales)",
     "y = com.microsoft.MatMulNBits<K=80, N=40, bits=4, block_size=32>(x, nibbles, scales, halves, , ws)",
     "y = com.microsoft.MatMulNBits<K=80, N=40, bits=8, block_size=32>(x, bytes, scales)",
+    "y = com.microsoft.MatMulNBits<K=80, N=40, bits=2, block_size=32>(x, crumbs, scales, wz)",
 ]
 
 
@@ -86,6 +88,14 @@ def test_quantised_operators_against_onnx_runtime(tmp_path, device, nodes):
     np.testing.assert_allclose(model(x=X)["y"], expected, atol=1e-5 * abs(expected).max())
     assert "the host" not in model.plan.explain()
     assert ("×int" in model.plan.explain()) == ("NBits" in nodes and device == "cpu")
+
+
+def test_a_file_for_another_kind_of_machine_stays_quantised(tmp_path):
+    weights = {"w": X.reshape(-1, 80).T.repeat(2, 1)}
+    path = saved(tmp_path, "y = MatMul(x, w)", weights)
+    tw.compile(path, machine="h100", quantize="int4").save(tmp_path / "model.tw")
+    expected = X @ tw.quantize(weights["w"], "int4").dequantize()
+    np.testing.assert_allclose(tw.load(tmp_path / "model.tw", machine="cpu")(x=X)["y"], expected, atol=1e-3)
 
 
 def test_a_model_is_quantised_explained_and_saved(tmp_path, device):

@@ -233,6 +233,13 @@ class SavedModel:
             name = "cpu"
         return find_machine(name)
 
+    def _overrides(self, target: Machine, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Choices are for one kind of machine. `quantize` says what the model computes, so it outlasts them."""
+        saved = self._record.overrides
+        rounding = {"quantize": saved["quantize"]} if "quantize" in saved and isinstance(target, Cpu | Gpu) else {}
+        keeps_choices = target.kind == self._record.machine_kind and given.keys() <= {"quantize"}
+        return {**(saved if keeps_choices else rounding), **given}
+
     def stages(
         self, source: Source, machine: MachineName, dtype: DType | None, overrides: Mapping[str, Any]
     ) -> tuple[Stages, bool]:
@@ -241,8 +248,7 @@ class SavedModel:
         plans = msgpack.decode(self._blocks["plans"], type=_PlansRecord) if self._has_plans else None
         is_as_saved = dtype in (None, record.dtype) and dict(overrides) in ({}, record.overrides)
         if not (plans and is_as_saved and _serves(plans.machine, target)):
-            kept = record.overrides if target.kind == record.machine_kind else {}
-            return Stages(source, target, dtype or record.dtype, overrides or kept), False
+            return Stages(source, target, dtype or record.dtype, self._overrides(target, overrides)), False
         stages, reader = Stages(source, plans.machine, record.dtype, record.overrides), _Reader(self, plans)
         kernel_cache.provide(plans.binaries)
         for start, form, regions in plans.stages:
