@@ -269,6 +269,10 @@ def test_the_habits_of_onnx_runtime(encoder):
         for names in (None, ["y"]):
             np.testing.assert_allclose(model.run(names, inputs), reference(encoder, inputs), rtol=1e-4, atol=1e-5)
     assert proto == onnx.load(encoder)
+    lists = {name: array.tolist() for name, array in inputs.items()}
+    assert np.array_equal(model.run(iter(["y"]), lists, None), model.run(None, inputs))
+    with pytest.raises(tw.InputError, match="input ids is a list that makes no array"):
+        model.run(None, lists | {"ids": [[1, 2], [3]]})
     with pytest.raises(tw.InputError, match="unknown output 'z'"):
         model.run(["z"], inputs)
 

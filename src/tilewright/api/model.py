@@ -67,17 +67,32 @@ class Model(ABC):
     def __call__(self, /, **inputs: Any) -> dict[str, Any]:
         return self._run(inputs)
 
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
-        """As in ONNX Runtime: the outputs of these names, or with none, all of them."""
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
+    ) -> list[Any]:
+        """As in ONNX Runtime: the outputs of these names, or with none, all of them.
+
+        An input may be a nested list. `run_options` changes nothing.
+        """
         if not isinstance(input_feed, Mapping) or isinstance(output_names, str | Mapping):
             raise InputError(
                 "run takes a list of outputs' names or None, and then the inputs by name: run(None, feeds)"
             )
         known = [port.name for port in self._source.outputs]
-        for name in (name for name in output_names or () if name not in known):
+        wanted = list(output_names or known)
+        for name in (name for name in wanted if name not in known):
             raise unknown("output", name, known)
-        outputs = self._run(input_feed)
-        return [outputs[name] for name in output_names or known]
+        lists = {name: self._array(name, value) for name, value in input_feed.items() if isinstance(value, list)}
+        outputs = self._run({**input_feed, **lists})
+        return [outputs[name] for name in wanted]
+
+    def _array(self, name: str, values: list[Any]) -> Any:
+        ports = (*self._source.inputs, *self._source.optional_inputs)
+        dtype = next((port.dtype.numpy for port in ports if port.name == name and port.dtype), None)
+        try:
+            return np.array(values, dtype)
+        except (ValueError, TypeError, OverflowError) as error:
+            raise InputError(f"input {name} is a list that makes no array of its type: {error}") from None
 
     def get_inputs(self) -> list[Argument]:
         return [Argument._of(port) for port in self._source.inputs]
