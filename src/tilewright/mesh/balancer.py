@@ -8,11 +8,20 @@ from tilewright.hardware.tensix import Tensix
 from tilewright.mesh.arranger import Arranger
 from tilewright.mesh.buffering import Choice
 from tilewright.mesh.epoch import Epoch, build_epoch
-from tilewright.mesh.legaliser import Lister, legalise
+from tilewright.mesh.legaliser import Lister, Models, legalise
 from tilewright.mesh.op_model import OpModel
 from tilewright.mesh.operators import Operator
 from tilewright.mesh.options import Options
 from tilewright.mesh.placer import Placer
+
+
+def _frontier(models: Models) -> list[OpModel]:
+    """Those that are faster than all before them."""
+    frontier = [models[0]]
+    for model in models:
+        if model.cycles < frontier[-1].cycles:
+            frontier.append(model)
+    return frontier
 
 
 class Balancer:
@@ -21,6 +30,8 @@ class Balancer:
         self.placer, self.cores = Placer(machine, options), machine.grid[0] * machine.grid[1]
         self.legal = legalise(operators, lister, self.placer, options)
         self.arranger = Arranger(self.placer, options)
+        self._frontiers = {op: _frontier(models) for op, models in self.legal.items()}
+        self._times = {op: {model.cycles for model in models} for op, models in self.legal.items()}
 
     def run_from(self, start: int) -> Sequence[Operator]:
         """The operators that might share an epoch with the one at `start`."""
@@ -29,7 +40,7 @@ class Balancer:
         return run[: next(breaks, None)]
 
     def smallest(self, op: Operator, target: float) -> OpModel | None:
-        return next((model for model in self.legal[op] if model.cycles <= target), None)
+        return next((model for model in self._frontiers[op] if model.cycles <= target), None)
 
     def targets(self, ops: Sequence[Operator]) -> list[float]:
         """The times for one input at which the operators' cores add up to no more than the chip's, from the least."""
@@ -37,7 +48,7 @@ class Balancer:
         def fits(target: float) -> bool:
             return sum(model.cores if (model := self.smallest(op, target)) else inf for op in ops) <= self.cores
 
-        times = sorted({model.cycles for op in ops for model in self.legal[op]})
+        times = sorted(set[float]().union(*(self._times[op] for op in ops)))
         return times[bisect_left(times, True, key=fits) :]
 
     def estimate(self, choice: Choice) -> Epoch:

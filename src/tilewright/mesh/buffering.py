@@ -4,7 +4,8 @@ Every operator gets a lag, in inputs, at which it can keep pace with those befor
 difference between the lags at its ends lets that schedule run, so no fork and join can stall it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import lru_cache
 from math import ceil, lcm
 from typing import NamedTuple
 
@@ -54,19 +55,20 @@ def slot_bytes(source: Operator, maker: OpModel, cores: int) -> int:
     return ceil_div(maker.mblock_tiles * maker.cores, cores) * source.out.tile_bytes
 
 
-def _banding(op: Operator, model: OpModel) -> tuple[int, int, int]:
+def _banding(model: OpModel) -> tuple[int, int, int]:
     """Its matrices, their rows, and the rows that its slices cover with their padding."""
-    matrices, rows, _ = op.out.shape
+    matrices, rows, _ = model.shape
     padded = model.t[0] * model.split[0] * model.block_tiles[0] * TILE if model.t[0] > 1 else rows
     return 1 if model.streaming.is_z_major else matrices, rows, padded
 
 
-def _halo(read: Read, source: Operator, maker: OpModel, op: Operator, taker: OpModel) -> float:
+def _halo(maker: OpModel, taker: OpModel, halo: float, z_halo: float, is_nop: bool) -> float:
     """Slices that are z-major at either end change the order of making or of taking, and padding shifts their ends."""
-    if taker.streaming.is_z_major or (maker.streaming.is_z_major and op.kind == "nop"):
+    if taker.streaming.is_z_major or (maker.streaming.is_z_major and is_nop):
         return 1
-    halo = read.z_halo + 1 / maker.t[0] if maker.streaming.is_z_major else read.halo
-    ends = _banding(source, maker), _banding(op, taker)
+    if maker.streaming.is_z_major:
+        halo = z_halo + 1 / maker.t[0]
+    ends = _banding(maker), _banding(taker)
     if ends[0] != ends[1]:
         halo += max((1 - rows / padded) / matrices for matrices, rows, padded in ends)
     return min(halo, 1)
@@ -78,72 +80,83 @@ class _Pace(NamedTuple):
     A `roomy` edge also allows for their slices not to begin together.
     """
 
-    source: Operator
-    read: Read
     halo: float
     trail: float
     least: float
     roomy: float
 
 
-def _pace(source: Operator, read: Read, halo: float, made: int, taken: int) -> _Pace:
-    """The producer has `made` slices in an input, and the consumer `taken`.
+@lru_cache(1 << 15)  # a search meets the same pairs of models in many epochs
+def _pace(maker: OpModel, taker: OpModel, read_halo: float, z_halo: float, is_nop: bool) -> _Pace:
+    """The consumer trails by a slice of each and the halo, less what is saved where their slices end together.
 
-    The consumer trails by a slice of each and the halo, less what is saved where their slices end together. The edge
-    also holds the slice that is being made, and the one that is being taken.
+    The edge also holds the slice that is being made, and the one that is being taken.
     """
+    halo, made, taken = _halo(maker, taker, read_halo, z_halo, is_nop), maker.row_slices, taker.row_slices
     in_step = 0 if halo else 1 / lcm(made, taken)
     trail = min(1, 1 / made + 1 / taken + halo - in_step)
     roomy = trail + 1 / made + min(1, 1 / taken + halo)
-    return _Pace(source, read, halo, trail, min(2, roomy - in_step), roomy)
+    return _Pace(halo, trail, min(2, roomy - in_step), roomy)
 
 
-def _latency(models: Mapping[Operator, OpModel], paces: Mapping[Operator, Sequence[_Pace]], loading: float) -> float:
-    """The cycles of the first input, for which no operator can be faster than those that feed it.
+class Pipeline:
+    """An epoch's operators in time, which their buffers do not change.
 
-    Each first loads its constants, and the largest take the `loading` of them all. Times are as consumers see them.
+    It takes `fill` cycles, in which it is also `loading` its constants.
     """
-    starts, ends = dict[Operator, float](), dict[Operator, float]()
-    most = max(model.preload for model in models.values())
-    for op, own in paces.items():
-        model = models[op]
-        fed = (starts[p.source] + p.trail * (ends[p.source] - starts[p.source]) for p in own)
-        starts[op] = model.delay + max([model.preload * max(loading / (most or 1), 1), *fed])
-        ends[op] = max(
-            [starts[op] + model.cycles, *(ends[p.source] + p.trail * model.cycles + model.delay for p in own)]
-        )
-    return max(ends.values())
+
+    def __init__(self, seats: Seats, machine: Tensix) -> None:
+        self.models = models = {op: seat.model for op, seat in seats.items()}
+        self.feeds = {
+            op: [
+                (source, read, _pace(models[source], models[op], read.halo, read.z_halo, op.kind == "nop"))
+                for source, read in inner
+            ]
+            for op, inner in inner_reads(models).items()
+        }
+        self.slowest = max(model.cycles for model in models.values())
+        self._longest_preload = max(model.preload for model in models.values())
+        held = sum(read.nbytes for op, model in models.items() for read in op.reads if model.storage.preloads(read))
+        from_banks = held / (machine.bank_bytes_per_cycle * len(machine.dram.banks))
+        self.loading = max(from_banks, self._longest_preload)
+        self.fill = self._latency() - self.slowest
+
+    def _latency(self) -> float:
+        """The cycles of the first input, for which no operator can be faster than those that feed it.
+
+        Each first loads its constants, and the largest take the `loading` of them all. Times are as consumers see them.
+        """
+        starts: dict[Operator, float] = {}
+        ends: dict[Operator, float] = {}
+        slowdown = max(self.loading / (self._longest_preload or 1), 1)
+        for op, model in self.models.items():
+            start, end = model.preload * slowdown, 0.0
+            for source, _, pace in self.feeds[op]:
+                start = max(start, starts[source] + pace.trail * (ends[source] - starts[source]))
+                end = max(end, ends[source] + pace.trail * model.cycles + model.delay)
+            starts[op] = model.delay + start
+            ends[op] = max(starts[op] + model.cycles, end)
+        return max(ends.values())
 
 
 class Buffering:
-    """Gives each operator its `edges` and the mblocks of its output buffer.
+    """Gives each operator its `edges` and the mblocks of its output buffer."""
 
-    The pipeline takes `fill` cycles, in which it is also `loading` its constants.
-    """
-
-    def __init__(self, choice: Choice, machine: Tensix) -> None:
-        self._models = models = {op: seat.model for op, seat in choice.seats.items()}
+    def __init__(self, choice: Choice, pipeline: Pipeline, machine: Tensix) -> None:
+        self._models = models = pipeline.models
         self._cuts, most = choice.cuts, int(choice.l1_share * usable_l1(machine))
         self._room = {op: max(0, most - model.l1_bytes) for op, model in models.items()}
-        self._slices = {op: model.row_slices(op) for op, model in models.items()}
         self._upstream: dict[Operator, float] = {}  # the inputs that can wait before a nop
         self.output_mblocks = {op: 2 * model.streaming.stacks for op, model in models.items()}
         self._lent = dict.fromkeys(models, 0)  # the mblocks that its consumers have room for
         self.edges: dict[Operator, list[Edge]] = {}
-        lags, paces = dict[Operator, float](), dict[Operator, list[_Pace]]()
-        for op, inner in inner_reads(models).items():
-            latest_first = sorted(inner, key=lambda each: -lags[each[0]])
-            paces[op] = own = [self._paced(source, op, read) for source, read in latest_first]
-            lags[op] = max((lags[pace.source] + pace.trail for pace in own), default=0)
-            self.edges[op] = [self._edge(op, pace, lags[op] - lags[pace.source] - pace.trail) for pace in own]
-        held = sum(read.nbytes for op, model in models.items() for read in op.reads if model.storage.preloads(read))
-        loading = held / (machine.bank_bytes_per_cycle * len(machine.dram.banks))
-        self.loading = max(loading, *(model.preload for model in models.values()))
-        self.fill = _latency(models, paces, loading) - max(model.cycles for model in models.values())
-
-    def _paced(self, source: Operator, op: Operator, read: Read) -> _Pace:
-        halo = _halo(read, source, self._models[source], op, self._models[op])
-        return _pace(source, read, halo, self._slices[source], self._slices[op])
+        lags: dict[Operator, float] = {}
+        for op, feeds in pipeline.feeds.items():
+            lags[op] = max((lags[source] + pace.trail for source, _, pace in feeds), default=0)
+            self.edges[op] = [
+                self._edge(source, op, read, pace, lags[op] - lags[source] - pace.trail)
+                for source, read, pace in sorted(feeds, key=lambda feed: -lags[feed[0]])
+            ]
 
     def _grown_output(self, source: Operator, op: Operator, wanted_mblocks: int) -> int:
         """The mblocks that are wanted, as far as L1 and a limit of two inputs allow.
@@ -153,20 +166,20 @@ class Buffering:
         had, maker = self.output_mblocks[source], self._models[source]
         mblocks = had + self._room[source] // (maker.mblock_tiles * source.out.tile_bytes)
         if source.kind != "nop":
-            mblocks = min(mblocks, 2 * self._slices[source] * maker.t[1])
+            mblocks = min(mblocks, 2 * maker.row_slices * maker.t[1])
         if op.kind != "nop":
             mblocks = min(mblocks, max(had, wanted_mblocks))
         return mblocks
 
-    def _edge(self, op: Operator, pace: _Pace, lead: float) -> Edge:
+    def _edge(self, source: Operator, op: Operator, read: Read, pace: _Pace, lead: float) -> Edge:
         """`lead` is how much longer the longest path to `op` is.
 
         The producer's output buffer grows first, and what is `beyond` it waits at the consumer. An edge that is no
         shortcut makes do with the least, if it must.
         """
-        source, read, is_shortcut = pace.source, pace.read, lead > _EPSILON
+        is_shortcut = lead > _EPSILON
         maker, cores, upstream = self._models[source], self._models[op].cores, self._upstream.get(source, 0)
-        wanted, bands = pace.roomy + max(0, lead - upstream), self._slices[source]
+        wanted, bands = pace.roomy + max(0, lead - upstream), maker.row_slices
 
         def missing(capacity: float) -> int:
             """In mblocks, for whole bands of rows."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tilewright.backends.tensix.language.pages import Blocks, Cores, Segment, SliceRing
 from tilewright.hardware.tensix import Coordinate, Tensix
-from tilewright.mesh.buffering import Buffering, Choice, Edge, slot_bytes
+from tilewright.mesh.buffering import Buffering, Choice, Edge, Pipeline, slot_bytes
 from tilewright.mesh.l1 import L1Buffer, Need, heap_start, lay_out
 from tilewright.mesh.op_model import OpModel
 from tilewright.mesh.operators import MeshTensor, Operator, Read, Role
@@ -200,7 +200,7 @@ def _queue_limits(ops: Sequence[PlacedOp], stores: Sequence[MeshTensor], machine
     accesses = [(op, access) for op in ops for access in op.accesses(stores) if not access.is_preload]
     in_dram = sum(access.nbytes for _, access in accesses)
     of_one_core = max((access.nbytes / op.model.cores for op, access in accesses), default=0)
-    on_host = sum(tensor.nbytes for tensor in {each.tensor: 0 for _, each in accesses} if tensor.is_on_host(machine))
+    on_host = sum(tensor.nbytes for tensor in {each.tensor for _, each in accesses} if tensor.is_on_host(machine))
     return {
         "DRAM": max(in_dram / len(machine.dram.banks), of_one_core) / machine.bank_bytes_per_cycle,
         "host": on_host / machine.mesh.host_bytes_per_cycle,
@@ -208,9 +208,10 @@ def _queue_limits(ops: Sequence[PlacedOp], stores: Sequence[MeshTensor], machine
 
 
 def build_epoch(choice: Choice, machine: Tensix, microbatch: int) -> Epoch:
-    seats, buffering = choice.seats, Buffering(choice, machine)
+    seats, pipeline = choice.seats, Pipeline(choice.seats, machine)
+    buffering = Buffering(choice, pipeline, machine)
     ops = [PlacedOp(op, seat, buffering.edges[op], buffering.output_mblocks[op], machine) for op, seat in seats.items()]
     stores = _stores(ops)
-    limits = {"operator": max(op.model.cycles for op in ops), **_queue_limits(ops, stores, machine)}
-    overheads = {"reprogramming": machine.mesh.reprogram_cycles, "fill": buffering.fill}
-    return Epoch(ops, stores, limits, overheads, microbatch, choice.reason, buffering.loading)
+    limits = {"operator": pipeline.slowest, **_queue_limits(ops, stores, machine)}
+    overheads = {"reprogramming": machine.mesh.reprogram_cycles, "fill": pipeline.fill}
+    return Epoch(ops, stores, limits, overheads, microbatch, choice.reason, pipeline.loading)

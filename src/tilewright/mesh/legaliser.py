@@ -64,21 +64,21 @@ def _blockings(
     return []
 
 
-def fineness(op: Operator, model: OpModel) -> int:
+def fineness(model: OpModel) -> int:
     """Its slices of rows, as far as more of them help."""
-    return min(model.row_slices(op), _FINE_SLICES)
+    return min(model.row_slices, _FINE_SLICES)
 
 
-def _finest_first(op: Operator, models: Iterable[OpModel]) -> list[OpModel]:
+def _finest_first(models: Iterable[OpModel]) -> list[OpModel]:
     """But no finer than helps, and of equals, those that leave the edges more L1."""
-    return sorted(models, key=lambda model: (-fineness(op, model), model.t[0], model.u_kt > _DEEP_ENOUGH))
+    return sorted(models, key=lambda model: (-fineness(model), model.t[0], model.u_kt > _DEEP_ENOUGH))
 
 
 def best_blocking(op: Operator, machine: Tensix, grid: Pair, split: Pair) -> list[OpModel]:
     """One, if any fits. Of blockings that are nearly as fast, finer slices of rows make a shorter pipeline."""
     models = [model for model in _blockings(op, machine, grid, split) if op.u_kt or model.u_kt <= _DEEP_ENOUGH]
     limit = _NEARLY_AS_FAST * min((model.cycles for model in models), default=0)
-    return _finest_first(op, (model for model in models if model.cycles <= limit))[:1]
+    return _finest_first(model for model in models if model.cycles <= limit)[:1]
 
 
 def best_models(op: Operator, machine: Tensix) -> list[OpModel]:
@@ -97,7 +97,7 @@ def unbeaten_models(op: Operator, machine: Tensix) -> Iterator[OpModel]:
             lists.append(_blockings(op, machine, grid, split, [IN_DRAM]))
         for models in lists:
             fastest = inf
-            for model in _finest_first(op, models):
+            for model in _finest_first(models):
                 if model.cycles < fastest:
                     fastest = model.cycles
                     yield model

@@ -57,11 +57,13 @@ class Intake(NamedTuple):
 class OpModel:
     """For each slice, a core makes one mblock, of ublocks of tiles. A matmul takes `u_kt` tiles of K at a time.
 
+    `shape` is the matrices, rows and columns of the result.
     `split` counts the bands of rows and of columns; it is the `grid`, unless rows must stay whole.
     `limits` are cycles for one input, `needs` one core's buffers, and `intakes` go by the operator's reads.
     A slice reaches its consumers a `delay` after its turn, and the first waits for the `preload` of the constants.
     """
 
+    shape: tuple[int, int, int]
     grid: Pair
     split: Pair
     streaming: Streaming
@@ -111,9 +113,10 @@ class OpModel:
     def mblock_tiles(self) -> int:
         return prod(self.block_tiles)
 
-    def row_slices(self, op: Operator) -> int:
+    @cached_property
+    def row_slices(self) -> int:
         """The steps in which it makes one input. Slices of columns pass to a consumer together."""
-        return op.out.tiles[0] * self.t[0]
+        return self.shape[0] * self.t[0]
 
     def preloads_weights(self, op: Operator) -> bool:
         """True also of an operator that has none."""
@@ -212,6 +215,13 @@ def _waiting_bytes(op: Operator, cores: int, slices: int) -> float:
     return sum(read.nbytes / cores * min(1, 1 / slices + read.halo) for read in made)
 
 
+def _depths(op: Operator) -> list[int]:
+    """The values of u_kt to try, the deepest first. Only a matmul has one."""
+    if op.kind != "matmul":
+        return [0]
+    return [op.u_kt] if op.u_kt else divisors(op.depth)[::-1]
+
+
 def models_that_fit(
     op: Operator,
     machine: Tensix,
@@ -222,12 +232,13 @@ def models_that_fit(
     dest_tiles: int,
 ) -> Iterator[OpModel]:
     """A model for each u_kt that fits in L1, the deepest first. A block is a matmul's mblock, or else a ublock."""
-    (matrices, rows, columns), cores, t, kernels = op.out.tiles, prod(grid), streaming.t, profile_of(op, machine)
-    height, width = ceil_div(rows, split[0]) // t[0], ceil_div(columns, split[1] * t[1])
-    constants = {read.slot for read in op.reads if read.tensor.is_constant}
-    held, shared = ({read.slot for read in op.reads if test(read)} for test in (storage.preloads, storage.shares))
+    shared = {read.slot for read in op.reads if storage.shares(read)}
     if storage.weights == "shared" and (not shared or split[0] == 1):
         return
+    held = {read.slot for read in op.reads if storage.preloads(read)}
+    constants = {read.slot for read in op.reads if read.tensor.is_constant}
+    (matrices, rows, columns), cores, t, kernels = op.out.tiles, prod(grid), streaming.t, profile_of(op, machine)
+    height, width = ceil_div(rows, split[0]) // t[0], ceil_div(columns, split[1] * t[1])
     if op.kind == "matmul":
         ublock, block = _ublock(height, width, dest_tiles if kernels.has_ublocks else 1), (height, width)
     else:
@@ -236,16 +247,19 @@ def models_that_fit(
     down, across = height // block[0], width // block[1] if COLUMNS in kernels.store.sides else 1
     output = Need("output", None, 2 * streaming.stacks * height * width * op.out.tile_bytes)
     waiting, coverage = _waiting_bytes(op, cores, slices), op.job.busiest_coverage(width * t[1])
-    for u_kt in [op.u_kt] if op.u_kt else reversed(divisors(op.depth)) if op.kind == "matmul" else [0]:
+    if output.nbytes > (l1_bytes := usable_l1(machine)):
+        return
+    for u_kt in _depths(op):
         counts = {ROWS: t[0] * down, COLUMNS: t[1] * across, DEPTH: op.depth // u_kt if u_kt else 0}
         lines = (split[1], split[0]) if u_kt else (1, 1)
         loops = Loops({ROWS: block[0], COLUMNS: block[1], DEPTH: u_kt}, counts, down * across, lines, coverage)
         needs = [*_needs(op, kernels, loops, storage, u_kt), output]
         inputs = sum(need.nbytes for need in needs if need.purpose == "input")
-        room = usable_l1(machine) - sum(need.nbytes for need in needs) + inputs
+        room = l1_bytes - sum(need.nbytes for need in needs) + inputs
         if inputs > room - min(waiting, max(0, room) / 2):  # up to half is left for the edges
             continue
         time = kernel_time(kernels, machine, loops, ublock, op.phases, constants, held, shared)
         intakes = _intakes(op, kernels, loops, split, slices * t[1] * loops.blocks)
         limits = {"kernel": slices * t[1] * time.period, **_transfer_limits(op, machine, cores, storage, intakes)}
-        yield OpModel(grid, split, streaming, mblock, ublock, u_kt, storage, limits, needs, intakes, *time[1:])
+        blocking = grid, split, streaming, mblock, ublock, u_kt
+        yield OpModel(op.out.shape, *blocking, storage, limits, needs, intakes, time.delay, time.preload)

@@ -98,11 +98,11 @@ class Read:
     z_halo: float = 0
     slot: int = 0
 
-    @property
+    @cached_property
     def is_weights(self) -> bool:
         return self.role == "right" and self.tensor.is_constant
 
-    @property
+    @cached_property
     def can_preload(self) -> bool:
         return self.tensor.is_constant and self.role != "table"
 

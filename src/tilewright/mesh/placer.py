@@ -1,7 +1,7 @@
 """Rectangles on the grid of working cores. Harvested rows and columns are not in it, but hops across them count."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from tilewright.hardware.tensix import Coordinate, Tensix
@@ -54,6 +54,11 @@ def _spots(chip: Pair, grid: Pair) -> list[Spot]:
     return sorted(spots)
 
 
+@lru_cache(1 << 16)
+def _first_free(chip: Pair, grid: Pair, taken: int) -> Spot | None:
+    return next((spot for spot in _spots(chip, grid) if not spot.mask & taken), None)
+
+
 class Placer:
     def __init__(self, machine: Tensix, options: Options) -> None:
         self.machine, self._options = machine, options
@@ -67,8 +72,11 @@ class Placer:
         return [spot for spot in spots if corner in (None, spot.corner) and turned in (None, spot.is_transposed)]
 
     def _first_fit(self, op: Operator, model: OpModel, taken: int, upright_first: bool = False) -> Seat | None:
-        free = (spot for spot in self.spots(op, model) if not spot.mask & taken)
-        spot = min(free, key=lambda spot: spot.is_transposed, default=None) if upright_first else next(free, None)
+        if upright_first or self._options.pins(op.name):
+            free = (spot for spot in self.spots(op, model) if not spot.mask & taken)
+            spot = min(free, key=lambda spot: upright_first and spot.is_transposed, default=None)
+        else:
+            spot = _first_free(self.machine.grid, model.grid, taken)
         return spot and Seat(model, spot)
 
     def side_by_side(self, left: Pick, right: Pick, taken: int) -> Seats:

@@ -7,7 +7,7 @@ plan are arranged, and the search runs again with their true prices.
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from math import inf
 from typing import NamedTuple
 
@@ -36,25 +36,25 @@ class _Packing(NamedTuple):
 _NONE = _Packing(inf, ())
 
 
-def _preferred(op: Operator, models: Models, streams: bool) -> list[OpModel]:
-    """The fewest cores first, then those that keep their weights as wanted, then the soonest to pass a slice on."""
-    return sorted(
-        models,
-        key=lambda model: (
-            model.cores,
-            model.preloads_weights(op) == streams,
-            model.cycles / fineness(op, model),
-            model.l1_bytes,
-        ),
-    )
+class _Preferences:
+    """Each operator's models in order: the fewest cores first, then those that stream their weights or hold them, as
+    `streams` wants, and then the soonest to pass a slice on."""
+
+    def __init__(self, legal: Mapping[Operator, Models], streams: bool) -> None:
+        def rank(op: Operator, model: OpModel) -> tuple[float, ...]:
+            return model.cores, model.preloads_weights(op) == streams, model.cycles / fineness(model), model.l1_bytes
+
+        self._ranked = {op: sorted(models, key=partial(rank, op)) for op, models in legal.items()}
+        self.within = cache(self._within)
+
+    def _within(self, op: Operator, target: float) -> list[OpModel]:
+        return [model for model in self._ranked[op] if model.cycles <= target]
 
 
 class _Candidate:
     """Any run of operators of one pattern, as an epoch. It takes no less than `floor` cycles."""
 
-    def __init__(
-        self, balancer: Balancer, ops: Sequence[Operator], preferred: Sequence[Mapping[Operator, list[OpModel]]]
-    ) -> None:
+    def __init__(self, balancer: Balancer, ops: Sequence[Operator], preferred: Sequence[_Preferences]) -> None:
         self._balancer, self._ops, self._preferred = balancer, ops, preferred
         self._targets, wanted = balancer.targets(ops)[:_TARGETS_TRIED], balancer.options.target_cycles
         self.floor = self._floor(self._targets[0]) if self._targets else inf
@@ -63,6 +63,7 @@ class _Candidate:
                 self._targets = [wanted]
             elif len(ops) > 1:  # an operator that cannot meet it has an epoch to itself
                 self.floor = inf
+        self._estimates: dict[tuple[OpModel, ...], float] = {}
         self._arranged_cycles = 0.0
 
     def _floor(self, target: float) -> float:
@@ -74,16 +75,20 @@ class _Candidate:
         return min(lean, self._spread(lean), key=lambda packing: packing.cycles)
 
     def _packing(self, choices: Mapping[Operator, Sequence[OpModel]]) -> _Packing:
-        seats = self._balancer.placer.pack(choices)
-        return _Packing(self._balancer.estimate(Choice(seats)).cycles, list(seats.values())) if seats else _NONE
+        """Neighbouring targets often give the same models, which cost the same wherever they lie."""
+        if not (seats := self._balancer.placer.pack(choices)):
+            return _NONE
+        if (models := tuple(seat.model for seat in seats.values())) not in self._estimates:
+            self._estimates[models] = self._balancer.estimate(Choice(seats)).cycles
+        return _Packing(self._estimates[models], list(seats.values()))
 
-    def _packed_by(self, preferred: Mapping[Operator, list[OpModel]]) -> _Packing:
+    def _packed_by(self, preferred: _Preferences) -> _Packing:
         """Tries targets from the tightest up, for as long as they could be cheaper, and one has lately been."""
         best, misses = _NONE, 0
         for target in self._targets:
             if self._floor(target) >= best.cycles or misses > _PATIENCE:
                 break
-            packing = self._packing({op: [m for m in preferred[op] if m.cycles <= target] for op in self._ops})
+            packing = self._packing({op: preferred.within(op, target) for op in self._ops})
             best, misses = (packing, 0) if packing.cycles < best.cycles else (best, misses + bool(packing.seats))
         return best
 
@@ -95,7 +100,7 @@ class _Candidate:
         pace, choices = max(seat.model.cycles for seat in lean.seats), {}
         for op, seat in zip(self._ops, lean.seats, strict=True):
             most = seat.model.cores + spare // len(self._ops)
-            models = (model for model in self._preferred[0][op] if model.cores <= most and model.cycles <= pace)
+            models = (model for model in self._preferred[0].within(op, pace) if model.cores <= most)
             choices[op] = sorted(models, key=lambda model: (sum(each.passes for each in model.intakes), model.cycles))
         return self._packing(choices)
 
@@ -120,9 +125,7 @@ def _lengths(start: int, most: int) -> Iterator[int]:
 def _candidates(balancer: Balancer) -> dict[int, dict[int, _Candidate]]:
     """By the end of the run and its start."""
     known: dict[Hashable, _Candidate] = {}
-    preferred = [
-        {op: _preferred(op, models, streams) for op, models in balancer.legal.items()} for streams in (False, True)
-    ]
+    preferred = [_Preferences(balancer.legal, streams) for streams in (False, True)]
     found: dict[int, dict[int, _Candidate]] = {end + 1: {} for end in range(len(balancer.operators))}
     for start in reversed(range(len(balancer.operators))):
         run = balancer.run_from(start)

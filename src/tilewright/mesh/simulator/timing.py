@@ -74,7 +74,7 @@ class _Pipeline:
 
     def __init__(self, epoch: Epoch, loads: Sequence[Load]) -> None:
         self.epoch, self.done, self.seen = epoch, [0] * len(epoch.ops), [0] * len(epoch.ops)
-        self.slices = [op.model.row_slices(op.operator) for op in epoch.ops]
+        self.slices = [op.model.row_slices for op in epoch.ops]
         index = {op.operator: number for number, op in enumerate(epoch.ops)}
         edges = [
             _Edge(index[edge.producer], number, edge.halo, _capacity(epoch, edge))
