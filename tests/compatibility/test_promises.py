@@ -1,5 +1,6 @@
 """What releases have promised. `python tests/compatibility/test_promises.py` adds what is new to surface.json."""
 
+import dataclasses
 import inspect
 import json
 from importlib import import_module
@@ -13,9 +14,15 @@ import tilewright as tw
 from tilewright import lang as tl
 from tilewright.api.model import Argument, Model
 from tilewright.api.profile import Layer, Profile
+from tilewright.backends.ascend.language.planner import AscendTileChoices
+from tilewright.backends.cpu.tiles.planner import CpuTileChoices
+from tilewright.backends.cuda.flash_decode import DecodeChoices
+from tilewright.backends.cuda.tiles.choices import GpuTileChoices
+from tilewright.backends.tensix.language.planner import TensixTileChoices
 from tilewright.cli import app
 from tilewright.cli.options import read_overrides
 from tilewright.frontends.eager.packed import Quantized
+from tilewright.mesh.options import Options
 from tilewright.tile.lang.values import TensorRef, TileRange, TileValue
 
 FOLDER = Path(__file__).parent
@@ -29,9 +36,16 @@ RETURNED = {
     "a profile's layer": (Layer, "name description measured_seconds predicted_seconds"),
     "quantised weights": (Quantized, "shape dequantize"),
     "a kernel": (type(tl.kernel(lambda: None)), "__call__"),
-    "a kernel's tensor": (TensorRef, "ndim"),
-    "a range": (TileRange, "stop size index"),
+    "a kernel's tensor": (TensorRef, "shape ndim dtype"),
+    "a range": (TileRange, "start stop size index"),
     "a tile": (TileValue, "T astype sum max min"),
+}
+OTHER_CHOICES = {
+    "a kernel on cpu": CpuTileChoices,
+    "a kernel on cuda": GpuTileChoices,
+    "a kernel on tensix": TensixTileChoices,
+    "a kernel on ascend": AscendTileChoices,
+    "flash_decode": DecodeChoices,
 }
 
 
@@ -59,13 +73,16 @@ def surface():
                 if key[0] != "_"
             }
     for title, (kind, names) in RETURNED.items():
-        found |= {f"{title}: {name}": parameters(getattr(kind, name)) for name in names.split()}
+        fields = getattr(kind, "__dataclass_fields__", ())
+        found |= {f"{title}: {key}": [] if key in fields else parameters(getattr(kind, key)) for key in names.split()}
     for name, command in typer.main.get_command(app).commands.items():
         found[f"tilewright {name}"] = [flag for option in command.params for flag in option.opts if flag[0] == "-"]
     for kind in "cpu", "cuda", "tensix", "ascend":
         found[f"overrides on {kind}"] = list(
             import_module(f"tilewright.backends.{kind}.backend").CHOICES.__struct_fields__
         )
+    found |= {f"overrides of {title}": list(choices.__struct_fields__) for title, choices in OTHER_CHOICES.items()}
+    found["overrides of a model on the mesh"] = [each.name for each in dataclasses.fields(Options)]
     return found
 
 
@@ -90,7 +107,7 @@ def scaled_matmul(a, b, out, scale):
         out[rows, columns] = tl.relu(acc) * scale
 
 
-@pytest.mark.parametrize("name", ["cpu", "ascend"])
+@pytest.mark.parametrize("name", ["cpu", "ascend", "tensix"])
 def test_a_version_1_plan_of_a_kernel_runs(name):
     plan, machine = tw.Plan.from_json((FOLDER / f"v1/{name}-kernel.plan.json").read_text()), f"v1/{name}.machine.toml"
     a, out = np.ones((64, 64), np.float16), np.zeros((64, 64), np.float16)
@@ -104,6 +121,12 @@ def test_a_version_1_model_gives_its_recorded_answer(name):
     model, recorded = tw.load(FOLDER / f"v1/{name}.tw", machine="cpu"), np.load(FOLDER / f"v1/{name}.npz")
     for key, values in model(**{port.name: recorded[port.name] for port in model.get_inputs()}).items():
         np.testing.assert_allclose(values, recorded[key], rtol=1e-4, atol=1e-5)
+
+
+def test_a_version_1_model_on_the_mesh_keeps_its_machine_and_overrides():
+    model, recorded = tw.load(FOLDER / "v1/mesh.tw"), np.load(FOLDER / "v1/mesh.npz")
+    assert all(words in model.plan.explain() for words in ("on n150", "nlp", "bfp8_b", "microbatch of 4", "1×2 at"))
+    np.testing.assert_allclose(model(x=recorded["x"])["y"], recorded["y"], atol=0.05)
 
 
 def test_a_version_1_plan_runs():
