@@ -85,12 +85,10 @@ def is_quantized(model: Model) -> bool:
 def contest(model: Model, inputs: Mapping[str, Any]) -> ModelOutcome:
     calls: dict[str, Callable[[], Any]] = {OURS: partial(model, **inputs)}
     outputs, peer, error = calls[OURS](), peer_call(model, inputs), None
-    note = (
-        peer
-        if isinstance(peer, str)
-        else "ONNX Runtime checked on the CPU, and was not timed. Our time includes the copies."
-    )
-    if not isinstance(peer, str):
+    if isinstance(peer, str):
+        note = peer
+    else:
+        note = "ONNX Runtime checked on the CPU, and was not timed. Our time includes the copies."
         error = worst_error(outputs, peer())
         types = [model._dtype, DType.f32, *(parse_dtype(array.dtype) for array in outputs.values())]
         limit = max(EPSILON[dtype] for dtype in types if dtype in EPSILON) ** 0.5  # half of the digits

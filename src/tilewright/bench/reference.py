@@ -53,9 +53,8 @@ def _attended(problem: Attention, q: NDArray[Any], k: NDArray[Any], v: NDArray[A
     """A sample of the last head's rows."""
     seen, rows = problem.visibility, _sample(q.shape[2], 0)
     distance = np.arange(problem.keys) - (rows[:, None] + problem.keys - q.shape[2])
-    is_seen = (distance >= -(inf if seen.left is None else seen.left)) & (
-        distance <= (inf if seen.right is None else seen.right)
-    )
+    left, right = (inf if reach is None else reach for reach in (seen.left, seen.right))
+    is_seen = (-left <= distance) & (distance <= right)
     scores = q[-1, -1, rows].astype(float) @ k[-1, -1].astype(float).T * problem.scale
     weights = np.exp(scores - scores.max(1, keepdims=True)) * is_seen
     return (-1, -1, rows), weights @ v[-1, -1].astype(float) / np.maximum(weights.sum(1, keepdims=True), 1e-300)

@@ -1,7 +1,7 @@
 """From rectangles that fit to rectangles that are well placed: near their producers, and off each other's links.
 
-A few neighbours at a time are lifted and put down anew, and the result is kept if it is cheaper. The dice are
-seeded, so a model always maps alike.
+This is a large neighbourhood search: a few neighbours at a time are lifted and put down anew, and the result is kept
+if it is cheaper. It is seeded, so a model always maps alike.
 """
 
 from collections import defaultdict
@@ -83,11 +83,11 @@ class Arranger:
         return build_epoch(choice._replace(seats=seats), self._placer.machine, self._options.microbatch)
 
     def _search(self, choice: Choice, rivals: Mapping[Operator, Models]) -> _Arrangement:
-        dice, tries, epoch = Random(0), 0, self._epoch(choice, choice.seats)
+        rng, tries, epoch = Random(0), 0, self._epoch(choice, choice.seats)
         best = self._priced(choice.seats, epoch, {})
         while tries < len(epoch.ops) * (_TRIES_IF_CROWDED if best.busy.max() > _CROWDED * best.epoch.pace else _TRIES):
             tries += 1
-            if not (seats := self._shaken(best, rivals, dice)) or seats == best.seats:
+            if not (seats := self._neighbour(best, rivals, rng)) or seats == best.seats:
                 continue
             is_resized = any(seat.model is not best.seats[op].model for op, seat in seats.items())
             epoch = self._epoch(choice, seats) if is_resized else best.epoch
@@ -117,19 +117,19 @@ class Arranger:
         crowding = float(np.linalg.norm(loads, _SOFTNESS) - epoch.pace + _HOP_PRICE * busy.mean())
         return _Arrangement(seats, epoch, kept, busy, late, epoch.cycles + late + epoch.microbatch * crowding)
 
-    def _lifted(self, now: _Arrangement, dice: Random) -> list[Operator]:
+    def _lifted(self, now: _Arrangement, rng: Random) -> list[Operator]:
         """Any operator, or half the time one that loads the busiest link, and some that are near it."""
-        seat = dice.choice(list(now.seats.values()))
-        if dice.random() < 0.5:
+        seat = rng.choice(list(now.seats.values()))
+        if rng.random() < 0.5:
             busiest = now.busy.argmax()
             crowd = (stream for stream, routed in now.routed.items() if routed[busiest])
-            seat = dice.choice([end for stream in crowd for end in (stream.holder, stream.taker) if end] or [seat])
-        near = sorted(now.seats, key=lambda op: dist(now.seats[op].spot.corner, seat.spot.corner) * dice.random())
-        return near[: dice.randint(1, _MOST_LIFTED)]
+            seat = rng.choice([end for stream in crowd for end in (stream.holder, stream.taker) if end] or [seat])
+        near = sorted(now.seats, key=lambda op: dist(now.seats[op].spot.corner, seat.spot.corner) * rng.random())
+        return near[: rng.randint(1, _MOST_LIFTED)]
 
-    def _shaken(self, now: _Arrangement, rivals: Mapping[Operator, Models], dice: Random) -> Seats | None:
+    def _neighbour(self, now: _Arrangement, rivals: Mapping[Operator, Models], rng: Random) -> Seats | None:
         """Some operators in new places, largest first. Half the time, one tries a rival that keeps the pace first."""
-        lifted = sorted(self._lifted(now, dice), key=lambda op: -now.seats[op].model.cores)
+        lifted = sorted(self._lifted(now, rng), key=lambda op: -now.seats[op].model.cores)
         seats, pace = dict(now.seats), max(now.epoch.pace, now.busy.max())
         height, width = self._placer.machine.grid
         spare = height * width - taken_by(seats).bit_count()
@@ -137,14 +137,14 @@ class Arranger:
         for op in lifted:
             own = seats[op].model
             models = [m for m in rivals.get(op, ()) if m.cycles <= pace and m.cores <= own.cores + spare]
-            dice.shuffle(models)
-            models.insert(0 if dice.random() < 0.5 else len(models), own)
-            if not (seat := next(self._free_seats(op, models, taken, dice), None)):
+            rng.shuffle(models)
+            models.insert(0 if rng.random() < 0.5 else len(models), own)
+            if not (seat := next(self._free_seats(op, models, taken, rng), None)):
                 return None
             seats[op], taken, spare = seat, taken | seat.spot.mask, spare + own.cores - seat.model.cores
         return seats
 
-    def _free_seats(self, op: Operator, models: Sequence[OpModel], taken: int, dice: Random) -> Iterator[Seat]:
+    def _free_seats(self, op: Operator, models: Sequence[OpModel], taken: int, rng: Random) -> Iterator[Seat]:
         for model in models:
             if free := [spot for spot in self._placer.spots(op, model) if not spot.mask & taken]:
-                yield Seat(model, dice.choice(free))
+                yield Seat(model, rng.choice(free))

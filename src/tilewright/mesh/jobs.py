@@ -15,8 +15,7 @@ from tilewright.ops.tensor import Tensor, merge_axes
 from tilewright.scalar.expr import ACC, apply, substitute, tensor
 from tilewright.tile.contractions import copy_program, matmul_program, windows_program
 from tilewright.tile.program import TileProgram
-
-_LONGEST_WHOLE_ROW = 1024  # a longer one is read in pieces, once for each reduction
+from tilewright.tile.sweeps import LONGEST_WHOLE_ROW
 
 
 class Job(NamedTuple):
@@ -39,7 +38,7 @@ class Job(NamedTuple):
 def map_job(node: Map, walk: Walk) -> Job:
     whole = SweepWriter(node, walk, False)
     writers = [whole, SweepWriter(node, walk, True)] if walk.has_whole_rows else [whole]
-    kept = writers[-1:] if whole.shape[1] > _LONGEST_WHOLE_ROW else writers
+    kept = writers[-1:] if whole.shape[1] > LONGEST_WHOLE_ROW else writers
     return Job(tuple(writer.program() for writer in kept), (*node.operands, None), whole.grain)
 
 

@@ -49,12 +49,16 @@ class Loops(NamedTuple):
 
     def moving(self, flow: Flow, scale: float = 1) -> float:
         """The cycles of one block on the busiest core, which has the last unless that is the quickest."""
-        (rows, columns), last, fetched = self.filled(flow), [], []
-        for side, size, span, edge in zip(flow.sides, (rows, columns), flow.spans, flow.movement.edges, strict=True):
-            count = max(self.counts[side] if isinstance(side, str) else ceil_div(span, size), 1)
-            last.append((edge > 0 or count * size >= span) / count)
-            fetched.append(size - (count * size >= span) * flow.short / count)
-        return scale * flow.movement.cycles(rows, columns, *last) + flow.fetching * fetched[0]
+        sizes, last_shares = self.filled(flow), [0.0, 0.0]
+        fetched_rows: float = sizes[0]
+        for axis, side in enumerate(flow.sides):
+            count = max(self.counts[side] if isinstance(side, str) else ceil_div(flow.spans[axis], sizes[axis]), 1)
+            reaches_end = count * sizes[axis] >= flow.spans[axis]
+            if reaches_end or flow.movement.edges[axis] > 0:
+                last_shares[axis] = 1 / count
+            if reaches_end and axis == 0:
+                fetched_rows -= flow.short / count
+        return scale * flow.movement.cycles(*sizes, *last_shares) + flow.fetching * fetched_rows
 
 
 class KernelTime(NamedTuple):

@@ -7,8 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.backends.tensix.device.noc import topology
-from tilewright.backends.tensix.group.team import READER_NOC, WRITER_NOC
+from tilewright.backends.tensix.device.noc import READER_NOC, WRITER_NOC, topology
 from tilewright.hardware.tensix import Coordinate, Tensix
 from tilewright.mesh.operators import Pair, Role
 from tilewright.mesh.placer import Seat

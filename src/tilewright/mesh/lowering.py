@@ -165,10 +165,8 @@ class _Lowering:
 
     def map(self, node: Map) -> None:
         node, walk, reads = replace(node, operands=tuple(map(_packed, node.operands))), _walk(node), []
-        kept, (rows, columns) = (
-            [*walk.rows, *walk.columns],
-            (prod(node.out.shape[a] for a in axes) for axes in walk[:2]),
-        )
+        kept = [*walk.rows, *walk.columns]
+        rows, columns = (prod(node.out.shape[axis] for axis in axes) for axes in (walk.rows, walk.columns))
         for slot, operand in enumerate(node.operands):
             walked = _along(operand, [*kept, *(axis for axis in range(operand.rank) if axis not in kept)])
             reads += self.reads(slot, walked, "table" if operand.rank > node.out.rank else "side", len(kept))
@@ -197,10 +195,8 @@ class _Lowering:
         for slot, (view, role, matrix) in enumerate([(left, "left", (m, k)), (right, "right", (k, n))]):
             batch = [axis for axis in range(batch_rank) if view.strides[axis] or not view.is_constant]
             stored = _along(view, [*batch, *range(batch_rank, view.rank)])
-            shape, format = (
-                (prod(stored.shape[: len(batch)]), *matrix),
-                self.weight_formats.get(out.name) if slot else None,
-            )
+            shape = prod(stored.shape[: len(batch)]), *matrix
+            format = self.weight_formats.get(out.name) if role == "right" else None
             reads += self.reads(slot, stored, role, stored.rank, shape=shape, format=format)  # type: ignore[arg-type]
         sides = list(map(_packed, sides))
         reads += [read for slot, side in enumerate(sides, 3) for read in self.reads(slot, side, "side", side.rank)]

@@ -15,7 +15,7 @@ from tilewright.backends.tensix.language.dataflow import Control, Neighbours, Tr
 from tilewright.backends.tensix.language.homes import Homes
 from tilewright.backends.tensix.language.movement import Movement, TileCost
 from tilewright.backends.tensix.language.pages import Blocks, Cores, Pair
-from tilewright.backends.tensix.language.programs import Operator
+from tilewright.backends.tensix.language.programs import OperatorKernels
 from tilewright.backends.tensix.language.seating import Blocked
 from tilewright.backends.tensix.language.stores import Stored
 from tilewright.errors import PlanError
@@ -99,7 +99,7 @@ def _flow(homes: Homes, position: int, transfer: Transfer) -> Flow:
 def _written(program: TileProgram, stored: Sequence[Stored], machine: Tensix) -> Profile:
     homes = Homes(sized(program, dict.fromkeys(AXES, TILE)), stored)
     seating = Blocked(machine, Cores(0, 0, 1, 1), Blocks(1, (1, 1), (1, 1), (1, 1), (1, 1)))
-    kernels, fixed = Operator(homes, seating, Control(), Neighbours(), 1), homes.program
+    kernels, fixed = OperatorKernels(homes, seating, Control(), Neighbours(), 1), homes.program
     cycles = Counter[tuple[tuple[str, ...], bool]]()
     for (axes, scope), own in kernels.compute.tally.items():
         is_step = scope != NOWHERE and fixed[scope].text == DEPTH
@@ -137,11 +137,10 @@ def profile(programs: tuple[TileProgram, ...], stored: tuple[Stored, ...], machi
         except PlanError as error:
             refusal = str(error)
             continue
-        rings = (
-            2 * flow.format.tile_bytes * prod(tiles_of(flow.sides, one))
-            for flow in (*found.loads, *found.loads, found.store)
+        *loads, store = (
+            2 * flow.format.tile_bytes * prod(tiles_of(flow.sides, one)) for flow in (*found.loads, found.store)
         )
-        if (nbytes := found.scratch_bytes(one) + sum(rings)) <= most_bytes:
+        if (nbytes := found.scratch_bytes(one) + 2 * sum(loads) + store) <= most_bytes:
             return found
         refusal = f"its kernels' buffers take {nbytes:,} bytes of L1, and can have {most_bytes:,}"
     return _copy(stored, programs[0].output_slots[0], machine, refusal)

@@ -131,7 +131,7 @@ class MeshProgram:
             found.append(stored._replace(stores=tuple(stores)))
         return found
 
-    def _operator(self, op: PlacedOp, epoch: Epoch) -> programs.Operator:
+    def _operator(self, op: PlacedOp, epoch: Epoch) -> programs.OperatorKernels:
         operator, model, profile = op.operator, op.model, profile_of(op.operator, self.machine)
         if profile.program is None:
             raise PlanError(f"{op.name}: {profile.refusal}")
@@ -151,7 +151,7 @@ class MeshProgram:
         shared = rooms["weights", 1].address - heap_start(self.machine) if "shared" in held.values() else 0
         seating = Blocked(self.machine, op.rectangle, op.blocks, held, shared)
         homes, stages = Homes(program, self._stored(op, epoch)), (2, model.store_stages)
-        written = programs.Operator(
+        written = programs.OperatorKernels(
             homes, seating, self.control, self._neighbours(op, epoch), operator.phases, stages, rooms
         )
         _ = written.buffers
@@ -177,9 +177,8 @@ class MeshProgram:
         # An epoch's launch is its reprogramming.
         launch = machine.mesh.reprogram_cycles / machine.clock_hz - machine.launch_seconds
         seconds = sum(programs.simulate(program, dram, len(inputs)).seconds + launch for program in self.programs)
-        return [
-            {name: dram.get(port, number) for name, port in wanted.items()} for number in range(len(inputs))
-        ], seconds
+        outputs = [{name: dram.get(port, number) for name, port in wanted.items()} for number in range(len(inputs))]
+        return outputs, seconds
 
     def _prefixes(self) -> list[list[str]]:
         return [

@@ -158,10 +158,8 @@ class SweepWriter(ExprWriter):
         terms = self.value(node.args[0])
         if side is None:
             return terms
-        summed, (rows, columns) = (
-            self.axes[1] if self.tiled_sum is None else self.indices[self.tiled_sum],
-            new[terms].axes,
-        )
+        summed = self.axes[1] if self.tiled_sum is None else self.indices[self.tiled_sum]
+        rows, columns = new[terms].axes
         if new[terms].axes[side] == UNIT:
             terms = new.add(TileNode("broadcast", (terms,), dtype, (rows, summed) if side else (summed, columns)))
         return new.add(TileNode("reduce", (terms,), dtype, (rows, UNIT) if side else (UNIT, columns), side, combine))

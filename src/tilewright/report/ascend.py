@@ -3,7 +3,7 @@
 from itertools import accumulate
 
 from tilewright.backends.ascend.model.program import AscendProgram
-from tilewright.report.drawing import Figure, Span, lanes
+from tilewright.report.drawing import BLUE, ORANGE, Figure, Span, lanes
 from tilewright.report.text import section
 from tilewright.report.units import duration, time_tick
 
@@ -34,7 +34,8 @@ def timeline(program: AscendProgram) -> Figure:
     spans: dict[str, list[Span]] = {"cube cores": [], "vector cores": []}
     times = [step.seconds for step in program.steps]
     for step, end in zip(program.steps, accumulate(times), strict=True):
-        lane, detail = step.launches[0].kernel.is_vector, f"{step.name}: {step.summary}, {duration(step.seconds)}"
-        list(spans.values())[lane].append(Span(end - step.seconds, step.seconds, step.name, detail, int(lane)))
+        lane, colour = ("vector cores", ORANGE) if step.launches[0].kernel.is_vector else ("cube cores", BLUE)
+        detail = f"{step.name}: {step.summary}, {duration(step.seconds)}"
+        spans[lane].append(Span(end - step.seconds, step.seconds, step.name, detail, colour))
     rows = [(name, lane, duration(sum(span.length for span in lane))) for name, lane in spans.items()]
     return lanes("Steps in time", rows, sum(times), "Predicted.", time_tick)

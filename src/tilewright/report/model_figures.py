@@ -7,7 +7,7 @@ from tilewright.graph.arena import lifetimes
 from tilewright.graph.nodes import ContractionNode, Foreign, Map, MapGroup, MultiMap
 from tilewright.graph.program import GraphProgram
 from tilewright.planning.search import search
-from tilewright.report.drawing import WIDTH, Box, Figure, Span, lanes
+from tilewright.report.drawing import BLUE, ORANGE, WIDTH, Box, Figure, Span, lanes
 from tilewright.report.figures import decision_figures, roofline
 from tilewright.report.model import describe
 from tilewright.report.units import duration, time_tick
@@ -19,9 +19,10 @@ def _timeline(program: GraphProgram) -> Figure:
     times = [step.seconds for step in program.steps]
     spans: dict[str, list[Span]] = {"contractions": [], "maps and reduces": []}
     for step, end, seconds in zip(program.steps, accumulate(times), times, strict=True):
-        lane = int(isinstance(step.node, Map | MultiMap | MapGroup | Foreign))
+        is_map = isinstance(step.node, Map | MultiMap | MapGroup | Foreign)
+        lane, colour = ("maps and reduces", ORANGE) if is_map else ("contractions", BLUE)
         detail = "\n".join([f"{step.node.name}: {duration(seconds)}", *describe(step)])
-        list(spans.values())[lane].append(Span(end - seconds, seconds, step.node.name, detail, lane))
+        spans[lane].append(Span(end - seconds, seconds, step.node.name, detail, colour))
     rows = [(name, lane, duration(sum(span.length for span in lane))) for name, lane in spans.items()]
     return lanes("Steps in time", rows, sum(times), "Predicted.", time_tick)
 

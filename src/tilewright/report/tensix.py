@@ -3,15 +3,15 @@
 from tilewright.backends.tensix.group.storage import Storage
 from tilewright.backends.tensix.group.team import INPUTS, SIDES, Side
 from tilewright.hardware.tensix import Coordinate, Tensix
-from tilewright.report.drawing import BLUE, GREEN, ORANGE, PURPLE, RED, Box, Figure, Line
+from tilewright.report.drawing import BLUE, GREEN, ORANGE, PURPLE, RED, WIDTH, Box, Figure, Line
 
-CHIP_WIDTH, ROW, GAP = 900, 46, 14
+ROW, GAP = 46, 14
 _COLOUR_OF: dict[Side, int] = {"activation": ORANGE, "weight": GREEN}
 _LETTER_OF: dict[Side, str] = {"activation": "a", "weight": "b", "output": "out"}
 
 
 def chip_tile(machine: Tensix, where: Coordinate, colour: int | None = None, label: str = "", detail: str = "") -> Box:
-    pitch = CHIP_WIDTH / machine.noc.width
+    pitch = WIDTH / machine.noc.width
     return Box(where[0] * pitch, where[1] * ROW, pitch - GAP, ROW - GAP, colour, label, detail)
 
 
@@ -19,8 +19,8 @@ def _ports(storage: Storage) -> dict[Coordinate, list[str]]:
     """The operands that pass through each DRAM port."""
     team, used = storage.team, dict[Coordinate, list[str]]()
     for side in SIDES:
-        doors = [storage.doors[side][member] for member in team.movers(side)]
-        ports = {port for bank, port in doors if bank is not None and port}
+        endpoints = [storage.endpoints[side][member] for member in team.movers(side)]
+        ports = {port for bank, port in endpoints if bank is not None and port}
         if storage.blocking.operand(side).place == "interleaved":
             ports = {bank.ports[team.noc(side)] for bank in team.machine.dram.banks}
         for port in ports:

@@ -108,14 +108,9 @@ def halo(conv: Conv, assignment: Assignment) -> Figure:
         return Figure("Halo", 0)
     legend = {"other pixels": None, "padding": GREEN, "halo": ORANGE, "the tile's own": BLUE}
     rows, columns = _pixels_of_a_tile(assignment, p, q)
-    output, read = (
-        np.zeros((p, q), np.int64),
-        np.pad(
-            np.zeros((height, width), np.int64),
-            [(down.before, down.after), (across.before, across.after)],
-            constant_values=1,
-        ),
-    )
+    output = np.zeros((p, q), np.int64)  # each pixel's place in the legend
+    margins = (down.before, down.after), (across.before, across.after)
+    read = np.pad(np.zeros((height, width), np.int64), margins, constant_values=1)
     output[rows, columns] = 3
     # A pixel is the tile's own if it is among the stride's worth around the filter's centre.
     own = [range(max(taps - w.stride, 0) // 2, taps)[: w.stride] for taps, w in ((r, down), (s, across))]

@@ -1,5 +1,6 @@
-"""What schedules are made of (`parts`), and programs for machines with scratchpads, which are printed and simulated.
+"""Tile programs (`program`, `lang`, `passes`, `pipeline`), what schedules are made of (`parts`), and routines.
 
+Routines are for machines with scratchpads, and are both printed and simulated.
 A back end defines its instructions (`values.instruction`), writes routines with them (`routine.Writer`), prints
 those (`cpp`), and runs them (`interpreter`) as actors of an `engine`, over checked `memory`.
 """

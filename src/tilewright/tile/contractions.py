@@ -20,10 +20,8 @@ class _Matrices(ExprWriter):
 
     def begin(self, batch: Sequence[int], rows: int, columns: int) -> None:
         self.batch = [self.loop("parallel", extent, f"batch{axis}", False) for axis, extent in enumerate(batch)]
-        self.rows, self.columns = (
-            self.loop("parallel", rows, "rows", True),
-            self.loop("parallel", columns, "columns", True),
-        )
+        self.rows = self.loop("parallel", rows, "rows", True)
+        self.columns = self.loop("parallel", columns, "columns", True)
 
     def row_digits(self, axis: int, extents: Sequence[int]) -> list[int]:
         """A tile's rows, as indices along several axes."""
@@ -35,10 +33,8 @@ class _Matrices(ExprWriter):
         extents, strides = own.shape[len(outer) : -1], own.strides[len(outer) :]
         has_rows, has_columns = slot < 3 or any(strides[:-1]), slot < 3 or strides[-1]
         if not has_rows or len(extents) > 1:
-            down, along = (
-                self.row_digits(rows, extents) if has_rows else [zero] * len(extents),
-                [NOWHERE] * len(extents),
-            )
+            down = self.row_digits(rows, extents) if has_rows else [zero] * len(extents)
+            along = [NOWHERE] * len(extents)
         else:
             down, along = [rows], [0]
         args = (*outer, *down, columns if has_columns else zero, *value)
@@ -72,11 +68,8 @@ class _Matrices(ExprWriter):
             opened.append((loop, sums))
         sums = new.add(TileNode("dot", (*factors(*(loop for loop, _ in opened)), sums), DType.f32, axes, text=dtype))
         for loop, carry in reversed(opened):
-            new.add(
-                TileNode(
-                    "end", (loop, sums if new[sums].op == "dot" else new.apply("broadcast", sums, dtype=DType.f32))
-                )
-            )
+            following = sums if new[sums].op == "dot" else new.apply("broadcast", sums, dtype=DType.f32)
+            new.add(TileNode("end", (loop, following)))
             sums = carry
         _, _, out, *sides = new.old.tensors
         self.reduced[leaf := tensor(len(sides))] = sums

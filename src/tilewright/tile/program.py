@@ -26,13 +26,13 @@ Any other op is elementwise, and is defined in `tile/meaning.py`.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
 
-from tilewright.dtypes import DType
+from tilewright.dtypes import FLOATS, DType
 from tilewright.hardware.machine import Record
 from tilewright.ops.tensor import Tensor
 
@@ -44,6 +44,15 @@ STRUCTURAL = frozenset(
     (*LOOPS, "carry", "end", "block", "int", "real", "size", "scalar", "iota", "load", "store", "dot", "reduce")
 ) | {"parameter", "transpose", "other", "merge"}
 PACKINGS = ("int4", "uint4")
+
+
+def reachable(roots: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -> set[int]:
+    found, waiting = set(), list(roots)
+    while waiting:
+        if (position := waiting.pop()) not in found:
+            found.add(position)
+            waiting += neighbours(position)
+    return found
 
 
 class TileNode(Record, frozen=True, omit_defaults=True):
@@ -114,6 +123,11 @@ class TileProgram(Record, frozen=True, dict=True, cache_hash=True, tag_field="ki
         return tuple(sorted({self[store].number for store in self.find("store")}))
 
     @property
+    def real_scalars(self) -> set[int]:
+        """The positions of the call's scalars that it reads as floats."""
+        return {self[at].number for at in self.find("scalar") if self[at].dtype in FLOATS}
+
+    @property
     def least_bytes(self) -> int:
         return sum(tensor.distinct_bytes for tensor in self.tensors)
 
@@ -161,20 +175,20 @@ class TileProgram(Record, frozen=True, dict=True, cache_hash=True, tag_field="ki
 
     def sources(self, roots: Iterable[int]) -> set[int]:
         """The `roots`, and all that they depend on."""
-        found, waiting = set(), list(roots)
-        while waiting:
-            if (position := waiting.pop()) not in found:
-                found.add(position)
-                waiting += self[position].reads
-                if self[position].op == "carry":
-                    waiting += self.scopes[position], self.carried[self.scopes[position]][position]
-        return found
+        return reachable(roots, self._dependencies)
+
+    def _dependencies(self, position: int) -> Sequence[int]:
+        node = self[position]
+        if node.op != "carry":
+            return node.reads
+        loop = self.scopes[position]
+        return *node.reads, loop, self.carried[loop][position]
 
     @cached_property
     def uniform(self) -> set[int]:
         """The scalars that depend on no tile. Any worker can compute them for itself."""
         scalars = {at for at, node in enumerate(self.nodes) if node.axes == SCALAR and node.op not in ("store", "end")}
-        while stray := {at for at in scalars if not scalars.issuperset(self._inputs(at))}:
+        while stray := {at for at in scalars if not scalars.issuperset(self.inputs(at))}:
             scalars -= stray
         return scalars
 
@@ -188,7 +202,8 @@ class TileProgram(Record, frozen=True, dict=True, cache_hash=True, tag_field="ki
                 found.add(position)
         return found
 
-    def _inputs(self, position: int) -> Sequence[int]:
+    def inputs(self, position: int) -> Sequence[int]:
+        """Its arguments and, of a carry, its next value."""
         node = self[position]
         return (*node.args, self.carried[self.scopes[position]][position]) if node.op == "carry" else node.args
 

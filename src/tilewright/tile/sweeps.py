@@ -14,7 +14,7 @@ from tilewright.tile.passes.expand import COMPARISONS
 from tilewright.tile.passes.rewrite import Rewriter
 from tilewright.tile.program import NOWHERE, UNIT, TileNode, TileProgram
 
-_LONGEST_WHOLE_ROW = 1024  # a longer one is read in pieces, once for each reduction
+LONGEST_WHOLE_ROW = 1024  # a longer one is read in pieces, once for each reduction
 
 
 def _tiled_axes(sweep: Sweep) -> tuple[int | None, int | None]:
@@ -97,7 +97,7 @@ class _Builder(ExprWriter):
         for axis in range(sweep.kept_rank):
             self._open("parallel", axis)
         row = list(range(sweep.kept_rank, len(sweep.shape)))
-        if (columns := self.tiled[1]) in row and sweep.shape[columns] <= _LONGEST_WHOLE_ROW:
+        if (columns := self.tiled[1]) in row and sweep.shape[columns] <= LONGEST_WHOLE_ROW:
             self.starts[columns], self.axes[1] = self.new.integer(0), -sweep.shape[columns]
             row.remove(columns)
         self.looped = row

@@ -1,4 +1,4 @@
-"""The free decisions of a kernel for Ascend."""
+"""The free decisions of a matmul or a convolution on Ascend."""
 
 from typing import Literal
 

@@ -118,11 +118,9 @@ class Held:
 
     def update(self, values: NDArray[Any], row: int = 0, column: int = 0) -> None:
         """Writes a box within it, and leaves the rest."""
-        offsets = (
-            self.offsets[row : row + values.shape[0], column : column + values.shape[1]]
-            if values.ndim == 2
-            else self.offsets
-        )
+        offsets = self.offsets
+        if values.ndim == 2:
+            offsets = offsets[row : row + values.shape[0], column : column + values.shape[1]]
         self.memory.scatter(self.site.region.address, offsets, values.astype(self.tile.dtype.numpy, copy=False))
 
     def check_intact(self) -> None:

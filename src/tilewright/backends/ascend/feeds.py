@@ -329,8 +329,6 @@ class ConvFeed(Feed):
 
 
 def feed_of(problem: Contraction, choices: AscendChoices, arrangement: Arrangement) -> Feed:
-    return (
-        ConvFeed(problem, choices)
-        if isinstance(problem, Conv)
-        else MatmulFeed(cast(Matmul, problem), choices, arrangement.b_by_rows)
-    )
+    if isinstance(problem, Conv):
+        return ConvFeed(problem, choices)
+    return MatmulFeed(cast(Matmul, problem), choices, arrangement.b_by_rows)

@@ -18,7 +18,7 @@ from tilewright.backends.ascend.rules import GENERATIONS, VECTOR_CORES, one_of
 from tilewright.backends.ascend.steps import PipeStep, expect, step
 from tilewright.dtypes import DType
 from tilewright.errors import SimulationError
-from tilewright.hardware.ascend import Ascend, Route
+from tilewright.hardware.ascend import Ascend
 from tilewright.tile.values import Call, Instruction
 
 MOST_FIFOS = 7  # each takes two of the 16 flags between cores
@@ -113,9 +113,8 @@ def tpush(fifo: Fifo, source: Stage) -> PipeStep:
     fits = whole.dims == (part.dims[0] * fifo.lanes, part.dims[1])
     expect(fits, f"{fifo.lanes} vector cores with {part.dims} each do not make the cube's {whole.dims}")
     pipe = "FIX" if fifo.to_vector else "MTE3"
-    route: Route = (
-        routes.from_ub if not fifo.to_vector else fifo.machine.vector.from_l0c if fifo.is_on_chip else routes.from_l0c
-    )
+    to_vector = fifo.machine.vector.from_l0c if fifo.is_on_chip else routes.from_l0c
+    route = to_vector if fifo.to_vector else routes.from_ub
     cycles, period = route.cycles(tile.nbytes), fifo.slots if fifo.slots <= 2 else fifo.slots // 2
 
     def wait_for_room(core: AiCore) -> Iterator[str]:
@@ -143,9 +142,8 @@ def _reader(fifo: Fifo) -> str:
 
 def tpop(fifo: Fifo) -> PipeStep:
     pipe, routes = _reader(fifo) if fifo.is_on_chip else "MTE2", fifo.machine.routes
-    cycles = (
-        0 if fifo.is_on_chip else (routes.to_ub if fifo.to_vector else routes.to_l1).cycles(fifo.landing.tile.nbytes)
-    )
+    route = routes.to_ub if fifo.to_vector else routes.to_l1
+    cycles = 0 if fifo.is_on_chip else route.cycles(fifo.landing.tile.nbytes)
 
     def wait_for_tile(core: AiCore) -> Iterator[str]:
         queue = core.queues[fifo]

@@ -1,4 +1,4 @@
-"""The one kernel that the planner writes: tiles of the output dealt to cores, over chunks in L1 and steps in L0."""
+"""The kernel of matmul and convolution: tiles of the output dealt to cores, over chunks in L1 and steps in L0."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,1 +1,1 @@
-"""Tenstorrent: `device` models the chip, `group` is matmul on a group of cores, and `mesh` maps whole models."""
+"""Tenstorrent: `device` models the chip, `group` is matmul on a group of cores, and `language` lowers tile programs."""

@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from tilewright.backends.tensix.device.chip import CircularBufferConfig
 from tilewright.backends.tensix.device.dataflow import WORD_BYTES, Status
 from tilewright.backends.tensix.device.metalium import argument_words
+from tilewright.backends.tensix.device.noc import NOCS
 from tilewright.backends.tensix.device.vector import float_bits
 from tilewright.backends.tensix.formats import FP32
 from tilewright.backends.tensix.group.blocking import CONTROL, CONTROL_BYTES
-from tilewright.backends.tensix.group.kernels import NOCS, PREFIXES
+from tilewright.backends.tensix.group.kernels import PREFIXES
 from tilewright.backends.tensix.group.program import GroupProgram
 from tilewright.errors import DeviceError, InputError
 from tilewright.hardware.catalog import load_machine

@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from tilewright.backends.tensix.device.chip import CircularBufferConfig
 from tilewright.backends.tensix.device.dataflow import WORD_BYTES
 from tilewright.backends.tensix.device.metalium import argument_names
+from tilewright.backends.tensix.device.noc import NOCS
 from tilewright.backends.tensix.formats import FIDELITIES, FP32, Format
 from tilewright.backends.tensix.language import units
 from tilewright.backends.tensix.language.dataflow import Control
 from tilewright.backends.tensix.language.pages import Interleaved
-from tilewright.backends.tensix.language.programs import NOCS, Program
+from tilewright.backends.tensix.language.programs import Program
 from tilewright.backends.tensix.language.stores import Store, Stored, arena_of
 from tilewright.errors import InputError
 from tilewright.hardware.tensix import Tensix

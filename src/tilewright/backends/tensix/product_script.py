@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from tilewright.backends.tensix import package
 from tilewright.backends.tensix.device.dataflow import WORD_BYTES
 from tilewright.backends.tensix.device.metalium import argument_words
+from tilewright.backends.tensix.device.noc import NOCS
 from tilewright.backends.tensix.formats import FP32, TILE, TILE_VALUES, untilize
 from tilewright.backends.tensix.group import cost
 from tilewright.backends.tensix.group.blocking import CONTROL, CONTROL_BYTES
-from tilewright.backends.tensix.group.kernels import NOCS, PREFIXES
+from tilewright.backends.tensix.group.kernels import PREFIXES
 from tilewright.backends.tensix.group.program import GroupProgram
 from tilewright.backends.tensix.group.team import Side
 from tilewright.backends.tensix.language.stores import Arenas, Store, Stored
@@ -60,7 +61,7 @@ def _arguments(program: GroupProgram, kernel: str, index: int, arenas: dict[Side
     lines, plain = {"x": machine.worker_columns, "y": machine.worker_rows}, own | ascending_corners(own)
     named: dict[str, Any] = {"control": "control"}
     for side, arena in arenas.items():
-        prefix, bank = PREFIXES[side], program.storage.doors[side][index].bank
+        prefix, bank = PREFIXES[side], program.storage.endpoints[side][index].bank
         named[f"{prefix}_address"] = {"arena": side, "plus": own.get(f"{prefix}_address", 0) - arena.start}
         named |= {f"{prefix}_{axis}": {"bank": bank, "axis": axis} for axis in lines}
     for key, value in own.items():

@@ -19,7 +19,7 @@ from tilewright.hardware.tensix import Tensix
 from tilewright.mesh.buffering import Edge
 from tilewright.mesh.epoch import Epoch
 from tilewright.mesh.mapping import MeshMapping
-from tilewright.mesh.simulator.traffic import Load, route
+from tilewright.mesh.simulator.traffic import Load, Traffic, route
 
 _EPSILON = 1e-7
 
@@ -160,25 +160,19 @@ def least_cycles(epoch: Epoch, machine: Tensix) -> float:
     return machine.mesh.reprogram_cycles + max(first_input, epoch.microbatch * max(unhindered.alone))
 
 
+def _preloaded(own: Traffic, everyone: Sequence[Traffic]) -> float:
+    """Loads share a link or a bank fairly, so each ends when the others have had as much of it, or all they need."""
+    ends = (sum(min(each.preload.get(name, 0), cycles) for each in everyone) for name, cycles in own.preload.items())
+    return max(ends, default=0)
+
+
 def time_epoch(mapping: MeshMapping, epoch: Epoch) -> EpochTiming:
     traffic = route(mapping, epoch)
     steady, preload = Counter[str](), Counter[str]()
     for each in traffic:
         steady.update(each.steady)
         preload.update(each.preload)
-    # Loads share a link or a bank fairly, so each ends when the others have had as much of it, or all that they need.
-    loaded = [
-        max(
-            [
-                op.model.preload,
-                *(
-                    sum(min(each.preload.get(name, 0), cycles) for each in traffic)
-                    for name, cycles in own.preload.items()
-                ),
-            ]
-        )
-        for op, own in zip(epoch.ops, traffic, strict=True)
-    ]
+    loaded = [max(op.model.preload, _preloaded(own, traffic)) for op, own in zip(epoch.ops, traffic, strict=True)]
     cycles = mapping.machine.mesh.reprogram_cycles + _Pipeline(epoch, [each.steady for each in traffic]).run(loaded)
     busy = {name: (epoch.microbatch * steady[name] + preload[name]) / cycles for name in steady + preload}
     paces = {f"the kernel of {op.name}": op.model.kernel_cycles for op in epoch.ops} | dict(steady)

@@ -99,6 +99,18 @@ def visits(program: TileProgram) -> dict[int, Array]:
     return found
 
 
+@lru_cache(64)
+def mean_visits(program: TileProgram) -> dict[int, float]:
+    """Likewise, in an average parallel iteration."""
+    return {scope: float(count.mean()) for scope, count in visits(program).items()}
+
+
+def mean_trips(program: TileProgram, loop: int) -> float:
+    """Of a sequential loop, each time that it is entered."""
+    counts = mean_visits(program)
+    return counts[loop] / (counts[program.scopes[loop]] or 1)
+
+
 def elements(program: TileProgram, axis: int) -> int:
     """Of a whole tile along an axis."""
     return -axis if axis < 0 else program[axis].number

@@ -22,7 +22,7 @@ from tilewright.backends.ascend.program import Program, assemble
 from tilewright.backends.ascend.rules import BUFFERS, MOST_SIDE, VECTOR_CORES
 from tilewright.backends.ascend.source import kernel_source
 from tilewright.backends.ascend.tiles import MatrixTile, PtoTile
-from tilewright.dtypes import EPSILON, FLOATS, DType
+from tilewright.dtypes import EPSILON, DType
 from tilewright.errors import InputError, PlanError
 from tilewright.hardware.ascend import Ascend
 from tilewright.hardware.machine import Count
@@ -35,7 +35,7 @@ from tilewright.runtime.simulated import SimulatedSchedule, Timing
 from tilewright.tile.parts import Group, Ring, Tile
 from tilewright.tile.passes.rewrite import free_loops
 from tilewright.tile.passes.split import split_loop
-from tilewright.tile.passes.work import grid, reach, visits
+from tilewright.tile.passes.work import grid, mean_visits, reach
 from tilewright.tile.pipeline.order import tile_order
 from tilewright.tile.program import TileProgram
 from tilewright.tile.trace import Trace
@@ -93,7 +93,7 @@ def _write(division: Division, machine: Ascend, choices: AscendTileChoices, name
             (max(len(tensor.span) // tensor.dtype.itemsize, 1),),
         )
         (p.output if slot in program.output_slots else p.input)(_spelled(key, f"tensor{slot}"), flat)
-    reals = {node.number for node in program.nodes if node.op == "scalar" and node.dtype in FLOATS}
+    reals = program.real_scalars
     given = [p.scalar(f"scalar_{number}", "float" if number in reals else "int64") for number in range(program.scalars)]
     vector = p.vector_cores(split=division.is_split) if is_mixed else p
     links, order, cycles = _links(division, p, vector), tile_order(program, workers, 2**62, None), dict[str, float]()
@@ -190,7 +190,7 @@ class AscendTileSchedule(SimulatedSchedule[TileProgram, Ascend, AscendTileChoice
     @cached_property
     def price(self) -> Price:
         machine, total, limits = self.machine, 0.0, dict[str, float]()
-        trips = max(float(count.mean()) for count in visits(self.pieces.main).values())
+        trips = max(mean_visits(self.pieces.main).values())
         for written in self.written:
             seconds = {pipe: cycles * written.turns / machine.clock_hz for pipe, cycles in written.cycles.items()}
             busiest = max(seconds.values(), default=0)

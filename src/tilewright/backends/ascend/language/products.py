@@ -12,6 +12,7 @@ from tilewright.layout.formats import FRACTAL_ROWS
 from tilewright.ops.tensor import ceil_div
 from tilewright.tile.passes.scalar_unit import choose
 from tilewright.tile.passes.transfers import steps_along
+from tilewright.tile.passes.work import mean_trips
 from tilewright.tile.pipeline.order import TileOrder
 from tilewright.tile.pipeline.scalars import Cell
 from tilewright.tile.program import NOWHERE
@@ -51,7 +52,7 @@ class CubeSide(Side):
             start, stop = (scalars[arg] for arg in node.args)
             stop = p.let("stop", choose(has_tile, stop, start + self._lag * node.number))
             with (
-                self.repeated(self.trips(loop)),
+                self.repeated(mean_trips(self.program, loop)),
                 scalars.scope(p.loop(node.text, stop, start=start, step=node.number)) as place,
             ):
                 self.turn, scalars.values[loop] = (place - start) // node.number, place

@@ -12,7 +12,8 @@ from tilewright.backends.ascend.steps import PipeStep
 from tilewright.backends.ascend.tiles import MatrixTile
 from tilewright.dtypes import DType
 from tilewright.tile.passes.transfers import steps_along
-from tilewright.tile.passes.work import visits
+from tilewright.tile.passes.work import mean_trips
+from tilewright.tile.pipeline.frequency import FrequencyTracker
 from tilewright.tile.pipeline.scalars import Box, Element, Scalars, all_of
 from tilewright.tile.program import TileNode
 from tilewright.tile.values import Call, Int, equal
@@ -25,24 +26,23 @@ class _Code:
         self.let, self.loop, self.when, self.do = p.let, p.loop, p.when, p._writer.do
 
 
-class Side:
+class Side(FrequencyTracker):
     """`cycles` tallies each pipe's work, and `steps` the instructions, for an average parallel iteration."""
 
     def __init__(self, division: Division, p: Program, arguments: Sequence[Argument], given: Sequence[Int]) -> None:
         self.division, self.program, self.p, self.machine = division, division.program, p, p._machine
-        self.arguments, self.scalars = arguments, Scalars(self.program, _Code(p), given.__getitem__, self.fetch)
+        super().__init__(Scalars(self.program, _Code(p), given.__getitem__, self.fetch))
+        self.arguments = arguments
         self.cycles: dict[str, float] = defaultdict(float)
-        self._visits = {scope: float(count.mean()) for scope, count in visits(self.program).items()}
-        self._times, self.steps = 1.0, 0.0
+        self.steps = 0.0
         self.turn: Int = 0  # of the innermost loop
 
     def do(self, *calls: Call) -> None:
         for call in calls:
             if isinstance(call, PipeStep):
-                self.steps += self._times
-                self.cycles[call.pipe] += self._times * (
-                    call.cycles + self.machine.vector.drain_cycles * call.overtakes
-                )
+                self.steps += self.frequency
+                drain = self.machine.vector.drain_cycles if call.overtakes else 0
+                self.cycles[call.pipe] += self.frequency * (call.cycles + drain)
             self.p._writer.do(call)
 
     def tile(
@@ -52,27 +52,10 @@ class Side:
         return self.p.ring(MatrixTile(location, dtype, shape, layout, name=name), stages)[self.turn]
 
     @contextmanager
-    def repeated(self, times: float) -> Iterator[None]:
-        before, self._times = self._times, self._times * times
-        yield
-        self._times = before
-
-    @contextmanager
-    def counting(self, name: str, count: int) -> Iterator[Int]:
-        if count == 1:
-            yield 0
-            return
-        with self.repeated(count), self.scalars.scope(self.p.loop(name, count)) as index:
-            yield index
-
-    def trips(self, loop: int) -> float:
-        return self._visits[loop] / (self._visits[self.program.scopes[loop]] or 1)
-
-    @contextmanager
     def loop(self, loop: int, lag: int = 0) -> Iterator[None]:
         """A skewed one runs on, until its tail has caught up the `lag`."""
         node, outer = self.program[loop], self.turn
-        with self.repeated(self.trips(loop)), self.scalars.sequential(loop, extra=lag) as variable:
+        with self.repeated(mean_trips(self.program, loop)), self.scalars.sequential(loop, extra=lag) as variable:
             self.turn = (variable - self.scalars[node.args[0]]) // node.number
             yield
         self.turn = outer

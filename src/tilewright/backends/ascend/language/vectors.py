@@ -11,12 +11,12 @@ from tilewright.backends.ascend.operands import Stage
 from tilewright.dtypes import FLOATS, DType
 from tilewright.tile.passes.expand import COMPARISONS
 from tilewright.tile.passes.transfers import steps_along
+from tilewright.tile.pipeline.frequency import MASKED_SHARE
 from tilewright.tile.pipeline.order import TileOrder
 from tilewright.tile.pipeline.scalars import Box, manner_of
-from tilewright.tile.program import NOWHERE, UNIT, TileNode
+from tilewright.tile.program import NOWHERE, UNIT, TileNode, reachable
 from tilewright.tile.values import Int, equal
 
-_MASKED_SHARE = 0.1  # of a loop's iterations, for prices
 _COPIES = ("broadcast", "to_real")
 _MAY_GROW = ("load", "add", "sub", "mul", "reduce", "broadcast")  # the ways to an integer that f32 cannot hold
 
@@ -33,7 +33,7 @@ class VectorSide(Arithmetic):
             for each in self.division.interiors.values()
             for select, value in each.shortcuts.items()
         }
-        self._needed = self._find_needed()
+        self._needed = reachable([*self.program.find("store"), *self.division.dots], self._reads)
         with self.scalars.parallel(order, self.p.core, self.p._cores) as self.turn:
             self._body(NOWHERE, self.program.body(NOWHERE))
 
@@ -60,14 +60,6 @@ class VectorSide(Arithmetic):
         elif node.op == "select" and (comparison := self._comparison(node)) is not None:
             args[:1] = program[comparison].args
         return [arg for arg in args if not self._is_scalar(arg)]
-
-    def _find_needed(self) -> set[int]:
-        needed, waiting = set(), [*self.program.find("store"), *self.division.dots]
-        while waiting:
-            if (position := waiting.pop()) not in needed:
-                needed.add(position)
-                waiting += self._reads(position)
-        return needed
 
     def _read_within(self, statement: int) -> set[int]:
         program = self.program
@@ -135,7 +127,7 @@ class VectorSide(Arithmetic):
                 is_guarded = scope in division.interiors and self._is_masks_only(statement)
                 with (
                     self._off_the_interior(scope) if is_guarded else nullcontext(),
-                    self.repeated(_MASKED_SHARE if is_guarded else 1),
+                    self.repeated(MASKED_SHARE if is_guarded else 1),
                 ):
                     self._statement(statement, dying, self._values[heirs[0]] if heirs else None)
             for arg in dying:
@@ -253,9 +245,7 @@ class VectorSide(Arithmetic):
             self._store(node)
             return
         comparison = self._comparison(node) if node.op == "select" else None
-        inputs = [
-            *(node.args[len(node.along) :] if comparison is None else (*program[comparison].args, *node.args[1:]))
-        ]
+        inputs = node.args[len(node.along) :] if comparison is None else (*program[comparison].args, *node.args[1:])
         args = [self._value(arg) for arg in inputs]
         self._values[position] = target = self._target(position, dying, heir)
         if node.op in BINARY:
@@ -296,7 +286,7 @@ class VectorSide(Arithmetic):
         shortcut = self._shortcuts.get(position)
         with (
             self._off_the_interior(self.program.scopes[position]) if shortcut else nullcontext(),
-            self.repeated(_MASKED_SHARE if shortcut else 1),
+            self.repeated(MASKED_SHARE if shortcut else 1),
             self.mask(op, compared[0], compared[1], target.axes, are_integers) as bits,
         ):
             self.select(target, bits, if_true, if_false)
@@ -319,20 +309,13 @@ class VectorSide(Arithmetic):
         return manner if access.axes[0] == UNIT or down >= min(width, self.division.extent(access.axes[1])) else "rows"
 
     def _stored_as(self, access: TileNode) -> DType:
-        return (
-            DType.i32
-            if access.op == "iota"
-            else DType.i8
-            if access.text
-            else self.arguments[access.number].tensor.dtype
-        )
+        if access.op == "iota":
+            return DType.i32
+        return DType.i8 if access.text else self.arguments[access.number].tensor.dtype
 
     def _load(self, node: TileNode, target: Vec) -> None:
-        (rows, columns), first, dtype = (
-            self.division.vector_shape(node.axes),
-            self._first_row(node),
-            self._stored_as(node),
-        )
+        rows, columns = self.division.vector_shape(node.axes)
+        first, dtype = self._first_row(node), self._stored_as(node)
         is_column = node.axes[1] == UNIT
         if node.op == "iota" and not is_column:
             with self.borrowed((rows, columns), dtype) as staged:
@@ -364,11 +347,8 @@ class VectorSide(Arithmetic):
             self.convert(target.stage, staged, (rows, columns))
 
     def _store(self, node: TileNode) -> None:
-        (rows, columns), first, dtype = (
-            self.division.vector_shape(node.axes),
-            self._first_row(node),
-            self._stored_as(node),
-        )
+        rows, columns = self.division.vector_shape(node.axes)
+        first, dtype = self._first_row(node), self._stored_as(node)
         name, manner, p = self.program.names[node.number], self._manner(node), self.p
         staged = self.own_tile(dtype, (rows, columns), f"{name}_out")
         with self.spread(self._value(node.args[-1]), node.axes) as source:

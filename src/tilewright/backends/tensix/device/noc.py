@@ -10,6 +10,8 @@ from typing import NamedTuple
 from tilewright.hardware.tensix import Coordinate, Tensix
 from tilewright.tile.engine import Channel
 
+READER_NOC, WRITER_NOC = 0, 1  # DRAM is read faster over NoC 0, and written faster over NoC 1
+NOCS = {"reader": READER_NOC, "writer": WRITER_NOC}
 _WAYS = ("x link from", "y link from", "entry at", "exit at")
 
 

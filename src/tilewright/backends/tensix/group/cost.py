@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tilewright.backends.tensix.device.noc import topology
 from tilewright.backends.tensix.group.blocking import GroupBlocking, block_cycles, runs
 from tilewright.backends.tensix.group.operands import Operand
-from tilewright.backends.tensix.group.storage import doors
+from tilewright.backends.tensix.group.storage import endpoints
 from tilewright.backends.tensix.group.team import SIDES, Side, Team
 from tilewright.hardware.tensix import Coordinate, Tensix
 from tilewright.planning.schedule import Price
@@ -39,16 +39,16 @@ def _loads(
 def traffic(team: Team, side: Side, operand: Operand) -> LinkLoad:
     machine, noc, network = team.machine, team.noc(side), topology(team.machine)
     links, banks = np.zeros(len(network.link_names)), np.zeros(len(machine.dram.banks))
-    entrances, movers = doors(team, side, operand), team.movers(side)
+    own, movers = endpoints(team, side, operand), team.movers(side)
 
     def far_ends(member: int) -> tuple[Coordinate, ...]:
         if operand.place == "l1" and (line := team.line(member, side)):
             return line.cores
-        port = entrances[member].port
+        port = own[member].port
         return (port,) if port else tuple(each.ports[noc] for each in machine.dram.banks)
 
     for member in movers:
-        bank, ends = entrances[member].bank, far_ends(member)
+        bank, ends = own[member].bank, far_ends(member)
         if operand.place != "l1":
             banks[slice(None) if bank is None else bank] += 1 / len(ends)
         links += _loads(machine, noc, team.cores[member], ends, side != "output")

@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 from tilewright.backends.tensix.device import buffers, dataflow, matrix, vector
 from tilewright.backends.tensix.device.metalium import INTEGER
+from tilewright.backends.tensix.device.noc import NOCS
 from tilewright.backends.tensix.formats import TILE
 from tilewright.backends.tensix.group.blocking import BUFFER_NUMBERS, CONTROL, STAGES, GroupBlocking
-from tilewright.backends.tensix.group.team import INPUTS, READER_NOC, WRITER_NOC, Side
+from tilewright.backends.tensix.group.team import INPUTS, Side
 from tilewright.tile.routine import Routine, Writer
 from tilewright.tile.values import Call, Instruction, Int, IntVariable, NamedConstant, equal, minimum
 
 PREFIXES: dict[Side, str] = {"activation": "a", "weight": "b", "output": "out", "addend0": "c", "addend1": "d"}
-NOCS = {"reader": READER_NOC, "writer": WRITER_NOC}
 
 
 class _Span(NamedTuple):

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from tilewright.backends.tensix.device.chip import Chip
 from tilewright.backends.tensix.device.dataflow import Mover
 from tilewright.backends.tensix.device.matrix import Compute
+from tilewright.backends.tensix.device.noc import NOCS
 from tilewright.backends.tensix.formats import TILE_VALUES, Floats, tilize, untilize
 from tilewright.backends.tensix.group.blocking import GroupBlocking
-from tilewright.backends.tensix.group.kernels import NOCS
 from tilewright.backends.tensix.group.storage import Piece, Storage
 from tilewright.backends.tensix.group.team import INPUTS
 from tilewright.errors import InputError

@@ -15,7 +15,7 @@ from tilewright.planning.schedule import require
 from tilewright.tile.memory import Region
 
 
-class Door(NamedTuple):
+class Endpoint(NamedTuple):
     """A bank and one of its ports; or a core, and no bank; or neither, for an operand in all the banks."""
 
     bank: int | None
@@ -43,32 +43,33 @@ class Piece:
         return self.first + (row - self.rows.start) * self.steps[0] + (column - self.columns.start) * self.steps[1]
 
 
-def doors(team: Team, side: Side, operand: Operand) -> list[Door]:
+def endpoints(team: Team, side: Side, operand: Operand) -> list[Endpoint]:
     """For each member."""
     dram, count, noc = team.machine.dram, len(team.cores), team.noc(side)
     for bank in operand.banks:
         require(bank < len(dram.banks), f"the {side}'s bank {bank} does not exist; use 0 to {len(dram.banks) - 1}")
     match operand.place:
         case "interleaved":
-            return [Door(None, None)] * count
+            return [Endpoint(None, None)] * count
         case "l1":
-            return [Door(None, core) for core in team.cores]
+            return [Endpoint(None, core) for core in team.cores]
         case "coordinate":
             banks = dram.banks_at(operand.port) if operand.port else []
             require(banks, f"the {side}'s {operand.port} is no DRAM port; {dram.ports(0)[0]} is one")
-            return [Door(banks[min((operand.address or 0) // dram.bank_bytes, len(banks) - 1)], operand.port)] * count
+            index = min((operand.address or 0) // dram.bank_bytes, len(banks) - 1)
+            return [Endpoint(banks[index], operand.port)] * count
         case "sharded":
             for given in (operand.banks, operand.addresses or operand.banks):
                 require(
                     len(given) == count, f"the {side} has shards for {len(given)} of {count} members; give each one"
                 )
-            return [Door(bank, dram.banks[bank].ports[noc]) for bank in operand.banks]
+            return [Endpoint(bank, dram.banks[bank].ports[noc]) for bank in operand.banks]
     [bank] = operand.banks
     ports = dram.ports(bank)
     if operand.place == "striped":
-        return [Door(bank, ports[member % len(ports)]) for member in range(count)]
+        return [Endpoint(bank, ports[member % len(ports)]) for member in range(count)]
     require(operand.port in (None, *ports), f"{operand.port} is not a port of bank {bank}; use one of {list(ports)}")
-    return [Door(bank, operand.port or dram.banks[bank].ports[noc])] * count
+    return [Endpoint(bank, operand.port or dram.banks[bank].ports[noc])] * count
 
 
 class _Claim(NamedTuple):
@@ -86,7 +87,7 @@ class Storage:
 
     def __init__(self, blocking: GroupBlocking) -> None:
         self.blocking, self.team, self.dram = blocking, blocking.team, blocking.team.machine.dram
-        self.doors = {side: doors(self.team, side, blocking.operand(side)) for side in blocking.sides}
+        self.endpoints = {side: endpoints(self.team, side, blocking.operand(side)) for side in blocking.sides}
         self._claims: list[_Claim] = []
         self._bases: dict[tuple[object, ...], int] = {}
         self.pieces: dict[Side, list[Piece]] = {}
@@ -119,7 +120,7 @@ class Storage:
 
     def _in_dram(self, side: Side, member: int, alignment: int) -> Piece:
         """The piece starts at page `first` of an allocation of `pages`, which members with one `owner` share."""
-        operand, bank = self.blocking.operand(side), self.doors[side][member].bank
+        operand, bank = self.blocking.operand(side), self.endpoints[side][member].bank
         (height, width), (rows, columns) = self.blocking.extents(side), self.needed(side, member)
         first, pages = 0, height * width
         owner: object = None
@@ -142,7 +143,7 @@ class Storage:
         return Piece(bank, None, self._bases[key] + first * operand.page_bytes, rows, columns, layout)
 
     def _given_address(self, side: Side, member: int) -> int | None:
-        operand, bank = self.blocking.operand(side), self.doors[side][member].bank
+        operand, bank = self.blocking.operand(side), self.endpoints[side][member].bank
         if operand.place == "coordinate" and operand.address is not None and bank is not None:
             return operand.address - self.dram.offset(bank)
         return operand.addresses[member] if operand.addresses else operand.address
@@ -173,7 +174,7 @@ class Storage:
         ports = {}
         for side in INPUTS:
             if self.blocking.operand(side).place in places:
-                for bank, port in (self.doors[side][member] for member in self.team.movers(side)):
+                for bank, port in (self.endpoints[side][member] for member in self.team.movers(side)):
                     if bank is not None and port:
                         ports[port] = side, bank
                     else:

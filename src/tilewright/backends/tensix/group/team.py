@@ -6,7 +6,7 @@ from functools import cached_property
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-from tilewright.backends.tensix.device.noc import Rectangle
+from tilewright.backends.tensix.device.noc import READER_NOC, WRITER_NOC, Rectangle
 from tilewright.errors import InputError, unknown
 from tilewright.hardware.tensix import Coordinate, Tensix
 from tilewright.planning.schedule import require
@@ -17,7 +17,6 @@ Side: TypeAlias = Literal["activation", "weight", "output", "addend0", "addend1"
 INPUTS: tuple[Side, Side] = ("activation", "weight")
 SIDES: tuple[Side, ...] = (*INPUTS, "output")
 ADDENDS: tuple[Side, ...] = ("addend0", "addend1")  # a bias and a residual, or either alone
-READER_NOC, WRITER_NOC = 0, 1  # DRAM is read faster over NoC 0, and written faster over NoC 1
 
 
 class MulticastLine(NamedTuple):

@@ -15,12 +15,12 @@ from tilewright.backends.tensix.language.seating import Seating
 from tilewright.dtypes import FLOATS, DType
 from tilewright.planning.schedule import require
 from tilewright.tile.meaning import identity
+from tilewright.tile.pipeline.frequency import MASKED_SHARE
 from tilewright.tile.pipeline.scalars import Element, real
 from tilewright.tile.program import NOWHERE, SCALAR, UNIT, Axes, TileNode
 from tilewright.tile.values import Instruction, Int, equal
 
 _MAY_GROW = ("add", "sub", "mul", "broadcast")  # the ways to an integer that f32 cannot hold
-_MASKED_SHARE = 0.1  # of a loop's iterations, for prices
 
 
 class Home(NamedTuple):
@@ -72,7 +72,7 @@ class ComputeKernel(Kernel):
     def charge(self, cycles: float, steps: float = 1) -> None:
         super().charge(cycles, steps)
         if self._axes:
-            self.tally[self._axes, self._scope] += self._times * cycles
+            self.tally[self._axes, self._scope] += self.frequency * cycles
 
     # Scratch
 
@@ -196,25 +196,17 @@ class ComputeKernel(Kernel):
                     self.body(statement)
             else:
                 # A carry's next value is made in its place, if nothing reads the old one afterwards.
-                heirs = [
-                    carry for carry, value in carried.items() if value == statement and last.get(carry, 0) <= statement
-                ]
-                self._statement(
-                    statement, self._homes[heirs[0]] if heirs and (node.is_elementwise or node.op == "dot") else None
-                )
-            for arg in [
-                arg for arg, at in last.items() if at == statement and arg in made and arg not in carried.values()
-            ]:
-                if arg in self._homes:
+                heirs = [c for c, value in carried.items() if value == statement and last.get(c, 0) <= statement]
+                is_in_place = heirs and (node.is_elementwise or node.op == "dot")
+                self._statement(statement, self._homes[heirs[0]] if is_in_place else None)
+            for arg, last_reader in last.items():
+                if last_reader == statement and arg in made and arg in self._homes and arg not in carried.values():
                     self._give(self._homes.pop(arg))
         for carry, value in carried.items():
             self._copy(self._homes[carry], value)
         for value in dict.fromkeys(carried.values()):
-            if (
-                value in made
-                and value in self._homes
-                and not any(self._homes[value].is_same(self._homes[carry]) for carry in carried)
-            ):
+            home = self._homes.get(value)
+            if value in made and home and not any(home.is_same(self._homes[carry]) for carry in carried):
                 self._give(self._homes.pop(value))
 
     def _statement(self, position: int, heir: Home | None) -> None:
@@ -238,7 +230,7 @@ class ComputeKernel(Kernel):
                 self._shortcuts = interior.shortcuts
                 self._compute(position, target)
                 self._shortcuts = {}
-            with self.scalars.when(equal(self.scalars[interior.condition], 0)), self.repeated(_MASKED_SHARE):
+            with self.scalars.when(equal(self.scalars[interior.condition], 0)), self.repeated(MASKED_SHARE):
                 self._compute(position, target)
         else:
             self._compute(position, target)

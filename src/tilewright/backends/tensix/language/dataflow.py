@@ -176,7 +176,7 @@ class _Mover(Kernel):
             for span, size, axis in zip(spans, sizes, node.axes, strict=True)
         ]
         self.charge(cost.latency + cost.cycles(*tiles, *last), prod(tiles) * cost.tile.moves)
-        self.dram_bytes += self._times * prod(tiles) * cost.tile.nbytes
+        self.dram_bytes += self.frequency * prod(tiles) * cost.tile.nbytes
 
     def transfer(self, position: int, block: Int) -> None:
         """A load leaves zeros wherever it reads nothing and that could be seen."""
@@ -189,7 +189,7 @@ class _Mover(Kernel):
                 nbytes = down * across * self.homes.tensors[access.number].format.tile_bytes
                 self.code.do(movers.clear(block, nbytes), dataflow.read_barrier())
             self._in_pieces(access, block, manner)
-        self._charge_for(position, manner, (self.cycles - before) / (self._times or 1))
+        self._charge_for(position, manner, (self.cycles - before) / (self.frequency or 1))
 
     def _in_pieces(self, access: TileNode, block: Int, manner: str) -> None:
         scalars, across = self.scalars, self.homes.tiles(access.axes)[1]

@@ -14,8 +14,8 @@ from tilewright.tile.passes.padding import known_extents
 from tilewright.tile.passes.ranges import integer_ranges
 from tilewright.tile.passes.scalar_unit import on_scalar_unit
 from tilewright.tile.passes.transfers import by_rows
-from tilewright.tile.passes.work import visits
-from tilewright.tile.program import LOOPS, UNIT, TileProgram
+from tilewright.tile.passes.work import mean_trips
+from tilewright.tile.program import LOOPS, UNIT, TileProgram, reachable
 
 COPIES = ("broadcast", "to_real")
 REGISTERS = 4  # the f32 tiles in half of DEST
@@ -34,12 +34,7 @@ class Homes:
             by_rows(masked(program, self.extents), spares_factors=False), self.extents
         )
         self.uniform = on_scalar_unit(self.program)
-        self.visits = {scope: float(count.mean()) for scope, count in visits(self.program).items()}
-        self.needed, waiting = set[int](), self.program.find("store")
-        while waiting:
-            if (position := waiting.pop()) not in self.needed:
-                self.needed.add(position)
-                waiting += self.reads(position)
+        self.needed = reachable(self.program.find("store"), self.reads)
         accesses = sorted(at for at in self.needed if self.program[at].op in ("load", "store"))
         most = _MOST_BUFFERS - _FIRST_RING
         require(len(accesses) <= most, f"it has {len(accesses)} loads and stores, and a core has buffers for {most}")
@@ -51,7 +46,7 @@ class Homes:
 
     def trips(self, loop: int) -> int:
         """Of a sequential loop, on average."""
-        return round(self.visits[loop] / (self.visits[self.program.scopes[loop]] or 1))
+        return round(mean_trips(self.program, loop))
 
     def is_scalar(self, position: int) -> bool:
         node = self.program[position]
@@ -59,10 +54,7 @@ class Homes:
 
     def reads(self, position: int) -> list[int]:
         """The tiles that it is computed from."""
-        program, node = self.program, self.program[position]
-        args = list(node.args[len(node.along) :])
-        if node.op == "carry":
-            args.append(program.carried[program.scopes[position]][position])
+        args = self.program.inputs(position)[len(self.program[position].indices) :]
         return [arg for arg in args if not self.is_scalar(arg)]
 
     def ringed_factor(self, dot: int, side: int) -> int | None:
@@ -137,13 +129,7 @@ class Homes:
         program = self.program
         roots = [arg for at in self.needed for arg in program[at].args[len(program[at].along) :] if self.is_scalar(arg)]
         roots += [*program.find(*LOOPS), *(each.condition for each in self.interiors.values())]
-        found, waiting = set(), roots
-        while waiting:
-            if (position := waiting.pop()) not in found:
-                found.add(position)
-                node = program[position]
-                waiting += [] if node.op == "load" else node.args
-                waiting += [program.carried[program.scopes[position]][position]] if node.op == "carry" else []
+        found = reachable(roots, lambda at: () if program[at].op == "load" else program.inputs(at))
         return sorted(position for position in found if program[position].op == "load")
 
     @property

@@ -10,7 +10,8 @@ import numpy as np
 
 from tilewright.backends.tensix.language.homes import Homes
 from tilewright.backends.tensix.language.seating import Blocked, Holding, Seating
-from tilewright.dtypes import FLOATS
+from tilewright.tile.passes.work import mean_trips
+from tilewright.tile.pipeline.frequency import FrequencyTracker
 from tilewright.tile.pipeline.scalars import Element, Scalars
 from tilewright.tile.program import NOWHERE, TileNode
 from tilewright.tile.routine import Routine, Writer
@@ -32,25 +33,22 @@ def _spelled(name: str) -> str:
     return f"{name}_" if name.isascii() and name[:1].isalpha() else "index_"
 
 
-class Kernel(ABC):
+class Kernel(FrequencyTracker, ABC):
     """It runs the program once for each of its `inputs`. `cycles` and `steps` are of an average parallel iteration."""
 
     def __init__(self, name: str, homes: Homes, seating: Seating) -> None:
         self.homes, self.program, self.seating, self.machine = homes, homes.program, seating, seating.machine
         self.code = _Code(name, homes.integer)
-        self.scalars = Scalars(self.program, self.code, self._given, self.fetch)
-        self.cycles, self.steps, self._times = 0.0, 0.0, 1.0
+        super().__init__(Scalars(self.program, self.code, self._given, self.fetch))
+        self.cycles = self.steps = 0.0
         self.input: Int = 0
         self.worker: Int = self.code.parameter("worker")
         self.is_inside: Int = 1
         self._counters: list[tuple[int, Int, int]] = []  # those that are open, each with its loop and its count
 
     def _given(self, number: int) -> Int:
-        is_real = any(
-            (node.op, node.number) == ("scalar", number) and node.dtype in FLOATS for node in self.program.nodes
-        )
         word = self.code.parameter(f"scalar{number}")
-        return _as_float(word) if is_real else word
+        return _as_float(word) if number in self.program.real_scalars else word
 
     @abstractmethod
     def fetch(self, load: TileNode, element: Element) -> Int: ...
@@ -67,22 +65,8 @@ class Kernel(ABC):
         yield
 
     def charge(self, cycles: float, steps: float = 1) -> None:
-        self.cycles += self._times * cycles
-        self.steps += self._times * steps
-
-    @contextmanager
-    def repeated(self, times: float) -> Iterator[None]:
-        before, self._times = self._times, self._times * times
-        yield
-        self._times = before
-
-    @contextmanager
-    def counting(self, name: str, count: int) -> Iterator[Int]:
-        if count == 1:
-            yield 0
-            return
-        with self.repeated(count), self.scalars.scope(self.code.loop(name, count)) as index:
-            yield index
+        self.cycles += self.frequency * cycles
+        self.steps += self.frequency * steps
 
     @contextmanager
     def along(self, loop: int, name: str, count: int) -> Iterator[Int]:
@@ -94,11 +78,7 @@ class Kernel(ABC):
 
     @contextmanager
     def loop(self, loop: int) -> Iterator[None]:
-        visits = self.homes.visits
-        with (
-            self.repeated(visits[loop] / (visits[self.program.scopes[loop]] or 1)),
-            self.scalars.sequential(loop) as at,
-        ):
+        with self.repeated(mean_trips(self.program, loop)), self.scalars.sequential(loop) as at:
             self._counters.append((loop, at // self.program[loop].number, self.homes.trips(loop)))
             yield
             self._counters.pop()

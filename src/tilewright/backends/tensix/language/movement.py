@@ -78,7 +78,7 @@ def _piece(machine: Tensix, access: Access, first: int, shape: tuple[int, int], 
     return TileCost(cycles, len(found), moved)
 
 
-def _tile(machine: Tensix, access: Access, last: tuple[bool, bool], dice: Random) -> TileCost:
+def _tile(machine: Tensix, access: Access, last: tuple[bool, bool], rng: Random) -> TileCost:
     """One at random, which is the `last` down or across if so asked."""
     tensor, nbytes = access.stored.tensor, access.stored.format.tile_bytes
     shape = [
@@ -86,16 +86,14 @@ def _tile(machine: Tensix, access: Access, last: tuple[bool, bool], dice: Random
         for extent, is_last in zip(access.extents, last, strict=True)
     ]
     piece = {"box": shape, "rows": [1, shape[1]], "elements": [1, 1]}[access.manner]
-    first, own = (
-        access.stored.offset,
-        [dice.randrange(whole) if part < whole else 0 for part, whole in zip(piece, shape, strict=True)],
-    )
+    first = access.stored.offset
+    own = [rng.randrange(whole) if part < whole else 0 for part, whole in zip(piece, shape, strict=True)]
     for side, (extent, stride) in zip(access.along, tensor.axes, strict=True):
         if side == NOWHERE or piece[side] < shape[side]:
-            first += dice.randrange(extent) * stride
+            first += rng.randrange(extent) * stride
             continue
         reach = min(extent, access.extents[side])
-        start = TILE * ((reach - 1) // TILE if last[side] else dice.randrange(max(reach // TILE, 1)))
+        start = TILE * ((reach - 1) // TILE if last[side] else rng.randrange(max(reach // TILE, 1)))
         first, piece[side] = first + start * stride, min(piece[side], extent - start)
     times = {"box": 1, "rows": shape[0], "elements": shape[0] * shape[1]}[access.manner]
     cycles, moves, moved = (
@@ -113,8 +111,8 @@ def movement(machine: Tensix, access: Access) -> Movement:
         return Movement(TileCost(), (0, 0), latency)
 
     def mean(*last: bool) -> TileCost:
-        dice = Random(0)
-        samples = [_tile(machine, access, (last[0], last[1]), dice) for _ in range(_SAMPLES)]
+        rng = Random(0)
+        samples = [_tile(machine, access, (last[0], last[1]), rng) for _ in range(_SAMPLES)]
         return TileCost(*map(fmean, zip(*samples, strict=True)))
 
     tile = mean(False, False)

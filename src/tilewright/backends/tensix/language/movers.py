@@ -17,6 +17,7 @@ from tilewright.backends.tensix.language.addresses import Located, Spot, on_work
 from tilewright.backends.tensix.language.pages import ROW_PITCH, TileIndex
 from tilewright.backends.tensix.language.stores import Stored, place_in_tile
 from tilewright.errors import SimulationError
+from tilewright.ops.tensor import ceil_div, round_up
 from tilewright.tile.engine import Steps
 from tilewright.tile.values import instruction
 
@@ -156,7 +157,7 @@ class TileMover(Mover):
 
 @instruction("bounce = {{uint32_t(({0} + 63) / 64 * 64), 0, {{}}}}", _DEFINITIONS)
 def bounce_at(mover: TileMover, address: int) -> None:
-    mover.bounce = (address + CHUNK - 1) // CHUNK * CHUNK
+    mover.bounce = round_up(address, CHUNK)
 
 
 def _far(mover: TileMover, at: Located, spot: Spot, writes: bool) -> NocAddress:
@@ -252,7 +253,7 @@ def _move_run(mover: TileMover, writes: bool, far: NocAddress, alignment: int, n
 @instruction("clear({0}, {1})", _DEFINITIONS)
 def clear(mover: Mover, address: int, nbytes: int) -> None:
     noc = mover.machine.noc
-    mover.spend(-(-nbytes // ZERO_BYTES) * noc.issue_cycles, "clear")
+    mover.spend(ceil_div(nbytes, ZERO_BYTES) * noc.issue_cycles, "clear")
     mover.read_at = max(mover.read_at, mover.now + noc.round_trip_cycles)
     mover.core.receive(address, nbytes, mover.now, mover.read_at)
     if mover.chip.with_data:

@@ -25,7 +25,7 @@ from tilewright.errors import InputError
 from tilewright.hardware.tensix import Tensix
 from tilewright.layout import Layout
 from tilewright.ops.conv import Conv
-from tilewright.ops.tensor import Tensor, round_up
+from tilewright.ops.tensor import Tensor, ceil_div, round_up
 from tilewright.planning import tile_programs
 from tilewright.planning.backend import Planner
 from tilewright.planning.schedule import Choices, Price, require
@@ -105,13 +105,11 @@ class TensixTileSchedule(SimulatedSchedule[Any, Tensix, TensixTileChoices]):
         _ = self.operator.buffers, self._dram().starts
 
     @cached_property
-    def operator(self) -> programs.Operator:
+    def operator(self) -> programs.OperatorKernels:
         machine, choices = self.machine, self.choices
         require(machine.matrix.fp32, f"tile programs need f32 in DEST, which {machine.name} lacks")
-        homes, (down, across) = (
-            _homes(self.problem, tuple(tile_programs.blocks_of(choices).items())),
-            map(int, choices.grid.split("x")),
-        )
+        homes = _homes(self.problem, tuple(tile_programs.blocks_of(choices).items()))
+        down, across = map(int, choices.grid.split("x"))
         most = machine.grid
         require(
             down <= most[0] and across <= most[1],
@@ -124,7 +122,7 @@ class TensixTileSchedule(SimulatedSchedule[Any, Tensix, TensixTileChoices]):
             require(not (reason := why_unshared(homes.program, shared, across)), str(reason))
         phases = parse_fidelity(getattr(self.problem, "precision", None) or "HiFi4")
         seating, stages = Dealt(machine, Cores(0, 0, across, down), shared), (choices.stages, choices.stages)
-        operator = programs.Operator(homes, seating, Control(), Neighbours(), phases, stages)
+        operator = programs.OperatorKernels(homes, seating, Control(), Neighbours(), phases, stages)
         require(shared is None or operator.shared, "the cores of a row would have no operand in common")
         return operator
 
@@ -132,16 +130,15 @@ class TensixTileSchedule(SimulatedSchedule[Any, Tensix, TensixTileChoices]):
         return programs.Dram(self.machine, _laid_out(self.problem)[1])
 
     def program(self, scalars: Sequence[float]) -> programs.Program:
-        nodes, words = self.operator.homes.program.nodes, []
-        for number, value in enumerate(scalars or [0] * self.operator.homes.program.scalars):
-            is_real = any((node.op, node.number) == ("scalar", number) and node.dtype in FLOATS for node in nodes)
-            if (
-                not is_real
-                and not abs(value) < 2**31
-                and any((node.op, node.number) == ("scalar", number) for node in nodes)
-            ):
+        program, words = self.operator.homes.program, []
+        used = {program[at].number for at in program.find("scalar")}
+        for number, value in enumerate(scalars or [0] * program.scalars):
+            if number in program.real_scalars:
+                words.append((float_bits(value) + 2**31) % 2**32 - 2**31)  # as a signed word
+            elif number in used and not abs(value) < 2**31:
                 raise InputError(f"the integer {value:.0f} does not fit the 32 bits of a Tensix kernel's argument")
-            words.append((float_bits(value) + 2**31) % 2**32 - 2**31 if is_real else int(value))
+            else:
+                words.append(int(value))
         return programs.Program([self.operator], Control(), words)
 
     @cached_property
@@ -177,9 +174,8 @@ class TensixTileSchedule(SimulatedSchedule[Any, Tensix, TensixTileChoices]):
 
     @property
     def tolerance(self) -> float:
-        return 2.0 ** -min(8, 2 * self.operator.arithmetic.phases) + 2 * max(
-            EPSILON.get(each.dtype, 0) for each in self.problem.tensors
-        )
+        rounding = max(EPSILON.get(each.dtype, 0) for each in self.problem.tensors)
+        return 2.0 ** -min(8, 2 * self.operator.arithmetic.phases) + 2 * rounding
 
     def sources(self) -> dict[str, str]:
         return self.operator.sources()
@@ -222,7 +218,7 @@ def _candidates(op: TileProgram | Conv, machine: Tensix) -> Iterator[TensixTileC
         tiles = max(prod(grid(fixed)), 1)
         across = min(most_across, tiles)
         alone = tile_programs.choices_with(
-            TensixTileChoices, blocks, grid=f"{min(most_down, -(-tiles // across))}x{across}"
+            TensixTileChoices, blocks, grid=f"{min(most_down, ceil_div(tiles, across))}x{across}"
         )
         yield alone
         for axis, loop in enumerate(fixed.find("parallel") if fixed.find("dot") else ()):

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from tilewright.backends.tensix.device import metalium
 from tilewright.backends.tensix.device.chip import Chip, CircularBufferConfig
+from tilewright.backends.tensix.device.noc import NOCS
 from tilewright.backends.tensix.formats import BF16, FIDELITIES, FP32, Format
-from tilewright.backends.tensix.group.team import READER_NOC, WRITER_NOC
 from tilewright.backends.tensix.language import homes as numbers
 from tilewright.backends.tensix.language import units
 from tilewright.backends.tensix.language.addresses import DECLARATIONS, locate_source
@@ -28,14 +28,14 @@ from tilewright.ops.tensor import ceil_div, round_up
 from tilewright.planning.schedule import Price, require
 from tilewright.runtime.simulated import Timing
 from tilewright.tile.memory import Bytes, CheckedMemory, Region
+from tilewright.tile.passes.work import mean_visits
 from tilewright.tile.trace import Trace
 
-NOCS = {"reader": READER_NOC, "writer": WRITER_NOC}
 MOST_STEPS = 10_000_000  # a few minutes of simulating
 _UNHIDDEN = 0.1  # of the other kernels' work, which does not hide behind the busiest's
 
 
-class Operator:
+class OperatorKernels:
     """One tile program's three kernels and its buffers.
 
     `rooms` are where the buffers go, by their purpose and their tensor's slot. Those that have none follow the
@@ -105,12 +105,10 @@ class Operator:
     @property
     def price(self) -> Price:
         """Of one input, without the launch."""
-        machine, trips = self.machine, max(self.homes.visits.values())
+        machine, trips = self.machine, max(mean_visits(self.homes.program).values())
         limits = {name: cycles / machine.clock_hz for name, cycles in self.cycles.items()}
-        busiest, unhidden = (
-            max(limits.values()),
-            max(_UNHIDDEN, 1 / max(self.turns * trips, 1)) if self.stages[0] > 1 else 1,
-        )
+        busiest = max(limits.values())
+        unhidden = max(_UNHIDDEN, 1 / max(self.turns * trips, 1)) if self.stages[0] > 1 else 1
         seconds = busiest + (sum(limits.values()) - busiest) * unhidden
         limits["DRAM"] = self.dram_bytes / machine.memory_bandwidth
         return Price(max(seconds, limits["DRAM"]), limits)
@@ -136,7 +134,7 @@ class Operator:
 class Program(NamedTuple):
     """Its operators run together, each on the scalars' words. Their planned buffers lie in L1 from `heap` on."""
 
-    operators: Sequence[Operator]
+    operators: Sequence[OperatorKernels]
     control: Control
     scalars: Sequence[int] = ()
     heap: int = 0
