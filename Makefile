@@ -12,7 +12,7 @@ run: .venv/run-installed
 	$(BIN)/tilewright run $(WORKLOAD)
 
 test: .venv/dev-installed
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -1,4 +1,6 @@
+import gc
 import os
+from tempfile import TemporaryDirectory
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -12,9 +14,18 @@ settings.load_profile("seeded")
 os.environ["CUDA_CACHE_DISABLE"] = "1"  # on a hit in the driver's cache, NVRTC gives no report of spills
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_kernel_cache(tmp_path_factory):
-    os.environ.setdefault("TILEWRIGHT_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+def pytest_configure(config):
+    """Workers and other child processes inherit these, so all share one new kernel cache."""
+    kernels = TemporaryDirectory(prefix="tilewright-tests-")
+    config.add_cleanup(kernels.cleanup)
+    os.environ.setdefault("TILEWRIGHT_CACHE_DIR", kernels.name)
+    # Idle threads that spin would take the cores from the other worker.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all of PyTorch
 
 
 def pytest_runtest_setup(item):

@@ -14,6 +14,12 @@ def command(*arguments):
     return run_python("-m", "tilewright", *map(str, arguments))
 
 
+def hurried(*arguments):
+    """With no pauses between contenders, which matter only to the times."""
+    script = "from tilewright.bench import contest; contest.PAUSE_SECONDS = 0; import tilewright.__main__"
+    return run_python("-c", script, *map(str, arguments))
+
+
 def test_run_checks_and_times_beside_a_peer(device):
     result = command("run", "96x128x64", "--machine", device, "--bias", "--activation", "gelu", "--json")
     assert result.returncode == 0, result.stderr
@@ -24,7 +30,7 @@ def test_run_checks_and_times_beside_a_peer(device):
 
 def test_bench_checks_and_times_narrow_types():
     peers = {"f32xint4xf32": "PyTorch, unquantised", "i8xi8xi32": "PyTorch", "fp8xfp8xbf16": "PyTorch"}
-    result = command("bench", *(f"3x80x160_{types}" for types in peers), "--machine", "cpu", "--json")
+    result = hurried("bench", *(f"3x80x160_{types}" for types in peers), "--machine", "cpu", "--json")
     assert result.returncode == 0, result.stderr
     for row, peer in zip(json.loads(result.stdout)["rows"], peers.values(), strict=True):
         assert row["error"] < 0.01 and peer in row["seconds"]
@@ -32,7 +38,7 @@ def test_bench_checks_and_times_narrow_types():
 
 def test_bench_reads_a_table_and_names_the_rows_it_leaves_out(tmp_path):
     (table := tmp_path / "shapes.csv").write_text("m,n,k\n8,16,32\n4096,4096,4096\n")
-    printed = command("bench", table, "2048x2048x2048", "--machine", "cpu", "--max-gflop", 1).stdout
+    printed = hurried("bench", table, "2048x2048x2048", "--machine", "cpu", "--max-gflop", 1).stdout
     assert "8x16x32" in printed
     assert "Left out, over 1 GFLOP: 4096x4096x4096, 2048x2048x2048" in printed
 
@@ -78,8 +84,8 @@ def test_a_missing_gpu_says_what_would_work():
 
 def test_a_tuned_plan_is_saved_and_can_be_pinned(tmp_path, device):
     path, common = tmp_path / "tuned.json", ["--machine", device, "--json"]
-    tuned = json.loads(command("run", "96x128x64", "--tune", "--save", path, *common).stdout)
-    pinned = json.loads(command("run", "50x128x64", "--plan", path, *common).stdout)
+    tuned = json.loads(hurried("run", "96x128x64", "--tune", "--save", path, *common).stdout)
+    pinned = json.loads(hurried("run", "50x128x64", "--plan", path, *common).stdout)
     assert pinned["choices"] == tuned["choices"]
 
 
@@ -106,31 +112,9 @@ def test_a_terminal_without_unicode_still_gets_the_plan():
 
 
 def test_names_in_any_case_and_a_trailing_comma():
-    typed = invoke(
-        "explain",
-        "CONV:n=1,c=8,h=8,w=8,k=8,r=3,s=3,",
-        "--machine",
-        "A100",
-        "--dtype",
-        "F32",
-        "--precision",
-        "TF32",
-        "--activation",
-        "ReLU",
-    )
-    clean = invoke(
-        "explain",
-        "conv:n=1,c=8,h=8,w=8,k=8,r=3,s=3",
-        "--machine",
-        "a100",
-        "--dtype",
-        "f32",
-        "--precision",
-        "tf32",
-        "--activation",
-        "relu",
-    )
-    assert typed == clean
+    typed = "explain CONV:n=1,c=8,h=8,w=8,k=8,r=3,s=3, --machine A100 --dtype F32 --precision TF32 --activation ReLU"
+    clean = "explain conv:n=1,c=8,h=8,w=8,k=8,r=3,s=3 --machine a100 --dtype f32 --precision tf32 --activation relu"
+    assert invoke(*typed.split()) == invoke(*clean.split())
 
 
 def test_the_version():
