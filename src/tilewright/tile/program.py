@@ -89,6 +89,10 @@ class TileNode(Record, frozen=True, omit_defaults=True):
         return self.args[: len(self.along)]
 
     @property
+    def transposed_along(self) -> tuple[int, ...]:
+        return tuple(side if side == NOWHERE else 1 - side for side in self.along)
+
+    @property
     def reads(self) -> tuple[int, ...]:
         """Its arguments, and the loops whose tiles it follows."""
         return (*self.args, *(axis for axis in self.axes if axis >= 0))

@@ -241,10 +241,8 @@ class AscendSchedule(SimulatedSchedule[Contraction, Ascend, AscendChoices]):
         for side, array in zip(sides, arrays[3:], strict=True):
             side.array(memory)[...] = array
         timing = run_launches(launches, memory, trace)
-        result = (
-            out.array(memory)
-            if self.finish
-            else self.blocking.feed.result(placed["out"].array(memory), arrays[2].shape)
-        )
-        arrays[2][...] = result
+        if self.finish:
+            arrays[2][...] = out.array(memory)
+        else:
+            arrays[2][...] = self.blocking.feed.result(placed["out"].array(memory), arrays[2].shape)
         return timing

@@ -233,14 +233,10 @@ def vector_step(machine: Ascend, name: str, target: Stage, *operands: Any) -> Pi
                 state.site.is_unread = False
         if core.with_data:
             for role, state in zip(roles[1:], states[1:], strict=True):
-                if role != "scratch":
-                    values.append(
-                        _read(state, role, swept)
-                        if isinstance(state, Held)
-                        else dtype.numpy.type(state)
-                        if role == "scalar"
-                        else state
-                    )
+                if role == "scalar":
+                    values.append(dtype.numpy.type(state))
+                elif role != "scratch":
+                    values.append(_read(state, role, swept) if isinstance(state, Held) else state)
             result = op.meaning(*values, *([target.tile.dtype] if name == "TCVT" else []))
             _write(states[0], op.gives, result + np.arange(swept[1]) if name == "TCI" else result)
         return cycles(swept, states[main].tile.dims[1])

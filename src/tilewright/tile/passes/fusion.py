@@ -1,4 +1,4 @@
-"""Which tiles need a home. The others are computed element by element, inside the statements that read them."""
+"""Fusion: which tiles need a home in memory. The others are computed inside the statements that read them."""
 
 from collections.abc import Callable, Collection
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tilewright.dtypes import DType
 from tilewright.tile.passes.ranges import integer_ranges
 from tilewright.tile.passes.rewrite import Rewriter
-from tilewright.tile.program import TileProgram
+from tilewright.tile.program import TileProgram, reachable
 
 
 def resident_sums(program: TileProgram) -> dict[int, int]:
@@ -46,7 +46,7 @@ def without_addends(program: TileProgram) -> TileProgram:
 
 
 class Skew(NamedTuple):
-    """A loop whose `tail` runs one iteration late, so that neither unit waits for the other.
+    """A software pipeline: a loop whose `tail` runs one iteration late, so that neither unit waits for the other.
 
     The tail is the products that need the vector unit's results, with the carries that they feed. It reads the
     values in `saved` as the rest of the body left them an iteration before.
@@ -60,16 +60,13 @@ def skew_of(program: TileProgram, loop: int, early: Collection[int]) -> Skew | N
     """`early` are the products that need nothing of the vector unit."""
     body, carried = program.body(loop), program.carried[loop]
     dots = [position for position in body if program[position].op == "dot"]
-    tail = {dot for dot in dots if dot not in early}
-    if not tail or len(tail) == len(dots) or any(program[position].op == "loop" for position in body):
+    late = {dot for dot in dots if dot not in early}
+    if not late or len(late) == len(dots) or any(program[position].op == "loop" for position in body):
         return None
     if not program.uniform.isdisjoint(carried):
         return None
-    late = set(tail)
-    while grown := {at for at in body if not tail.isdisjoint(program[at].args)} - tail | {
-        carry for carry, value in carried.items() if value in tail and carry not in tail
-    }:
-        tail |= grown
+    followers = [*body, *carried]
+    tail = reachable(late, lambda at: (each for each in followers if at in program.inputs(each)))
     is_plain = all(at in late or program[at].is_elementwise or program[at].op == "carry" for at in tail)
     if not is_plain or any(not tail.isdisjoint(program[dot].args[:2]) for dot in late):
         return None

@@ -8,14 +8,8 @@ from msgspec.structs import replace
 from tilewright.dtypes import DType
 from tilewright.tile.program import LOOPS, NOWHERE, SCALAR, UNIT, TileNode, TileProgram
 
-_DISTINCT = (
-    *LOOPS,
-    "carry",
-    "end",
-    "store",
-    "size",
-    "parameter",
-)  # sizes that happen to be equal must not shape the code
+# Never merged by common subexpression elimination. Sizes that happen to be equal must not shape the code.
+_DISTINCT = (*LOOPS, "carry", "end", "store", "size", "parameter")
 
 
 class Rewriter:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from tilewright.dtypes import FLOATS, DType
 from tilewright.tile.meaning import evaluate, held
 from tilewright.tile.passes.rewrite import Rewriter
-from tilewright.tile.program import NOWHERE, SCALAR, UNIT, TileNode, TileProgram
+from tilewright.tile.program import SCALAR, UNIT, TileNode, TileProgram
 
 
 def simplified(program: TileProgram) -> TileProgram:
@@ -21,10 +21,6 @@ def _is_free_to_transpose(new: Rewriter, position: int) -> bool:
     return (node.is_elementwise or node.op == "load") and all(_is_free_to_transpose(new, arg) for arg in node.args)
 
 
-def _turned(access: TileNode) -> tuple[int, ...]:
-    return tuple(axis if axis == NOWHERE else 1 - axis for axis in access.along)
-
-
 def _transposed(new: Rewriter, position: int) -> int:
     node = new[position]
     if node.axes == SCALAR:
@@ -34,7 +30,7 @@ def _transposed(new: Rewriter, position: int) -> int:
     if not _is_free_to_transpose(new, position):
         return new.add(TileNode("transpose", (position,), node.dtype, node.axes[::-1], line=node.line))
     args = tuple(_transposed(new, arg) for arg in node.args)
-    return new.add(replace(node, args=args, axes=node.axes[::-1], along=_turned(node)))
+    return new.add(replace(node, args=args, axes=node.axes[::-1], along=node.transposed_along))
 
 
 def _unrounded(new: Rewriter, position: int, dtype: DType) -> int:
@@ -78,7 +74,7 @@ def with_column_stores(program: TileProgram) -> TileProgram:
         if is_vector and all(program[index].axes == SCALAR for index in node.indices):
             store = new.translated(position)
             column = new[store.args[-1]].args[0]
-            new.copy(position, args=(*store.indices, column), axes=store.axes[::-1], along=_turned(store))
+            new.copy(position, args=(*store.indices, column), axes=store.axes[::-1], along=store.transposed_along)
         else:
             new.copy(position)
     return new.finish()

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from tilewright.tile.passes.rewrite import Rewriter
-from tilewright.tile.program import NOWHERE, UNIT, TileNode, TileProgram
+from tilewright.tile.program import UNIT, TileNode, TileProgram
 
 
 def steps_along(program: TileProgram, access: TileNode) -> tuple[int, int]:
@@ -24,9 +24,7 @@ def by_rows(program: TileProgram, spares_factors: bool) -> TileProgram:
         if not (is_box and down == 1 < across and UNIT not in node.axes) or (is_factor and spares_factors):
             new.copy(position)
             continue
-        turned = replace(
-            node, axes=node.axes[::-1], along=tuple(side if side == NOWHERE else 1 - side for side in node.along)
-        )
+        turned = replace(node, axes=node.axes[::-1], along=node.transposed_along)
         if node.op == "load":
             new.moved[position] = new.add(TileNode("transpose", (new.add(turned),), node.dtype, node.axes))
         else:

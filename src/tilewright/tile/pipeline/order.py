@@ -44,10 +44,8 @@ class TileOrder(NamedTuple):
             return []
         band, within = divmod(tile, self.band * self.counts[self.minor])
         along, across = divmod(within, np.minimum(self.band, self.majors - band * self.band))
-        major, found = (
-            band * self.band + across,
-            {self.minor: self.counts[self.minor] - 1 - along if self.backwards else along},
-        )
+        major = band * self.band + across
+        found = {self.minor: self.counts[self.minor] - 1 - along if self.backwards else along}
         for axis in reversed(range(len(self.counts))):
             if axis != self.minor:
                 major, found[axis] = divmod(major, self.counts[axis])

@@ -33,11 +33,10 @@ def real(value: float) -> Call:
 
 
 def all_of(*conditions: Int) -> Int:
-    known = [each for each in conditions if not isinstance(each, IntValue)]
+    if not all(each for each in conditions if not isinstance(each, IntValue)):
+        return 0
     unknown: list[Int] = [each for each in conditions if isinstance(each, IntValue)]
-    return (
-        reduce(lambda first, second: apply("&&", first, second), unknown) if all(known) and unknown else int(all(known))
-    )
+    return reduce(lambda first, second: apply("&&", first, second), unknown) if unknown else 1
 
 
 class Cell:
