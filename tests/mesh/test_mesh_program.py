@@ -119,6 +119,12 @@ def test_formats_and_fidelities_trade_digits_for_time(tmp_path):
     assert cheap.predicted_seconds < 0.7 * dear.predicted_seconds
 
 
+def test_run_allows_the_error_of_a_cheap_format(tmp_path):
+    path, _ = mlp(tmp_path)
+    cheap = ["--set", "weight_format=bfp4_b", "--set", "precision=LoFi"]
+    assert "passed" in CliRunner().invoke(app, ["run", str(path), "--machine", "n150", *cheap]).output
+
+
 def test_one_matmul_takes_its_own_format_and_depth(tmp_path):
     path, _ = mlp(tmp_path)
     plan = tw.plan(path, machine="n150", overrides={"precision": "HiFi2", "c": {"precision": "LoFi", "u_kt": 2}})

@@ -32,13 +32,14 @@ class MeshOutcome:
     bottlenecks: Sequence[str]
 
 
-def _check(reference: str, error: float | None) -> None:
-    if error is not None and not error <= _LIMIT:
-        raise SimulationError(f"the outputs differ from {reference} by {error:.1e}, over the limit of {_LIMIT:.1e}")
+def _check(plan: object, reference: str, error: float | None) -> None:
+    limit = max(_LIMIT, plan._mapping.tolerance) if isinstance(plan, MeshPlan) else _LIMIT
+    if error is not None and not error <= limit:
+        raise SimulationError(f"the outputs differ from {reference} by {error:.1e}, over the limit of {limit:.1e}")
 
 
 def _outcome(plan: MeshPlan, reference: str, error: float | None) -> MeshOutcome:
-    _check(reference, error)
+    _check(plan, reference, error)
     seconds, bottlenecks = plan._simulated_seconds, [timing.bottleneck for timing in plan._timed.timings]
     rate = plan._mapping.options.microbatch / seconds if seconds else 0.0
     return MeshOutcome(reference, error, plan.predicted_seconds, seconds, rate, bottlenecks)
@@ -50,7 +51,7 @@ def checked_run(model: "Model", inputs: Mapping[str, Any]) -> tuple[str, float |
 
     outputs, peer = model(**inputs), peer_call(model, inputs)
     found = (peer, None) if isinstance(peer, str) else (PEER, worst_error(outputs, peer()))
-    _check(*found)
+    _check(model.plan, *found)
     return found
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from math import inf
+from math import inf, sqrt
 from typing import Any
 
 from tilewright.backends.tensix.formats import BF16, FIDELITIES
@@ -50,6 +50,13 @@ class MeshMapping:
         """Whether every matmul takes bf16 weights, at HiFi4."""
         formats, phases = self.options.weight_format.values(), self.options.precision.values()
         return all(each == BF16 for each in formats) and all(each == len(FIDELITIES) for each in phases)
+
+    @property
+    def tolerance(self) -> float:
+        """The relative error that a check allows: half of the digits that its coarsest matmul keeps."""
+        matmuls = [op for op in self.flow.operators if op.kind == "matmul"]
+        bits = [min(2 * op.phases + 2, (read.tensor.format or BF16).precision) for op in matmuls for read in op.reads]
+        return sqrt(2.0 ** -min(bits, default=BF16.precision))
 
     @property
     def over_target(self) -> list[PlacedOp]:

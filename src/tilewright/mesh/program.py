@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.backends.tensix import package
-from tilewright.backends.tensix.formats import BF16, TILE
+from tilewright.backends.tensix.formats import TILE
 from tilewright.backends.tensix.language import programs
 from tilewright.backends.tensix.language.dataflow import Control, Neighbours, Peer
 from tilewright.backends.tensix.language.homes import Homes
@@ -210,8 +210,6 @@ class MeshProgram:
         return order, pieces
 
     def script(self) -> dict[str, str]:
-        matmuls = [op for op in self.mapping.flow.operators if op.kind == "matmul"]
-        bits = [min(2 * op.phases + 2, (read.tensor.format or BF16).precision) for op in matmuls for read in op.reads]
         given, wanted = ({name: package.describe_port(port) for name, port in ports.items()} for ports in self.ports)
         for name, port in self.copies:
             given[name].setdefault("copies", []).append(package.describe_port(port))
@@ -224,7 +222,7 @@ class MeshProgram:
             {name: self._in_banks(store)[1] for name, store in self._files.items() if _is_queued(store)},
             microbatch=self.inputs,
             predicted_seconds=self.mapping.predicted_seconds,
-            tolerance=2.0 ** -(min(bits, default=BF16.precision) / 2),  # half of the digits
+            tolerance=self.mapping.tolerance,
             queue_bytes=self.queue_bytes,
             heap_bytes=self.machine.l1_bytes - heap_start(self.machine),
         )
