@@ -102,6 +102,31 @@ def test_every_function_of_a_real(device, dtype):
     check(device, build, x, tolerance=64 * EPSILONS[dtype])
 
 
+@pytest.mark.parametrize("name", ["sin", "cos", "log", "pow"])
+def test_the_cpus_own_functions_are_within_an_ulp(name):
+    rng = np.random.default_rng(0)
+    special = np.float32([0, -0.0, 1, -1, -2, 0.5, 3, np.inf, -np.inf, np.nan, 1e-45, 3e38, np.pi, 2**22 - 1, 2**22])
+    anywhere = rng.integers(0, 2**32, 3000, np.uint32).view(np.float32)
+    x = np.concatenate([anywhere, np.float32(np.arange(3000) * 57 * np.pi / 2), np.repeat(special, len(special))])
+    y = np.concatenate([rng.standard_normal(6000, np.float32) * 3, np.tile(special, len(special))])
+    given = [x, y] if name == "pow" else [x]
+    actual = run_graph(graph_of(lambda g, *views: g.map(FUNCTIONS[name], *views), given), "cpu", given)["y"]
+    with np.errstate(all="ignore"):
+        expected = np.float32(getattr(np, name)(*(each.astype(float) for each in given)))
+    known = ~np.isnan(expected)
+    np.testing.assert_array_equal(np.isnan(actual), ~known)
+    assert abs(actual.view(np.int32) - expected.view(np.int32).astype(int))[known].max() <= 1
+
+
+@pytest.mark.parametrize("width", [3, 21])
+def test_the_cpu_walks_a_maps_last_axis_as_a_row(width):
+    def build(g, table, index, scale):
+        rows = g.lookup(table.swap(0, 1).unsqueeze(0).broadcast((37, width, 9)), [index])
+        return g.map(lambda x, y: x * y, rows, scale)
+
+    check("cpu", build, normal(9, width), np.arange(37)[:, None] % 9, normal(37, 1))
+
+
 def test_integer_division_never_traps(device):
     x, y = np.array([7, -7, 7, 5, -(2**63)]), np.array([2, 2, -2, 0, -1])
     check(

@@ -13,8 +13,10 @@ from tilewright.ops.sweep import Sweep, SweepGroup
 from tilewright.ops.tensor import Tensor, ceil_div, round_up
 from tilewright.planning.backend import Planner
 from tilewright.planning.schedule import Choices
+from tilewright.sizes import is_open
 
 _PIECE = 2048  # about so many elements make a unit
+_SHORT_AXIS = 4
 _TASK_SECONDS = 20e-6  # long enough to hide the claiming of a task
 
 
@@ -40,6 +42,22 @@ def _segmented(sweep: Sweep, lanes: int) -> tuple[Sweep, int]:
     return replace(sweep, row_rank=sweep.row_rank - 1, vector_axis=kept), int(segment)
 
 
+def _in_rows(sweep: Sweep, lanes: int) -> Sweep:
+    """A map whose last axis is walked as a row, if that is too short for a vector or has lookups to hoist from it."""
+    *outer, last = sweep.shape
+    if (
+        sweep.row_rank
+        or not outer
+        or is_open(last)
+        or any(result.op in ("scatter", "fault") for result in sweep.results)
+    ):
+        return sweep
+    if last <= _SHORT_AXIS and (is_open(outer[-1]) or outer[-1] >= lanes):
+        return replace(sweep, row_rank=1, vector_axis=len(outer) - 1)
+    has_lookups = any(len(tensor.shape) > len(sweep.shape) for tensor in sweep.inputs)
+    return replace(sweep, row_rank=1) if has_lookups and last <= _PIECE else sweep
+
+
 def _seconds_alone(sweep: Sweep, machine: Cpu) -> float:
     cycles = sweep.size * len(sweep.terms) * sweep.real.itemsize / machine.fma_bytes_per_cycle
     return cycles / machine.clock_hz + sweep.least_bytes / machine.core_bandwidth
@@ -52,14 +70,15 @@ def _launch(sweep: Sweep, machine: Cpu, threads: int) -> Job:
     if len(sweep.results) == 1 and is_transposition(sweep, lanes):
         return transposition(sweep, lanes, threads, limits)
     lanes *= 2 if sweep.row_rank else 1  # two registers at a time hide the latency of a reduction
-    sweep, segment = _segmented(sweep, lanes)
+    step = str(sweep)
+    sweep, segment = _segmented(_in_rows(sweep, lanes), lanes)
     lanes -= lanes % segment
     kept, piece = sweep.shape[: sweep.kept_rank], round_up(ceil_div(_PIECE, sweep.row_length), lanes)
     units = prod(ceil_div(extent, piece) if axis == sweep.vector_axis else extent for axis, extent in enumerate(kept))
     units_per_task = ceil_div(units * max(1, int(sweep.size * _TASK_SECONDS / alone)), sweep.size)
     return Job(
         name="sweep",
-        step=str(sweep),
+        step=step,
         source=partial(source, sweep, lanes, segment),
         operands=[JobOperand(tensor, slot) for slot, tensor in enumerate(sweep.tensors)],
         sizes=sizes(sweep, units, units_per_task, piece),

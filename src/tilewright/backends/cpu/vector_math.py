@@ -1,4 +1,4 @@
-"""The scalar operations on vectors. LLVM's own exp, tanh and erf would be one library call for each lane."""
+"""The scalar operations on vectors. LLVM's own exp, sin and their like would be one library call for each lane."""
 
 import math
 import operator
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.backends.cpu.ir import F32, F64, I32, I64, Type, Value, vector
+from tilewright.backends.cpu.ir import F32, F64, I32, I64, Type, Value, Variable, vector
 from tilewright.backends.cpu.memory import as_stored
 from tilewright.dtypes import DType
 from tilewright.scalar.expr import NARROWINGS, Expr
@@ -28,6 +28,8 @@ _FORMATS = {F32: _Format(I32, 23, 127, 7, 7, 4.0), F64: _Format(I64, 52, 1023, 1
 _LN2 = math.log(2)
 # The same in two parts. The first is short, so that its product with an exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058e-4
+_PI_HIGH, _PI_LOW = 3.141592651605606, 1.984187159361081e-9  # likewise
+_MOST_REDUCED = 2.0**22  # the largest angle for which that is enough
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -129,6 +131,58 @@ def erf(x: Value) -> Value:
     return _exp2m1(size * p).intrinsic("copysign", x)
 
 
+def _wide_log(x: Value) -> Value:
+    """Of a positive and finite f32, as an f64 that is good to 2⁻³⁶."""
+    form, bits = _FORMATS[F64], x.convert("fpext", F64).convert("bitcast", I64)
+    root = x.function.constant(math.sqrt(0.5), F64).convert("bitcast", I64)
+    # x = 2ⁿ · m, with m between √½ and √2.
+    n = x.function.emit("ashr", bits - root, bits.like(form.mantissa_bits))
+    m = (bits - (n << form.mantissa_bits)).convert("bitcast", F64)
+    s = (m - 1) / (m + 1)
+    series = _estrin(s * s, [2 / (2 * term + 1) for term in range(7)])  # of 2 · atanh(s) / s
+    return n.convert("trunc", I32).convert("sitofp", F64).fma(_LN2, s * series)
+
+
+def _is_positive(x: Value) -> Value:
+    return (x > 0) & (x < math.inf)
+
+
+def _in_library_unless(is_usual: Value, usual: Value, name: str, x: Value, *others: Value) -> Value:
+    """Only lanes that are unusual take the library's answer, so that none hangs on its neighbours."""
+    result, is_unusual = Variable(usual), x.function.emit("not_", is_usual)
+    with x.function.when(is_unusual.any() if x.lanes > 1 else is_unusual):
+        result.set(is_usual.select(usual, x.intrinsic(name, *others)))
+    return result.get()
+
+
+def _log(x: Value) -> Value:
+    unusual = x.compare("==", 0).select(x.like(-math.inf), (x < 0).select(x.like(math.nan), x))
+    return _is_positive(x).select(_wide_log(x).convert("fptrunc", F32), unusual)
+
+
+def _pow(x: Value, y: Value) -> Value:
+    exponent = (_wide_log(x) * y.convert("fpext", F64) * (1 / _LN2)).at_most(256).at_least(-256)
+    whole, n = _rounded(exponent)
+    series = _estrin(exponent - n, [_LN2**term / math.factorial(term) for term in range(9)])
+    power = (series * _power_of_two(whole, F64)).convert("fptrunc", F32)
+    return _in_library_unless(_is_positive(x) & (y.intrinsic("fabs") < math.inf), power, "pow", x, y)
+
+
+def _sinusoid(name: str, x: Value) -> Value:
+    """sin(x) is ±sin(x − nπ), and cos(x) the same at half a step of n."""
+    wide, offset = x.convert("fpext", F64), 0.5 * (name == "cos")
+    whole, n = _rounded(wide.fma(1 / math.pi, offset))
+    r = (n - offset).fma(-_PI_LOW, (n - offset).fma(-_PI_HIGH, wide))
+    sine = r * _estrin(r * r, [(-1) ** term / math.factorial(2 * term + 1) for term in range(7)])
+    signed = x.function.emit("xor", sine.convert("bitcast", I64), whole << 63).convert("bitcast", F64)
+    return _in_library_unless(x.intrinsic("fabs") < _MOST_REDUCED, signed.convert("fptrunc", F32), name, x)
+
+
+def _for_f32(name: str, own: Callable[..., Value]) -> Callable[..., Value]:
+    """These work in f64, and so nearly always round as the library does, to which f64 itself is left."""
+    return lambda x, *others: own(x, *others) if x.element == F32 else x.intrinsic(name, *others)
+
+
 def _divide_integers(instruction: str, x: Value, y: Value) -> Value:
     """Division by 0, or of the least integer by −1, would trap."""
     by_zero, by_minus_one = y.compare("==", 0), y.compare("==", -1)
@@ -176,7 +230,10 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "remainder": lambda x, y: x.function.emit("frem", x, y) if x.is_float else _divide_integers("srem", x, y),
     "abs": lambda x: x.intrinsic("fabs") if x.is_float else x.at_least(x * -1),
     "round": _intrinsic("rint"),
-    **{name: _intrinsic(name) for name in ("floor", "sqrt", "pow", "log", "sin", "cos")},
+    **{name: _intrinsic(name) for name in ("floor", "sqrt")},
+    **{name: _for_f32(name, partial(_sinusoid, name)) for name in ("sin", "cos")},
+    "log": _for_f32("log", _log),
+    "pow": _for_f32("pow", _pow),
     "less": _truth("<"),
     "at_most": _truth("<="),
     "equal": _truth("=="),
