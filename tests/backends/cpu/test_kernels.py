@@ -59,6 +59,12 @@ def test_prepacked_panels_are_tasks_of_one_pass_or_of_several_blocks_of_rows(m):
     check_matmul((m, 300), (300, 389), bias=(389,), prepack=True, overrides=overrides)
 
 
+@pytest.mark.parametrize(("groups", "channels", "filters"), [(2, 1, 3), (11, 2, 4)])
+def test_groups_with_more_filters_than_channels_take_an_implicit_gemms_microtile(groups, channels, filters):
+    shapes = (2, groups * channels, 9, 11), (groups * filters, channels, 3, 3)
+    check_conv2d(*shapes, padding=(1,) * 4, bias=True, prepack=True, overrides={"mr": 12, "nr": 16})
+
+
 def test_a_large_b_is_read_in_streams_by_several_rows():
     overrides = {"dot": True, "swap": False, "split_k": 1, "mr": 2, "mc": 37, "nc": 5000, "threads": 1}
     check_matmul((39, 133), (133, 8303), bias=(8303,), residual="strided", overrides=overrides)

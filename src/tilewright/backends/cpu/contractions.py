@@ -125,6 +125,14 @@ class CpuSettings(GemmChoices, frozen=True):
     amx: bool = False
 
 
+def _fitted_to_repeats(op: Conv, machine: Cpu, settings: CpuSettings) -> CpuSettings:
+    """With more filters than channels, a saved plan may hold an implicit GEMM's microtile, which is larger."""
+    (filters, width), lanes, spare = op.b.shape[:2], lanes_of(machine, op.dtype), machine.vector_registers - 1
+    if filters == op.groups * width or settings.mr * (settings.nr // lanes * width + 1) <= spare:
+        return settings
+    return replace(settings, mr=min(settings.mr, spare // (width + 1)), nr=lanes)
+
+
 class _CpuSpelling(Spelling):
     """A flag that the operands give no use for is no error, so that one plan serves all their layouts."""
 
@@ -156,7 +164,7 @@ class _CpuSpelling(Spelling):
         if not (settings.pack_b or settings.winograd) and suits_planar(op):
             return PlanarChoices.taken_from(settings)
         if has_narrow_groups(op.b, op.groups, machine):
-            return DepthwiseChoices.taken_from(settings)
+            return DepthwiseChoices.taken_from(_fitted_to_repeats(op, machine, settings))
         if settings.winograd and suits_winograd(op):
             return WinogradChoices.taken_from(settings)
         return (AmxConvChoices if settings.amx and suits_amx(op, machine) else ImplicitGemmChoices).taken_from(settings)

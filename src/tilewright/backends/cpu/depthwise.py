@@ -66,6 +66,10 @@ class DepthwiseSchedule(WindowSchedule[DepthwiseChoices]):
         return not self.problem.b.panel
 
     @property
+    def repeats(self) -> int:
+        return self.problem.b.shape[0] // (self.problem.groups * self.width)
+
+    @property
     def width(self) -> int:
         return self.problem.b.shape[1]
 

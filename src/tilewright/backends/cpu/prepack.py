@@ -26,10 +26,14 @@ def panel_widths(machine: Cpu, dtype: DType) -> list[int]:
 
 
 def has_narrow_groups(filters: Tensor, groups: int, machine: Cpu) -> bool:
-    """Whether one vector holds several whole groups, with the same lanes for their inputs and their outputs."""
+    """Whether vectors run across groups, with the same lanes for their inputs and their outputs.
+
+    A group with several times as many filters as channels counts as so many, which have the same channels.
+    """
     count, channels = filters.shape[:2]
     lanes = lanes_of(machine, filters.dtype)
-    return groups > 1 and count == groups * channels and 0 < channels < lanes and lanes % channels == 0
+    is_narrow = 0 < channels < lanes and lanes % channels == 0 and 0 < count <= groups * lanes
+    return groups > 1 and is_narrow and count % (groups * channels) == 0
 
 
 def packed_matrix(matrix: Tensor, machine: Cpu) -> tuple[Tensor, int]:

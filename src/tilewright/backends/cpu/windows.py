@@ -58,8 +58,13 @@ class WindowSchedule(CpuSchedule[Conv, C]):
         return False
 
     @property
+    def repeats(self) -> int:
+        """How many times the copy of the images holds each group's channels."""
+        return 1
+
+    @property
     def copies_images(self) -> bool:
-        return not self.problem.a.is_contiguous_along(1)
+        return self.repeats > 1 or not self.problem.a.is_contiguous_along(1)
 
     @cached_property
     def margins(self) -> tuple[int, int]:
@@ -72,7 +77,7 @@ class WindowSchedule(CpuSchedule[Conv, C]):
         if not self.copies_images:
             return JobOperand(given, 0)
         count, height, width, channels = given.shape
-        width += sum(self.margins)
+        width, channels = width + sum(self.margins), channels * self.repeats
         # Pixels are written as whole vectors. Where one holds all channels, the next pixel overwrites its excess.
         pixel = channels if channels <= self.lanes else round_up(channels, self.lanes)
         row = round_up(width * pixel, self.lanes) + self.lanes
@@ -115,12 +120,16 @@ class WindowSchedule(CpuSchedule[Conv, C]):
         given, copy, threads = self.problem.a.permuted(*CHANNELS_LAST), self.images.tensor, self.choices.threads
         count, height, width, channels = given.shape
         seconds = 3 * copy.distinct_bytes / self.bandwidth + 4 * count * height * width / self.machine.clock_hz
+        source, rest, detail = _copy_source, self.margins, ", with its side padding" if self.joins_columns else ""
+        if self.repeats > 1:
+            source, rest = _repeating_source, (self.problem.b.shape[1], self.repeats)
+            detail = f", with each group {self.repeats} times"
         return Job(
             "images",
-            f"copy x to channels-last {copy.dtype}{', with its side padding' if self.joins_columns else ''}",
-            partial(_copy_source, Form.of(given), Form.of(copy), self.lanes),
+            f"copy x to channels-last {copy.dtype}{detail}",
+            partial(source, Form.of(given), Form.of(copy), self.lanes),
             [JobOperand(given, 0), self.images],
-            [height, width, channels, *self.margins],
+            [height, width, channels, *rest],
             count * height,
             threads,
             shared_among(self.machine, count * height, threads, {"packing": seconds}),
@@ -144,4 +153,19 @@ def _copy_source(given: Form, copy: Form, lanes: int) -> str:
         pack(source.at(*start), strides, shape, row + before * pitch, pitch, lanes)
         with f.loop(0, after * pitch, lanes) as offset:
             (row + (before + width) * pitch + offset).store(zeros)
+    return f.source
+
+
+@cache
+def _repeating_source(given: Form, copy: Form, lanes: int) -> str:
+    """The same, with each `group` of channels so many times over."""
+    with new_task("images") as f:
+        block, task = f.arguments[:2]
+        (source, target), _, (height, width, channels, group, repeats) = unpack(block, [given, copy], 0, 5)
+        row, zero = (task // height, task % height), f.constant(0)
+        with f.loop(0, channels * repeats, lanes) as first:
+            wanted = f.lane_numbers(lanes) + first
+            offsets = (wanted // (group * repeats) * group + wanted % group).at_most(channels - 1) * source.strides[3]
+            with f.loop(0, width) as x:
+                target.at(*row, x, first).store(source.at(*row, x, zero).gather(accumulator(copy.dtype), offsets))
     return f.source

@@ -5,6 +5,9 @@ under it, or at a row of zeros where that is padding. Nothing of the image is co
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from functools import reduce
+from operator import or_
 
 from tilewright.backends.cpu.arguments import StridedPointer
 from tilewright.backends.cpu.blocked.loops import Multiply, Task
@@ -59,10 +62,10 @@ class ConvTask(Task):
             with f.loop(0, vertical.taps) as r, f.loop(0, horizontal.taps) as s:
                 down, across, tap = r * vertical.dilation, s * horizontal.dilation, r * horizontal.taps + s
                 offset = down * self.a.strides[1] + across * self.a.strides[2]
-                rows = [
-                    self.zeros.unless(self.is_inside(y + down, x + across), corner + offset) for corner, y, x in corners
-                ]
-                tile.multiply(rows, panel.at_tap(tap), depth)
+                pixels = [(self.is_inside(y + down, x + across), corner + offset) for corner, y, x in corners]
+                is_any_inside = reduce(or_, (is_inside for is_inside, _ in pixels))
+                with f.when(is_any_inside) if self.code.skips_padding else nullcontext():
+                    tile.multiply([self.zeros.unless(*pixel) for pixel in pixels], panel.at_tap(tap), depth)
 
         return multiply
 

@@ -63,6 +63,11 @@ class ConvSchedule(BlockedSchedule[Conv, GemmChoices], WindowSchedule[GemmChoice
         return self.pack_b and has_dense_taps(self.problem.b)
 
     @property
+    def skips_padding(self) -> bool:
+        """A dilated filter may be nearly as large as its image."""
+        return self.problem.vertical.dilation > 1
+
+    @property
     def kc(self) -> int:
         return max(self.extents[3], 1) if self.joins_columns else self.choices.kc
 

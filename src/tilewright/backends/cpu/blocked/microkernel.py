@@ -32,6 +32,7 @@ class Code:
     prefetch_b: bool = False
     streams_b: int = 0  # lines of the next prepacked block that are asked for in each UNROLL steps
     dense_taps: bool = False
+    skips_padding: bool = False  # a tap that finds only padding under a microtile is left out
     pairs: bool = False  # the operands stay bf16, and one instruction takes two steps
     interleaves: bool = False  # the block of b is put in pairs once, in place of each time that it is read
     halves_last_panel: bool = False  # a panel that is at most half full takes half of the microkernel

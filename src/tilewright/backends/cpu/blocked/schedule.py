@@ -101,6 +101,10 @@ class BlockedSchedule(CpuSchedule[P, Blocks]):
         return False
 
     @property
+    def skips_padding(self) -> bool:
+        return False
+
+    @property
     def kc(self) -> int:
         return self.choices.kc
 
@@ -180,6 +184,7 @@ class BlockedSchedule(CpuSchedule[P, Blocks]):
             prefetch_b=prefetch_b,
             streams_b=self.streams_b,
             dense_taps=self.dense_taps,
+            skips_padding=self.skips_padding,
             pairs=self.factors is DType.bf16,
             interleaves=self.interleaves,
             halves_last_panel=self.halves_last_panel,
