@@ -121,6 +121,14 @@ def test_layers_with_caches_of_their_own_share_one_kernel_at_all_lengths(monkeyp
         torch.testing.assert_close(ours(q, caches), step(q, caches))
 
 
+def test_scores_that_are_gathered_are_no_attention():
+    def relative(q, k, places):
+        return (q @ k.T).gather(1, places).softmax(-1) @ k
+
+    arguments = torch.randn(9, 8), torch.randn(9, 8), torch.randint(9, (9, 9))
+    torch.testing.assert_close(torch.compile(relative, backend=backend)(*arguments), relative(*arguments))
+
+
 def test_weights_that_are_returned_too_are_still_written():
     def both(q, k, v):
         weights = (q @ k.mT).softmax(-1)

@@ -180,10 +180,11 @@ def _mask(g: Builder, sweep: Map, rest: Expr) -> View | None:
 
 def _attention(first: ContractionNode, sweep: Map, slot: int, second: ContractionNode) -> list[Node] | None:
     """The nodes that give what `second` does."""
+    scores = sweep.operands[slot]
+    if sweep.out.rank < 2 or scores.rank != sweep.out.rank:  # what is gathered from has axes of its own
+        return None
     *batch, queries, keys = sweep.out.shape
-    is_chained = (
-        sweep.operands[slot].reshaped(first.out.shape) == first.out if sweep.out.size == first.out.size else False
-    )
+    is_chained = sweep.out.size == first.out.size and scores.reshaped(first.out.shape) == first.out
     is_chained &= sweep.out.size == second.a.size and sweep.out.reshaped(second.a.shape) == second.a
     is_square = first.out.shape[2:] == second.a.shape[2:] == (queries, keys) and sweep.row_axes == (len(batch) + 1,)
     if not (is_chained and is_square and (found := _softmax_of(sweep.expr, tensor(slot)))):
