@@ -67,6 +67,7 @@ FUSIONS = [
     ),
     ("MultiHeadAttention", [X[:, :3], X, X[::-1], normal(48), MASK], 1, {"num_heads": 4}),
     ("MultiHeadAttention", [X, X, X, None, None, normal(1, 4, 5, 8), *normal(2, 2, 4, 3, 4)], 3, {"num_heads": 4}),
+    ("MultiHeadAttention", [X[:, :3], X, X[::-1]], 1, {"num_heads": 4, "unidirectional": 1}),
     ("RotaryEmbedding", [X, IDS.astype(int), normal(9, 4), normal(9, 4)], 1, {"interleaved": 1}),
     ("RotaryEmbedding", [X, np.array([3]), normal(9, 2), normal(9, 2)], 1, {"num_heads": 2, "rotary_embedding_dim": 4}),
 ]

@@ -42,21 +42,34 @@ def _hidden_keys(c: Context, mask: View, batch: int, keys: int) -> View:
 
 
 def _attend(
-    c: Context, q: View, k: View, v: View, scale: float, mask: View | None, bias: View | None, causal: int, fill: float
+    c: Context,
+    q: View,
+    k: View,
+    v: View,
+    scale: float,
+    mask: View | None,
+    bias: View | None,
+    past: int | None,
+    fill: float,
 ) -> View:
-    """Over (batch, heads, length, width). The heads are joined in the result."""
+    """Over (batch, heads, length, width). The heads are joined in the result.
+
+    It is causal if `past` is given, which is how many keys come before the first query's own.
+    """
     g, (batch, _, queries, width), keys = c.g, q.shape, k.shape[2]
     scores = affine(g, affine(g, g.matmul(q, k.swap()), scale or int(width) ** -0.5, None), None, bias)
     if mask:
         hidden = _hidden_keys(c, mask, batch, keys)
         scores = g.map(lambda x, hidden: select(hidden, x + fill, x), scores, hidden, dtype=operators.wide(scores))
-    if causal:
+    if past is not None:
         rows = counting(queries).unsqueeze(1)
+        if past + queries < keys:  # ONNX Runtime hides nothing from the last query
+            rows = g.map(lambda row, last, keys: select(less(row, last), row, keys), rows, queries - 1, keys)
 
         def past_only(x: Expr, row: Expr, key: Expr, past: Expr) -> Expr:
             return select(less(row + past, key), _LOWEST, x)
 
-        scores = g.map(past_only, scores, rows, counting(keys), keys - queries, dtype=operators.wide(scores))
+        scores = g.map(past_only, scores, rows, counting(keys), past, dtype=operators.wide(scores))
     mixed = g.matmul(operators.softmax(g, scores, [-1], v.dtype), v)
     return g.reshape(mixed.swap(1, 2), (batch, queries, v.shape[1] * v.shape[3]))
 
@@ -80,7 +93,8 @@ def _self_attention(
     q, k, v = (_heads(c, joined.slice(2, *each), num_heads) for each in bounds)
     if past:
         k, v = (c.g.concat([past.select(0, which), new], 2) for which, new in enumerate((k, v)))
-    result = _attend(c, q, k, v, scale, mask, scores_bias, unidirectional, mask_filter_value)
+    earlier = k.shape[2] - q.shape[2] if unidirectional else None
+    result = _attend(c, q, k, v, scale, mask, scores_bias, earlier, mask_filter_value)
     return [result, c.g.concat([k.unsqueeze(0), v.unsqueeze(0)], 0)] if c.outputs > 1 else [result]
 
 
@@ -142,14 +156,15 @@ def _multi_head_attention(
     for x in (q, k, v):
         heads = _heads(c, x, num_heads)
         stop = start + heads.shape[1] * heads.shape[3]
-        is_projected = x.rank == 4 and x is not q and len(given) and not past_keys and q.rank == 3
+        is_projected = x.rank == 4 and x is not q and len(given) and q.rank == 3
         own = None if is_projected or not bias else c.g.reshape(bias.slice(0, start, stop), (num_heads, 1, -1))
         given.append(affine(c.g, heads, None, own))
         start = stop
     q, k, v = given
     if past_keys and past_values:
         k, v = c.g.concat([past_keys, k], 2), c.g.concat([past_values, v], 2)
-    return [_attend(c, q, k, v, scale, mask, scores_bias, unidirectional, mask_filter_value), k, v]
+    earlier = k.shape[2] - given[1].shape[2] if unidirectional else None
+    return [_attend(c, q, k, v, scale, mask, scores_bias, earlier, mask_filter_value), k, v]
 
 
 def _rotated(c: Context, x: View, cos: View, sin: View, interleaved: int) -> View:
