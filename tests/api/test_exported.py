@@ -110,6 +110,15 @@ def test_an_extent_may_be_a_multiple():
             model(x=torch.ones(extent))
 
 
+@pytest.mark.filterwarnings("ignore:.*on the host")
+def test_experts_after_a_step_on_the_host():
+    w, ends = torch.randn(2, 16, 16).bfloat16(), torch.tensor([1, 3], dtype=torch.int32)
+    module, x = Function(lambda x: torch._grouped_mm(x.sort(0)[0], w, ends)), torch.randn(3, 16).bfloat16()
+    model = tw.compile(export(module, (x,), dynamic_shapes=[{0: Dim.DYNAMIC}]), machine="cpu")
+    torch.testing.assert_close(model(x=x)["output"], module(x))
+    assert "experts" in model.plan.explain()
+
+
 @pytest.mark.parametrize("form", ["causal", "boolean", "additive"])
 def test_attention_runs_on_our_kernel(device, form):
     class Attend(nn.Module):

@@ -113,6 +113,7 @@ def _grouped_product(
     if offs is None:
         return c.g.matmul(a, b, c.dtype)
     require(a.rank == 2 and a.size and b.size)
+    require(a.shape[1] == b.shape[1])  # which also fixes a depth that an earlier stage has left open
     out = c.g.new(c.dtype, c.shape)
     c.g.append(ExpertsNode(c.g.name, out, ACC, (), a, b.swap(), offs))
     return out
