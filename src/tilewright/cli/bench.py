@@ -9,6 +9,7 @@ from rich.progress import track
 from rich.table import Table
 from typer import Argument, Option
 
+from tilewright.api.compile import is_model_path
 from tilewright.bench.contest import Outcome, contest
 from tilewright.bench.tables import workloads_of
 from tilewright.cli import options as o
@@ -37,6 +38,8 @@ def bench(
     rows: Annotated[int, Option(min=1, max=10_000, help="Of the suite 'drawn'.")] = 100,
 ) -> None:
     """Time a list of workloads beside the peers. A ratio is the fastest peer's time over ours."""
+    for path in filter(is_model_path, sources):
+        raise InputError(f"{path} is a model, which `tilewright run` times; bench takes suites, tables and workloads")
     fixed = overrides.read()
     planned = [request.plan(text, fixed) for source in sources for text in workloads_of(source, batch, seed, rows)]
     too_large = [workload.name for workload, plan in planned if plan._schedule.problem.flops > max_gflop * 1e9]
