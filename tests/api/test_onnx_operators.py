@@ -56,3 +56,8 @@ def test_a_malformed_transposed_convolution_is_refused(tmp_path, attributes, mes
     graph = f"(float[1,2,3,3] x, float[2,2,3,3] w) => (float[] y) {{ y = ConvTranspose<{attributes}>(x, w) }}"
     with pytest.raises(tw.InputError, match=message):
         tw.compile(save(tmp_path, graph), machine="cpu")
+
+
+def test_einsum_of_an_empty_batch(tmp_path):
+    path = save(tmp_path, '(float[n, 3] x) => (float[] y) { y = Einsum<equation="ik,jk->ij">(x, x) }')
+    assert tw.compile(path, machine="cpu")(x=np.ones((0, 3), np.float32))["y"].shape == (0, 0)

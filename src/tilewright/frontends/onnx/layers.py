@@ -84,9 +84,9 @@ def _einsum(c: Context, *inputs: View, equation: str) -> View:
         )
         a, b, rank = arranged(x, term, shared + rows + depth), arranged(y, other, shared + depth + columns), len(shared)
         m, n = a.shape[rank : rank + len(rows)], b.shape[rank + len(depth) :]
-        product = _product(
-            g, g.reshape(a, (*a.shape[:rank], prod(m), -1)), g.reshape(b, (*b.shape[:rank], -1, prod(n)))
-        )
+        a = g.reshape(a, (*a.shape[:rank], prod(m), prod(a.shape[rank + len(rows) :])))
+        b = g.reshape(b, (*b.shape[:rank], prod(b.shape[rank : rank + len(depth)]), prod(n)))
+        product = _product(g, a, b)
         x, term = g.reshape(product, (*product.shape[:rank], *m, *n)), shared + rows + columns
     return arranged(x, term, result)
 
