@@ -27,6 +27,9 @@ CASES = [
     "y = Einsum<equation='nchw,ndhw->dnc'>(x, x)",
     "i = Reshape([1], [1,1])  u = Slice(x, [0], [1])  y = ScatterND(x, i, u)",
     "a = Constant<value_int=2>()  y = CumSum<exclusive=1, reverse=1>(x, a)",
+    "r = Round(x)  p, i = MaxPool<kernel_shape=[2,3], pads=[1,0,1,1]>(r)  y = Cast<to=1>(i)",
+    "p, i = MaxPool<kernel_shape=[2,2], dilations=[2,1], pads=[1,0,1,1], storage_order=1>(x)  y = Cast<to=1>(i)",
+    "i = Cast<to=7>(x)  two = Slice(v, [0], [2])  y = OneHot<axis=1>(i, [3], two)",
     "e = Elu<alpha=0.5>(x)  m = Mish(e)  y = Trilu(m)",
 ]
 
@@ -61,3 +64,11 @@ def test_a_malformed_transposed_convolution_is_refused(tmp_path, attributes, mes
 def test_einsum_of_an_empty_batch(tmp_path):
     path = save(tmp_path, '(float[n, 3] x) => (float[] y) { y = Einsum<equation="ik,jk->ij">(x, x) }')
     assert tw.compile(path, machine="cpu")(x=np.ones((0, 3), np.float32))["y"].shape == (0, 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*on the host")
+@pytest.mark.parametrize("opset", [11, 13])
+def test_hardmax_follows_its_opset(tmp_path, opset):
+    path = save(tmp_path, "(float[2, 3, 4] x) => (float[] y) { y = Hardmax<axis=1>(x) }", opset=opset)
+    x = np.random.default_rng(0).standard_normal((2, 3, 4), np.float32).round()
+    assert np.array_equal(tw.compile(path, machine="cpu")(x=x)["y"], reference(path, {"x": x})[0])

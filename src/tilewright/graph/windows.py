@@ -21,6 +21,8 @@ from tilewright.scalar.expr import Expr, apply
 from tilewright.scalar.functions import less, select
 from tilewright.sizes import is_open
 
+_NOWHERE = 2**62
+
 
 def _positions(window: Window, extent: int, taps: int, ceil_mode: bool) -> int:
     count = window.positions(extent + (window.stride - 1) * ceil_mode, taps)
@@ -62,16 +64,10 @@ def _may_overhang(window: Window, extent: int, count: int, taps: int, ceil_mode:
     return bool(window.after or ceil_mode) if is_open(extent, last) else bool(last >= extent)
 
 
-def pool(
-    g: Builder,
-    op: str,
-    x: View,
-    kernel: Sequence[int],
-    windows: Sequence[Window],
-    ceil_mode: bool = False,
-    count_padding: bool = False,
-) -> View:
-    """The maximum, or for `row_sum` the mean, of each window over the last axes."""
+def _pooled_taps(
+    g: Builder, op: str, x: View, kernel: Sequence[int], windows: Sequence[Window], ceil_mode: bool, count_padding: bool
+) -> tuple[list[View], list[View], View]:
+    """Their indices along each axis, masks of those that lie inside the image, and what divides a window's sum."""
     axes, first = len(windows), x.rank - len(windows)
     indices, insides, divisor = [], [], full((), 1, DType.i64)
     for axis, (window, extent, taps) in enumerate(zip(windows, x.shape[first:], kernel, strict=True)):
@@ -89,7 +85,21 @@ def pool(
             is_counted = is_within(g, _sources(g, window, count, counting(taps)), *bounds)
             counted = g.reduce("row_sum", is_counted, [1], DType.i64).select(1, 0).unsqueeze(*range(1, axes - axis))
         divisor = g.map(Expr.__mul__, divisor, counted)
-    patches, rows = take(g, x, first, indices), range(x.rank, x.rank + axes)
+    return indices, insides, divisor
+
+
+def pool(
+    g: Builder,
+    op: str,
+    x: View,
+    kernel: Sequence[int],
+    windows: Sequence[Window],
+    ceil_mode: bool = False,
+    count_padding: bool = False,
+) -> View:
+    """The maximum, or for `row_sum` the mean, of each window over the last axes."""
+    indices, insides, divisor = _pooled_taps(g, op, x, kernel, windows, ceil_mode, count_padding)
+    patches, rows = take(g, x, x.rank - len(windows), indices), range(x.rank, x.rank + len(windows))
     neutral = full((), 0 if op == "row_sum" else -inf, x.dtype)
     for mask in insides:
         patches = g.map(select, mask, patches, neutral, dtype=x.dtype)
@@ -97,6 +107,23 @@ def pool(
         return g.reduce(op, patches, rows).without(rows)
     sums = g.reduce(op, patches, rows, wide(x)).without(rows)
     return g.map(Expr.__truediv__, sums, g.cast(divisor, wide(x)), dtype=x.dtype)
+
+
+def peak_places(
+    g: Builder, x: View, peaks: View, kernel: Sequence[int], windows: Sequence[Window], ceil_mode: bool
+) -> View:
+    """Where in the flattened `x` each window first meets its maximum."""
+
+    def candidate(x: Expr, peak: Expr, place: Expr) -> Expr:
+        return select(less(x, peak), _NOWHERE, place)
+
+    indices, insides, _ = _pooled_taps(g, "row_max", x, kernel, windows, ceil_mode, False)
+    first, rows = x.rank - len(windows), range(x.rank, x.rank + len(windows))
+    patches, places = (take(g, each, first, indices) for each in (x, g.reshape(counting(x.size), x.shape)))
+    places = g.map(candidate, patches, peaks.unsqueeze(*rows), places, dtype=DType.i64)
+    for mask in insides:
+        places = g.map(select, mask, places, _NOWHERE, dtype=DType.i64)
+    return g.reduce("row_min", places, rows).without(rows)
 
 
 def pick(g: Builder, x: View, axis: int, sources: View) -> View:

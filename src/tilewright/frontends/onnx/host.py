@@ -60,6 +60,12 @@ def _scatter_elements(x: Any, indices: Any, updates: Any, axis: int = 0, reducti
     return [_scattered(x, places, updates, reduction)]
 
 
+def _one_hot(indices: Any, depth: Any, values: Any, axis: int = -1) -> list[NDArray[Any]]:
+    count, indices = int(depth.item()), indices.astype(np.int64)[..., None]
+    is_hot = np.where(indices < 0, indices + count, indices) == np.arange(count)
+    return [np.moveaxis(np.where(is_hot, values[1], values[0]), -1, axis)]
+
+
 def _stateless(function: Callable[..., list[NDArray[Any]]], constants: Any, **attributes: Any) -> Any:
     if attributes.get("reduction", "none") not in ("none", *_COMBINATIONS):
         raise Unsupported
@@ -71,7 +77,8 @@ HOST_OPERATORS: dict[str, Callable[..., Callable[..., list[NDArray[Any]]]]] = {
     "NonZero": partial(_stateless, _non_zero),
     "TopK": partial(_stateless, _top_k),
     "ScatterND": partial(_stateless, _scatter_nd),
-    "ScatterElements": partial(_stateless, _scatter_elements),
+    **dict.fromkeys(("ScatterElements", "Scatter"), partial(_stateless, _scatter_elements)),
+    "OneHot": partial(_stateless, _one_hot),
     **{name: partial(Recurrence, name) for name in ("LSTM", "GRU", "RNN")},
     "com.microsoft.DynamicQuantizeLSTM": QuantizedLstm,
 }

@@ -15,7 +15,7 @@ from tilewright.graph.builder import Builder
 from tilewright.graph.constants import constant
 from tilewright.graph.operators import affine, along
 from tilewright.graph.views import Sizes, View
-from tilewright.graph.windows import conv_transpose, pool
+from tilewright.graph.windows import conv_transpose, peak_places, pool
 from tilewright.ops.conv import Window
 from tilewright.scalar.expr import Expr, apply
 from tilewright.scalar.functions import equal, power, rsqrt, select
@@ -164,9 +164,16 @@ def _pool(
     count_include_pad: int = 0,
     storage_order: int = 0,
     **sliding: Any,
-) -> View:
+) -> View | list[View]:
     windows = windows_of(x.shape[2:], kernel_shape, **sliding)
-    return pool(c.g, op, x, kernel_shape, windows, bool(ceil_mode), bool(count_include_pad))
+    pooled = pool(c.g, op, x, kernel_shape, windows, bool(ceil_mode), bool(count_include_pad))
+    if c.outputs < 2:
+        return pooled
+    places = peak_places(c.g, x, pooled, kernel_shape, windows, bool(ceil_mode))
+    if storage_order:  # each image is numbered by columns
+        numbers = c.g.reshape(operators.counting(x.size), (*x.shape[:2], *x.shape[:1:-1]))
+        places = operators.take(c.g, c.g.reshape(numbers.permute([0, 1, *range(x.rank)[:1:-1]]), [x.size]), 0, [places])
+    return [pooled, places]
 
 
 OPERATORS |= {

@@ -80,6 +80,19 @@ def expansion(
     return body, function.input, opsets_of(function.opset_import).get("", opset), reader.constants
 
 
+def _for_evaluator(node: Node, opset: int) -> list[Any]:
+    """It takes every Hardmax for that of opset 13, before which the axes from `axis` on were one."""
+    if node.operator != "Hardmax" or opset >= 13:
+        return [onnx.NodeProto.FromString(node.proto)]
+    rows, hot, shape = (f"{node.outputs[0]}\0{part}" for part in ("rows", "hot", "shape"))
+    return [
+        onnx.helper.make_node("Flatten", node.inputs, [rows], axis=node.values.get("axis", 1)),
+        onnx.helper.make_node("Hardmax", [rows], [hot], axis=1),
+        onnx.helper.make_node("Shape", node.inputs, [shape]),
+        onnx.helper.make_node("Reshape", [hot, shape], node.outputs),
+    ]
+
+
 def _evaluator(node: Node, opsets: Mapping[str, int], functions: Mapping[str, bytes]) -> Any:
     from onnx.reference import ReferenceEvaluator
 
@@ -87,7 +100,7 @@ def _evaluator(node: Node, opsets: Mapping[str, int], functions: Mapping[str, by
         [onnx.helper.make_empty_tensor_value_info(name) for name in names if name]
         for names in (node.reads, node.outputs)
     )
-    graph = onnx.helper.make_graph([onnx.NodeProto.FromString(node.proto)], node.name, inputs, outputs)
+    graph = onnx.helper.make_graph(_for_evaluator(node, opsets.get("", 1)), node.name, inputs, outputs)
     needed = functions.values() if node.function or node.bodies else ()
     return ReferenceEvaluator(graph, dict(opsets), [onnx.FunctionProto.FromString(each) for each in needed])
 
