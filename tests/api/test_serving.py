@@ -54,6 +54,15 @@ def test_new_sizes_share_a_layout(encoder, device, plannings):
     assert plannings.count("of") <= (1 if device == "cpu" else 2)
 
 
+def test_wide_and_tall_images_share_a_layout(tmp_path, plannings):
+    weights = {"filters": np.ones((4, 3, 3, 3), np.float32)}
+    path = save(tmp_path, "(float[1, 3, h, w] x) => (float[] y) { y = Conv(x, filters) }", weights)
+    model = tw.compile(path, machine="cpu")
+    for height, width in (8, 12), (12, 8):
+        assert (model(x=np.ones((1, 3, height, width), np.float32))["y"] == 27).all()
+    assert plannings.count("of") == 1
+
+
 def test_a_mean_over_an_open_axis_takes_a_few_kernels(tmp_path, device):
     model = tw.compile(save(tmp_path, "(float[3, n] x) => (float[] y) { y = ReduceMean<axes=[1]>(x) }"), machine=device)
     variants = set()

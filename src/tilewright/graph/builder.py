@@ -367,7 +367,7 @@ class Builder:
             return self.conv(x.unsqueeze(2), w.unsqueeze(2), [Window(), *windows], groups).select(2, 0)
         vertical, horizontal = windows
         positions = vertical.positions(x.shape[2], w.shape[2]), horizontal.positions(x.shape[3], w.shape[3])
-        if min(positions) < 1:
+        if any(count < 1 for count in positions):  # `min` would leave a guard on which side is the longer
             raise InputError(f"filters of shape {w.shape} are larger than the padded images, of shape {x.shape}")
         if not (x.size and w.size):
             return full((x.shape[0], w.shape[0], *positions), 0, x.dtype)

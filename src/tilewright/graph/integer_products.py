@@ -45,7 +45,7 @@ def integer_conv(
 ) -> View:
     """Over two axes and in one group, by im2col. `x_zero` is one value, and `w_zero` a vector or one value."""
     positions = [window.positions(x.shape[axis], w.shape[axis]) for axis, window in enumerate(windows, 2)]
-    if min(positions) < 1:
+    if any(count < 1 for count in positions):
         raise InputError(f"filters of shape {w.shape} are larger than the padded images, of shape {x.shape}")
     x = _padded(g, x, x_zero or full((), 0, x.dtype), windows)
     taps = [(w.shape[axis], window.dilation * x.strides[axis]) for axis, window in enumerate(windows, 2)]

@@ -91,12 +91,8 @@ def _chained(first: MultiMap, second: MultiMap) -> MultiMap | None:
 def _joined(first: MultiMap, second: MultiMap) -> MultiMap | None:
     if _has_f64(first) != _has_f64(second):
         return None
-    if (
-        first.shape == second.shape
-        and first.row_axes
-        and not second.row_axes
-        and set(first.outs) & set(second.operands)
-    ):
+    follows = first.row_axes and not second.row_axes and set(first.outs) & set(second.operands)
+    if follows and first.shape == second.shape:  # last, as it leaves guards on open sizes
         return _chained(first, second)
     for link in _links(first, second):
         if moved := _moved(second, first, *link):

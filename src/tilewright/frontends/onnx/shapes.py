@@ -134,7 +134,7 @@ def _concat(c: Context, *parts: View, axis: int = 1) -> View:
 def _split(c: Context, x: View, split: Integers = None, axis: int = 0, num_outputs: int = 0) -> list[View]:
     count, extent = num_outputs or c.outputs, x.shape[x.axis(axis)]
     sizes = c.integers(split)
-    if sizes and (sum(sizes) != extent or min(sizes) < 0):
+    if sizes and (sum(sizes) != extent or any(size < 0 for size in sizes)):
         raise InputError(f"parts of {sizes} do not add up to {extent}")
     ends = accumulate(sizes or [ceil_div(extent, count)] * count, initial=0)
     return [x.slice(axis, start, stop) for start, stop in pairwise(ends)]
