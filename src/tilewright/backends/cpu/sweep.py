@@ -13,7 +13,7 @@ from tilewright.ops.sweep import Sweep, SweepGroup
 from tilewright.ops.tensor import Tensor, ceil_div, round_up
 from tilewright.planning.backend import Planner
 from tilewright.planning.schedule import Choices
-from tilewright.sizes import is_open
+from tilewright.sizes import example, is_always_equal, is_open
 
 _PIECE = 2048  # about so many elements make a unit
 _SHORT_AXIS = 4
@@ -42,20 +42,39 @@ def _segmented(sweep: Sweep, lanes: int) -> tuple[Sweep, int]:
     return replace(sweep, row_rank=sweep.row_rank - 1, vector_axis=kept), int(segment)
 
 
+def _has_scatter(sweep: Sweep) -> bool:
+    """Or a fault. Either may write one place twice, so the order of the work matters."""
+    return any(result.op in ("scatter", "fault") for result in sweep.results)
+
+
 def _in_rows(sweep: Sweep, lanes: int) -> Sweep:
     """A map whose last axis is walked as a row, if that is too short for a vector or has lookups to hoist from it."""
     *outer, last = sweep.shape
-    if (
-        sweep.row_rank
-        or not outer
-        or is_open(last)
-        or any(result.op in ("scatter", "fault") for result in sweep.results)
-    ):
+    if sweep.row_rank or not outer or is_open(last) or _has_scatter(sweep):
         return sweep
     if last <= _SHORT_AXIS and (is_open(outer[-1]) or outer[-1] >= lanes):
         return replace(sweep, row_rank=1, vector_axis=len(outer) - 1)
     has_lookups = any(len(tensor.shape) > len(sweep.shape) for tensor in sweep.inputs)
     return replace(sweep, row_rank=1) if has_lookups and last <= _PIECE else sweep
+
+
+def _along_table(sweep: Sweep, lanes: int) -> Sweep:
+    """A reduction over lookups, with vectors along their table's memory: one scattered store beats many gathers."""
+    rank, last = len(sweep.shape), sweep.kept_rank - 1
+    tables = [tensor for tensor in sweep.inputs if len(tensor.shape) > rank]
+    if not tables or example(sweep.row_length) < _SHORT_AXIS:
+        return sweep
+    strides = tables[0].strides
+    dense = [axis for axis in range(last + 1) if is_always_equal(strides[axis], 1) and sweep.shape[axis] >= lanes]
+    if not dense or is_always_equal(strides[sweep.vector_axis], 1) or _has_scatter(sweep):
+        return sweep
+    order = [*(axis for axis in range(last + 1) if axis != dense[0]), dense[0]]
+
+    def turned(tensor: Tensor) -> Tensor:
+        return tensor.permuted(*order, *range(last + 1, len(tensor.shape)))
+
+    outputs, inputs = (tuple(map(turned, tensors)) for tensors in (sweep.outputs, sweep.inputs))
+    return replace(sweep, shape=outputs[0].shape, outputs=outputs, inputs=inputs, vector_axis=last)
 
 
 def _seconds_alone(sweep: Sweep, machine: Cpu) -> float:
@@ -71,7 +90,7 @@ def _launch(sweep: Sweep, machine: Cpu, threads: int) -> Job:
         return transposition(sweep, lanes, threads, limits)
     lanes *= 2 if sweep.row_rank else 1  # two registers at a time hide the latency of a reduction
     step = str(sweep)
-    sweep, segment = _segmented(_in_rows(sweep, lanes), lanes)
+    sweep, segment = _segmented(_in_rows(_along_table(sweep, lanes), lanes), lanes)
     lanes -= lanes % segment
     kept, piece = sweep.shape[: sweep.kept_rank], round_up(ceil_div(_PIECE, sweep.row_length), lanes)
     units = prod(ceil_div(extent, piece) if axis == sweep.vector_axis else extent for axis, extent in enumerate(kept))
