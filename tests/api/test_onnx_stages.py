@@ -2,11 +2,9 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
-from models import reference, save
-from onnx import helper, numpy_helper
+from models import one_node, reference, save
 
 import tilewright as tw
 
@@ -15,29 +13,6 @@ RNG = np.random.default_rng(0)
 
 def normal(*shape):
     return RNG.standard_normal(shape).astype(np.float32) / 2
-
-
-def one_node(device, operator, inputs, outputs=1, constants=(), tolerance=1e-4, **attributes):
-    """The inputs at the positions in `constants` are initializers, and one that is None is absent."""
-    domain, _, kind = operator.rpartition(".")
-    names = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
-    results = [f"y{i}" for i in range(outputs)] if isinstance(outputs, int) else outputs
-    feeds = {name: x for i, (name, x) in enumerate(zip(names, inputs, strict=True)) if name and i not in constants}
-    ports = [
-        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), [None] * x.ndim)
-        for n, x in feeds.items()
-    ]
-    node = helper.make_node(kind, names, results, domain=domain, **attributes)
-    weights = [numpy_helper.from_array(inputs[i], names[i]) for i in constants if i < len(names) and names[i]]
-    graph = helper.make_graph(
-        [node], "one", ports, [helper.make_empty_tensor_value_info(y) for y in results if y], weights
-    )
-    opsets = [helper.make_opsetid("", 18), helper.make_opsetid("com.microsoft", 1)]
-    proto = helper.make_model(graph, ir_version=9, opset_imports=opsets)
-    expected = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, feeds)
-    for actual, right in zip(tw.compile(proto, machine=device).run(None, feeds), expected, strict=True):
-        assert (actual.dtype, actual.shape) == (right.dtype, right.shape)
-        np.testing.assert_allclose(actual, right, rtol=tolerance, atol=tolerance)
 
 
 X, SIDE, IDS = normal(2, 5, 16), normal(16), RNG.integers(0, 9, (2, 5), np.int32)

@@ -1,4 +1,4 @@
-"""Operators that slide a window over an image, written as primitives: pooling, resampling, transposed convolution."""
+"""Operators that slide a window over an image, written as primitives: pooling, resampling, rarer convolutions."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -12,7 +12,7 @@ from tilewright.dtypes import DType
 from tilewright.errors import InputError
 from tilewright.graph.builder import FEW_CHANNELS, Builder, full
 from tilewright.graph.constants import constant, value_of
-from tilewright.graph.operators import affine, along, counting, take, wide
+from tilewright.graph.operators import affine, along, counting, pad, take, wide
 from tilewright.graph.resizing import Resizer
 from tilewright.graph.views import View
 from tilewright.ops.conv import CHANNELS_LAST, Window
@@ -189,6 +189,18 @@ def _filters(g: Builder, w: View, down: _Phases, across: _Phases, groups: int) -
 
 def _merged(g: Builder, x: View, axis: int, count: int = 2) -> View:
     return g.reshape(x, (*x.shape[:axis], prod(x.shape[axis : axis + count]), *x.shape[axis + count :]))
+
+
+def conv_3d(g: Builder, x: View, w: View, windows: Sequence[Window], groups: int = 1) -> View:
+    """Each frame of the result is an image, whose channels are those of all the frames under the filter."""
+    if w.rank != x.rank:
+        raise InputError(f"images of shape {x.shape} do not fit filters of shape {w.shape}")
+    window, taps = windows[0], w.shape[2]
+    frames = _positions(window, x.shape[2], taps, ceil_mode=False)
+    images, channels, (_, step), *plane = (x := pad(g, x, 2, window.before, window.after)).axes
+    stacked = x.with_axes([images, (frames, step * window.stride), *plane, channels, (taps, step * window.dilation)])
+    y = g.conv(_merged(g, _merged(g, stacked, 4), 0).permute((0, 3, 1, 2)), _merged(g, w, 1), windows[1:], groups)
+    return g.reshape(y, (x.shape[0], frames, *y.shape[1:])).swap(1, 2)
 
 
 def conv_transpose(

@@ -15,7 +15,7 @@ from tilewright.graph.builder import Builder
 from tilewright.graph.constants import constant
 from tilewright.graph.operators import affine, along
 from tilewright.graph.views import Sizes, View
-from tilewright.graph.windows import conv_transpose, peak_places, pool
+from tilewright.graph.windows import conv_3d, conv_transpose, peak_places, pool
 from tilewright.ops.conv import Window
 from tilewright.scalar.expr import Expr, apply
 from tilewright.scalar.functions import equal, power, rsqrt, select
@@ -114,8 +114,8 @@ def windows_of(
     return windows
 
 
-def _require_flat(x: View) -> None:
-    if x.rank > 4:
+def _require_axes(x: View, most: int) -> None:
+    if x.rank - 2 > most:
         raise Unsupported(f"{x.rank - 2} spatial axes")
 
 
@@ -123,8 +123,9 @@ def _require_flat(x: View) -> None:
 def conv(
     c: Context, x: View, w: View, bias: View | None = None, group: int = 1, kernel_shape: Sizes = (), **sliding: Any
 ) -> View:
-    _require_flat(x)
-    y = c.g.conv(x, c.g.cast(w, x.dtype), windows_of(x.shape[2:], w.shape[2:], **sliding), group)
+    _require_axes(x, 3)
+    convolve = partial(conv_3d, c.g) if x.rank == 5 else c.g.conv
+    y = convolve(x, c.g.cast(w, x.dtype), windows_of(x.shape[2:], w.shape[2:], **sliding), group)
     return affine(c.g, y, None, bias and along(bias, 1, y.rank))
 
 
@@ -141,7 +142,7 @@ def _conv_transpose(
     auto_pad: str = "NOTSET",
     **sliding: Any,
 ) -> View:
-    _require_flat(x)
+    _require_axes(x, 2)
     windows, extra = windows_of(x.shape[2:], w.shape[2:], **sliding), output_padding or [0] * (x.rank - 2)
     if output_shape or auto_pad.startswith("SAME"):
         wanted = output_shape[2 - x.rank :] or [

@@ -17,7 +17,13 @@ from tilewright.graph.views import Buffer, View
 _RANGES = {DType.f16: (2.0**-14, 65504.0), DType.bf16: (2.0**-126, 3.3895e38), DType.f32: (2.0**-126, 3.4028235e38)}
 _BOUNDED = ("Softmax", "Sigmoid", "Tanh", "Erf", "Sin", "Cos", "Sign", "Normalization")  # how their names end
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
-_DATA_INPUTS = {"Resize": 1, "Upsample": 1, "Range": 0}  # the inputs after so many give a shape
+_DATA_INPUTS = {
+    "Resize": 1,
+    "Upsample": 1,
+    "Range": 0,
+    "GridSample": 1,
+    "RoiAlign": 1,
+}  # the others give sizes or places
 
 
 class Narrowing:

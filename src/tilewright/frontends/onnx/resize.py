@@ -110,9 +110,9 @@ def _coordinates(g: Builder, mode: str, old: int, new: int, scale: Operand) -> V
     return g.map(coordinate, counting(new), old, new, scale, dtype=DType.f64)
 
 
-def _interpolation(g: Builder, centres: View, mode: str, a: float, reach: int, scale: Operand) -> tuple[View, View]:
+def interpolation(g: Builder, centres: View, mode: str, a: float, reach: int, scale: Operand) -> tuple[View, View]:
     """The taps within `reach` of each coordinate, and their weights. A `scale` below 1 widens the filter."""
-    offsets, centres = progression(g, 1 - reach, 1, 2 * reach, DType.i64), centres.unsqueeze(1)
+    offsets, centres = progression(g, 1 - reach, 1, 2 * reach, DType.i64), centres.unsqueeze(centres.rank)
 
     def weight(centre: Expr, offset: Expr, scale: Expr) -> Expr:
         d = apply("abs", _floor(centre) + offset - centre) * apply("min", scale, 1)
@@ -171,7 +171,7 @@ def _resize(
             reach = ceil(reach / min(scale, 1))
         elif antialias and 0 < new < old:
             reach = ceil_div(reach * old, new)
-        taps, weights = _interpolation(c.g, centres, mode, cubic_coeff_a, reach, scale if antialias else 1.0)
+        taps, weights = interpolation(c.g, centres, mode, cubic_coeff_a, reach, scale if antialias else 1.0)
         if exclude_outside:
             weights = c.g.map(Expr.__mul__, weights, is_within(c.g, taps, 0, old))
         if exclude_outside or antialias:

@@ -8,6 +8,7 @@ from tilewright.frontends.onnx import (  # noqa: F401
     quantized,
     quantized_fusions,
     resize,
+    sampling,
     shapes,
 )
 from tilewright.frontends.onnx.context import OPERATORS as OPERATORS
