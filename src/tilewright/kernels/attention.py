@@ -40,6 +40,7 @@ class Form:
     mask_has_rows: bool
     is_additive: bool  # such a mask may swallow the logarithm of a row's sum, which is then kept apart
     has_whole_tiles: bool  # the machine computes past a tile's edge, and has to mask that
+    has_wide_tiles: bool  # they lie in a cache, where rows of any width fit
 
 
 class Scores:
@@ -159,9 +160,9 @@ class Sequence:
         return tl.where(keys.index < self.length, scores, -inf) if is_exposed else scores
 
 
-def _parts(width: int, widest: int = WIDEST) -> list[Any]:
+def _parts(form: Form, width: int, widest: int = WIDEST) -> list[Any]:
     """A parallel axis for results that are too wide for a worker's registers."""
-    return [tl.tiles(width, size=widest)] if width > widest else []
+    return [tl.tiles(width, size=widest)] if width > widest and not form.has_wide_tiles else []
 
 
 def _part(parts: list[TileRange], width: int) -> TileRange:
@@ -171,9 +172,10 @@ def _part(parts: list[TileRange], width: int) -> TileRange:
 class Rows:
     """The rows of a tensor that a worker keeps, to multiply by others. Wide ones are fetched again, piece by piece."""
 
-    def __init__(self, tensor: TensorRef, index: tuple[Any, ...], most_bytes: int) -> None:
+    def __init__(self, form: Form, tensor: TensorRef, index: tuple[Any, ...], most_bytes: int) -> None:
         self.tensor, self.index, self.width = tensor, index, tensor.shape[3]
-        self.whole = tensor[index] if self.width * tensor.dtype.itemsize <= most_bytes else None
+        fits = form.has_wide_tiles or self.width * tensor.dtype.itemsize <= most_bytes
+        self.whole = tensor[index] if fits else None
 
     def times(self, other: Callable[[Any], TileValue], shape: tuple[TileRange, TileRange]) -> TileValue:
         """By the transpose of the rows that `other` loads, given their columns."""
@@ -193,7 +195,7 @@ def attention(q: TensorRef, k: TensorRef, v: TensorRef, out: TensorRef, form: Fo
     (batches, heads, length, _), rule, width = q.shape, Scores(form), v.shape[3]
     group = heads // k.shape[1]
     tasks = (k.shape[1], tl.tiles(group * length)) if form.is_packed else (heads, tl.tiles(length))
-    for batch, task, rows, *parts in tl.parallel(batches, *tasks, *_parts(width)):
+    for batch, task, rows, *parts in tl.parallel(batches, *tasks, *_parts(form, width)):
         if not form.is_packed:
             shared, head, queries, position = task // group, task, rows, rows.index[:, None]
         elif length == 1:
@@ -205,7 +207,7 @@ def attention(q: TensorRef, k: TensorRef, v: TensorRef, out: TensorRef, form: Fo
         sequence, part, query = (
             Sequence(form, batch, length, given),
             _part(parts, width),
-            Rows(q, (batch, head, queries), 1024),
+            Rows(form, q, (batch, head, queries), 1024),
         )
         top, total, acc = tl.full((rows, 1), LOWEST), tl.zeros((rows, 1)), tl.zeros((rows, part))
         for run in sequence.keys_seen(first_head, first, stop):
@@ -255,9 +257,9 @@ def attention_dq(
     q: TensorRef, k: TensorRef, v: TensorRef, d_out: TensorRef, d_q: TensorRef, form: Form, **given: TensorRef
 ) -> None:
     (batches, heads, length, width), rule = q.shape, Scores(form)
-    for batch, head, rows, *parts in tl.parallel(batches, heads, tl.tiles(length), *_parts(width)):
+    for batch, head, rows, *parts in tl.parallel(batches, heads, tl.tiles(length), *_parts(form, width)):
         sequence, shared = Sequence(form, batch, length, given), head // (heads // k.shape[1])
-        query, gradient = (Rows(tensor, (batch, head, rows), 512) for tensor in (q, d_out))
+        query, gradient = (Rows(form, tensor, (batch, head, rows), 512) for tensor in (q, d_out))
         top, mean = (given[name][batch, head, rows][:, None] for name in ("tops", "means"))
         share = given["tops"][batch, head + heads, rows][:, None] if form.is_additive else None
         acc = tl.zeros((rows, part := _part(parts, width)))
@@ -285,10 +287,10 @@ def attention_dkv(
 ) -> None:
     """Scores are transposed here, so that they stay in registers for both products."""
     (batches, heads, length, _), rule, group = k.shape, Scores(form), q.shape[1] // k.shape[1]
-    widths = _parts(max(k.shape[3], v.shape[3]), WIDEST // 2)
+    widths = _parts(form, max(k.shape[3], v.shape[3]), WIDEST // 2)
     for batch, shared, keys, *parts in tl.parallel(batches, heads, tl.tiles(length), *widths):
         sequence = Sequence(form, batch, q.shape[2], given)
-        key, value = (Rows(tensor, (batch, shared, keys), 512) for tensor in (k, v))
+        key, value = (Rows(form, tensor, (batch, shared, keys), 512) for tensor in (k, v))
         key_part, value_part = _part(parts, k.shape[3]), _part(parts, v.shape[3])
         key_acc, value_acc = tl.zeros((keys, key_part)), tl.zeros((keys, value_part))
         for head in tl.range(shared * group, (shared + 1) * group):

@@ -32,6 +32,7 @@ class Abilities(NamedTuple):
     has_whole_tiles: bool = True  # it computes past a tile's edge, and has to mask that
     has_fma: bool = True
     skips_holes: bool = False
+    has_wide_tiles: bool = False
 
 
 class _Buckets(NamedTuple):
@@ -74,6 +75,7 @@ def _form(op: Attention, may_pack: bool, machine: Abilities) -> Form:
         top_left=seen.top_left,
         keys=op.keys,
         has_whole_tiles=machine.has_whole_tiles,
+        has_wide_tiles=machine.has_wide_tiles,
         is_packed=is_packed,
         scale=op.scale,
         softcap=op.softcap,

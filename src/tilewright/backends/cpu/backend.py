@@ -29,7 +29,7 @@ PLANNERS: dict[type[Op], Planner] = {
     SweepGroup: sweep.GROUP_PLANNER,
     TileProgram: tile_programs.PLANNER,
 }
-_ABILITIES = attention_stages.Abilities(has_whole_tiles=False, skips_holes=True)
+_ABILITIES = attention_stages.Abilities(has_whole_tiles=False, skips_holes=True, has_wide_tiles=True)
 PLANNERS |= attention_stages.planners(tile_programs.PLANNER, _ABILITIES, link)
 CHOICES = contractions.CpuSettings
 

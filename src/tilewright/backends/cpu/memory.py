@@ -99,17 +99,20 @@ class Pointer:
         return self._masked(to, self._offset(offsets), offsets.function.constant(1, BIT, offsets.lanes))
 
     def store(self, value: Value, count: Value | None = None, stride: Number = 1) -> None:
-        function, raw = self.address.function, _narrow(value, self.dtype)
         if count is None and stride == 1:
-            function.emit("store", raw, self.address, align=1)
+            self.address.function.emit("store", _narrow(value, self.dtype), self.address, align=1)
         else:
-            where, live = self._lanes(raw.lanes, count, stride)
-            name = "masked.store" if stride == 1 else "masked.scatter"
-            function.intrinsic(name, [raw.raw.type, where.raw.type], VOID, raw, where, live)
+            self._store_masked(value, *self._lanes(value.lanes, count, stride))
+
+    def _store_masked(self, value: Value, where: Value, live: Value) -> None:
+        raw, name = _narrow(value, self.dtype), "masked.scatter" if where.lanes > 1 else "masked.store"
+        where.function.intrinsic(name, [raw.raw.type, where.raw.type], VOID, raw, where, live)
+
+    def store_where(self, value: Value, live: Value) -> None:
+        self._store_masked(value, self.address, live)
 
     def scatter(self, value: Value, offsets: Value, live: Value) -> None:
-        raw, where = _narrow(value, self.dtype), self._offset(offsets)
-        self.address.function.intrinsic("masked.scatter", [raw.raw.type, where.raw.type], VOID, raw, where, live)
+        self._store_masked(value, self._offset(offsets), live)
 
     def prefetch(self, level: int = 1) -> None:
         function = self.address.function

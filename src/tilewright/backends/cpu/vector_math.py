@@ -74,18 +74,19 @@ def _power_of_two(n: Value, element: Type) -> Value:
 
 
 def _scaled(x: Value, n: Value) -> Value:
-    half = x.function.emit("ashr", n, n.like(1))  # two factors reach the subnormals and infinity
+    """Two factors reach the subnormals and infinity. At the least n they are zeros, since an underflow is slow."""
+    half = x.function.emit("ashr", n, n.like(1))
     return x * _power_of_two(half, x.element) * _power_of_two(n - half, x.element)
 
 
 def exp(x: Value) -> Value:
-    reach = 1.3 * _FORMATS[x.element].exponent_bias  # far enough to overflow and to underflow
+    reach = 2 * _FORMATS[x.element].exponent_bias * _LN2
     n, r = _reduce(x.at_most(reach).at_least(-reach))
     return _scaled(r.fma(_taylor(r), 1), n)
 
 
 def exp2(x: Value) -> Value:
-    reach = 1.9 * _FORMATS[x.element].exponent_bias
+    reach = 2 * _FORMATS[x.element].exponent_bias
     x = x.at_most(reach).at_least(-reach)
     whole, n = _rounded(x)
     return _scaled((x - n).fma(_taylor(x - n, _LN2), 1), whole)

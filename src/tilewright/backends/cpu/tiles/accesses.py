@@ -1,4 +1,7 @@
-"""Loads and stores of one vector. One that lies whole inside its tensor is a plain access; others go lane by lane."""
+"""Loads and stores of one vector. One that lies whole inside its tensor is a plain access.
+
+At an edge, a dense run of words is masked, and all else goes lane by lane.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -42,6 +45,13 @@ class VectorAccess:
         is_whole = self._inside(self.indices) & self._inside(self._of_lane(f.constant(self.lanes - 1)))
         return is_whole & (self.indices[-1] & 1).compare("==", 0) if self.packing else is_whole
 
+    def _live_lanes(self) -> Value | None:
+        """None unless the machine can mask the access."""
+        is_dense = self.running is not None and self.tensor.strides[self.running] == 1 and self.lanes > 1
+        if not is_dense or self.tensor.base.dtype.itemsize < 4 or any(index.lanes > 1 for index in self.indices):
+            return None
+        return self._inside(self._of_lane(self.indices[0].function.lane_numbers(self.lanes)))
+
     def _nibbles(self, packed: Value, positions: Value) -> Value:
         nibbles = packed >> ((positions & 1) << 2) & 15
         return nibbles - ((nibbles & 8) << 1) if self.packing == "int4" else nibbles
@@ -61,11 +71,13 @@ class VectorAccess:
         for is_plain in f.either(self._is_plain()) if may_be_plain else [False]:
             if is_plain:
                 result.set(self._load_whole(dtype))
-                continue
-            with f.loop(0, self.lanes) as lane, f.when(self._inside(indices := self._of_lane(lane))):
-                value = self._pointer(indices).load(dtype)
-                value = self._nibbles(value, indices[-1]) if self.packing else value
-                result.set(f.emit("insert_element", result.get(), value, lane) if self.lanes > 1 else value)
+            elif live := self._live_lanes():
+                result.set(self._pointer(self.indices).load_where(dtype, self.lanes, live))
+            else:
+                with f.loop(0, self.lanes) as lane, f.when(self._inside(indices := self._of_lane(lane))):
+                    value = self._pointer(indices).load(dtype)
+                    value = self._nibbles(value, indices[-1]) if self.packing else value
+                    result.set(f.emit("insert_element", result.get(), value, lane) if self.lanes > 1 else value)
         return result.get()
 
     def store(self, values: Value, count: Value) -> None:
@@ -75,6 +87,8 @@ class VectorAccess:
         for is_plain in f.either(self._is_plain() & (count >= self.lanes)) if may_be_plain else [False]:
             if is_plain:
                 self._pointer(self.indices).store(values, stride=self.tensor.strides[self.running or 0])
-                continue
-            with f.loop(0, count.at_most(self.lanes)) as lane, f.when(self._inside(indices := self._of_lane(lane))):
-                self._pointer(indices).store(f.emit("extract_element", values, lane) if self.lanes > 1 else values)
+            elif live := self._live_lanes():
+                self._pointer(self.indices).store_where(values, live & f.first_lanes(self.lanes, count))
+            else:
+                with f.loop(0, count.at_most(self.lanes)) as lane, f.when(self._inside(indices := self._of_lane(lane))):
+                    self._pointer(indices).store(f.emit("extract_element", values, lane) if self.lanes > 1 else values)
