@@ -105,7 +105,8 @@ class DepthwiseSchedule(WindowSchedule[DepthwiseChoices]):
         images, channels, height, width = self.problem.out.shape
         rounds, results = self.axes[0].taps * self.axes[1].taps // code.columns[0], code.pixels * code.vectors
         weights, inputs = code.columns[0] * code.width * code.vectors, len(code.reach)
-        spilled = max(0, results * code.width + inputs + 4 - self.machine.vector_registers)
+        alive = min(inputs, code.pixels * code.columns[1] + 1) + 1  # the inputs under one tap, and its weight
+        spilled = max(0, results * code.width + alive - self.machine.vector_registers)
         step = fma_cycles(self.machine, weights * code.pixels, weights + inputs * code.vectors) + 8 * spilled
         step = max(step, code.columns[0] * FMA_LATENCY)
         scattered = _SCATTERED_ELEMENT * code.lanes * sum(form.strides[-1] is None for form in code.forms[2:])
