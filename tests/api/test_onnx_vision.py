@@ -16,7 +16,7 @@ def normal(*shape):
 
 @pytest.mark.parametrize(
     ("mode", "padding", "is_aligned"),
-    [("bilinear", "zeros", 0), ("bilinear", "reflection", 1), ("nearest", "border", 1), ("bicubic", "reflection", 0)],
+    [("bilinear", "zeros", 0), ("bilinear", "reflection", 1), ("nearest", "reflection", 0), ("bicubic", "border", 1)],
 )
 def test_grid_sample(device, mode, padding, is_aligned):
     inputs = [normal(2, 19, 5, 7), normal(2, 3, 6, 2) * 2]

@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from models import reference, save
@@ -167,3 +168,11 @@ def test_a_quantised_lstm_keeps_its_activations_in_floats(tmp_path):
     node = f"com.microsoft.DynamicQuantizeLSTM<hidden_size=10>(x, gates, loop{', ' * 5}{', gates_s, gates_z' * 2})"
     path = save(tmp_path, f"(float[2, 9, 64] x) => (float[] y) {{ y = {node} }}", weights)
     np.testing.assert_allclose(tw.compile(path, machine="cpu")(x=X)["y"], reference(path, {"x": X})[0], atol=0.02)
+
+
+def test_reordered_groups_are_refused_before_any_request():
+    text = """<ir_version: 9, opset_import: ["": 18, "com.microsoft": 1]>
+        g (float[m,32] x, uint8[4,1,16] w, float[4] s, int32[32] order) => (float[m,4] y)
+        { y = com.microsoft.MatMulNBits<K = 32, N = 4, block_size = 32>(x, w, s, , order) }"""
+    with pytest.raises(tw.InputError, match="MatMulNBits with these inputs"):
+        tw.compile(onnx.parser.parse_model(text), machine="cpu")

@@ -25,7 +25,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def operator(*names: str, only: Mapping[str, Any] | None = None) -> Callable[[F], F]:
-    """`only` gives the attributes that it takes with just one value."""
+    """`only` gives the attributes that it takes with just one value, and with "" the inputs that must be absent."""
 
     def register(function: F) -> F:
         _ONLY.update(dict.fromkeys(names, only or {}))
@@ -35,9 +35,9 @@ def operator(*names: str, only: Mapping[str, Any] | None = None) -> Callable[[F]
     return register
 
 
-def is_refused(node: Node) -> bool:
-    """Whether an attribute that we take with just one value has another."""
-    return any(node.values.get(key, value) != value for key, value in _ONLY.get(node.operator, {}).items())
+def is_refused(node: Node, given: Mapping[str, Any]) -> bool:
+    """Whether an argument that we take with just one value has another."""
+    return any(given.get(key, value) != value for key, value in _ONLY.get(node.operator, {}).items())
 
 
 def arguments(node: Node, inputs: Sequence[T]) -> tuple[Sequence[T], dict[str, Any]]:

@@ -29,7 +29,7 @@ def _unpacked(packed: View, rows: int, bits: int) -> NDArray[Any]:
     return np.stack([values >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], 2).reshape(rows, -1).T
 
 
-@operator("com.microsoft.MatMulNBits")
+@operator("com.microsoft.MatMulNBits", only={"g_idx": ""})
 def _matmul_nbits(
     c: Context,
     a: View,
@@ -47,8 +47,8 @@ def _matmul_nbits(
 ) -> View:
     """Activations stay floats, which is at least as accurate as any `accuracy_level` asks. Two bits take four."""
     parts = [view for view in (b, scales, zeros) if view]
-    if g_idx or bits not in (2, 4, 8) or not all(view.is_constant for view in parts):
-        raise Unsupported("weights that are scattered, not constant, or not of 2, 4 or 8 bits")
+    if bits not in (2, 4, 8) or not all(view.is_constant for view in parts):
+        raise Unsupported("weights that are not constant, or not of 2, 4 or 8 bits")
     groups = ceil_div(K, block_size)
 
     def codes() -> Codes:

@@ -150,10 +150,10 @@ def _all_nodes(model: Definition) -> Iterator[Node]:
 def _takes(node: Node) -> bool:
     inputs, values = arguments(node, node.inputs)
     try:
-        signature(OPERATORS[node.operator]).bind(None, *inputs, **values, **node.tensors)
+        bound = signature(OPERATORS[node.operator]).bind(None, *inputs, **values, **node.tensors)
     except TypeError:
         return False
-    return not is_refused(node)
+    return not is_refused(node, {**node.values, **bound.arguments})
 
 
 def _listed(counts: Counter[str]) -> str:
