@@ -34,6 +34,8 @@ def require_none(**flags: object) -> None:
 
 
 def _compile(path: str, request: o.Request, overrides: dict[str, Any], shapes: dict[str, Any]) -> Any:
+    if request.precision and find_machine(request.machine).kind == "tensix":
+        raise InputError(f"for a whole model, the precision is an override: --set precision={request.precision}")
     refuse(precision=request.precision, bias=request.bias, activation=request.activation)
     return api.compile(path, machine=request.machine, dtype=request.dtype, shapes=shapes, overrides=overrides)
 
