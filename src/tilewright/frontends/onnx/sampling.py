@@ -112,12 +112,9 @@ def _roi_align(
         length = g.map(lambda low, high: high - low if is_centred else apply("max", high - low, 1), low, high)
         return low, g.map(lambda length: length / bins[axis], length)
 
-    def samples_in(size: Expr) -> Expr:
-        return FUNCTIONS["ceil"](size)
-
     def most_samples(rois: View) -> View:
         largest = [g.reduce("row_max", start_and_bin(rois, axis)[1], [0]) for axis in (0, 1)]
-        return g.map(lambda size: apply("max", samples_in(size), 1), g.concat(largest, 0), dtype=DType.i64)
+        return g.map(lambda size: apply("max", FUNCTIONS["ceil"](size), 1), g.concat(largest, 0), dtype=DType.i64)
 
     counts = [sampling_ratio] * 2 if sampling_ratio > 0 else c.extents(most_samples, rois)
     if not all(1 <= count <= _MOST_SAMPLES for count in counts):
@@ -125,7 +122,7 @@ def _roi_align(
 
     def taps_along(axis: int) -> _Taps:
         start, size = (each.unsqueeze(1, 2) for each in start_and_bin(rois, axis))
-        own = sampling_ratio if sampling_ratio > 0 else g.map(samples_in, size)
+        own = sampling_ratio if sampling_ratio > 0 else g.map(FUNCTIONS["ceil"], size)
         samples, extent = counting(counts[axis]), x.shape[2 + axis]
 
         def centre(start: Expr, size: Expr, bin_: Expr, sample: Expr, own: Expr) -> Expr:
