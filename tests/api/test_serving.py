@@ -22,6 +22,7 @@ from tilewright.frontends.serving import saving
 from tilewright.frontends.serving.ports import Declared
 from tilewright.graph.program import GraphLayout
 from tilewright.runtime.executable import sources_of
+from tilewright.runtime.regions import Calls
 
 RANGES = {"ids": (range(1, 4), range(3, 20))}
 SAVED_V1 = Path(__file__).parents[1] / "compatibility/v1/encoder.tw"
@@ -140,6 +141,28 @@ def test_declared_ranges_leave_nothing_to_plan(encoder, device, plannings):
         "attention 5 × 2 (2) heads, 40 × 40 × 8" if device == "cpu" else "rows of 40"
     )  # fp32 stays three kernels
     assert attention in model.plan.explain()
+
+
+def test_calls_like_those_seen_keep_their_strides():
+    calls = Calls.like([(b, n, 8, n * 8, 8, 1, n) for b, n in ((3, 5), (2, 7), (4, 3))], most=100)
+    expected = {(b, n, 8, n * 8, 8, 1, n) for b in range(1, 5) for n in range(1, 9)}
+    assert set(map(calls.one, range(len(calls)))) == expected
+
+
+@pytest.mark.gpu
+def test_changing_sizes_are_planned_ahead_on_a_gpu(plannings):
+    layer = torch.nn.Linear(64, 64, device="cuda").half().requires_grad_(False)
+    ours = torch.compile(layer, backend=backend, dynamic=True)
+
+    def check(*shapes):
+        for shape in shapes:
+            x = torch.randn(*shape, 64, device="cuda").half()
+            torch.testing.assert_close(ours(x), layer(x), rtol=2e-3, atol=2e-2)
+
+    check((7, 100), (2, 3), (3, 7), (5, 11), (3, 30), (4, 45), (6, 50), (7, 60), (8, 60))
+    plannings.clear()
+    check((8, 128), (2, 2), (5, 111), (3, 4), (7, 120))
+    assert not plannings
 
 
 def test_ranges_that_fit_only_in_pairs(tmp_path, plannings):

@@ -51,7 +51,7 @@ from tilewright.ops.op import Op
 from tilewright.ops.quantized import checked_scheme, coded_tensor
 from tilewright.ops.tensor import Tensor
 from tilewright.planning.backend import Backend, planner_of
-from tilewright.planning.buckets import bucket_schedule, fewer_rows
+from tilewright.planning.buckets import bucket_schedule, has_narrow_buckets
 from tilewright.planning.schedule import AnySchedule
 from tilewright.sizes import Numbers, Trace, example
 
@@ -181,9 +181,9 @@ class GraphLayout:
         except PlanError as error:
             raise PlanError(f"{node.name}: {error}") from None
 
-    def likely_schedules(self, node: KernelNode, numbers: Numbers) -> list[AnySchedule]:
-        """Those that other calls may well need, where sizes vary."""
-        return fewer_rows(*self._question(node, Trace(numbers, pricing=True)))
+    def has_narrow_buckets(self, node: KernelNode, numbers: Numbers) -> bool:
+        backend, op, _, machine, _ = self._question(node, Trace(numbers, pricing=True))
+        return has_narrow_buckets(planner_of(backend, op, machine), op)
 
     def at(self, numbers: Numbers = ()) -> GraphProgram:
         trace, fixed = Trace(numbers, pricing=True), Resizer(example)

@@ -1,7 +1,6 @@
 """Buckets of sizes. All the sizes in one share the choices that are best for a typical member."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import lru_cache
 
 from msgspec.structs import replace
@@ -44,7 +43,9 @@ def _narrow_rows(extent: int) -> int:
     return next(end for end in range(step, top + 1, step) if extent <= end)
 
 
-def _has_narrow_buckets(planner: Planner, op: Matmul | ExtendedMatmul | GatedMatmul) -> bool:
+def has_narrow_buckets(planner: Planner, op: Op) -> bool:
+    if not isinstance(op, _BY_ROWS):
+        return False
     matmul = op if isinstance(op, Matmul) else op.matmul
     is_routed = not isinstance(op, Matmul) and op.offsets is not None  # so its waves are not known
     return planner.has_waves and not is_routed and is_open(op.extents[1]) and not is_open(matmul.b.shape)
@@ -59,7 +60,7 @@ def _typical(planner: Planner, op: Op, given: Op) -> Op:
     """Guards are left that keep `op` within the bucket."""
     if planner.typical:
         return planner.typical(op, given)
-    if isinstance(op, _BY_ROWS) and isinstance(given, _BY_ROWS) and _has_narrow_buckets(planner, op):
+    if isinstance(op, _BY_ROWS) and isinstance(given, _BY_ROWS) and has_narrow_buckets(planner, op):
         return given.with_rows(_narrow_rows(op.extents[1]))
     if not isinstance(op, Matmul) or not isinstance(given, Matmul):
         for part in op.parts if isinstance(op, SweepGroup) else [op]:
@@ -100,18 +101,3 @@ def bucket_schedule(
         return planner.schedule(op, machine, typical.choices if pinned else planner.stretched(typical, op))
     except PlanError:
         return planner.schedule(op, machine, _searched(planner, given, machine, pinned).choices)
-
-
-def fewer_rows(
-    backend: Backend, op: Op, given: Op, machine: Machine, overrides: Mapping[str, object]
-) -> list[AnySchedule]:
-    """Of narrow buckets, the schedule of each up to the op's next power of two."""
-    planner = planner_of(backend, op, machine)
-    if not (isinstance(op, _BY_ROWS) and isinstance(given, _BY_ROWS) and _has_narrow_buckets(planner, op)):
-        return []
-    rows, schedules = 0, []
-    while rows < 1 << (given.extents[1] - 1).bit_length():
-        rows = _narrow_rows(rows + 1)
-        with suppress(PlanError):
-            schedules.append(_searched(planner, given.with_rows(rows), machine, tuple(overrides.items())))
-    return schedules

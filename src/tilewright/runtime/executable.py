@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
+from itertools import islice
+from operator import le
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from tilewright.errors import InputError, PlanError
 from tilewright.graph.checks import Bounds
 from tilewright.graph.nodes import Foreign
 from tilewright.graph.views import View
 from tilewright.hardware.machine import Cpu, Machine
-from tilewright.planning.schedule import Command, Kernel
+from tilewright.planning.schedule import Kernel
 from tilewright.runtime.arrays import library_of
 from tilewright.runtime.launch_list import Fault, LaunchList, Lowering, Place
 from tilewright.runtime.machines import linker_of
@@ -20,7 +24,9 @@ from tilewright.runtime.variants import LinkedVariant, Variant
 from tilewright.sizes import Guard, Numbers, Trace, evaluator
 
 _MOST_VARIANTS = 256  # of one op
-_VARYING = 3  # an op with so many variants will need more
+_MOST_LIKELY_CALLS = 1 << 16
+# After so many calls that had to plan, others are planned ahead: by a call that waits for NVRTC anyway, or by any.
+_VARYING, _TRAFFIC = 3, 8
 
 
 class Kernels:
@@ -31,27 +37,45 @@ class Kernels:
         launches: LaunchList,
         machine: Machine,
         lowering: Callable[[], Lowering],
-        guards: Iterable[Guard] = (),
+        guards: Sequence[Guard] = (),
         known: Sequence[Iterable[Region[Variant]]] = (),
     ) -> None:
         self.launches, self.machine, self._lowering = launches, machine, lowering
         self.variants = [Regions(_MOST_VARIANTS, each, guards) for each in known or [()] * launches.ops]
+        self._region = Region(tuple(guards), None)
+        self._novel: list[Numbers] = []  # the last calls that had to plan
+        self._foreseen: Numbers = ()  # the largest call that was planned ahead
         self._plans = [partial(self._plan, op) for op in range(launches.ops)]
 
     @staticmethod
-    def of(lowering: Lowering, guards: Iterable[Guard] = ()) -> "Kernels":
+    def of(lowering: Lowering, guards: Sequence[Guard] = ()) -> "Kernels":
         return Kernels(lowering.launches, lowering.layout.target.machine, lambda: lowering, guards)
 
     def _plan(self, op: int, trace: Trace) -> Variant:
         return self._lowering().variant(op, trace)
 
-    def likely_commands(self, numbers: Numbers) -> list[Command]:
-        """Of the ops whose sizes have been seen to vary."""
-        varying = (op for op, own in enumerate(self.variants) if len(own.regions) >= _VARYING)
-        return [command for op in varying for command in self._lowering().likely_commands(op, numbers)]
-
     def at(self, numbers: Numbers) -> list[Region[Variant]]:
-        return [regions.get(numbers, plan) for regions, plan in zip(self.variants, self._plans, strict=True)]
+        return [regions.find(numbers) or self._planned(op, numbers) for op, regions in enumerate(self.variants)]
+
+    def _planned(self, op: int, numbers: Numbers) -> Region[Variant]:
+        if numbers not in self._novel:
+            self._novel = [numbers, *self._novel][:_TRAFFIC]
+        return self.variants[op].get(numbers, self._plans[op])
+
+    def likely(self, numbers: Numbers, least_novel: int) -> list[Region[Variant]]:
+        """If this call and enough others had to plan, the variants of every narrow bucket around their sizes."""
+        if numbers not in (novel := self._novel) or len(novel) < least_novel:
+            return []
+        if self._foreseen and all(map(le, numbers, self._foreseen)):
+            return []
+        calls = Calls.like(novel, _MOST_LIKELY_CALLS)
+        self._foreseen = calls.largest()
+        calls, likely = calls.where(self._region.admitted(calls)), list[Region[Variant]]()
+        for op, regions in enumerate(self.variants):
+            if self._lowering().has_narrow_buckets(op, numbers) and len(regions.regions) < _MOST_VARIANTS:
+                with suppress(InputError, PlanError):  # sizes that nobody has asked for may be too large
+                    likely += (region for region, _ in islice(regions.cover(calls, self._plans[op]), _MOST_VARIANTS))
+        return likely
 
     def cover(self, calls: Calls) -> Iterator[Region[Variant]]:
         for regions, plan in zip(self.variants, self._plans, strict=True):
@@ -91,28 +115,28 @@ class Executable:
             self.owners, self.addresses = [block.owner for block in blocks], [block.address for block in blocks]
             self.blocks = blocks
 
-    def link(self, variants: Sequence[Region[Variant]], numbers: Numbers | None = None) -> None:
-        """A call that must wait for NVRTC also builds and loads what others are likely to need, on all cores."""
+    def _is_compiled(self, variants: Iterable[Region[Variant]]) -> bool:
+        machine = self.kernels.machine
+        return all(linker_of(machine).is_compiled(machine, source) for source in sources_of(variants))
+
+    def link(self, variants: Sequence[Region[Variant]]) -> None:
+        """NVRTC compiles on all cores, while the constants are placed."""
         machine, missing = self.kernels.machine, [each for each in variants if each not in self._linked]
-        sources = [] if isinstance(machine, Cpu) else sources_of(missing)
-        linker = linker_of(machine)
-        if self.blocks is None or not all(map(partial(linker.is_compiled, machine), sources)):
-            likely = self.kernels.likely_commands(numbers) if numbers and sources and self.blocks is not None else []
-            sources = list({*sources, *(command.source for command in likely)})
-            with ThreadPoolExecutor(1) as thread:
-                compilation = sources and thread.submit(linker.compile_all, sources, machine, int)
-                self._place_constants()
-                if compilation:
-                    compilation.result()
-            if likely:
-                linker.link(likely, self.memory.device.number)
+        sources = [] if isinstance(machine, Cpu) or self._is_compiled(missing) else sources_of(missing)
+        with ThreadPoolExecutor(1) as thread:
+            compilation = sources and thread.submit(linker_of(machine).compile_all, sources, machine, int)
+            self._place_constants()
+            if compilation:
+                compilation.result()
         for variant in missing:
             self._linked[variant] = LinkedVariant(variant.value, machine, self.memory.device.number)
 
     def at(self, numbers: Numbers) -> "Run":
         variants = self.kernels.at(numbers)
-        if self.blocks is None or not all(map(self._linked.__contains__, variants)):
-            self.link(variants, numbers)
+        if (missing := [each for each in variants if each not in self._linked]) or self.blocks is None:
+            if not isinstance(self.kernels.machine, Cpu):
+                missing += self.kernels.likely(numbers, _TRAFFIC if self._is_compiled(missing) else _VARYING)
+            self.link(list(dict.fromkeys(missing)))
         sized = [self._linked[variant].at(numbers) for variant in variants]
         workspace_bytes = max((needed for _, needed in sized), default=0)
         return Run(self, numbers, [kernel for kernel, _ in sized], workspace_bytes, *self._evaluate(numbers))

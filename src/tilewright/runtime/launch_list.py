@@ -22,7 +22,6 @@ from tilewright.graph.nodes import (
 from tilewright.graph.program import GraphLayout, weights_of
 from tilewright.graph.quantization import coded_as
 from tilewright.graph.views import Buffer, View
-from tilewright.planning.schedule import Command
 from tilewright.runtime.variants import Variant
 from tilewright.sizes import Numbers, Trace
 
@@ -160,6 +159,5 @@ class Lowering:
     def variant(self, op: int, trace: Trace) -> Variant:
         return Variant.of(self.layout.schedule(self.nodes[op], trace))
 
-    def likely_commands(self, op: int, numbers: Numbers) -> list[Command]:
-        distinct = {each.choices: each for each in self.layout.likely_schedules(self.nodes[op], numbers)}
-        return [command for schedule in distinct.values() for command in schedule.commands()]
+    def has_narrow_buckets(self, op: int, numbers: Numbers) -> bool:
+        return self.layout.has_narrow_buckets(self.nodes[op], numbers)

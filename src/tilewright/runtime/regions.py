@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import combinations
 from math import prod
 from typing import Any, Generic, TypeVar
 
@@ -15,7 +16,19 @@ from tilewright.runtime.log import CHOICES, log
 from tilewright.sizes import Guard, Numbers, Polynomial, Trace, admission, compute
 
 T = TypeVar("T")
+Product = tuple[int, Sequence[int]]
 _MOST_RETRACES = 2
+_MOST_FACTORS = 3  # extents in a stride
+
+
+def _as_product(values: Numbers, extents: Sequence[Numbers]) -> Product | None:
+    """A factor, and the fewest of the `extents`, whose product gives the `values` at every call."""
+    for count in range(_MOST_FACTORS + 1):
+        for rows in combinations(range(len(extents)), count):
+            own = [prod(extents[row][call] for row in rows) for call in range(len(values))]
+            if own[0] and all(values[0] // own[0] * each == value for each, value in zip(own, values, strict=True)):
+                return values[0] // own[0], rows
+    return None
 
 
 @dataclass(frozen=True)
@@ -23,7 +36,32 @@ class Calls:
     """Many calls at once. Each of their numbers is a product: of a factor, and of some rows of `extents`."""
 
     extents: NDArray[np.int64]  # a column for each call
-    products: Sequence[tuple[int, Sequence[int]]]
+    products: Sequence[Product]
+
+    @staticmethod
+    def over(ranges: Sequence[range], products: Sequence[Product], most: int) -> "Calls":
+        """Every combination of extents or, of more than `most`, a sample."""
+        counts = [len(each) for each in ranges]
+        if prod(counts) <= most:
+            picks = np.indices(counts).reshape(len(counts), prod(counts))
+        else:  # half of the draws are logarithmic, for buckets are
+            rng, tops = np.random.default_rng(0), np.array(counts)[:, None]
+            even, scaled = rng.random((2, len(counts), most // 2))
+            picks = np.hstack([even * tops, (tops + 1.0) ** scaled - 1]).astype(np.int64)
+        grid = [each.start + each.step * pick for each, pick in zip(ranges, picks, strict=True)]
+        return Calls(np.array(grid, np.int64).reshape(picks.shape), products)
+
+    @staticmethod
+    def like(seen: Sequence[Numbers], most: int) -> "Calls":
+        """Calls whose numbers are related as those `seen` are, with each extent up to its next power of two."""
+        extents, products = list[Numbers](), list[Product]()
+        for values in zip(*seen, strict=True):
+            if not (product := _as_product(values, extents)):
+                product = 1, [len(extents)]
+                extents.append(values)
+            products.append(product)
+        bits = (min((max(each) - 1).bit_length(), 31) for each in extents)  # an integer argument can be any size
+        return Calls.over([range(1, (1 << each) + 1) for each in bits], products, most)
 
     def __len__(self) -> int:
         return int(self.extents.shape[1])
@@ -35,6 +73,9 @@ class Calls:
     def one(self, index: int) -> Numbers:
         extents = self.extents[:, index].tolist()
         return tuple(prod((extents[row] for row in rows), start=factor) for factor, rows in self.products)
+
+    def largest(self) -> Numbers:
+        return Calls(self.extents.max(axis=1, keepdims=True), self.products).one(0)
 
     def where(self, mask: NDArray[np.bool_]) -> "Calls":
         return Calls(self.extents[:, mask], self.products)

@@ -2,17 +2,15 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from math import prod
 from numbers import Integral
 from typing import Any, TypeAlias
 
-import numpy as np
 from msgspec import Struct
 
 from tilewright.dtypes import DType
 from tilewright.errors import InputError, unknown
 from tilewright.ops.tensor import Tensor
-from tilewright.runtime.regions import Calls
+from tilewright.runtime.regions import Calls, Product
 
 Extents: TypeAlias = tuple[range, ...]  # all that each axis may have
 _MOST_CALLS = 1 << 20
@@ -97,20 +95,12 @@ class Declared:
     def calls(self, names: Sequence[str]) -> Calls:
         """Every call with dense arrays or, of too many, a sample. Their numbers are each input's shape and strides."""
         rows: dict[tuple[str, range], int] = {}
-        products: list[tuple[int, Sequence[int]]] = []
+        products: list[Product] = []
         for port in sorted((port for port in self.ports if port.name in names), key=lambda p: names.index(p.name)):
             axes = enumerate(self.extents[port.name])
             own = [rows.setdefault((port.axis_name(axis), extent), len(rows)) for axis, extent in axes]
             products += [(1, [row]) for row in own] + [(1, own[axis + 1 :]) for axis in range(len(own))]
-        counts = [len(extent) for _, extent in rows]
-        if prod(counts) <= _MOST_CALLS:
-            picks = np.indices(counts).reshape(len(counts), -1)
-        else:  # half of the draws are logarithmic, for buckets are
-            rng, tops = np.random.default_rng(0), np.array(counts)[:, None]
-            even, scaled = rng.random((2, len(counts), _MOST_CALLS // 2))
-            picks = np.hstack([even * tops, (tops + 1.0) ** scaled - 1]).astype(np.int64)
-        grid = [extent.start + extent.step * pick for (_, extent), pick in zip(rows, picks, strict=True)]
-        return Calls(np.array(grid, np.int64).reshape(picks.shape), products)
+        return Calls.over([extent for _, extent in rows], products, _MOST_CALLS)
 
 
 def open_sizes(ports: Sequence[Port]) -> InputError:
