@@ -66,16 +66,21 @@ def repeated_call(calls=1000):
     row("Host time of a repeated call on PyTorch tensors", f"{ours:.1f} µs; `torch.mm` takes {theirs:.1f} µs")
 
 
-def changing_shapes(calls=100_000):
+def changing_shapes(warm=25_000, calls=75_000):
     """More shapes than a call remembers, so that entries are dropped all the time."""
     a, rng = torch.ones(4096, 64, dtype=DTYPE, device=DEVICE), random.Random(0)
-    for call in range(1, calls + 1):
-        tw.matmul(a[: rng.randint(1, 1100)], a[:64])
-        if call in (calls // 4, calls):
-            host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-            free, total = torch.cuda.mem_get_info() if DEVICE == "cuda" else (0, 0)
-            on_gpu = f", and {(total - free) >> 20} MiB on the GPU" if total else ""
-            row(f"Memory after {call:,} calls of changing shapes", f"{host:.0f} MiB{on_gpu}")
+
+    def bytes_after(count):
+        for _ in range(count):
+            tw.matmul(a[: rng.randint(1, 1100)], a[:64])
+        free, total = torch.cuda.mem_get_info() if DEVICE == "cuda" else (0, 0)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10, total - free
+
+    host, gpu = (
+        f"{(late - early) / 2**20:.0f} MiB" for early, late in zip(bytes_after(warm), bytes_after(calls), strict=True)
+    )
+    figure = f"Growth of memory over {calls:,} calls of changing shapes, after {warm:,} others"
+    row(figure, f"{host}, and {gpu} on the GPU" if DEVICE == "cuda" else host)
 
 
 def kernels_in_a_sweep():
