@@ -5,6 +5,8 @@ WORKLOAD ?= 4864x4096x4096
 # NVRTC must not be newer than the driver, whose CUDA version nvidia-smi prints.
 DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
 GPU_EXTRA := $(if $(DRIVER),$(if $(filter 12,$(DRIVER)),[cuda12],[cuda]))
+SANITIZER := compute-sanitizer --error-exitcode 1
+FAMILIES := $(BIN)/python tests/gpu_families.py
 
 .PHONY: run test lint sanitize compare cpu-tables amx-tables gpu-tables
 
@@ -20,11 +22,11 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# cuda-bindings asks the driver for functions that it may lack. For racecheck and fp8, see docs/nvidia.md.
+# cuda-bindings asks the driver for functions that it may lack. For the family that racecheck skips, see docs/nvidia.md.
 sanitize: .venv/dev-installed
-	for tool in "memcheck --report-api-errors no" "racecheck --kernel-name-exclude kns=wgmma_e4m3" synccheck; do \
-	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BIN)/python tests/gpu_families.py || exit; \
-	done
+	$(SANITIZER) --tool memcheck --report-api-errors no $(FAMILIES)
+	$(SANITIZER) --tool synccheck $(FAMILIES)
+	$(SANITIZER) --tool racecheck $(FAMILIES) examples attention products convolutions quantized models
 
 compare: .venv/dev-installed
 	$(BIN)/python benchmarks/compare_commits.py $(BASE)

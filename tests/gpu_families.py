@@ -1,6 +1,6 @@
 """Runs each family of GPU kernels once, at small and ragged sizes, for `make sanitize`.
 
-python tests/gpu_families.py [examples] [attention] [products] [convolutions] [quantized] [models]
+python tests/gpu_families.py [examples] [attention] [products] [convolutions] [quantized] [models] [blocks]
 """
 
 import runpy
@@ -58,9 +58,7 @@ def convolutions():
 
 def quantized():
     a, b, out = normal(100, 512).to(torch.float8_e4m3fn), normal(256, 512).to(torch.float8_e4m3fn).T, normal(100, 256)
-    for scales in ((), ()), ((100, 4), (4, 2)):
-        a_scale, b_scale = (torch.ones(shape, device="cuda") for shape in scales)
-        tw.matmul(a, b, a_scale=a_scale, b_scale=b_scale, out=out)
+    tw.matmul(a, b, a_scale=torch.ones(100, 1, device="cuda"), b_scale=torch.ones((), device="cuda"), out=out)
     tw.matmul(a.view(torch.int8), b.view(torch.int8))
     tw.matmul(normal(100, 512), tw.quantize(normal(512, 256), "int4", group=128))
     tw.matmul(normal(100, 256), normal(4, 128, 256).mT, offsets=torch.tensor([10, 10, 77, 100], device="cuda").int())
@@ -83,21 +81,33 @@ def gated_experts(x, weights, offsets):
     return torch.nn.functional.silu(gate) * up
 
 
+@torch.no_grad()
+def run_frozen(layer, rows, scheme):
+    options = {"freeze": True, "quantize": scheme}
+    torch.compile(layer, backend=backend, options=options, dynamic=False)(normal(rows, 512))
+
+
 def models():
-    """Maps, reductions, gated and quantising products, `vector_product` and dropout."""
+    """Maps, reductions, gated products, `vector_product` and dropout."""
     layer = GatedLayer().to("cuda", torch.bfloat16)
-    for rows, scheme in (1, None), (100, None), (1, "int4"), (100, "fp8-dynamic"):
-        options = {"freeze": True, "quantize": scheme}
-        with torch.no_grad():
-            torch.compile(layer, backend=backend, options=options, dynamic=False)(normal(rows, 512))
+    for rows, scheme in (1, None), (100, None), (1, "int4"), (100, "int8-dynamic"):
+        run_frozen(layer, rows, scheme)
     offsets = torch.tensor([10, 10, 77, 100], device="cuda").int()
     torch.compile(gated_experts, backend=backend)(normal(100, 256), normal(4, 256, 256), offsets)
     dropped = torch.compile(lambda x: layer.norm(x + torch.nn.functional.dropout(x)), backend=backend)
     dropped(normal(100, 512).requires_grad_()).sum().backward()
 
 
+def blocks():
+    """fp8 with a scale for each block, and the gated product that quantises its result for it."""
+    a, b = (normal(rows, 512).to(torch.float8_e4m3fn) for rows in (100, 256))
+    a_scale, b_scale = (torch.ones(shape, device="cuda") for shape in ((100, 4), (4, 2)))
+    tw.matmul(a, b.T, a_scale=a_scale, b_scale=b_scale, out=normal(100, 256))
+    run_frozen(GatedLayer().to("cuda", torch.bfloat16), 100, "fp8-dynamic")
+
+
 if __name__ == "__main__":
-    for family in examples, attention, products, convolutions, quantized, models:
+    for family in examples, attention, products, convolutions, quantized, models, blocks:
         if family.__name__ in (sys.argv[1:] or [family.__name__]):
             family()
             torch.cuda.synchronize()

@@ -247,7 +247,8 @@ def test_it_traces_whole_with_its_gradients():
 
 
 def test_a_workload_string_runs_beside_its_peer():
-    result = CliRunner().invoke(app, ["run", "attention:b=1,h=4,hk=2,q=20,k=90,d=32,causal=1,window=50", "--json"])
+    workload = "attention:b=1,h=4,hk=2,q=20,k=90,d=32,causal=1,window=50"
+    result = CliRunner().invoke(app, ["run", workload, "--machine=cpu", "--json"])
     assert set(json.loads(result.stdout)["seconds"]) == {"Tilewright", "PyTorch"}
     with pytest.raises(tw.InputError, match="lacks k, d"):
         tw.plan("attention:b=1,h=4,q=20")
