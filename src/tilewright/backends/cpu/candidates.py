@@ -216,6 +216,8 @@ def _for_whole_depth(problem: Matmul, machine: Cpu) -> Iterator[CpuChoices]:
             mr = _even_block(rows, machine.vector_registers // 8, 1)
             mc = _even_block(rows, machine.l2.nbytes // 2 // (max(k, 1) * size), mr)
             for threads, down, across in _teams(machine, _LOAD_BOUND * problem.flops, batch):
+                if threads > 2 and batch * down * across < 4 * threads:
+                    continue  # in so short a job, one late core would hold up the rest
                 # Of two threads that read from the caches, one that steals a task loses more than it gains.
                 is_cached = threads == 2 and problem.least_bytes <= machine.l3_bytes * 3 // 4
                 ways = min(down * across, threads) if is_cached else down * across
