@@ -11,6 +11,7 @@ import os
 import sys
 import tempfile
 import time
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 import torch
@@ -80,9 +81,8 @@ class Turns:
         return f"{time.perf_counter() - self.waited - start:.1f} s"
 
 
-def compare(name, lock):
-    """It yields where it must wait for the other models."""
-    turns = Turns(lock)
+def contenders(name):
+    """The result in fp32, and the calls of eager mode, of ours and of Inductor's modes."""
     model, call = build(name)
     expected = call(model)
     torch.backends.cudnn.benchmark = inductor_config.freezing = True
@@ -91,11 +91,29 @@ def compare(name, lock):
     torch.compile(torch.sin, backend="aot_eager")(expected).cpu()  # no contender pays for importing Dynamo
     ours = torch.compile(model, backend=backend, options={"freeze": True})
     peers = [torch.compile(model, mode=mode) for mode in MODES] if ON_GPU else []
-    calls = [partial(call, run) for run in (model, ours, *peers)]
-    yield  # as building a model keeps the GPU busy
+    return expected, [partial(call, run) for run in (model, ours, *peers)]
+
+
+@contextmanager
+def workers_yield_afterwards():
+    """Autotuning would take every core from the other models' compiles, which are being timed."""
+    own_group = os.getpgrp()
+    os.setpgid(0, 0)
+    yield
+    os.setpgid(0, own_group)  # which leaves the workers behind
+    with suppress(ProcessLookupError):
+        os.setpriority(os.PRIO_PGRP, os.getpid(), 19)
+
+
+def compare(name, all_built, lock):
+    try:
+        expected, calls = contenders(name)
+    finally:
+        all_built.wait()  # as building a model keeps the GPU busy
+    turns = Turns(lock)
     turns.taken_by(turns.first_call)(calls[0])
-    our_compile, *their_compile = map(turns.first_call, calls[1:3])
-    yield  # as autotuning takes every core
+    with workers_yield_afterwards():
+        our_compile, *their_compile = map(turns.first_call, calls[1:3])
     for tuned in calls[3:]:
         turns.first_call(tuned)
     with lock:
@@ -110,26 +128,17 @@ def compare(name, lock):
         row(*cells)
 
 
-def take_part(name, meetings, lock):
-    """One that fails still comes to the others' meetings."""
-    try:
-        for _ in compare(name, lock):
-            meetings.pop().wait()
-    finally:
-        for meeting in reversed(meetings):
-            meeting.wait()
-
-
 def run_together(names):
     """Returns those that failed."""
     spawn = multiprocessing.get_context("spawn")
-    meetings, lock, processes = [spawn.Barrier(len(names), timeout=900) for _ in range(2)], spawn.RLock(), []
-    with tempfile.TemporaryDirectory() as caches:
+    all_built, lock, processes = spawn.Barrier(len(names), timeout=900), spawn.RLock(), []
+    with tempfile.TemporaryDirectory() as caches, ExitStack() as stack:
         for name in names:
             for variable in ("TILEWRIGHT_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
                 os.environ[variable] = f"{caches}/{name}/{variable}"
-            processes.append(spawn.Process(target=take_part, args=(name, meetings, lock)))
+            processes.append(spawn.Process(target=compare, args=(name, all_built, lock)))
             processes[-1].start()
+            stack.callback(processes[-1].terminate)  # Ctrl-C does not reach its group
         for process in processes:
             process.join()
     return [name for name, process in zip(names, processes, strict=True) if process.exitcode]
