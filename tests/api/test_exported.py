@@ -70,6 +70,17 @@ class Function(nn.Module):
         return self.function(x)
 
 
+def test_elu_and_norms_need_no_pytorch():
+    class Embedding(nn.Module):
+        def forward(self, x):
+            return nn.functional.normalize(nn.functional.selu(x))
+
+    x = torch.randn(5, 8)
+    model = tw.compile(export(Embedding(), (x,), dynamic_shapes=[{0: Dim.DYNAMIC}]), machine="cpu")
+    torch.testing.assert_close(model.run(None, {"x": x[:3]})[0], Embedding()(x[:3]))
+    assert "PyTorch" not in model.plan.explain()
+
+
 def test_an_operator_that_we_lack_stays_with_pytorch():
     module = Function(lambda x: (x.exp().sort(0)[0].reshape(x.shape[0] * 3) + x.shape[0], x.sum()))
     with pytest.warns(UserWarning, match="runs sort.* on the host, through PyTorch"):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._decomp import get_decompositions
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
@@ -43,6 +44,7 @@ def _decomposed(program: Any) -> Any:
     table = torch.export.default_decompositions()
     for overload in [each for each in table if each.name().removeprefix("aten::") in OPERATORS]:
         del table[overload]
+    table.update(get_decompositions([torch.ops.aten.elu, torch.ops.aten.linalg_vector_norm]))  # core ATen keeps them
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch's own, at itself
         return program.run_decompositions(table)

@@ -80,7 +80,7 @@ def _scaled(op: str, c: AtenCall, x: Operand, y: Operand, alpha: float = 1) -> V
 operator(_binary("add"))(partial(_scaled, "add"))
 operator(_binary("sub"))(partial(_scaled, "sub"))
 operator(_binary("mul"))(lambda c, x, y: c.arithmetic(FUNCTIONS["mul"], x, y))
-operator(_binary("div"))(lambda c, x, y: c.arithmetic(FUNCTIONS["div"], x, y))
+operator(_binary("div", "true_divide"))(lambda c, x, y: c.arithmetic(FUNCTIONS["div"], x, y))
 
 
 @operator("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
