@@ -236,6 +236,16 @@ def test_refusals(change, message):
         tw.attention(**{name: torch.ones(1, 4, 8, 16) for name in "qkv"} | change)
 
 
+@pytest.mark.parametrize(
+    "option",
+    [{"scale": torch.ones((), requires_grad=True)}, {"softcap": "9"}, {"window": (2.0, 0)}, {"causal": torch.ones(2)}],
+)
+def test_options_of_the_wrong_type_are_refused_in_training(option):
+    q = torch.ones(1, 4, 8, 16, requires_grad=True)
+    with pytest.raises(tw.InputError, match=next(iter(option))):
+        tw.attention(q, q, q, **option)
+
+
 def test_it_traces_whole_with_its_gradients():
     q, k, v = (torch.randn(1, 40, 2, 16).transpose(1, 2).requires_grad_() for _ in range(3))
 

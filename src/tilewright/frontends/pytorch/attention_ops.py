@@ -1,6 +1,7 @@
 """Attention as PyTorch operators, which autograd and tracing can see."""
 
 from collections.abc import Callable
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -82,6 +83,19 @@ def differentiable(
     return torch.ops.tilewright.attention(*tensors, *options, machine, plan)[0]
 
 
+def _check_options(causal: Any, window: Any, scale: Any, softcap: Any) -> None:
+    """Their types. PyTorch would read a tensor as a number, and drop its gradient."""
+    if isinstance(causal, torch.Tensor) or causal not in _CAUSAL:
+        raise InputError(f"causal={causal!r} must be True or False")
+    sides = (None, None) if window is None else window
+    is_pair = isinstance(sides, tuple) and len(sides) == 2
+    if not is_pair or not all(side is None or isinstance(side, (int, Integral, torch.SymInt)) for side in sides):
+        raise InputError(f"window={window!r} must be (left, right), each a count of keys or None, such as (1023, 0)")
+    for name, value in ("scale", scale), ("softcap", softcap):
+        if not (value is None or isinstance(value, (float, Real, torch.SymFloat))):
+            raise InputError(f"{name}={value!r} must be a number or None; to learn a scale, multiply q by it")
+
+
 def tracked(
     eager: Callable[..., Any], arrays: tuple[Any, ...], options: tuple[Any, ...], machine: Any, plan: Any
 ) -> Any:
@@ -97,6 +111,5 @@ def tracked(
         raise InputError("mask requires a gradient, which attention does not give; pass mask.detach()")
     if torch.is_grad_enabled() and pages is not None and (q.requires_grad or k.requires_grad or v.requires_grad):
         raise InputError("attention over pages gives no gradients; use torch.no_grad(), or pass dense keys and values")
-    if causal not in _CAUSAL or not (window is None or (isinstance(window, tuple) and len(window) == 2)):
-        raise InputError(f"causal={causal!r} must be True or False, and window={window!r} None or (left, right)")
+    _check_options(causal, window, scale, softcap)
     return differentiable(tensors, causal, window, scale, softcap, machine and str(machine), plan and plan.to_json())
