@@ -256,6 +256,16 @@ def test_it_traces_whole_with_its_gradients():
     assert all(map(torch.equal, found, torch.autograd.grad(loss(q, k, v), (q, k, v))))
 
 
+def test_causal_may_follow_from_open_sizes():
+    def attend(q):
+        return tw.attention(q, q, q, causal=q.shape[2] > 4)
+
+    compiled = torch.compile(attend, backend="aot_eager", dynamic=True, fullgraph=True)
+    for length in 6, 3:
+        q = torch.randn(1, 2, length, 16)
+        torch.testing.assert_close(compiled(q), attend(q))
+
+
 def test_a_workload_string_runs_beside_its_peer():
     workload = "attention:b=1,h=4,hk=2,q=20,k=90,d=32,causal=1,window=50"
     result = CliRunner().invoke(app, ["run", workload, "--machine=cpu", "--json"])

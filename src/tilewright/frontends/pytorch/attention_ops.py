@@ -111,5 +111,7 @@ def tracked(
         raise InputError("mask requires a gradient, which attention does not give; pass mask.detach()")
     if torch.is_grad_enabled() and pages is not None and (q.requires_grad or k.requires_grad or v.requires_grad):
         raise InputError("attention over pages gives no gradients; use torch.no_grad(), or pass dense keys and values")
+    if isinstance(causal, bool):  # it may be a comparison of open sizes, which only a branch makes Dynamo decide
+        causal = _CAUSAL[1 if causal else 0]
     _check_options(causal, window, scale, softcap)
     return differentiable(tensors, causal, window, scale, softcap, machine and str(machine), plan and plan.to_json())
