@@ -91,3 +91,21 @@ def test_a_checkpoint_repeats_its_random_numbers(dropout, device):
     expected = (attend(x) * (y != 0) / (1 - dropout)).square()
     found, expected = ((each, torch.autograd.grad(each.sum(), x)) for each in (y, expected))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "read", [torch.clone, lambda x: x + 1, lambda x: x.flip(0)[:1].exp(), lambda x: x.view(2, 2).T[0, 1] * 2]
+)
+def test_gradients_see_a_buffer_as_it_was_before_its_update(read, device):
+    def step(w, average):
+        y = (w * read(average)).sin()
+        average.lerp_(y.detach(), 0.5)
+        return y
+
+    def results(function):
+        w, average = torch.ones(4, device=device, requires_grad=True), torch.arange(4.0, device=device)
+        total = function(w, average) + function(w, average)
+        return torch.autograd.grad(total.sum(), w), average
+
+    torch.compiler.reset()
+    torch.testing.assert_close(results(torch.compile(step, backend=backend)), results(step))

@@ -72,6 +72,18 @@ def _unseen_by_gradients(graph: Any, updates: Mapping[int, int]) -> dict[int, in
     }
 
 
+def _keep_reads_of_updated_arguments(joint: Any) -> None:
+    """Their old values are gone by the backward pass, so what was computed from them cannot be computed again."""
+    results = joint.graph.output_node().meta.get("desc", ())  # PyTorch describes them from 2.9 on
+    updated = [result.mutated_input for result in results if hasattr(result, "mutated_input")]
+    arguments = (node for node in joint.graph.find_nodes(op="placeholder") if node.meta.get("desc") in updated)
+    storages = {storage_of(value) for node in arguments if is_ours(value := node.meta.get("val"))}
+    for node in joint.graph.nodes:
+        if is_ours(value := node.meta.get("val")) and storage_of(value) in storages:
+            for user in node.users:
+                user.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+
+
 def _partition(joint: Any, *inputs: Any, **options: Any) -> Any:
     """What depends on no input is computed in both passes, where it folds, and is not handed from one to the other."""
     share_seeds(joint)
@@ -82,6 +94,7 @@ def _partition(joint: Any, *inputs: Any, **options: Any) -> Any:
         if is_pure(node.target) and constants.issuperset(node.all_input_nodes):
             constants.add(node)
             node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+    _keep_reads_of_updated_arguments(joint)
     return min_cut_rematerialization_partition(joint, *inputs, **options)
 
 
