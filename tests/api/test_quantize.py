@@ -1,3 +1,6 @@
+import pickle
+from copy import deepcopy
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -103,3 +106,11 @@ def test_huge_and_infinite_activations():
     a[0, 5] = np.inf
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(tw.matmul(a, w), a @ exact)
+
+
+@pytest.mark.parametrize("array", [np.array, torch.tensor])
+def test_quantised_weights_can_be_copied_and_pickled(array):
+    w, x = tw.quantize(array(np.eye(64, dtype="f4")), "int4"), array(np.arange(64, dtype="f4")[None])
+    for copy in deepcopy(w), pickle.loads(pickle.dumps(w)):
+        assert (tw.matmul(x, copy) == tw.matmul(x, w)).all()
+        assert type(copy.dequantize()) is type(x)

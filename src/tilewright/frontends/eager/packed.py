@@ -11,7 +11,7 @@ from tilewright.dtypes import FLOATS
 from tilewright.errors import InputError
 from tilewright.ops.quantized import Codes, packed_in_turn, with_one_coding
 from tilewright.ops.tensor import Tensor
-from tilewright.runtime.arrays import HOST, Device, Library, Signature, library_of
+from tilewright.runtime.arrays import HOST, Device, Signature, library_of
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Packed:
 class Quantized(Packed):
     """What `quantize` returns, as does `prepack` when it is given scales."""
 
-    library: Library = field(repr=False)
+    array_type: type = field(repr=False)
 
     def dequantize(self) -> Any:
         """The fp32 weights that it stands for, as an array of the kind that it was made from."""
@@ -60,7 +60,7 @@ class Quantized(Packed):
         matrices = values[None] if values.ndim == 2 else values
         for each, packed in zip(matrices, np.split(memory, len(matrices)), strict=True):
             each[...] = Codes.unpacked(packed, matrix).values()
-        return self.library.from_host(values, self.packing.device)
+        return library_of(self.array_type).from_host(values, self.packing.device)
 
 
 def packed_codes(source: Any, matrices: Sequence[Codes]) -> Quantized:
@@ -71,7 +71,7 @@ def packed_codes(source: Any, matrices: Sequence[Codes]) -> Quantized:
     tensor, storage = matrices[0].tensor, packed_in_turn(matrices)
     tensor = tensor.with_axes([*((experts, 1) for experts in weights.shape[:-2]), *tensor.axes])
     return Quantized(
-        Packing(tensor, device), storage if device == HOST else library.from_host(storage, device), 0, library
+        Packing(tensor, device), storage if device == HOST else library.from_host(storage, device), 0, type(source)
     )
 
 
