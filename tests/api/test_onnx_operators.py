@@ -61,6 +61,12 @@ def test_a_malformed_transposed_convolution_is_refused(tmp_path, attributes, mes
         tw.compile(save(tmp_path, graph), machine="cpu")
 
 
+def test_a_running_sum_of_booleans_is_refused(tmp_path):
+    path = save(tmp_path, "(bool[3] x) => (int64[3] y) { y = CumSum(x, axis) }", {"axis": np.array(0)})
+    with pytest.raises(tw.InputError, match="cast its input"):
+        tw.compile(path, machine="cpu")
+
+
 def test_einsum_of_an_empty_batch(tmp_path):
     path = save(tmp_path, '(float[n, 3] x) => (float[] y) { y = Einsum<equation="ik,jk->ij">(x, x) }')
     assert tw.compile(path, machine="cpu")(x=np.ones((0, 3), np.float32))["y"].shape == (0, 0)

@@ -6,6 +6,7 @@ from math import inf
 from typing import Any
 
 from tilewright.dtypes import FLOATS, DType
+from tilewright.errors import InputError
 from tilewright.frontends.onnx.context import OPERATORS, Context, Integers, operator
 from tilewright.frontends.onnx.source import Unsupported, dtype_of
 from tilewright.graph import operators
@@ -200,6 +201,8 @@ OPERATORS |= {"ArgMax": partial(_arg_extreme, "row_max"), "ArgMin": partial(_arg
 
 @operator("CumSum")
 def _cumulative_sum(c: Context, x: View, axis: View, exclusive: int = 0, reverse: int = 0) -> View:
+    if x.dtype is DType.bool:  # as PyTorch's TorchScript exporter writes `mask.cumsum()`
+        raise InputError("it sums numbers, not bool; cast its input first, as in mask.long().cumsum(-1)")
     along, step = x.axis(*c.axes(axis)), -1 if reverse else 1
     sums = operators.cumulative_sum(c.g, x.slice(along, None, None, step), along)
     sums = operators.pad(c.g, sums, along, 1, -1) if exclusive and x.size else sums
