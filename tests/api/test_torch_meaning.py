@@ -133,6 +133,16 @@ def test_freeze_notices_what_the_version_counter_notices(device):
     torch.testing.assert_close(ours(x), layer(x))
 
 
+def test_freeze_notices_a_fused_optimiser(device):
+    layer, x = nn.Linear(2, 2).to(device), torch.ones(1, 2, device=device)
+    ours, optimizer = frozen(layer), torch.optim.Adam(layer.parameters(), 0.1, fused=True)
+    for _ in range(5):
+        torch.testing.assert_close(ours(x), layer(x))
+        with torch.enable_grad():
+            layer(x).sum().backward()
+        optimizer.step()
+
+
 @pytest.mark.parametrize(("shape", "axis"), [((20_000_003, 2), 0), ((300_000_007,), 0)])
 def test_a_long_sum_is_accurate(device, shape, axis):
     x = torch.full(shape[1:], 1.1, device=device).expand(shape)

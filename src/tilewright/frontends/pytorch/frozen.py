@@ -12,6 +12,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tilewright.frontends.pytorch.memory import TorchMemory
 from tilewright.frontends.pytorch.traced import describe, known
@@ -21,7 +22,7 @@ from tilewright.runtime.recent import Recent
 
 _REMEMBERED_MODULES, _REMEMBERED_FORMS, _REMEMBERED_SIZES = 64, 64, 256
 _MOST_CHANGES = 2
-_frozen: WeakValueDictionary[object, Constant] = WeakValueDictionary()
+_frozen: WeakValueDictionary[tuple[Any, ...], Constant] = WeakValueDictionary()
 forget_weights = _frozen.clear
 
 
@@ -32,6 +33,19 @@ def constants_on(device: Any) -> Constants:
 
 def _version(tensor: Any) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def _count_fused_step(optimizer: Any, *_: Any) -> None:
+    """A fused optimiser leaves the version counters as they were, so frozen weights would go stale."""
+    if stepped := [each for group in optimizer.param_groups if group.get("fused") for each in group["params"]]:
+        addresses = {address for address, *_ in _frozen}
+        changed = (each for each in stepped if type(each.grad) is torch.Tensor)  # a DTensor has no address
+        torch.autograd.graph.increment_version([each for each in changed if each.data_ptr() in addresses])
+
+
+@cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_post_hook(torch.compiler.disable(_count_fused_step))
 
 
 @dataclass
@@ -55,7 +69,8 @@ class FrozenWeights:
         self._modules = Recent[list[Weights]](_REMEMBERED_MODULES)
 
     def _freeze(self, tensor: Any) -> Constant:
-        key = self._function, tensor.device, tensor.data_ptr(), _version(tensor), describe(tensor)
+        _watch_optimizers()
+        key = tensor.data_ptr(), self._function, tensor.device, _version(tensor), describe(tensor)
         return _frozen.setdefault(key, known(tensor))
 
     def _weights(self, arguments: Sequence[Any], changes: Counter[int]) -> Weights:
