@@ -133,13 +133,15 @@ def test_freeze_notices_what_the_version_counter_notices(device):
     torch.testing.assert_close(ours(x), layer(x))
 
 
-def test_freeze_notices_a_fused_optimiser(device):
-    layer, x = nn.Linear(2, 2).to(device), torch.ones(1, 2, device=device)
-    ours, optimizer = frozen(layer), torch.optim.Adam(layer.parameters(), 0.1, fused=True)
+@pytest.mark.parametrize("fused", [False, True])
+def test_freeze_notices_eager_training(device, fused):
+    model = nn.Sequential(nn.BatchNorm1d(2, affine=False), nn.Linear(2, 2)).to(device).eval()
+    ours, optimizer = frozen(model), torch.optim.Adam(model.parameters(), 0.1, fused=fused)
     for _ in range(5):
-        torch.testing.assert_close(ours(x), layer(x))
-        with torch.enable_grad():
-            layer(x).sum().backward()
+        x = torch.randn(4, 2, device=device)
+        model.eval()
+        torch.testing.assert_close(ours(x), model(x))
+        model.train()(x).square().sum().backward()
         optimizer.step()
 
 

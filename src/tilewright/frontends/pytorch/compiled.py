@@ -178,7 +178,7 @@ class Compiled:
         self.tensors = [position for position, value in enumerate(traced) if is_ours(value, self.memory.native)]
         fixed = (position for position in self.tensors if not is_symbolic(traced[position]))
         self.tokens = [position for position in fixed if traced[position].shape == (0,)]
-        self.frozen = FrozenWeights([position for position in self.tensors if position in frozen])
+        self.frozen = FrozenWeights(module, [position for position in self.tensors if position in frozen])
         scalars = torch.SymInt | torch.SymFloat | torch.SymBool | int | float
         self.scalars = [position for position, value in enumerate(traced) if isinstance(value, scalars)]
         # Dynamo's guards hold what was traced as a fixed size. Gradients come with no guards.

@@ -60,11 +60,21 @@ class Weights:
     runs: Recent[Any] = field(default_factory=lambda: Recent(_REMEMBERED_SIZES))
 
 
-class FrozenWeights:
-    """A weight that was written to is frozen again. One that keeps changing is state, and is read on every call."""
+def _running_statistics(module: Any) -> set[int]:
+    """The positions of those of batch norms, among a graph's arguments."""
+    target = torch.ops.aten._native_batch_norm_legit_no_training.default
+    read = {each for norm in module.graph.find_nodes(op="call_function", target=target) for each in norm.args[3:5]}
+    return {at for at, node in enumerate(module.graph.find_nodes(op="placeholder")) if node in read}
 
-    def __init__(self, positions: Sequence[int]) -> None:
-        self._positions = positions
+
+class FrozenWeights:
+    """A weight that was written to is frozen again. One that keeps changing is state, and is read on every call.
+
+    Eager training moves running statistics without counting it. So they are state once other weights change alone.
+    """
+
+    def __init__(self, module: Any, positions: Sequence[int]) -> None:
+        self._positions, self._statistics = positions, _running_statistics(module)
         self._function = getattr(torch._guards.CompileContext.current_compile_id(), "frame_id", object())
         self._modules = Recent[list[Weights]](_REMEMBERED_MODULES)
 
@@ -85,6 +95,7 @@ class FrozenWeights:
         weights = latest[0]
         versions = [arguments[at]._version for at in weights.counted]
         if versions != weights.versions:
-            changed = (at for at, *pair in zip(weights.counted, versions, weights.versions, strict=True) if ne(*pair))
-            weights = latest[0] = self._weights(arguments, weights.changes + Counter(changed))
+            changed = {at for at, *pair in zip(weights.counted, versions, weights.versions, strict=True) if ne(*pair)}
+            uncounted = Counter(dict.fromkeys(self._statistics - changed, _MOST_CHANGES + 1))
+            weights = latest[0] = self._weights(arguments, weights.changes + Counter(changed) + uncounted)
         return weights
