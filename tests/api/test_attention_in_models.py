@@ -48,6 +48,13 @@ def operands(device, batch=2, queries=21, keys=50):
     return *(each.to(device, dtype) for each in (q, k, v, torch.randn(HEADS, queries, keys))), seen.to(device)
 
 
+@pytest.mark.parametrize(("dtype", "is_ours"), [(torch.bfloat16, True), (torch.float32, False)])
+def test_the_machine_planned_for_decides_and_not_the_host(dtype, is_ours):
+    q = torch.randn(1, HEADS, 64, WIDTH, dtype=dtype)
+    explanation = tw.plan(lambda q: sdpa(q, q, q), (q,), machine="h100").explain()
+    assert ("Left to PyTorch" not in explanation) == is_ours
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_pytorch(form, device, monkeypatch):
     arguments, tolerance = operands(device), 1e-5 if device == "cpu" else 5e-2

@@ -79,8 +79,8 @@ def _plan_module(
     from tilewright.frontends.pytorch.backend import graphs_of
 
     choices = {key: value for key, value in overrides.items() if key != "freeze"}
-    graphs = graphs_of(function, args, kwargs, freeze=bool(overrides.get("freeze")))
-    plans = [ModelPlan.of(graph, find_machine(machine, device), choices) for graph, device in graphs]
+    graphs = graphs_of(function, args, kwargs, machine, freeze=bool(overrides.get("freeze")))
+    plans = [ModelPlan.of(graph, target, choices) for graph, target in graphs]
     if not plans:
         raise InputError(f"{function!r} does nothing with PyTorch tensors that could be planned")
     return plans[0] if len(plans) == 1 else SplitPlan(plans)

@@ -22,9 +22,11 @@ from tilewright.frontends.pytorch.frozen import forget_weights
 from tilewright.frontends.pytorch.importer import UPDATED_ALIASES, UPDATES, import_graph, left_whole
 from tilewright.frontends.pytorch.traced import Untranslatable, is_ours, known, runs_our_kernels, storage_of
 from tilewright.graph.nodes import Graph
+from tilewright.hardware.machine import Machine
 from tilewright.ops.quantized import checked_scheme
-from tilewright.runtime.arrays import Device, library_of
+from tilewright.runtime.arrays import library_of
 from tilewright.runtime.log import CHOICES, log
+from tilewright.runtime.machines import MachineName, find_machine
 
 _OPTIONS = "freeze", "quantize"
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -176,8 +178,8 @@ def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str
 
 
 def graphs_of(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], freeze: bool
-) -> Iterator[tuple[Graph, Device]]:
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], name: MachineName, freeze: bool
+) -> Iterator[tuple[Graph, Machine]]:
     """PyTorch runs the function once, without gradients: tracing needs real values wherever the graph breaks."""
     traced: list[tuple[Any, list[Any], Sequence[int]]] = []
 
@@ -198,9 +200,10 @@ def graphs_of(
         )
     for graph, arguments, frozen in traced:
         device = graph_device(graph)
+        machine = find_machine(name, library_of(torch.Tensor).device(device))
         constants = {at: known(arguments[at]) for at in frozen if is_ours(arguments[at], device)}
         try:
-            imported = import_graph(graph, arguments, constants, device)
+            imported = import_graph(graph, arguments, constants, device, machine)
         except Untranslatable as reason:
             imported = left_whole(graph, len(arguments), reason)
-        yield imported.graph, library_of(torch.Tensor).device(device)
+        yield imported.graph, machine

@@ -46,7 +46,7 @@ from tilewright.graph.attention import fits, hides_only, is_quick
 from tilewright.graph.builder import Builder, Precisions
 from tilewright.graph.nodes import AttentionNode, Foreign, Graph
 from tilewright.graph.views import Constant, View
-from tilewright.hardware.host import host_cpu
+from tilewright.hardware.machine import Machine
 from tilewright.ops.attention import DTYPES
 from tilewright.ops.tensor import Tensor
 from tilewright.runtime.log import CHOICES, log
@@ -93,8 +93,10 @@ class Imported(NamedTuple):
 
 
 class _Importer:
-    def __init__(self, module: Any, device: Any, precisions: Precisions, sizes: Symbols) -> None:
-        self.module, self.device, self.g = module, device, Builder(precisions)
+    def __init__(
+        self, module: Any, device: Any, machine: Machine | None, precisions: Precisions, sizes: Symbols
+    ) -> None:
+        self.module, self.device, self.machine, self.g = module, device, machine, Builder(precisions)
         self.values = Values(self.g)
         self.sizes = sizes
         self.size, self.layout = self.sizes.size, self.sizes.layout
@@ -240,9 +242,8 @@ class _Importer:
         if not all(isinstance(view, View) for view in views) or not is_ours(node.meta["val"], self.device):
             return None
         (q, k, v, *masks), scale, layout = views, node.args[5], self.layout(node.meta["val"])
-        cpu = host_cpu() if self.device.type == "cpu" else None
         is_plain = isinstance(scale, float | None) and all(mask.dtype in (DType.bool, *DTYPES) for mask in masks)
-        if not (is_plain and fits(q, k, v) and is_quick(q.dtype, cpu) and k.shape[0] == q.shape[0]):
+        if not (is_plain and fits(q, k, v) and is_quick(q.dtype, self.machine) and k.shape[0] == q.shape[0]):
             return None
         mask, out = (
             masks[0].broadcast((*q.shape[:3], k.shape[2])) if masks else None,
@@ -410,7 +411,7 @@ class _Importer:
 def left_whole(module: Any, count: int, reason: Untranslatable) -> Imported:
     """As one foreign node, of so many arguments."""
     log(CHOICES, f"a whole graph is left to PyTorch: {reason}")
-    importer = _Importer(module, None, Precisions(), Symbols(Trace(()), {}))
+    importer = _Importer(module, None, None, Precisions(), Symbols(Trace(()), {}))
     reads = [importer.opaque_argument(position).view for position in range(count)]
     layouts = [None] * len(pytree.arg_tree_leaves(*module.graph.output_node().args))
     call = caller(module, ([TracedArgument(None, None)] * count, {}), layouts)
@@ -418,13 +419,22 @@ def left_whole(module: Any, count: int, reason: Untranslatable) -> Imported:
 
 
 def import_graph(
-    module: Any, arguments: Sequence[Any], frozen: Mapping[int, Constant], device: Any, sizes: Symbols | None = None
+    module: Any,
+    arguments: Sequence[Any],
+    frozen: Mapping[int, Constant],
+    device: Any,
+    machine: Machine,
+    sizes: Symbols | None = None,
 ) -> Imported:
-    """Without `sizes`, it is for those of the arguments alone."""
+    """`device` holds the arguments, and `machine` is planned for. Without `sizes`, it is for theirs alone."""
     if not runs_our_kernels(device):
         raise Untranslatable(f"it runs on {device}")
     importer = _Importer(
-        module, device, precisions() if device.type == "cuda" else Precisions(), sizes or Symbols(Trace(()), {})
+        module,
+        device,
+        machine,
+        precisions() if device.type == "cuda" else Precisions(),
+        sizes or Symbols(Trace(()), {}),
     )
     for position, node in enumerate(module.graph.nodes):
         if node.op == "placeholder":
