@@ -28,11 +28,9 @@ _MOST_COMPARED = 1 << 24  # elements of a constant mask
 _ROUNDINGS = [name for name, dtype in NARROWINGS.items() if dtype in FLOATS]
 
 
-def is_quick(dtype: DType, machine: Machine | None) -> bool:
-    """Our kernels multiply 16-bit floats on a GPU's tensor cores, and bf16 on AMX, but not in AVX-512's pairs."""
-    if isinstance(machine, Cpu):
-        return dtype in DTYPES and not (dtype is DType.bf16 and machine.bf16_pairs)
-    return dtype in (DType.bf16, DType.f16)
+def is_quick(dtype: DType, on_cpu: bool) -> bool:
+    """On a GPU, our kernels bring only 16-bit floats to the tensor cores."""
+    return dtype in (DTYPES if on_cpu else (DType.bf16, DType.f16))
 
 
 def fits(q: View, k: View, v: View) -> bool:
@@ -217,7 +215,7 @@ def _spelt_out(graph: Graph, machine: Machine) -> dict[Buffer, list[Node]]:
 
     for second in filter(is_product, fused.nodes):
         if isinstance(second, ContractionNode) and isinstance(sweep := private_writer(second.a), Map):
-            is_worthwhile = is_quick(second.a.dtype, machine)
+            is_worthwhile = is_quick(second.a.dtype, isinstance(machine, Cpu))
             for slot, view in enumerate(
                 sweep.operands if is_worthwhile or example(sweep.out.size) > _MOST_WRITTEN_SCORES else ()
             ):

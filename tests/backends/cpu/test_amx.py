@@ -151,25 +151,33 @@ def shifted_product(a, b, out, shift):
         out[rows, columns] = acc
 
 
-@pytest.mark.parametrize(("order", "blocks"), [("C", (40, 48, 64)), ("F", (16, 16, 50))])
-def test_a_tile_program_hides_what_lies_past_its_edges(xeon, order, blocks):
+@pytest.fixture(params=["amx", "avx512"])
+def paired(request):
+    """The two share their packing."""
+    if request.param == "avx512" and not host_cpu().bf16_pairs:
+        pytest.skip("this processor does not multiply bf16 in pairs")
+    return request.getfixturevalue("xeon") if request.param == "amx" else "cpu"
+
+
+@pytest.mark.parametrize(("order", "blocks"), [("C", (40, 48, 64)), ("F", (16, 16, 50)), ("C", (7, 101, 33))])
+def test_a_tile_program_hides_what_lies_past_its_edges(paired, order, blocks):
     a, b = (RNG.integers(-8, 9, shape).astype(ml_dtypes.bfloat16, order) for shape in ((90, 134), (134, 101)))
     a[:, -3:] = b[-3:] = np.nan
     out, overrides = (
         np.empty((90, 101), "f4"),
         dict(zip(("block_rows", "block_columns", "block_depth"), blocks, strict=True)),
     )
-    plan = tw.plan(shifted_product, (a, b, out, 2), machine=xeon, overrides=overrides)
-    assert "AMX" in plan.explain()
-    shifted_product(a, b, out, 2, plan=plan, machine=xeon)
+    plan = tw.plan(shifted_product, (a, b, out, 2), machine=paired, overrides=overrides)
+    assert plan._schedule.homes.paired and ("AMX" in plan.explain()) == (paired != "cpu")
+    shifted_product(a, b, out, 2, plan=plan, machine=paired)
     assert np.array_equal(out, np.pad(a[2:, :-3].astype("f4") @ b[:-3, 2:].astype("f4"), (0, 2)))
 
 
-def test_attention(xeon):
+def test_attention(paired):
     q, k, v = (RNG.standard_normal((1, 2, 77, 40)).astype(ml_dtypes.bfloat16) for _ in "qkv")
     scores = np.where(np.tri(77), q.astype("f8") @ k.astype("f8").mT / 40**0.5, -np.inf)
     expected = np.exp(scores) / np.exp(scores).sum(-1, keepdims=True) @ v.astype("f8")
-    np.testing.assert_allclose(tw.attention(q, k, v, causal=True, machine=xeon).astype("f8"), expected, atol=2e-2)
+    np.testing.assert_allclose(tw.attention(q, k, v, causal=True, machine=paired).astype("f8"), expected, atol=2e-2)
 
 
 def test_the_real_instructions_compile_for_sapphire_rapids(described):
@@ -180,6 +188,14 @@ def test_the_real_instructions_compile_for_sapphire_rapids(described):
     target = llvm.Target.from_default_triple().create_target_machine("sapphirerapids", opt=2, reloc="pic")
     binary = jit._compile(plan._sources()["matmul.ll"], target)
     assert binary.count(struct.pack("4B", 0xC4, 0xE2, 0x4A, 0x5C)) == 2  # tdpbf16ps, with tmm6 as b
+
+
+def test_a_processor_without_pairs_refuses_a_tile_program_that_takes_them(tmp_path, monkeypatch):
+    monkeypatch.setattr("tilewright.backends.cpu.schedule.host_cpu", lambda: XEON)
+    (zen := tmp_path / "zen.toml").write_text(machine_file(msgspec.structs.replace(XEON, amx=False, bf16_pairs=True)))
+    q = np.ones((1, 1, 64, 64), ml_dtypes.bfloat16)
+    with pytest.raises(tw.PlanError, match="has bf16_pairs"):
+        tw.attention(q, q, q, machine=zen)
 
 
 @pytest.mark.skipif(host_cpu().amx, reason="this processor has AMX")

@@ -38,6 +38,10 @@ def factor_dtype(problem: Contraction, machine: Cpu) -> DType:
     return DType.bf16 if is_paired and not problem.b.coding else accumulator(problem.dtype)
 
 
+def check_pairs(machine: Cpu) -> None:
+    require(host_cpu().bf16_pairs, f"{machine.name} has bf16_pairs, which this processor lacks; set it to false")
+
+
 def core_bandwidth(machine: Cpu, footprint: int, threads: int) -> float:
     """What each thread can draw from the nearest memory that holds `footprint` bytes."""
     if footprint <= machine.l2.nbytes // 2:
@@ -124,8 +128,8 @@ class CpuSchedule(JobSchedule[P, C]):
         require(needed <= registers, f"{microtile} needs {needed} vector registers, of {registers}")
 
     def check_host(self) -> None:
-        can_run = host_cpu().bf16_pairs or factor_dtype(self.problem, self.machine) is not DType.bf16
-        require(can_run, f"{self.machine.name} has bf16_pairs, which this processor lacks; set it to false")
+        if factor_dtype(self.problem, self.machine) is DType.bf16:
+            check_pairs(self.machine)
 
     @cached_property
     def dtype(self) -> DType:

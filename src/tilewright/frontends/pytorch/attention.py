@@ -18,7 +18,6 @@ from tilewright.frontends.pytorch.attention_ops import differentiable
 from tilewright.frontends.pytorch.traced import DTYPES, is_symbolic
 from tilewright.graph.attention import is_quick
 from tilewright.graph.views import memory_order
-from tilewright.hardware.host import host_cpu
 from tilewright.ops.attention import WIDEST
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
@@ -83,7 +82,7 @@ def _trains_quickly(result: Any, q: Any, k: Any, v: Any, *mask: Any) -> bool:
     fits = k.shape[:3] == v.shape[:3] and len(k) == len(q) and max(k.shape[3], v.shape[3]) <= WIDEST
     fits &= all(each.numel() for each in (q, k, v))
     fits &= not any(each.requires_grad or each.dtype is torch.float64 for each in mask)
-    return fits and result.dtype in DTYPES and is_quick(DTYPES[result.dtype], host_cpu() if result.is_cpu else None)
+    return fits and result.dtype in DTYPES and is_quick(DTYPES[result.dtype], result.is_cpu)
 
 
 def defer_attention(module: Any) -> None:

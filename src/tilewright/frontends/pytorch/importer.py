@@ -46,7 +46,7 @@ from tilewright.graph.attention import fits, hides_only, is_quick
 from tilewright.graph.builder import Builder, Precisions
 from tilewright.graph.nodes import AttentionNode, Foreign, Graph
 from tilewright.graph.views import Constant, View
-from tilewright.hardware.machine import Machine
+from tilewright.hardware.machine import Cpu, Machine
 from tilewright.ops.attention import DTYPES
 from tilewright.ops.tensor import Tensor
 from tilewright.runtime.log import CHOICES, log
@@ -242,8 +242,9 @@ class _Importer:
         if not all(isinstance(view, View) for view in views) or not is_ours(node.meta["val"], self.device):
             return None
         (q, k, v, *masks), scale, layout = views, node.args[5], self.layout(node.meta["val"])
+        on_cpu = isinstance(self.machine, Cpu)
         is_plain = isinstance(scale, float | None) and all(mask.dtype in (DType.bool, *DTYPES) for mask in masks)
-        if not (is_plain and fits(q, k, v) and is_quick(q.dtype, self.machine) and k.shape[0] == q.shape[0]):
+        if not (is_plain and fits(q, k, v) and is_quick(q.dtype, on_cpu) and k.shape[0] == q.shape[0]):
             return None
         mask, out = (
             masks[0].broadcast((*q.shape[:3], k.shape[2])) if masks else None,

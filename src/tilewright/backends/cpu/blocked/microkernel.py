@@ -93,22 +93,26 @@ class Microtile:
             for columns, total in zip(b, sums, strict=True):
                 total.set(factor.fma(columns, total.get()))
 
+    def add_pair_products(self, a: Sequence[Pointer], b: Sequence[Value]) -> None:
+        """The same for two steps of bf16, which lie side by side."""
+        f, pairs = self.f, vector(BF16, 2 * self.code.lanes)
+        for pair, sums in zip(a, self.sums, strict=True):
+            factor = pair.to(DType.f32).load(DType.f32).splat(self.code.lanes)
+            for columns, total in zip(b, sums, strict=True):
+                operands = (f.emit("bitcast", operand, pairs) for operand in (factor, columns))
+                total.set(f.intrinsic("x86.avx512bf16.dpbf16ps.512", [], total.type, total.get(), *operands))
+
     def _step(self, rows: Sequence[Pointer], panel: Panel, k: Value) -> None:
         b = [panel.at(k, column).load(self.code.dtype, self.code.lanes) for column in self.columns]
         self.add_products([row + k for row in rows], b)
 
     def _two_steps(self, rows: Sequence[Pointer], panel: Panel, k: Value) -> None:
-        """Rows of a have their pairs side by side already."""
-        f, lanes, pairs = self.f, self.code.lanes, vector(BF16, 2 * self.code.lanes)
+        lanes = self.code.lanes
         if self.code.interleaves:
             b = [panel.at(k, 2 * column).load(DType.bf16, 2 * lanes) for column in self.columns]
         else:
             b = [panel.interleaved(k, column, lanes) for column in self.columns]
-        for row, sums in zip(rows, self.sums, strict=True):
-            factor = (row + k).to(DType.f32).load(DType.f32).splat(lanes)
-            for columns, total in zip(b, sums, strict=True):
-                operands = (f.emit("bitcast", operand, pairs) for operand in (factor, columns))
-                total.set(f.intrinsic("x86.avx512bf16.dpbf16ps.512", [], total.type, total.get(), *operands))
+        self.add_pair_products([row + k for row in rows], b)
 
     def multiply(
         self, rows: Sequence[Pointer], panel: Panel, depth: Value, prefetch: Callable[[Value], None] = lambda k: None

@@ -10,8 +10,8 @@ from tilewright.backends.cpu.arguments import new_task, sizeless
 from tilewright.backends.cpu.ir import Value, Variable
 from tilewright.backends.cpu.memory import STORAGE
 from tilewright.backends.cpu.sweep_code import across_lanes
-from tilewright.backends.cpu.tiles.amx_products import AmxProduct
 from tilewright.backends.cpu.tiles.homes import Homes, vector_side
+from tilewright.backends.cpu.tiles.paired_products import AmxProduct, Avx512Product
 from tilewright.backends.cpu.tiles.products import FmaProduct
 from tilewright.backends.cpu.tiles.vectors import Place, Vectors
 from tilewright.backends.cpu.vector_math import OPERATIONS
@@ -97,8 +97,10 @@ class _Task(Vectors):
                     self.assign(carry, following)
 
     def dot(self, position: int) -> None:
-        is_on_amx = position in self.homes.on_amx
-        (AmxProduct(self, position, self.tiles) if is_on_amx else FmaProduct(self, position)).emit()
+        if position in self.homes.paired:
+            (AmxProduct if self.homes.on_amx else Avx512Product)(self, position, self.tiles).emit()
+        else:
+            FmaProduct(self, position).emit()
 
     def body(self, scope: int) -> None:
         statements = {"loop": self.loop, "dot": self.dot, "reduce": self.reduce, "transpose": self.transpose}

@@ -17,7 +17,7 @@ from tilewright.tile.passes.work import elements
 from tilewright.tile.program import SCALAR, UNIT, Axes, TileProgram
 
 _PAGE_ALIASING = 1024  # bytes: rows this far apart would crowd a few of L1's sets
-_MOST_FMA_ROWS = 6  # so few read b where it lies, which AMX cannot
+_MOST_FMA_ROWS = 6  # so few read b where it lies, which a product of pairs cannot
 
 
 class Microshape(NamedTuple):
@@ -34,8 +34,8 @@ def vector_side(axes: Axes) -> int:
     return 0 if axes[1] == UNIT else 1
 
 
-def suits_amx(program: TileProgram, dot: int, machine: Cpu) -> bool:
-    return machine.amx and machine.vector_bytes == 64 and program[dot].text == DType.bf16
+def suits_pairs(program: TileProgram, dot: int, machine: Cpu) -> bool:
+    return (machine.amx or machine.bf16_pairs) and machine.vector_bytes == 64 and program[dot].text == DType.bf16
 
 
 class Homes:
@@ -46,7 +46,8 @@ class Homes:
         # A row or a column is a few values that many elements read.
         self.inlined = inlined(program, lambda tile: UNIT not in program[tile].axes or self._is_read_alike(tile))
         self.accumulators = accumulators(program)
-        self.on_amx = {dot for dot in program.find("dot") if suits_amx(program, dot, machine) and self._is_tall(dot)}
+        self.paired = {dot for dot in program.find("dot") if suits_pairs(program, dot, machine) and self._is_tall(dot)}
+        self.on_amx = self.paired if machine.amx else set()
         self.microshapes = {dot: self._microshape(dot) for dot in program.find("dot")}
 
     def _is_read_alike(self, tile: int) -> bool:
@@ -92,10 +93,10 @@ class Homes:
     def _copies(self, dot: int, name: str) -> dict[object, Tile]:
         """Of a product's operands."""
         (mr, nr), (depth, columns) = self.microshapes[dot], self.extents(self.program[self.program[dot].args[1]].axes)
-        if dot in self.on_amx:
+        if dot in self.paired:
             steps = ceil_div(depth, DEPTH)
             strip = Layout((mr, pitch := (steps | 1) * DEPTH), (pitch, 1))  # its rows spread over the sets of L1
-            shape = (2, steps * SIDE), (SIDE, round_up(columns, DEPTH) // SIDE)
+            shape = (2, steps * SIDE), (SIDE, round_up(columns, max(DEPTH, nr)) // SIDE)
             pairs = Layout(shape, ((1, DEPTH), (2, SIDE * steps * DEPTH)))
             return {
                 (dot, 0): Tile(f"a of {name}", "scratch", DType.bf16, strip),

@@ -10,9 +10,9 @@ from tilewright.backends.cpu.amx.schedule import check_amx
 from tilewright.backends.cpu.amx.tiles import DEPTH
 from tilewright.backends.cpu.launch import Job, JobOperand, commands
 from tilewright.backends.cpu.pool import SCRATCH_BYTES
-from tilewright.backends.cpu.schedule import JobSchedule, core_bandwidth, fma_cycles, shared_among
+from tilewright.backends.cpu.schedule import JobSchedule, check_pairs, core_bandwidth, fma_cycles, shared_among
 from tilewright.backends.cpu.tiles.emit import source
-from tilewright.backends.cpu.tiles.homes import Homes, suits_amx
+from tilewright.backends.cpu.tiles.homes import Homes, suits_pairs
 from tilewright.backends.cpu.tiles.vectors import sizes
 from tilewright.hardware.machine import Count, Cpu
 from tilewright.ops.tensor import ceil_div
@@ -57,10 +57,12 @@ def _limits(homes: Homes, machine: Cpu, threads: int) -> dict[str, float]:
             if position in homes.on_amx:
                 is_in_l1 = homes.tiles[position, 0].nbytes <= machine.l1.nbytes * 0.7
                 tile_products += microtiles * (amx.product_cycles(mr, nr, -(-depth // DEPTH), is_in_l1) + amx.MICROTILE)
-                vectors += times * depth / DEPTH * (rows * amx.COPY + columns * amx.PACK)
             else:
                 step = fma_cycles(machine, mr * nr // homes.lanes, mr + nr // homes.lanes)
-                products += microtiles * (depth * step + _MICROTILE_CYCLES)
+                products += microtiles * (depth * step / (2 if position in homes.paired else 1) + _MICROTILE_CYCLES)
+            if position in homes.paired:
+                vectors += times * depth / DEPTH * (rows * amx.COPY + columns * amx.PACK)
+            else:
                 vectors += times * depth * (rows + columns) / homes.lanes
         elif rows * columns > 1:
             vectors += times * rows * columns / homes.lanes * instructions(node) * issue
@@ -88,6 +90,8 @@ class CpuTileSchedule(JobSchedule[TileProgram, CpuTileChoices]):
     def check_host(self) -> None:
         if self.homes.on_amx:
             check_amx(self.machine)
+        elif self.homes.paired:
+            check_pairs(self.machine)
 
     @cached_property
     def pieces(self) -> tile_programs.Launches:
@@ -127,7 +131,8 @@ class CpuTileSchedule(JobSchedule[TileProgram, CpuTileChoices]):
 
     @property
     def peak_flops(self) -> float:
-        flops_per_cycle = amx.FLOPS_PER_CYCLE if self.homes.on_amx else self.machine.fma_bytes_per_cycle / 2
+        in_vectors = self.machine.fma_bytes_per_cycle / (1 if self.homes.paired else 2)
+        flops_per_cycle = amx.FLOPS_PER_CYCLE if self.homes.on_amx else in_vectors
         return flops_per_cycle * self.machine.cores * self.machine.clock_hz
 
 
@@ -143,7 +148,7 @@ def _cheapest(program: TileProgram, machine: Cpu) -> CpuTileChoices:
 def _sizes(program: TileProgram, loop: int, machine: Cpu) -> list[int]:
     """Those that would cover all of the loop count as the least of them."""
     dots = [program[dot] for dot in program.find("dot")]
-    has_amx = any(suits_amx(program, dot, machine) for dot in program.find("dot"))
+    has_amx = machine.amx and any(suits_pairs(program, dot, machine) for dot in program.find("dot"))
     if any(dot.axes[0] == loop for dot in dots):
         few = (rows for rows in _FEW_ROWS if rows >= reach(program, loop))
         options: tuple[int, ...] = (*(_AMX_ROWS if has_amx else _ROWS), *few)

@@ -58,6 +58,23 @@ class Product:
                 for place in task.vectors(dot.axes, row):
                     task.home(self.result, place).store(task.value(dot.args[2], place).splat(place.lanes))
 
+    def prefetcher(self, a: Slice | None, top: Value) -> Callable[[Value], None]:
+        if a is None or a.across != 1:
+            return lambda k: None
+        return partial(prefetch_rows, self.next_strip(a, top), a.down, self.mr)
+
+    def microtile(self) -> Microtile:
+        return Microtile(self.f, Code((), DType.f32, self.homes.lanes, self.mr, self.nr, expr.tensor(0), 0))
+
+    def _add(self, row: Value, column: Value, sums: Value) -> None:
+        cell = self.task.row_of(self.result, row) + column
+        cell.store(sums + cell.load(DType.f32, sums.lanes) if self.dot.args[2:] else sums)
+
+    def add_microtile(self, top: Value, left: Value, microtile: Microtile) -> None:
+        for i, sums in enumerate(microtile.sums):
+            for column, total in zip(microtile.columns, sums, strict=True):
+                self._add(top + i, left + column, total.get())
+
 
 class FmaProduct(Product):
     def _factor(self, side: int, place: Place) -> Value:
@@ -80,23 +97,14 @@ class FmaProduct(Product):
             home, first = (dot.args[0], top) if in_place else ((self.position, 0), task.zero)
             yield top, [task.row_of(home, first + i) for i in range(self.mr)]
 
-    def _add(self, row: Value, column: Value, sums: Value) -> None:
-        cell = self.task.row_of(self.result, row) + column
-        cell.store(sums + cell.load(DType.f32, sums.lanes) if self.dot.args[2:] else sums)
-
     def _multiply(self, panel_at: Callable[[Value], Panel]) -> None:
-        code = Code((), DType.f32, self.homes.lanes, self.mr, self.nr, expr.tensor(0), 0)
         a = self.slice(0)
         for top, strip in self._strips():
-            prefetch: Callable[[Value], None] = lambda k: None  # noqa: E731
-            if a is not None and a.across == 1:
-                prefetch = partial(prefetch_rows, self.next_strip(a, top), a.down, self.mr)
+            prefetch = self.prefetcher(a, top)
             with self.f.loop(0, self.columns, self.nr) as left:
-                microtile = Microtile(self.f, code)
+                microtile = self.microtile()
                 microtile.multiply(strip, panel_at(left), self.depth, prefetch)
-                for i, sums in enumerate(microtile.sums):
-                    for column, total in zip(microtile.columns, sums, strict=True):
-                        self._add(top + i, left + column, total.get())
+                self.add_microtile(top, left, microtile)
 
     def _multiply_along_k(self, first: Pointer, pitch: Number) -> None:
         """A vector of sums for each of a few columns, which are then added across."""

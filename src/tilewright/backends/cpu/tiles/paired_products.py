@@ -1,17 +1,19 @@
-"""A product of bf16 in a task, on the matmul's AMX microkernel. Its sums go straight to the result's home."""
+"""A product of bf16 in a task, on AMX or in AVX-512's pairs. Both read two steps of depth side by side."""
 
+from abc import ABC, abstractmethod
 from functools import partial
 
 from tilewright.backends.cpu.amx.microkernel import Rows, multiply, packed_pairs, strip_prefetcher
 from tilewright.backends.cpu.amx.packing import copy_row, pack_pairs
 from tilewright.backends.cpu.amx.tiles import DEPTH, SIDE, Tiles
+from tilewright.backends.cpu.blocked.microkernel import UNROLL
 from tilewright.backends.cpu.ir import BIT, Value
 from tilewright.backends.cpu.tiles.products import Product, Slice
 from tilewright.backends.cpu.tiles.vectors import Place, Vectors
 from tilewright.dtypes import DType
 
 
-class AmxProduct(Product):
+class PairedProduct(Product, ABC):
     """Depth is filled up with zeros. Rows and columns past the edges hold anything, as in every home."""
 
     def __init__(self, task: Vectors, position: int, tiles: Tiles) -> None:
@@ -69,19 +71,43 @@ class AmxProduct(Product):
         in_place = a.is_inside & is_ragged.compare("==", 0)
         return Rows(copy.start.unless(in_place, first), in_place.select(f.constant(a.down), copy.pitch))
 
+    @abstractmethod
+    def _multiply(self, top: Value, strip: Rows, a: Slice | None) -> None:
+        """One strip, by all of b."""
+
     def emit(self) -> None:
-        f, task, shape, a = self.f, self.task, (self.mr, self.nr), self.slice(0)
-        home = Rows(task.start_of(self.result), self.homes.tiles[self.result].shape[1])
+        a = self.slice(0)
         if a is not None and (a.first.dtype is not DType.bf16 or a.across != 1):
             a = None
         self._pack_b()
-        with f.loop(0, self.rows, self.mr) as top:
-            height, prefetch = (self.rows - top).at_most(self.mr), lambda left, k: None
+        with self.f.loop(0, self.rows, self.mr) as top:
+            height = (self.rows - top).at_most(self.mr)
             self.place_addend(top, height)
-            strip = self._strip(a, top, height)
-            if a is not None:
-                prefetch = strip_prefetcher(Rows(self.next_strip(a, top), a.down), a.is_inside, shape, self.columns)
-            with f.loop(0, self.columns, self.nr) as left:
-                b = packed_pairs(self.panels + left * self.padded, self.padded)
-                sums, resumes = Rows(home.at(top, left), home.pitch), f.constant(len(self.dot.args) > 2, BIT)
-                multiply(self.tiles, shape, strip, b, self.padded, sums, resumes, partial(prefetch, left))
+            self._multiply(top, self._strip(a, top, height), a)
+
+
+class AmxProduct(PairedProduct):
+    """Its sums go straight to the result's home."""
+
+    def _multiply(self, top: Value, strip: Rows, a: Slice | None) -> None:
+        f, shape, prefetch = self.f, (self.mr, self.nr), lambda left, k: None
+        home = Rows(self.task.start_of(self.result), self.homes.tiles[self.result].shape[1])
+        if a is not None:
+            prefetch = strip_prefetcher(Rows(self.next_strip(a, top), a.down), a.is_inside, shape, self.columns)
+        with f.loop(0, self.columns, self.nr) as left:
+            b = packed_pairs(self.panels + left * self.padded, self.padded)
+            sums, resumes = Rows(home.at(top, left), home.pitch), f.constant(len(self.dot.args) > 2, BIT)
+            multiply(self.tiles, shape, strip, b, self.padded, sums, resumes, partial(prefetch, left))
+
+
+class Avx512Product(PairedProduct):
+    def _multiply(self, top: Value, strip: Rows, a: Slice | None) -> None:
+        f, rows, prefetch = self.f, [strip.at(i, 0) for i in range(self.mr)], self.prefetcher(a, top)
+        with f.loop(0, self.columns, self.nr) as left:
+            microtile, b = self.microtile(), packed_pairs(self.panels + left * self.padded, self.padded)
+            with f.loop(0, self.depth, UNROLL) as first:
+                prefetch(first)
+                for k in (first + offset for offset in range(0, UNROLL, 2)):
+                    pairs = [b(column, k).start.load(DType.bf16, DEPTH) for column in microtile.columns]
+                    microtile.add_pair_products([row + k for row in rows], pairs)
+            self.add_microtile(top, left, microtile)
