@@ -10,6 +10,7 @@
 The last two download models from Hugging Face, and need onnxruntime or transformers.
 """
 
+import logging
 import tempfile
 from functools import partial
 from math import exp
@@ -126,6 +127,7 @@ def minilm():
 
     from tilewright.bench.models import contest
 
+    logging.disable(logging.INFO)  # the quantiser prints a line for each node
     plain, eight = (hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/model{end}.onnx") for end in ("", "_quantized"))
     with tempfile.TemporaryDirectory() as folder:
         quantizer, four = MatMulNBitsQuantizer(plain, block_size=32, is_symmetric=True), Path(folder) / "four.onnx"

@@ -93,5 +93,7 @@ def measure(root, kind, words=()):
 if __name__ == "__main__":
     if not sys.argv[1:] or sys.argv[1] not in KINDS:
         sys.exit(__doc__)
+    if sys.argv[1] != "gpu" and (core := os.environ.get("OPENBLAS_CORETYPE")):
+        sys.exit(f"OPENBLAS_CORETYPE holds NumPy to the kernels for {core}, which may halve its speed; unset it")
     if failed := measure(BENCHMARKS.parent, sys.argv[1], sys.argv[2:]):
         sys.exit(f"these failed, and their tables are unchanged: {'; '.join(failed)}")
