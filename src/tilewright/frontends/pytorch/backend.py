@@ -22,7 +22,7 @@ from tilewright.frontends.pytorch.frozen import forget_weights
 from tilewright.frontends.pytorch.importer import UPDATED_ALIASES, UPDATES, import_graph, left_whole
 from tilewright.frontends.pytorch.traced import Untranslatable, is_ours, known, runs_our_kernels, storage_of
 from tilewright.graph.nodes import Graph
-from tilewright.hardware.machine import Machine
+from tilewright.hardware.machine import Cpu, Machine
 from tilewright.ops.quantized import checked_scheme
 from tilewright.runtime.arrays import library_of
 from tilewright.runtime.log import CHOICES, log
@@ -203,7 +203,7 @@ def graphs_of(
         machine = find_machine(name, library_of(torch.Tensor).device(device))
         constants = {at: known(arguments[at]) for at in frozen if is_ours(arguments[at], device)}
         try:
-            imported = import_graph(graph, arguments, constants, device, machine)
+            imported = import_graph(graph, arguments, constants, device, isinstance(machine, Cpu))
         except Untranslatable as reason:
             imported = left_whole(graph, len(arguments), reason)
         yield imported.graph, machine

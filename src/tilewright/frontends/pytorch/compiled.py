@@ -25,7 +25,6 @@ from tilewright.frontends.pytorch.symbols import RoundedSizes, Symbols, numbers_
 from tilewright.frontends.pytorch.traced import Untranslatable, is_ours, is_symbolic, storage_of
 from tilewright.graph.nodes import Foreign
 from tilewright.graph.program import GraphLayout, Target
-from tilewright.hardware.machine import Machine
 from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor
 from tilewright.runtime.arrays import HOST, library_of
 from tilewright.runtime.executable import Executable, Kernels
@@ -59,14 +58,10 @@ class _Planned:
     """For a region of sizes."""
 
     def __init__(
-        self,
-        imported: Imported,
-        machine: Machine,
-        memory: TorchMemory,
-        may_capture: bool,
-        overrides: Mapping[str, object],
+        self, imported: Imported, memory: TorchMemory, may_capture: bool, overrides: Mapping[str, object]
     ) -> None:
         graph, results, self.opaque, updates = imported
+        machine = find_machine(None, memory.device if memory.device.kind in ("cpu", "cuda") else HOST)
         layout = GraphLayout.of(graph, Target(machine, backend_of(machine)), overrides)
         self.lowering, self.memory, nodes = Lowering(layout), memory, layout.graph.nodes
         log(CHOICES, f"a model of {len(nodes)} steps on {machine.name}")
@@ -215,17 +210,18 @@ class Compiled:
         )
 
         def plan(trace: Trace) -> _Planned:
-            symbols = Symbols(trace, firsts, self.rounded.exprs)
-            machine = find_machine(None, self.memory.device if self.memory.device.kind in ("cpu", "cuda") else HOST)
+            symbols, device = Symbols(trace, firsts, self.rounded.exprs), self.memory.native
             try:
-                imported = import_graph(self.module, arguments, weights.constants, self.memory.native, machine, symbols)
+                imported = import_graph(
+                    self.module, arguments, weights.constants, device, device.type == "cpu", symbols
+                )
             except Untranslatable as reason:
                 if self.module.meta.get(IS_FORWARD):
                     raise
                 imported = left_whole(self.module, len(arguments), reason)
             if has_aliases:  # an update in place could change what is yet to be read
                 imported = imported._replace(graph=replace(imported.graph, updates={}))
-            return _Planned(imported, machine, self.memory, self.may_capture, self.overrides)
+            return _Planned(imported, self.memory, self.may_capture, self.overrides)
 
         return _Sized(regions.get(numbers, plan), numbers)
 

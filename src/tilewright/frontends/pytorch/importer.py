@@ -46,7 +46,6 @@ from tilewright.graph.attention import fits, hides_only, is_quick
 from tilewright.graph.builder import Builder, Precisions
 from tilewright.graph.nodes import AttentionNode, Foreign, Graph
 from tilewright.graph.views import Constant, View
-from tilewright.hardware.machine import Cpu, Machine
 from tilewright.ops.attention import DTYPES
 from tilewright.ops.tensor import Tensor
 from tilewright.runtime.log import CHOICES, log
@@ -93,10 +92,8 @@ class Imported(NamedTuple):
 
 
 class _Importer:
-    def __init__(
-        self, module: Any, device: Any, machine: Machine | None, precisions: Precisions, sizes: Symbols
-    ) -> None:
-        self.module, self.device, self.machine, self.g = module, device, machine, Builder(precisions)
+    def __init__(self, module: Any, device: Any, for_cpu: bool, precisions: Precisions, sizes: Symbols) -> None:
+        self.module, self.device, self.for_cpu, self.g = module, device, for_cpu, Builder(precisions)
         self.values = Values(self.g)
         self.sizes = sizes
         self.size, self.layout = self.sizes.size, self.sizes.layout
@@ -242,9 +239,8 @@ class _Importer:
         if not all(isinstance(view, View) for view in views) or not is_ours(node.meta["val"], self.device):
             return None
         (q, k, v, *masks), scale, layout = views, node.args[5], self.layout(node.meta["val"])
-        on_cpu = isinstance(self.machine, Cpu)
         is_plain = isinstance(scale, float | None) and all(mask.dtype in (DType.bool, *DTYPES) for mask in masks)
-        if not (is_plain and fits(q, k, v) and is_quick(q.dtype, on_cpu) and k.shape[0] == q.shape[0]):
+        if not (is_plain and fits(q, k, v) and is_quick(q.dtype, self.for_cpu) and k.shape[0] == q.shape[0]):
             return None
         mask, out = (
             masks[0].broadcast((*q.shape[:3], k.shape[2])) if masks else None,
@@ -412,7 +408,7 @@ class _Importer:
 def left_whole(module: Any, count: int, reason: Untranslatable) -> Imported:
     """As one foreign node, of so many arguments."""
     log(CHOICES, f"a whole graph is left to PyTorch: {reason}")
-    importer = _Importer(module, None, None, Precisions(), Symbols(Trace(()), {}))
+    importer = _Importer(module, None, False, Precisions(), Symbols(Trace(()), {}))
     reads = [importer.opaque_argument(position).view for position in range(count)]
     layouts = [None] * len(pytree.arg_tree_leaves(*module.graph.output_node().args))
     call = caller(module, ([TracedArgument(None, None)] * count, {}), layouts)
@@ -424,16 +420,16 @@ def import_graph(
     arguments: Sequence[Any],
     frozen: Mapping[int, Constant],
     device: Any,
-    machine: Machine,
+    for_cpu: bool,
     sizes: Symbols | None = None,
 ) -> Imported:
-    """`device` holds the arguments, and `machine` is planned for. Without `sizes`, it is for theirs alone."""
+    """A plan for a GPU may have arguments on another `device`. Without `sizes`, it is for theirs alone."""
     if not runs_our_kernels(device):
         raise Untranslatable(f"it runs on {device}")
     importer = _Importer(
         module,
         device,
-        machine,
+        for_cpu,
         precisions() if device.type == "cuda" else Precisions(),
         sizes or Symbols(Trace(()), {}),
     )

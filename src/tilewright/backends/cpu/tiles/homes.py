@@ -47,7 +47,7 @@ class Homes:
         self.inlined = inlined(program, lambda tile: UNIT not in program[tile].axes or self._is_read_alike(tile))
         self.accumulators = accumulators(program)
         self.paired = {dot for dot in program.find("dot") if suits_pairs(program, dot, machine) and self._is_tall(dot)}
-        self.on_amx = self.paired if machine.amx else set()
+        self.on_amx = machine.amx and bool(self.paired)
         self.microshapes = {dot: self._microshape(dot) for dot in program.find("dot")}
 
     def _is_read_alike(self, tile: int) -> bool:
@@ -63,7 +63,7 @@ class Homes:
     def _microshape(self, dot: int) -> Microshape:
         """The one that wastes least on this tile, of those that nearly fill the registers."""
         (rows, columns), registers = self.extents(self.program[dot].axes), self.machine.vector_registers
-        if dot in self.on_amx:
+        if self.on_amx and dot in self.paired:
             return Microshape(microtile_side(rows), microtile_side(columns))
 
         def cycles(shape: Microshape) -> int:

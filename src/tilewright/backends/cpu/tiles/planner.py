@@ -54,13 +54,14 @@ def _limits(homes: Homes, machine: Cpu, threads: int) -> dict[str, float]:
         if node.op == "dot":
             (mr, nr), depth = homes.microshapes[position], mean_elements(program, program[node.args[0]].axes[1])
             microtiles = times * -(-rows // mr) * -(-columns // nr)
-            if position in homes.on_amx:
+            is_paired = position in homes.paired
+            if is_paired and homes.on_amx:
                 is_in_l1 = homes.tiles[position, 0].nbytes <= machine.l1.nbytes * 0.7
                 tile_products += microtiles * (amx.product_cycles(mr, nr, -(-depth // DEPTH), is_in_l1) + amx.MICROTILE)
             else:
                 step = fma_cycles(machine, mr * nr // homes.lanes, mr + nr // homes.lanes)
-                products += microtiles * (depth * step / (2 if position in homes.paired else 1) + _MICROTILE_CYCLES)
-            if position in homes.paired:
+                products += microtiles * (depth * step / (2 if is_paired else 1) + _MICROTILE_CYCLES)
+            if is_paired:
                 vectors += times * depth / DEPTH * (rows * amx.COPY + columns * amx.PACK)
             else:
                 vectors += times * depth * (rows + columns) / homes.lanes
