@@ -289,8 +289,49 @@ def with_holes(seed, device, heads, queries, keys):
     return [each.to(device, torch.float32 if device == "cpu" else torch.bfloat16) for each in (q, k, v)], options
 
 
-def poisoned(q, k, v):
-    return q, *(each.index_fill(2, torch.arange(640, 768, device=q.device), nan) for each in (k, v))
+def poisoned(q, k, v, start=640, stop=768):
+    return q, *(each.index_fill(2, torch.arange(start, stop, device=q.device), nan) for each in (k, v))
+
+
+def with_short_hole(seed, device, queries):
+    """Of up to 512 keys, nothing sees those from 100 to 384. A tile of up to 192 may run on into them."""
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    keys = rng.choice([512, 400, 397])
+    mask = torch.rand(2, rng.choice([1, 4]), rng.choice([1, queries]), keys, generator=generator) < 0.8
+    mask[..., 100:384] = mask[0, ..., : rng.choice([0, 40, 100])] = mask[1, ..., rng.choice([50, 390, keys]) :] = False
+    q, k, v = (torch.randn(2, *sizes, 64, generator=generator) for sizes in ((4, queries), (2, keys), (2, keys)))
+    options = rng.choice([{}, {}, {"causal": True}, {"window": (150, 30)}, {"lengths": torch.tensor([keys, 300])}])
+    options["mask"] = rng.choice([mask, torch.where(mask, 0.5, -inf)])
+    options = {name: each.to(device) if torch.is_tensor(each) else each for name, each in options.items()}
+    return [each.to(device, torch.float32 if device == "cpu" else torch.bfloat16) for each in (q, k, v)], options
+
+
+@pytest.mark.parametrize(("queries", "block", "splits"), [(20, 64, 2), (300, 80, 1), (200, 128, 1)])
+@pytest.mark.parametrize(("where", "seed"), seeds(2, 8))
+def test_the_hole_in_a_short_mask_is_not_computed(where, seed, queries, block, splits):
+    operands, options = with_short_hole(seed + queries, where, queries)
+    plan = tw.plan(tw.attention, operands, options, overrides={"block_keys": block, "splits": splits})
+    assert_near(tw.attention(*poisoned(*operands, 256, 384), **options, plan=plan), reference(*operands, **options))
+
+
+@pytest.mark.parametrize(("where", "seed"), seeds(1, 8))
+def test_gradients_round_the_hole_in_a_short_mask(where, seed):
+    operands, options = with_short_hole(seed, where, 300)
+    ours, exact = ([each.to(own).requires_grad_() for each in operands] for own in (operands[0].dtype, torch.float64))
+    found, expected = tw.attention(*ours, **options), reference(*exact, **options)
+    gradient = torch.randn_like(found)
+    found = torch.autograd.grad(found, ours, gradient)
+    for one, other in zip(found, torch.autograd.grad(expected, exact, gradient.double()), strict=True):
+        assert_near(one, other)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 1))))
+def test_the_hole_in_a_short_mask_on_the_event_engine(seed):
+    operands, options = with_short_hole(seed, "cpu", 70)
+    q, k, v, out = (each.bfloat16() for each in (*operands, operands[0]))
+    plan = tw.plan(tw.attention, (q, k, v), {"out": out, **options}, machine="h100")
+    run_on_engine(plan, [*poisoned(q, k, v, 300, 384), out, *(options[n] for n in ("mask", "lengths") if n in options)])
+    assert_near(out, reference(q, k, v, **options))
 
 
 @pytest.mark.parametrize(("where", "seed"), seeds(1, 8))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 from math import inf
 
 from tilewright.dtypes import DType
@@ -11,30 +12,32 @@ from tilewright.graph.nodes import AttentionNode, Graph, Node
 from tilewright.graph.operators import counting, take
 from tilewright.graph.views import View
 from tilewright.hardware.machine import Machine
-from tilewright.kernels.masks import BOUNDED_ROWS
+from tilewright.kernels.masks import BOUNDED_ROWS, HALF, count_halves
 from tilewright.ops.tensor import ceil_div
 from tilewright.scalar.expr import Expr
-from tilewright.scalar.functions import equal, logical_not, select
+from tilewright.scalar.functions import equal, less, logical_not, select
 
 
 def _bounds_of(g: Builder, mask: View) -> View:
     """See `Visibility.bounds`."""
     distinct, (batch, heads, queries, keys) = mask.with_axes(mask.tensor.unbroadcast.axes), mask.shape
+    halves = count_halves(keys)
 
-    def position(shift: int, fill: int) -> View:
+    def position(half: int, shift: int, fill: int) -> View:
         def if_seen(entry: Expr, key: Expr, fill: Expr) -> Expr:
-            return select(entry if mask.dtype is DType.bool else logical_not(equal(entry, -inf)), key + shift, fill)
+            found = select(entry if mask.dtype is DType.bool else logical_not(equal(entry, -inf)), key + shift, fill)
+            return select(less(HALF - 1, key) if half else less(key, HALF), found, fill) if halves > 1 else found
 
         return g.map(if_seen, distinct, counting(keys), fill, dtype=DType.i64)
 
     tiles, ends = ceil_div(queries, BOUNDED_ROWS) if mask.strides[2] else 1, []
-    for op, shift, fill in ("row_min", 0, keys), ("row_max", 1, 0):
-        end = g.reduce(op, position(shift, fill), [3])
+    for half, (op, shift, fill) in product(range(halves), [("row_min", 0, keys), ("row_max", 1, 0)]):
+        end = g.reduce(op, position(half, shift, fill), [3])
         if mask.strides[2]:  # the last tile's spare rows repeat the last row
             rows = g.reshape(counting(tiles * BOUNDED_ROWS), (tiles, BOUNDED_ROWS))
             end = g.reduce(op, take(g, end.select(3, 0), 2, [rows]), [3])
         ends.append(end)
-    return g.concat(ends, 3).broadcast((batch, heads, tiles, 2))
+    return g.concat(ends, 3).broadcast((batch, heads, tiles, len(ends)))
 
 
 def share_mask_bounds(graph: Graph, machine: Machine) -> Graph:

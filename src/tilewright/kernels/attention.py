@@ -11,7 +11,7 @@ from math import ceil, e, inf, log2
 from typing import Any
 
 from tilewright.dtypes import DType
-from tilewright.kernels.masks import BLOCK, runs_seen, within_bounds, within_runs
+from tilewright.kernels.masks import BLOCK, Band, Interval, band_bounds, runs_seen, within_runs
 from tilewright.ops.coding import LEAST_SCALE
 from tilewright.ops.quantized import LARGEST_CODES
 from tilewright.tile.lang import functions as tl
@@ -38,6 +38,7 @@ class Form:
     softcap: float | None
     scales_late: bool  # scores stay raw until their exponential, which then takes one FMA
     mask_has_rows: bool
+    mask_has_heads: bool  # among those that are packed
     is_additive: bool  # such a mask may swallow the logarithm of a row's sum, which is then kept apart
     has_whole_tiles: bool  # the machine computes past a tile's edge, and has to mask that
     has_wide_tiles: bool  # they lie in a cache, where rows of any width fit
@@ -82,6 +83,17 @@ def _aligned(low: Any, high: Any, **promises: Any) -> tl.LoopRange:
     return replace(tl.tiles(low // _ALIGNMENT * _ALIGNMENT, high), **promises)
 
 
+def _round_hole(loop: tl.LoopRange, hole: Interval | None) -> Iterator[TileRange]:
+    """The tiles that would start in the hole move past it. This stays one loop, so its pipeline never drains."""
+    if hole:
+        size = tl.tile_size("keys")
+        pause = loop.start + (tl.maximum(hole[0] - loop.start, 0) + size - 1) // size * size
+        gap = tl.maximum(hole[1] // _ALIGNMENT * _ALIGNMENT - pause, 0)
+        loop = replace(loop, stop=tl.maximum(loop.stop - gap, tl.minimum(loop.stop, pause)))
+    for keys in loop:
+        yield keys + tl.where(keys.start < pause, 0, gap) if hole else keys
+
+
 class Sequence:
     """One sequence of the batch: its count of keys, and which of them each query sees."""
 
@@ -95,26 +107,26 @@ class Sequence:
         # A run of keys must not reach into the next.
         self.overruns = form.has_whole_tiles and given.keys().isdisjoint(("lengths", "pages", "key_runs"))
 
-    def keys_seen(self, head: TileValue, first: Any, stop: Any) -> Iterator[tl.LoopRange]:
-        """Runs of them, by the queries from `first` to `stop`."""
+    def keys_seen(self, head: TileValue, first: Any, stop: Any, heads: int = 1) -> Iterator[TileRange]:
+        """A loop over those that the queries from `first` to `stop` see, in so many heads."""
         low: Any = 0
-        form, high, matrix = self.form, self.length, (self.batch, head)
+        form, high = self.form, self.length
         if form.left is not None:
             low = tl.maximum(first + (self.diagonal - form.left), 0)
         if form.right is not None:
             high = tl.minimum(stop + (self.diagonal + form.right), high)
-        rows = (first, stop) if form.mask_has_rows else None
-        runs = self.given.get("key_runs")
-        if (bounds := self.given.get("bounds")) is not None:
-            low, high = within_bounds(bounds, matrix, rows, low, high, form.keys)
-        elif runs is not None:
-            low, high = within_runs(runs, matrix, rows, low, high, form.keys)
-        if runs is None:
-            yield _aligned(low, high, overruns=self.overruns)
+        band = Band(self.batch, head, (first, stop) if form.mask_has_rows else None, heads)
+        if (runs := self.given.get("key_runs")) is not None:
+            for share in _aligned(*within_runs(runs, band, low, high, form.keys), size=BLOCK, stretches=True):
+                for run in runs_seen(runs, band, share.start, share.stop, form.keys):
+                    for keys in _aligned(*run, grain=BLOCK):  # noqa: UP028, since the variable names the loop
+                        yield keys
             return
-        for share in _aligned(low, high, size=BLOCK, stretches=True):
-            for run in runs_seen(runs, matrix, rows, share.start, share.stop, form.keys):
-                yield _aligned(*run, grain=BLOCK)
+        hole = None
+        if (bounds := self.given.get("bounds")) is not None:
+            (lowest, highest), hole = band_bounds(bounds, band, form.keys)
+            low, high = tl.maximum(lowest, low), tl.minimum(highest, high)
+        yield from _round_hole(_aligned(low, high, overruns=self.overruns), hole)
 
     def queries_seeing(self, head: TileValue, keys: TileRange) -> Iterable[tl.LoopRange]:
         low: Any = 0
@@ -125,7 +137,7 @@ class Sequence:
         if form.left is not None:
             high = tl.minimum(keys.stop - (self.diagonal - form.left), high)
         if (runs := self.given.get("query_runs")) is not None:
-            found = runs_seen(runs, (self.batch, head), (keys.start, keys.stop), low, high, self.queries)
+            found = runs_seen(runs, Band(self.batch, head, (keys.start, keys.stop)), low, high, self.queries)
             return (_aligned(*run, grain=BLOCK) for run in found)
         return [_aligned(low, high, overruns=True)]  # past the last query, the output's gradient is zero
 
@@ -210,16 +222,15 @@ def attention(q: TensorRef, k: TensorRef, v: TensorRef, out: TensorRef, form: Fo
             Rows(form, q, (batch, head, queries), 1024),
         )
         top, total, acc = tl.full((rows, 1), LOWEST), tl.zeros((rows, 1)), tl.zeros((rows, part))
-        for run in sequence.keys_seen(first_head, first, stop):
-            for keys in run:
-                mask = sequence.mask(head if form.mask_has_rows else first_head, queries, keys)
-                scores = rule.of(query.times(partial(sequence.cached, k, shared, keys), (rows, keys)))
-                scores = sequence.ended(sequence.hidden(scores, position, keys.index, mask), keys)
-                new_top = tl.maximum(top, rule.top(scores))
-                weights, shrink = rule.weights(scores, new_top), rule.exp(top - new_top)
-                total = total * shrink + weights.sum(1, keepdims=True)
-                acc = acc * shrink + weights.astype(v.dtype) @ sequence.cached(v, shared, keys, part)
-                top = new_top
+        for keys in sequence.keys_seen(first_head, first, stop, group if form.mask_has_heads else 1):
+            mask = sequence.mask(head if form.mask_has_rows else first_head, queries, keys)
+            scores = rule.of(query.times(partial(sequence.cached, k, shared, keys), (rows, keys)))
+            scores = sequence.ended(sequence.hidden(scores, position, keys.index, mask), keys)
+            new_top = tl.maximum(top, rule.top(scores))
+            weights, shrink = rule.weights(scores, new_top), rule.exp(top - new_top)
+            total = total * shrink + weights.sum(1, keepdims=True)
+            acc = acc * shrink + weights.astype(v.dtype) @ sequence.cached(v, shared, keys, part)
+            top = new_top
 
         def combine(earlier: Any, later: Any) -> tuple[TileValue, ...]:
             highest = tl.maximum(earlier[0], later[0])
@@ -263,15 +274,12 @@ def attention_dq(
         top, mean = (given[name][batch, head, rows][:, None] for name in ("tops", "means"))
         share = given["tops"][batch, head + heads, rows][:, None] if form.is_additive else None
         acc = tl.zeros((rows, part := _part(parts, width)))
-        for run in sequence.keys_seen(head, rows.start, rows.stop):
-            for keys in run:
-                products = query.times(_loader(k, batch, shared, keys), (rows, keys))
-                d_weights, scores = gradient.times(_loader(v, batch, shared, keys), (rows, keys)), rule.of(products)
-                seen = sequence.hidden(scores, rows.index[:, None], keys.index, sequence.mask(head, rows, keys))
-                d_scores = _score_gradients(
-                    rule, scores, rule.weights(sequence.ended(seen, keys), top), d_weights - mean
-                )
-                acc += d_scores.astype(k.dtype) @ k[batch, shared, keys, part]
+        for keys in sequence.keys_seen(head, rows.start, rows.stop):
+            products = query.times(_loader(k, batch, shared, keys), (rows, keys))
+            d_weights, scores = gradient.times(_loader(v, batch, shared, keys), (rows, keys)), rule.of(products)
+            seen = sequence.hidden(scores, rows.index[:, None], keys.index, sequence.mask(head, rows, keys))
+            d_scores = _score_gradients(rule, scores, rule.weights(sequence.ended(seen, keys), top), d_weights - mean)
+            acc += d_scores.astype(k.dtype) @ k[batch, shared, keys, part]
         d_q[batch, head, rows, part] = (acc if share is None else acc * share) * tl.parameter(form.scale)
 
 

@@ -23,7 +23,6 @@ from tilewright.tile.program import TileProgram
 _MOST_PACKED_QUERIES = 32  # with more, one head fills half a tile by itself
 _LATE_SCALES = 2.0**-20, 2.0**20
 _ONE_TILE = 64  # keys, among which nothing can be skipped
-_SHORT_MASK = 512  # keys, up to which holes are rare, and looking for them slows a padding mask by a sixth
 
 
 class Abilities(NamedTuple):
@@ -67,6 +66,7 @@ def _packs(op: Attention) -> bool:
 def _form(op: Attention, may_pack: bool, machine: Abilities) -> Form:
     seen, queries, mask = op.visibility, op.q.shape[2], op.visibility.mask
     is_packed = may_pack and _packs(op)
+    mask_has_heads = is_packed and mask is not None and _varies(mask, 1)
     is_moderate = _LATE_SCALES[0] < op.scale < _LATE_SCALES[1]
     sees_to_the_end = not seen.top_left and seen.right is not None and seen.right >= queries - 1
     return Form(
@@ -80,7 +80,8 @@ def _form(op: Attention, may_pack: bool, machine: Abilities) -> Form:
         scale=op.scale,
         softcap=op.softcap,
         scales_late=machine.has_fma and is_moderate and op.softcap is None and not seen.is_additive,
-        mask_has_rows=mask is not None and (_varies(mask, 2) or (is_packed and _varies(mask, 1))),
+        mask_has_rows=mask is not None and (_varies(mask, 2) or mask_has_heads),
+        mask_has_heads=mask_has_heads,
         is_additive=seen.is_additive,
     )
 
@@ -91,21 +92,26 @@ def _stretched(tensor: Tensor, *extents: int) -> Tensor:
     return stretched
 
 
-def _bounds(mask: Tensor) -> _Survey:
-    *matrices, rows, _ = mask.unbroadcast.shape
-    bounds = Tensor.dense(DType.i64, [*matrices, ceil_div(rows, masks.BOUNDED_ROWS), 2])
-    finding = stage(masks.mask_bounds, {"mask": mask.unbroadcast, "bounds": bounds})
+def _distinct(mask: Tensor) -> Tensor:
+    """Without the rows that repeat others."""
+    return _stretched(mask.unbroadcast, *mask.unbroadcast.shape[:3], mask.shape[3])
+
+
+def _bounds(mask: Tensor, halves: int) -> _Survey:
+    *matrices, rows, _ = (distinct := _distinct(mask)).shape
+    bounds = Tensor.dense(DType.i64, [*matrices, ceil_div(rows, masks.BOUNDED_ROWS), 2 * halves])
+    finding = stage(masks.mask_bounds, {"mask": distinct, "bounds": bounds})
     return _Survey([finding], {"bounds": _stretched(bounds, *mask.shape[:2])})
 
 
-def _runs(mask: Tensor, is_backward: bool) -> _Survey:
-    *matrices, rows, keys = mask.unbroadcast.shape
+def _runs(mask: Tensor, names: Sequence[str]) -> _Survey:
+    *matrices, rows, keys = (distinct := _distinct(mask)).shape
     blocks = Tensor.dense(DType.i32, [*matrices, ceil_div(rows, masks.BLOCK), ceil_div(keys, masks.BLOCK)])
-    survey = _Survey([stage(masks.mask_blocks, {"mask": mask.unbroadcast, "blocks": blocks})], {})
-    views = {"key_runs": blocks}
-    if is_backward:
-        views["query_runs"] = _stretched(blocks, *matrices, ceil_div(mask.shape[2], masks.BLOCK)).permuted(0, 1, 3, 2)
-    for name, view in views.items():
+    survey = _Survey([stage(masks.mask_blocks, {"mask": distinct, "blocks": blocks})], {})
+    for name in names:
+        view = blocks
+        if name == "query_runs":
+            view = _stretched(blocks, *matrices, ceil_div(mask.shape[2], masks.BLOCK)).permuted(0, 1, 3, 2)
         runs = Tensor.dense(DType.i32, [*view.shape[:3], view.shape[3] + 1, len(masks.COLUMNS)])
         finding = stage(masks.mask_runs, {"blocks": view, "runs": runs})
         survey.stages.append(replace(finding, names=("blocks", name)))
@@ -113,25 +119,31 @@ def _runs(mask: Tensor, is_backward: bool) -> _Survey:
     return survey
 
 
-def _survey(op: Attention, form: Form, machine: Abilities, is_backward: bool = False) -> _Survey:
-    mask = op.visibility.mask
-    if mask is None or not mask.size or not _varies(mask, 3) or (form.is_packed and _varies(mask, 1)):
-        return _Survey([], {})
-    if machine.skips_holes and op.keys > _SHORT_MASK:
-        return _runs(mask, is_backward)
+def _survey(op: Attention, machine: Abilities, is_backward: bool = False) -> _Survey:
+    mask, survey = op.visibility.mask, _Survey([], {})
+    if mask is None or not mask.size or not (_varies(mask, 2) or _varies(mask, 3)):
+        return survey
+    runs = ["key_runs"] if machine.skips_holes and op.keys > 2 * masks.HALF else []
     is_one_tile = not is_open(op.keys) and op.keys <= _ONE_TILE
-    return _Survey([], {}) if is_one_tile or op.visibility.bounds is not None else _bounds(mask)
+    if not runs and not is_one_tile and op.visibility.bounds is None:
+        survey = _bounds(mask, masks.count_halves(op.keys) if machine.skips_holes else 1)
+    if is_backward and machine.skips_holes and max(mask.shape[2:]) > masks.BLOCK:
+        runs.append("query_runs")
+    if runs:
+        found = _runs(mask, runs)
+        survey = _Survey(survey.stages + found.stages, survey.tensors | found.tensors)
+    return survey
 
 
 def forward_stages(op: Attention, machine: Abilities) -> list[TileProgram]:
     form = _form(op, may_pack=True, machine=machine)
-    survey = _survey(op, form, machine)
+    survey = _survey(op, machine)
     return [*survey.stages, stage(programs.attention, op.named | survey.tensors, form=form)]
 
 
 def backward_stages(op: AttentionGradients, machine: Abilities) -> list[TileProgram]:
     forward, form = op.forward, _form(op.forward, may_pack=False, machine=machine)
-    survey = _survey(forward, form, machine, is_backward=True)
+    survey = _survey(forward, machine, is_backward=True)
     shapes = {"tops": op.named["logsumexp"].shape, "means": forward.q.shape[:3]}
     statistics = {name: Tensor.dense(DType.f32, shape, pitch_multiple=4) for name, shape in shapes.items()}
 

@@ -8,7 +8,7 @@ loop, whose tiles it follows, or minus a fixed extent. `UNIT` broadcasts, and a 
 | parallel, loop | start, stop | Where the present tile starts. `number` is its size, or 0 if the planner picks it |
 | carry | initial value | A variable of the loop just before it. After the loop it keeps its last value |
 | end | loop, next values | Closes the loop, and gives each of its carries the next value |
-| block | loop | The size of that loop's tiles |
+| block | perhaps a loop | The size of that loop's tiles, or else of the later one whose name is `text` |
 | int, real | | A literal: `number`, or `text` |
 | size | | `number`, which kernels take at run time, so that one serves many shapes |
 | parameter | | Likewise the f32 in `text` |

@@ -167,6 +167,11 @@ def parameter(value: float) -> TileValue:
     return new("parameter", (), DType.f32, SCALAR, 0, text=repr(value))
 
 
+def tile_size(loop: str) -> TileValue:
+    """That which the planner picks for a later loop, given its variable's name. Only the built-in programs use it."""
+    return new("block", (), DType.i64, SCALAR, 0, text=loop)
+
+
 def _function(name: str) -> Callable[[Operand], TileValue]:
     operations = {op: partial(elementwise, op) for op in ELEMENTWISE}
 

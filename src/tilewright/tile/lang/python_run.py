@@ -38,9 +38,11 @@ class PythonRun(Session):
                 raise refuse("this writes an element for the second time; on a device, the writes would race")
         elif node.op == "load":
             self.values[position] = meaning.load(node, args, shape, self.tensors[node.number])
-        elif node.op in ("scalar", "block"):
-            number = self.scalars[node.number] if node.op == "scalar" else self._step(self.nodes[node.args[0]])
-            self.values[position] = meaning.held([[number]], node.dtype)
+        elif node.op == "scalar":
+            self.values[position] = meaning.held([[self.scalars[node.number]]], node.dtype)
+        elif node.op == "block":
+            size = self._step(self.nodes[node.args[0]]) if node.args else self.tile_size
+            self.values[position] = meaning.held([[size]], node.dtype)
         else:
             self.values[position] = meaning.evaluate(node, args, shape)
         return position

@@ -88,10 +88,12 @@ def pruned(program: TileProgram, also: Iterable[int] = ()) -> TileProgram:
 
 def sized(program: TileProgram, blocks: Mapping[str, int]) -> TileProgram:
     """With the size of every loop's tiles, by the loop's name."""
+    loops = {node.text: node for node in program.nodes if node.op in LOOPS}
 
     def fixed(node: TileNode) -> TileNode:
         if node.op == "block":
-            return TileNode("int", axes=SCALAR, number=fixed(program[node.args[0]]).number)
+            loop = program[node.args[0]] if node.args else loops[node.text]
+            return TileNode("int", axes=SCALAR, number=fixed(loop).number)
         return replace(node, number=blocks[node.text]) if node.op in LOOPS and not node.number else node
 
     return replace(program, nodes=tuple(map(fixed, program.nodes)))
