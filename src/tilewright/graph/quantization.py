@@ -29,6 +29,7 @@ from tilewright.ops.quantized import (
 )
 from tilewright.ops.tensor import Tensor
 from tilewright.scalar.expr import ACC, Expr, apply, const, substitute, tensor
+from tilewright.scalar.functions import clamp
 
 _HEAD_WIDTH = 4  # a last layer that is so many times wider than deep spans a vocabulary
 _LEAST_SIDE = 32  # a smaller matrix would hardly shrink, beside its scales and its padding
@@ -148,7 +149,8 @@ def _by_rows(x: View, format: Format) -> tuple[View, View, Sequence[Node]]:
 
     def code(value: Expr, scale: Expr) -> Expr:
         steps = value * (const(1) / scale)  # one division a row, whose last bit cannot round past the largest code
-        return apply("round", steps) if format == "int8" else steps
+        # The clamp changes no code, but a CPU converts several times faster when it knows that 32 bits will do.
+        return clamp(apply("round", steps), -largest, largest) if format == "int8" else steps
 
     codes = g.map(code, x, scales, dtype=DType.i8 if format == "int8" else DType.e4m3)
     if x.is_constant and not codes.tensor.is_contiguous_along(-1):
