@@ -3,6 +3,7 @@
 Those share each weight, and so its prepacked copy.
 """
 
+import gc
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+from torch.nn.modules.batchnorm import _NormBase
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tilewright.frontends.pytorch.memory import TorchMemory
@@ -56,8 +58,13 @@ class Weights:
     versions: list[int]
     counted: Sequence[int]  # the positions of those that have a version counter
     changes: Counter[int]
+    batch_counters: Sequence[Any]  # whose versions follow the arguments'
     plans: Recent[Any] = field(default_factory=lambda: Recent(_REMEMBERED_FORMS))
     runs: Recent[Any] = field(default_factory=lambda: Recent(_REMEMBERED_SIZES))
+
+
+def _versions(arguments: Sequence[Any], counted: Sequence[int], batch_counters: Sequence[Any]) -> list[int]:
+    return [arguments[at]._version for at in counted] + [counter._version for counter in batch_counters]
 
 
 def _running_statistics(module: Any) -> set[int]:
@@ -67,35 +74,49 @@ def _running_statistics(module: Any) -> set[int]:
     return {at for at, node in enumerate(module.graph.find_nodes(op="placeholder")) if node in read}
 
 
+def _batch_counters(statistics: Mapping[int, Any]) -> dict[int, Any]:
+    """The `num_batches_tracked` beside each. It is no argument of the graph, so its module is sought on the heap."""
+    norms = (each for each in gc.get_objects() if issubclass(type(each), _NormBase)) if statistics else ()
+    buffers = [vars(norm).get("_buffers", {}) for norm in norms]
+    owners = {id(tensor): own.get("num_batches_tracked") for own in buffers for tensor in own.values()}
+    counters = {at: owners.get(id(tensor)) for at, tensor in statistics.items()}
+    return {at: counter for at, counter in counters.items() if counter is not None and not counter.is_inference()}
+
+
 class FrozenWeights:
     """A weight that was written to is frozen again. One that keeps changing is state, and is read on every call.
 
-    Eager training moves running statistics without counting it. So they are state once other weights change alone.
+    Eager training moves running statistics without counting it. So they are state once a norm has counted another
+    batch, or other weights have changed alone.
     """
 
     def __init__(self, module: Any, positions: Sequence[int]) -> None:
-        self._positions, self._statistics = positions, _running_statistics(module)
+        self._positions, self._statistics = positions, _running_statistics(module).intersection(positions)
         self._function = getattr(torch._guards.CompileContext.current_compile_id(), "frame_id", object())
         self._modules = Recent[list[Weights]](_REMEMBERED_MODULES)
 
-    def _freeze(self, tensor: Any) -> Constant:
+    def _freeze(self, tensor: Any, batch_counter: Any) -> Constant:
         _watch_optimizers()
-        key = tensor.data_ptr(), self._function, tensor.device, _version(tensor), describe(tensor)
+        version = _version(tensor), batch_counter is not None and batch_counter._version
+        key = tensor.data_ptr(), self._function, tensor.device, version, describe(tensor)
         return _frozen.setdefault(key, known(tensor))
 
     def _weights(self, arguments: Sequence[Any], changes: Counter[int]) -> Weights:
-        constants = {at: self._freeze(arguments[at]) for at in self._positions if changes[at] <= _MOST_CHANGES}
-        counted = [at for at in constants if not arguments[at].is_inference()]
-        return Weights(constants, [arguments[at]._version for at in counted], counted, changes)
+        frozen = {at: arguments[at] for at in self._positions if changes[at] <= _MOST_CHANGES}
+        counters = _batch_counters({at: frozen[at] for at in self._statistics if at in frozen})
+        constants = {at: self._freeze(tensor, counters.get(at)) for at, tensor in frozen.items()}
+        counted = [at for at, tensor in frozen.items() if not tensor.is_inference()]
+        watched = list({id(counter): counter for counter in counters.values()}.values())
+        return Weights(constants, _versions(arguments, counted, watched), counted, changes, watched)
 
     def of(self, arguments: Sequence[Any]) -> Weights:
         # Dynamo reuses a graph for other modules of one class, which are told apart by their weights' addresses.
         key = tuple([arguments[at].data_ptr() for at in self._positions])
         latest = self._modules.get(key, lambda: [self._weights(arguments, Counter())])
         weights = latest[0]
-        versions = [arguments[at]._version for at in weights.counted]
+        versions = _versions(arguments, weights.counted, weights.batch_counters)
         if versions != weights.versions:
-            changed = {at for at, *pair in zip(weights.counted, versions, weights.versions, strict=True) if ne(*pair)}
+            changed = {at for at, *pair in zip(weights.counted, versions, weights.versions, strict=False) if ne(*pair)}
             uncounted = Counter(dict.fromkeys(self._statistics - changed, _MOST_CHANGES + 1))
             weights = latest[0] = self._weights(arguments, weights.changes + Counter(changed) + uncounted)
         return weights
