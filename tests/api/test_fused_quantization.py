@@ -9,8 +9,7 @@ from tilewright.backends.cuda.nvrtc import compile_cubin
 from tilewright.frontends.pytorch.backend import backend
 from tilewright.graph import program
 
-OPTIONS = {"freeze": True, "quantize": "fp8-dynamic"}
-pytestmark = pytest.mark.usefixtures("fresh")
+pytestmark = [pytest.mark.usefixtures("fresh"), pytest.mark.parametrize("format", ["fp8", "int8"])]
 
 
 @pytest.fixture
@@ -44,10 +43,15 @@ class Layers(torch.nn.Module):
         return apply(self.down, hidden, True) + x[..., 56:]
 
 
-def rounded(x, block):
+def options(format):
+    return {"freeze": True, "quantize": f"{format}-dynamic"}
+
+
+def rounded(x, block, format):
     blocks = x.float().unflatten(-1, (-1, block))
-    scales = (blocks.abs().amax(-1, keepdim=True) / 448).clamp_min(2**-126)
-    return ((blocks * (1 / scales)).to(torch.float8_e4m3fn).float() * scales).flatten(-2)
+    scales = (blocks.abs().amax(-1, keepdim=True) / (448 if format == "fp8" else 127)).clamp_min(2**-126)
+    steps = blocks * (1 / scales)
+    return ((steps.to(torch.float8_e4m3fn).float() if format == "fp8" else steps.round()) * scales).flatten(-2)
 
 
 def inputs(producer, *shape):
@@ -56,12 +60,12 @@ def inputs(producer, *shape):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("producer", ["attention", "gate", "product"])
-def test_a_producer_quantises_its_result_in_blocks(producer):
+def test_a_producer_quantises_its_result_in_blocks(producer, format):
     module = Layers(producer).cuda()
-    compiled = torch.compile(module, backend=backend, options=OPTIONS, dynamic=True)
+    compiled = torch.compile(module, backend=backend, options=options(format), dynamic=True)
 
     def apply(layer, x, is_tiled):
-        a, b = rounded(x, 128 if is_tiled else x.shape[-1]), rounded(layer.weight, x.shape[-1])
+        a, b = rounded(x, 128 if is_tiled else x.shape[-1], format), rounded(layer.weight, x.shape[-1], format)
         return a @ b.T + (0 if layer.bias is None else layer.bias)
 
     for shape in (2, 333), (3, 2), (5, 2100):
@@ -69,12 +73,12 @@ def test_a_producer_quantises_its_result_in_blocks(producer):
         expected, result = module(x.float(), apply), compiled(x).float()
         product = expected if producer == "attention" else expected - x[..., 56:]
         excess = ((result - expected).abs() - expected.abs() / 256).clamp_min(0)
-        assert excess.norm() < 0.012 * product.norm()
+        assert excess.norm() < (0.012 if format == "fp8" else 0.005) * product.norm()
 
 
 @pytest.mark.parametrize(("producer", "launches"), [("attention", 2), ("gate", 3)])
-def test_no_launch_is_left_between_them(producer, launches):
-    plan = tw.plan(Layers(producer), (inputs(producer, 1, 200),), machine="h100", overrides=OPTIONS)
+def test_no_launch_is_left_between_them(producer, launches, format):
+    plan = tw.plan(Layers(producer), (inputs(producer, 1, 200),), machine="h100", overrides=options(format))
     assert f"of {launches} launches" in plan.explain() and "which quantises its result" in plan.explain()
     *_, source, _ = (text for name, text in plan._sources().items() if name.endswith(".cu"))
     assert " 0 bytes spill stores" in compile_cubin(source, 90)[1]

@@ -1,4 +1,4 @@
-"""Activations that are quantised to fp8 by the product or the attention that makes them.
+"""Activations that are quantised by the product or the attention that makes them.
 
 No tile of those spans a row, so each block of a row gets a scale of its own, which the next product applies as it sums.
 """
@@ -64,7 +64,7 @@ def _fused(old: Sequence[KernelNode]) -> list[KernelNode] | None:
     assert isinstance(finder, Map) and isinstance(coder, Map)
     (x,), codes = finder.operands, coder.out
     *batch, m, k = x.shape
-    if codes.dtype is not DType.e4m3 or batch != [1, 1] or k % SCALE_BLOCK or x.size != x.buffer.size:
+    if batch != [1, 1] or k % SCALE_BLOCK or x.size != x.buffer.size:
         return None
     scales = View.allocate(finder.name, Tensor.dense(DType.f32, (1, 1, k // SCALE_BLOCK, m))).swap()
     by_rows = finder.out.slice(3, 0, 1)
@@ -73,7 +73,7 @@ def _fused(old: Sequence[KernelNode]) -> list[KernelNode] | None:
 
 
 def quantize_in_producers(graph: Graph, seconds: Seconds) -> Graph:
-    """Where that is the faster way. For int8 it never is, as the next product's sums would pass through floats."""
+    """Where that is the faster way. With many rows it seldom is, as scales slow the next product."""
     users, fixed, work = graph.users(), graph.fixed, dict(enumerate(graph.nodes))
     for position, coder in enumerate(graph.nodes):
         if not isinstance(coder, RowCodes) or (x := coder.operands[0].buffer) in fixed:

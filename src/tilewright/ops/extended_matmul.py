@@ -19,7 +19,7 @@ class ExtendedMatmul(Record, frozen=True, omit_defaults=True, tag_field="kind", 
     Expert e computes the rows from offsets[e − 1] up to offsets[e], clamped to those that exist. Later rows are zero.
 
     The scales have the axes of their operands, with one element for each block of depth. That of b has a row for each
-    of b's, or for each block of them. With `out_scale`, the result is quantised to fp8 for the next product: each
+    of b's, or for each block of them. With `out_scale`, the result is quantised for the next product: each
     block of a row is divided by its largest size over the largest code, and that scale is an output too.
     """
 

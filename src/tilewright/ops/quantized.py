@@ -21,6 +21,7 @@ SCHEMES = *get_args(Format), f"int8{DYNAMIC}", f"fp8{DYNAMIC}"
 _FLOAT_TYPES = {"fp8": "float8_e4m3fn", "mxfp4": "float4_e2m1fn"}
 _USUAL_GROUPS = {"int4": 128, "mxfp4": 32}
 LARGEST_CODES = {"int8": 127, "fp8": 448, "mxfp4": 6}
+LARGEST_ACTIVATIONS = {DType.i8: LARGEST_CODES["int8"], DType.e4m3: LARGEST_CODES["fp8"]}
 _LARGEST_SCALE = 2.0**113  # kernels multiply it by up to 2¹⁴
 
 

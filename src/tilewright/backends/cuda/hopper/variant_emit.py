@@ -11,7 +11,7 @@ from tilewright.backends.cuda.params import Address, Field
 from tilewright.dtypes import DType
 from tilewright.ops.coding import LEAST_SCALE, PANEL, SCALE_BLOCK, Coding
 from tilewright.ops.extended_matmul import ExtendedMatmul
-from tilewright.ops.quantized import LARGEST_CODES
+from tilewright.ops.quantized import LARGEST_ACTIVATIONS
 from tilewright.ops.tensor import Tensor, ceil_div
 
 _CODE_EXPONENT_BITS = {"int8": 0, "int4": 0, "fp8": 4, "mxfp4": 2}
@@ -63,7 +63,8 @@ def definitions(schedule: HopperTiling) -> list[str]:
             codegen.constants(ROW_GRAIN=row_grain, ROW_RUN=row_run, COLUMN_GRAIN=column_grain, COLUMN_RUN=column_run)
         )
     if variant.quantizes:
-        lines.append(f"constexpr f32 LARGEST_CODE = {LARGEST_CODES['fp8']}, LEAST_SCALE = {LEAST_SCALE};")
+        largest = LARGEST_ACTIVATIONS[schedule.problem.out.dtype]
+        lines.append(f"constexpr f32 LARGEST_CODE = {largest}, LEAST_SCALE = {LEAST_SCALE};")
     if whole and whole.offsets:
         facts = codegen.constants(
             EXPERT_COUNT=variant.experts,

@@ -14,7 +14,7 @@
 //   CODED      a is quantised weights, which are expanded in registers
 //   EXPERTS    each matrix of weights meets a run of the tokens. Tokens are rows or, under SWAP, columns
 //   HALVES     two matrices of weights meet the same tokens, and the epilogue reads the sums of both
-//   QUANTIZES  the output is fp8, with a scale for each row and 128 columns
+//   QUANTIZES  the output is fp8 or int8, with a scale for each row and 128 columns
 //
 // Barriers
 //   full[stage]    the stage has landed: the producer's arrival, and the bytes from this block and its peers

@@ -1,16 +1,24 @@
-// An epilogue that quantises the result to fp8 for the next product. Four lanes hold a row's 128 columns between them.
+// An epilogue that quantises the result for the next product. Four lanes hold a row's 128 columns between them.
 #pragma once
 
 constexpr int SCALE_BLOCK = 128, BLOCK_QUADS = SCALE_BLOCK / 8;
 
-// The codes of a quad, a byte each.
+// The codes of two neighbours, a byte each.
+template <class Code> DEVICE u16 pair_of(f32 low, f32 high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+template <> DEVICE u16 pair_of<i8>(f32 low, f32 high) {
+  constexpr f32 SHIFTER = 0x1.8p23f;  // adding it leaves the rounded integer in the low bits
+  return __byte_perm(__float_as_uint(low + SHIFTER), __float_as_uint(high + SHIFTER), 0x40);
+}
+
 DEVICE u32 codes_of(const Sum* quad, const f32 (&factors)[2]) {
   u16 pairs[2];
 #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    const f32 low = quad[2 * row] * factors[row], high = quad[2 * row + 1] * factors[row];
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pairs[row]) : "f"(low), "f"(high));
-  }
+  for (int row = 0; row < 2; ++row)
+    pairs[row] = pair_of<Output>(quad[2 * row] * factors[row], quad[2 * row + 1] * factors[row]);
   return __byte_perm(pairs[0], pairs[1], 0x5410);
 }
 
