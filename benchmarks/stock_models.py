@@ -41,6 +41,7 @@ def efficientnet():
     for layer in model.modules():  # with the library's own, the activations of a fresh model vanish
         if isinstance(layer, torch.nn.Conv2d | torch.nn.BatchNorm2d):
             layer.reset_parameters()
+    model.pooler = torch.nn.AdaptiveAvgPool2d(1)  # the same mean; Inductor would walk all of a 1280 × 1280 window
     return vision(model, 64)
 
 

@@ -33,8 +33,8 @@ def attention():
     for queries, width in (3, 72), (100, 64):
         tw.attention(normal(2, 4, queries, width), *normal(2, 48, 2, 16, width), lengths=lengths, pages=pages)
     pinned(tw.attention, normal(1, 4, 20, 64), *normal(2, 1, 2, 650, 64), mask=holes[:20], overrides={"splits": 3})
-    for options in {"causal": True}, {"mask": holes}:
-        leaves = (normal(1, *sizes, 64).requires_grad_() for sizes in ((2, 200), (1, 650), (1, 650)))
+    for keys, options in (650, {"causal": True}), (650, {"mask": holes}), (333, {"mask": holes[:, :333]}):
+        leaves = (normal(1, *sizes, 64).requires_grad_() for sizes in ((2, 200), (1, keys), (1, keys)))
         tw.attention(*leaves, **options).backward(normal(1, 2, 200, 64))
 
 
@@ -90,8 +90,9 @@ def run_frozen(layer, rows, scheme):
 def models():
     """Maps, reductions, gated products, `vector_product` and dropout."""
     layer = GatedLayer().to("cuda", torch.bfloat16)
-    for rows, scheme in (1, None), (100, None), (1, "int4"), (100, "int8-dynamic"):
+    for rows, scheme in (1, None), (100, None), (1, "int4"):
         run_frozen(layer, rows, scheme)
+    run_frozen(torch.nn.Sequential(layer.norm, layer.up), 100, "int8-dynamic")
     offsets = torch.tensor([10, 10, 77, 100], device="cuda").int()
     torch.compile(gated_experts, backend=backend)(normal(100, 256), normal(4, 256, 256), offsets)
     dropped = torch.compile(lambda x: layer.norm(x + torch.nn.functional.dropout(x)), backend=backend)
@@ -99,11 +100,12 @@ def models():
 
 
 def blocks():
-    """fp8 with a scale for each block, and the gated product that quantises its result for it."""
+    """Scales for blocks, and the gated product that quantises its result with them."""
     a, b = (normal(rows, 512).to(torch.float8_e4m3fn) for rows in (100, 256))
     a_scale, b_scale = (torch.ones(shape, device="cuda") for shape in ((100, 4), (4, 2)))
     tw.matmul(a, b.T, a_scale=a_scale, b_scale=b_scale, out=normal(100, 256))
-    run_frozen(GatedLayer().to("cuda", torch.bfloat16), 100, "fp8-dynamic")
+    for scheme in "fp8-dynamic", "int8-dynamic":
+        run_frozen(GatedLayer().to("cuda", torch.bfloat16), 100, scheme)
 
 
 if __name__ == "__main__":
