@@ -57,6 +57,11 @@ def cases():
     for _ in range(12):
         yield matmul(11), rng.choice(["n150", "p150"]), "bf16", {}
         yield rng.choice([matmul(11), conv(7, may_group=False)]), rng.choice(["ascend-a2", "ascend-a5"]), "f16", {}
+    for machine in ("h100", "h100", "h100", "a100", "cpu") * 8:
+        keys, types = size(13), rng.choice(["bf16xint4xbf16", "bf16xfp8xbf16", "i8xi8xi32", "e4m3xe4m3xbf16"])
+        sizes = f"b={size(4)},h=8,hk={rng.choice([2, 8])},q={rng.choice([1, keys])},k={keys},d={rng.choice([64, 128])}"
+        yield f"attention:{sizes},causal={rng.randint(0, 1)}", machine, "bf16", {}
+        yield f"{size(12)}x{size(13, 128)}x{size(13, 128)}_{types}", machine, None, {}
     for model in MODELS:
         for machine, dtype in ("h100", "bf16"), ("h100", "f32"), ("cpu", "f32"):
             yield f"{model}.onnx", machine, dtype, {}

@@ -18,6 +18,7 @@ from tilewright.bench.tables import workloads_of
 from tilewright.cli import app
 from tilewright.frontends.eager.attention import GRADIENTS, TRAINING
 from tilewright.frontends.eager.call import describe, inspect
+from tilewright.frontends.pytorch.backend import backend
 from tilewright.hardware.catalog import load_machine
 
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 2e-5}
@@ -323,6 +324,20 @@ def test_gradients_round_the_hole_in_a_short_mask(where, seed):
     found = torch.autograd.grad(found, ours, gradient)
     for one, other in zip(found, torch.autograd.grad(expected, exact, gradient.double()), strict=True):
         assert_near(one, other)
+
+
+@torch.no_grad()
+def test_layers_that_share_a_short_mask_skip_its_hole(device):
+    def layers(q, k, v, mask):
+        for _ in range(2):
+            q = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
+        return q
+
+    q, k, v = torch.randn(3, 8, 8, 512, 64, device=device).bfloat16()
+    mask = torch.rand(8, 1, 512, 512, device=device) < 0.8
+    mask[..., 60:450] = False
+    found = torch.compile(layers, backend=backend)(*poisoned(q, k, v, 256, 448), mask)
+    assert_near(found, layers(q.double(), k.double(), v.double(), mask))
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 1))))
