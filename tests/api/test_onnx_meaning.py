@@ -128,7 +128,7 @@ def test_a_long_cumulative_sum_takes_little_memory(tmp_path, device, source):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("synchronises", [False, True])
-def test_threads_bring_new_shapes_while_others_capture(tmp_path, synchronises):
+def test_threads_bring_new_shapes_while_others_build_graphs(tmp_path, synchronises):
     from tilewright.runtime.cuda import driver
 
     w, done = np.eye(64, dtype=F32), threading.Event()
@@ -143,11 +143,12 @@ def test_threads_bring_new_shapes_while_others_capture(tmp_path, synchronises):
     def synchronise():
         with driver.current(0) as cuda:
             while synchronises and not done.wait(0.0002):
-                cuda.cuCtxSynchronize()
+                driver.check(cuda.cuCtxSynchronize())
 
     with ThreadPoolExecutor(5) as pool:
-        pool.submit(synchronise)
+        waiting = pool.submit(synchronise)
         try:
             assert all(pool.map(call, range(800)))
         finally:
             done.set()
+        waiting.result()

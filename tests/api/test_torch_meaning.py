@@ -253,20 +253,25 @@ def test_tf32_is_used_only_where_it_is_allowed(flags):
 
 
 @pytest.mark.gpu
-def test_a_capture_that_fails_falls_back_to_launching(monkeypatch):
+@pytest.mark.parametrize("is_all_ours", [True, False])
+def test_only_pytorchs_operators_need_a_capture_and_it_may_fail(monkeypatch, is_all_ours):
     from tilewright.runtime.cuda import driver
     from tilewright.runtime.executable import Run
 
     def interrupted(*arguments):
-        if torch.cuda.is_current_stream_capturing():
-            driver.api().cuCtxSynchronize()
+        failures.append(bool(driver.api().cuCtxSynchronize()[0]))
         return run(*arguments)
 
-    run, x = Run.__call__, torch.randn(64, 64, device="cuda")
+    def function(x):
+        y = (x @ x).softmax(2) @ x
+        return y if is_all_ours else F.scaled_dot_product_attention(y, x, x)  # which in f32 is PyTorch's
+
+    run, x, failures = Run.__call__, torch.randn(1, 1, 64, 64, device="cuda"), []
     monkeypatch.setattr(Run, "__call__", interrupted)
-    ours, expected = frozen(lambda x: (x @ x).softmax(0) @ x), (x @ x).softmax(0) @ x
+    ours, expected = frozen(function), function(x)
     for _ in range(12):
         torch.testing.assert_close(ours(x), expected, rtol=1e-3, atol=1e-3)
+    assert (not any(failures) and len(failures) < 12) if is_all_ours else any(failures)
     torch.rand(1, device="cuda")
     torch.cuda.empty_cache()
 

@@ -1,7 +1,7 @@
 """Three ways to feed an executable whose nodes are all ours, by where it runs and where its arrays are."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -77,20 +77,16 @@ class _OnGpu(Runner):
         self.launch((*inputs, *outputs, self.library.address(arena)), self.stream(), timeline)
 
     def launch(self, addresses: tuple[int, ...], stream: int, timeline: Timeline | None) -> None:
-        from tilewright.runtime.cuda.device import CudaGraph, capture_stream, is_capturing
+        from tilewright.runtime.cuda.device import is_capturing
+        from tilewright.runtime.cuda.graphs import record
 
         enqueue, number = partial(self.run, addresses), self.memory.device.number
-
-        def capture() -> Callable[[], None]:
-            side = capture_stream(number)
-            return partial(CudaGraph(side, partial(enqueue, side.handle)).replay, stream)
-
         if timeline:
             timeline.on_gpu(self.run, addresses, stream)
         elif is_capturing(stream, number):
             enqueue(stream)
         else:
-            self.replays.run((addresses, stream), partial(enqueue, stream), capture)
+            self.replays.run((addresses, stream), partial(enqueue, stream), partial(record, enqueue, stream, number))
 
 
 class _Staged(_OnGpu):

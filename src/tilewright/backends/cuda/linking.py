@@ -13,7 +13,7 @@ from tilewright.hardware.machine import Gpu
 from tilewright.planning.schedule import Command, Kernel
 from tilewright.runtime.cache import find, key_of
 from tilewright.runtime.cuda import driver
-from tilewright.runtime.cuda.driver import check
+from tilewright.runtime.cuda.driver import Recording, check
 
 # Each kind of word in a kernel's parameters, as `struct` spells it
 FORMATS = {"int32": "i", "int64": "q", "pointer": "Q", "scalar": "d", "divisor": "12s"}
@@ -174,6 +174,8 @@ def link(commands: Sequence[Command], device: int) -> Callable[[Sequence[Any]], 
                 if len(known) >= _REMEMBERED_CALLS:
                     known.clear()
                 calls = known[call] = [each.arguments(blocks, words, *call) for each, blocks, words in launches]
+            if type(stream) is Recording:
+                return stream.launches.extend(calls)
             for config, function, arguments, _ in calls:
                 check(start(config, function, arguments, 0))
             return None

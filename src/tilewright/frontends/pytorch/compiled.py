@@ -27,12 +27,13 @@ from tilewright.graph.nodes import Foreign
 from tilewright.graph.program import GraphLayout, Target
 from tilewright.ops.tensor import MAX_ALIGNMENT, Tensor
 from tilewright.runtime.arrays import HOST, library_of
+from tilewright.runtime.cuda import graphs
 from tilewright.runtime.executable import Executable, Kernels
 from tilewright.runtime.launch_list import Lowering, results_of
 from tilewright.runtime.log import CHOICES, log
 from tilewright.runtime.machines import backend_of, find_machine
 from tilewright.runtime.regions import Region, Regions
-from tilewright.runtime.replay import Replays
+from tilewright.runtime.replay import Replay, Replays
 from tilewright.sizes import Numbers, Trace, evaluator
 
 IS_FORWARD = "tilewright_is_forward"  # a key of a graph's `meta`
@@ -93,6 +94,7 @@ class _Planned:
         numbers = {key: number for number, key in enumerate(distinct)}
         self.order = [numbers[id(result)] for result in results]
         self.at = evaluator(([(each.dtype, each.shape, each.strides) for each in layouts], list(distinct.values())))
+        self.has_foreign_nodes = any(isinstance(node, Foreign) for node in nodes)
         is_plain = all(node.is_plain for node in nodes if isinstance(node, Foreign))
         is_plain &= not any(isinstance(result, Opaque) for result in results)
         is_plain &= len(nodes) > 1  # a lone launch gains nothing
@@ -112,6 +114,11 @@ class _Sized:
         self.allocators = [distinct[each] for each in layouts]
         self.replays = Replays() if plan.may_capture else None
 
+    def _record(self, addresses: Sequence[int], stream: int, owners: Sequence[Any]) -> Replay:
+        if self.plan.has_foreign_nodes:
+            return capture(self.memory, lambda: self.run(addresses, self.memory.stream(), owners))
+        return graphs.record(partial(self.run, addresses), stream, self.memory.device.number)
+
     def __call__(self, arguments: Sequence[Any], addresses: list[int]) -> list[Any]:
         """`addresses` are those of the arguments that are ours."""
         run, memory, positions, opaque = self.run, self.memory, self.plan.positions, self.plan.opaque
@@ -126,7 +133,7 @@ class _Sized:
         addresses += [array.data_ptr() for array in fresh]
         stream = memory.stream()
         if self.replays and not torch.cuda.is_current_stream_capturing():
-            record = partial(capture, memory, lambda: run(addresses, memory.stream(), owners))
+            record = partial(self._record, addresses, stream, owners)
             self.replays.run((stream, *addresses), partial(run, addresses, stream, owners), record)
         else:
             owners = run(addresses, stream, owners)

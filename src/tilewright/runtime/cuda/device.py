@@ -79,33 +79,39 @@ own_stream = cache(Stream)
 
 
 class CudaGraph:
-    """The launches that `enqueue` puts on `stream`, recorded so that they replay with no work on the host."""
+    """Launches that replay with no work on the host. It consumes `graph`. `owner` holds the memory that they use."""
 
-    def __init__(self, stream: Stream, enqueue: Callable[[], object]) -> None:
-        self.stream, self.enqueue = stream, enqueue  # which holds on to the memory that the launches use
+    def __init__(self, graph: Any, device: int, owner: object) -> None:
+        self.device, self.owner = device, owner
+        with driver.current(device) as cuda:
+            self.native = check(cuda.cuGraphInstantiate(graph, 0))
+            check(cuda.cuGraphDestroy(graph))
+        _release_with(self, device, "cuGraphExecDestroy", self.native)
+
+    @staticmethod
+    def captured(stream: Stream, enqueue: Callable[[], object]) -> "CudaGraph":
+        """Of all that `enqueue` puts on `stream`."""
         with driver.current(stream.device) as cuda:
             check(cuda.cuStreamBeginCapture(stream.native, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
             try:
                 enqueue()
             finally:
                 ended = cuda.cuStreamEndCapture(stream.native)
-            self.native = check(cuda.cuGraphInstantiate(check(ended), 0))
-            check(cuda.cuGraphDestroy(ended[1]))
-        _release_with(self, stream.device, "cuGraphExecDestroy", self.native)
+        return CudaGraph(check(ended), stream.device, enqueue)
 
-    def replay(self, stream: int | None = None) -> None:
-        with driver.current(self.stream.device) as cuda:
-            check(cuda.cuGraphLaunch(self.native, self.stream.native if stream is None else stream))
+    def replay(self, stream: int) -> None:
+        with driver.current(self.device) as cuda:
+            check(cuda.cuGraphLaunch(self.native, stream))
 
-    def stopwatch(self, calls: int) -> Stopwatch:
+    def stopwatch(self, stream: Stream, calls: int) -> Stopwatch:
         """Times one of the `calls` in the graph. An untimed replay goes first, to keep the host ahead."""
 
         def measure() -> float:
-            with driver.current(self.stream.device) as cuda:
+            with driver.current(self.device) as cuda:
                 events = [check(cuda.cuEventCreate(0)) for _ in range(2)]
                 for event in events:
-                    self.replay()
-                    check(cuda.cuEventRecord(event, self.stream.native))
+                    self.replay(stream.handle)
+                    check(cuda.cuEventRecord(event, stream.native))
                 check(cuda.cuEventSynchronize(events[1]))
                 milliseconds = check(cuda.cuEventElapsedTime(*events))
                 for event in events:
@@ -126,7 +132,7 @@ def time_launches(enqueue: Callable[[int, Callable[[], None]], object], stream: 
             check(cuda.cuEventRecordWithFlags(events[-1], side.native, int(external)))
 
         with capturing:
-            graph = CudaGraph(side, lambda: (mark(), enqueue(side.handle, mark)))  # type: ignore[func-returns-value]
+            graph = CudaGraph.captured(side, lambda: (mark(), enqueue(side.handle, mark)))  # type: ignore[func-returns-value]
         graph.replay(stream)
         check(cuda.cuStreamSynchronize(stream))
         seconds = [check(cuda.cuEventElapsedTime(*pair)) / 1e3 for pair in pairwise(events)]

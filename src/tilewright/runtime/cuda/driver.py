@@ -17,6 +17,13 @@ _REACHABLE = 0.9  # of the memory bus's peak, as on the GPUs of the catalogue
 INSTALL_HINT = "install the extra with `pip install '.[cuda]'`, or '.[cuda12]' for a CUDA 12 driver"
 
 
+class Recording(int):
+    """A stream's handle, for which kernels only list their launches."""
+
+    def __init__(self, stream: int) -> None:
+        self.launches: list[tuple[Any, ...]] = []
+
+
 def bindings(name: str) -> Any:
     try:
         return import_module(f"cuda.bindings.{name}")

@@ -57,4 +57,4 @@ class Testbed:
                 call()
                 between()
 
-        return CudaGraph(self.stream, enqueue).stopwatch(len(calls) * rounds)
+        return CudaGraph.captured(self.stream, enqueue).stopwatch(self.stream, len(calls) * rounds)
