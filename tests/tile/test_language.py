@@ -251,3 +251,17 @@ def test_bad_calls():
         scaled_product(torch.ones(70, 33, requires_grad=True), b, out, 1.0)
     with pytest.raises(tw.PlanError, match=r"tl\.tiles"):
         tw.plan(times_factor, (np.empty((2, 2**23), np.float32),) * 2, machine="h100")
+
+
+@tl.kernel
+def narrow_product(a, b, out):
+    for rows in tl.parallel(tl.tiles(a.shape[0])):
+        out[rows, :] = a[rows, :] @ b[:, :]
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+@pytest.mark.parametrize("width", [48, 64, 96])
+def test_a_product_is_stored_as_bytes(device, dtype, width):
+    a, b = (torch.randint(-1, 2, shape, device=device).bfloat16() for shape in ((200, 16), (16, width)))
+    narrow_product(a, b, out := torch.empty(200, width, dtype=dtype, device=device))
+    assert torch.equal(out.float(), (a @ b).float())

@@ -242,7 +242,8 @@ def attention(q: TensorRef, k: TensorRef, v: TensorRef, out: TensorRef, form: Fo
         if (out_scale := given.get("out_scale")) is not None:
             scale = tl.maximum(abs(result).max(1, keepdims=True) / LARGEST_ACTIVATIONS[out.dtype], LEAST_SCALE)
             out_scale[batch, head, queries], result = scale.sum(1), result * (1 / scale)
-            result = result if out.dtype is DType.e4m3 else tl.floor(result + 0.5)
+            if out.dtype is DType.i8:  # a conversion truncates, which rounds down once all are positive
+                result = (result + 128.5).astype("i64") - 128
         out[batch, head, queries, part] = result
         if (logsumexp := given.get("logsumexp")) is not None:
             once = tl.where(part.start == 0, batch, -1) if parts else batch

@@ -168,15 +168,15 @@ template <int ROWS, int COLUMNS> DEVICE void pin(u32 (&pairs)[ROWS][COLUMNS]) {
 }
 
 // Each warp sends its 16 rows to TMA through slots of its own, so no warp waits for another.
-template <class Slot, int SLOTS, int COLUMNS, int VALUES>
-DEVICE void send_through_slot(u32 slots, u32& turn, const f32 (&upper)[VALUES], const f32 (&lower)[VALUES], int first,
+template <class Slot, int SLOTS, int COLUMNS, class Value>
+DEVICE void send_through_slot(u32 slots, u32& turn, const Value* upper, const Value* lower, int first,
                               const TensorMap& map, int4 at) {
   using T = typename Slot::Element;
   const u32 lane = threadIdx.x % 32, slot = slots + turn++ % SLOTS * SLOT_PITCH;
   if (lane == 0) tma::wait_for_stores<SLOTS - 1>();
   __syncwarp();
   UNROLL for (int column = 0; column < COLUMNS; column += 16) {
-    const f32 *top = upper + (first + column) / 4, *bottom = lower + (first + column) / 4;
+    const Value *top = upper + (first + column) / 4, *bottom = lower + (first + column) / 4;
     if constexpr (sizeof(T) == 2) {
       const u32 pairs[] = {pack<T>(top[0], top[1]), pack<T>(bottom[0], bottom[1]), pack<T>(top[2], top[3]),
                            pack<T>(bottom[2], bottom[3])};

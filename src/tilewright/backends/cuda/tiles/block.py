@@ -170,18 +170,18 @@ class TileBlock:
         return is_wanted and bool(is_row or operand.tile.swizzle) and self.tma_load(program, load, operand) is not None
 
     def _bulk_stores(self, program: TileProgram) -> Iterator[tuple[int, transfers.TmaView]]:
-        """TMA clips a store only to its tensor and to 16 bytes, and takes no negative coordinate."""
+        """TMA swizzles 32 bytes or more, clips only to the tensor and to 16 bytes, and takes no negative coordinate."""
         ranges: list[IntegerRange] = _ranges(program)
         for position in program.find("store") if self.is_hopper and self.has_products else ():
             store = program[position]
             if (
-                store.dtype in FLOATS
+                store.dtype in (*FLOATS, DType.i8)
                 and (view := transfers.tma_view(program, ranges, store, 1))
                 and not view.is_paged
                 and UNIT not in store.axes
             ):
                 rows, columns = (self.extents.of(program, axis) for axis in store.axes)
-                is_whole = rows % self.sides[0].period == columns % 16 == 0
+                is_whole = rows % self.sides[0].period == columns % max(16, 32 // store.dtype.itemsize) == 0
                 is_clipped = all(ends_with_tensor(program, self.extents, store, side) for side in (0, 1))
                 ends_aligned = view.tensor.shape[0] * store.dtype.itemsize % MAX_ALIGNMENT == 0
                 if is_whole and is_clipped and ends_aligned and all(ranges[at].low >= 0 for at in store.indices):
