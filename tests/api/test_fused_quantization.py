@@ -7,7 +7,7 @@ from torch.nn import functional
 import tilewright as tw
 from tilewright.backends.cuda.nvrtc import compile_cubin
 from tilewright.frontends.pytorch.backend import backend
-from tilewright.graph import program
+from tilewright.graph import block_scales, program
 
 pytestmark = [pytest.mark.usefixtures("fresh"), pytest.mark.parametrize("format", ["fp8", "int8"])]
 
@@ -17,6 +17,7 @@ def fresh(monkeypatch):
     """Small layers stand in for the large ones on which fusing pays."""
     fuse = program.quantize_in_producers
     monkeypatch.setattr(program, "quantize_in_producers", lambda graph, _: fuse(graph, lambda node: 1.0))
+    monkeypatch.setattr(block_scales, "_MOST_ROWS", 1 << 20)
     torch.manual_seed(0)
     torch.compiler.reset()
     with torch.no_grad():

@@ -23,8 +23,10 @@ from tilewright.graph.views import View
 from tilewright.ops.coding import SCALE_BLOCK
 from tilewright.ops.tensor import Tensor
 from tilewright.scalar.expr import ACC, substitute, tensor
+from tilewright.sizes import example
 
 Seconds: TypeAlias = Callable[[KernelNode], float]
+_MOST_ROWS = 1024  # with more, scales slow the next product by more than its price says
 
 
 def _quantizing_heads(node: AttentionNode, x: View, codes: View, scales: View) -> AttentionNode | None:
@@ -64,7 +66,7 @@ def _fused(old: Sequence[KernelNode]) -> list[KernelNode] | None:
     assert isinstance(finder, Map) and isinstance(coder, Map)
     (x,), codes = finder.operands, coder.out
     *batch, m, k = x.shape
-    if batch != [1, 1] or k % SCALE_BLOCK or x.size != x.buffer.size:
+    if batch != [1, 1] or k % SCALE_BLOCK or x.size != x.buffer.size or example(m) > _MOST_ROWS:
         return None
     scales = View.allocate(finder.name, Tensor.dense(DType.f32, (1, 1, k // SCALE_BLOCK, m))).swap()
     by_rows = finder.out.slice(3, 0, 1)
@@ -73,7 +75,7 @@ def _fused(old: Sequence[KernelNode]) -> list[KernelNode] | None:
 
 
 def quantize_in_producers(graph: Graph, seconds: Seconds) -> Graph:
-    """Where that is the faster way. With many rows it seldom is, as scales slow the next product."""
+    """Where that is the faster way."""
     users, fixed, work = graph.users(), graph.fixed, dict(enumerate(graph.nodes))
     for position, coder in enumerate(graph.nodes):
         if not isinstance(coder, RowCodes) or (x := coder.operands[0].buffer) in fixed:
