@@ -27,6 +27,7 @@ from tilewright.sizes import example
 
 Seconds: TypeAlias = Callable[[KernelNode], float]
 _MOST_ROWS = 1024  # with more, scales slow the next product by more than its price says
+_UNPRICED_SECONDS = 2.5e-6  # that attention's quantising was measured to take
 
 
 def _quantizing_heads(node: AttentionNode, x: View, codes: View, scales: View) -> AttentionNode | None:
@@ -86,7 +87,8 @@ def quantize_in_producers(graph: Graph, seconds: Seconds) -> Graph:
         readers = users[coder.out.buffer][1:]
         old = [cast(KernelNode, work[place]) for place in (producer, *others, *readers)]
         apart = old[0], *old[2:]  # the two maps would be one pass
-        if (new := _fused(old)) and sum(map(seconds, new)) < sum(map(seconds, apart)):
+        unpriced = _UNPRICED_SECONDS if isinstance(old[0], AttentionNode) else 0
+        if (new := _fused(old)) and sum(map(seconds, new)) + unpriced < sum(map(seconds, apart)):
             work |= zip((producer, *readers), new, strict=True)
             del work[position - 1], work[position]
     return replace(graph, nodes=list(work.values()))
