@@ -1,4 +1,4 @@
-"""PTO_ISA_INCLUDE names the `include` folder of a copy of PTO-ISA, and CXX a compiler: GCC 14 or Clang 19."""
+"""PTO_ISA_INCLUDE names the `include` folder of a copy of PTO-ISA, and CXX a compiler with bf16: GCC 14."""
 
 import os
 import subprocess
