@@ -148,13 +148,13 @@ def test_freeze_notices_eager_training(device, fused):
 @torch.no_grad()
 @pytest.mark.parametrize("batch", [4, 3], ids=["the same graph", "a new graph"])
 def test_freeze_notices_statistics_that_move_alone(device, batch):
-    model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 1), torch.nn.BatchNorm2d(8)).to(device).eval()
-    compiled = torch.compile(model, backend=backend, options={"freeze": True}, dynamic=False)
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8)).to(device).eval()
+    ours = compiled(model, options={"freeze": True}, dynamic=False)
     x = torch.randn(4, 3, 5, 5, device=device)
-    compiled(x)
+    ours(x)
     for shift in range(1, 4):
         model.train()(x + 10 * shift)
-        torch.testing.assert_close(compiled.eval()(x[:batch]), model(x[:batch]), atol=1e-2, rtol=1e-2)
+        torch.testing.assert_close(ours.eval()(x[:batch]), model(x[:batch]), atol=1e-2, rtol=1e-2)
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((20_000_003, 2), 0), ((300_000_007,), 0)])

@@ -5,7 +5,7 @@ Those share each weight, and so its prepacked copy.
 
 import gc
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from operator import ne
@@ -58,13 +58,15 @@ class Weights:
     versions: list[int]
     counted: Sequence[int]  # the positions of those that have a version counter
     changes: Counter[int]
-    batch_counters: Sequence[Any]  # whose versions follow the arguments'
+    batch_counters: Collection[Any]
+    batches: int
     plans: Recent[Any] = field(default_factory=lambda: Recent(_REMEMBERED_FORMS))
     runs: Recent[Any] = field(default_factory=lambda: Recent(_REMEMBERED_SIZES))
 
 
-def _versions(arguments: Sequence[Any], counted: Sequence[int], batch_counters: Sequence[Any]) -> list[int]:
-    return [arguments[at]._version for at in counted] + [counter._version for counter in batch_counters]
+def _batches(counters: Collection[Any]) -> int:
+    """It grows whenever a norm counts another. Reading the counts themselves would wait for a GPU."""
+    return sum([counter._version for counter in counters])
 
 
 def _running_statistics(module: Any) -> set[int]:
@@ -106,17 +108,17 @@ class FrozenWeights:
         counters = _batch_counters({at: frozen[at] for at in self._statistics if at in frozen})
         constants = {at: self._freeze(tensor, counters.get(at)) for at, tensor in frozen.items()}
         counted = [at for at, tensor in frozen.items() if not tensor.is_inference()]
-        watched = list({id(counter): counter for counter in counters.values()}.values())
-        return Weights(constants, _versions(arguments, counted, watched), counted, changes, watched)
+        versions, watched = [arguments[at]._version for at in counted], set(counters.values())
+        return Weights(constants, versions, counted, changes, watched, _batches(watched))
 
     def of(self, arguments: Sequence[Any]) -> Weights:
         # Dynamo reuses a graph for other modules of one class, which are told apart by their weights' addresses.
         key = tuple([arguments[at].data_ptr() for at in self._positions])
         latest = self._modules.get(key, lambda: [self._weights(arguments, Counter())])
         weights = latest[0]
-        versions = _versions(arguments, weights.counted, weights.batch_counters)
-        if versions != weights.versions:
-            changed = {at for at, *pair in zip(weights.counted, versions, weights.versions, strict=False) if ne(*pair)}
+        versions = [arguments[at]._version for at in weights.counted]
+        if versions != weights.versions or _batches(weights.batch_counters) != weights.batches:
+            changed = {at for at, *pair in zip(weights.counted, versions, weights.versions, strict=True) if ne(*pair)}
             uncounted = Counter(dict.fromkeys(self._statistics - changed, _MOST_CHANGES + 1))
             weights = latest[0] = self._weights(arguments, weights.changes + Counter(changed) + uncounted)
         return weights
