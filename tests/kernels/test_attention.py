@@ -294,6 +294,19 @@ def poisoned(q, k, v, start=640, stop=768):
     return q, *(each.index_fill(2, torch.arange(start, stop, device=q.device), nan) for each in (k, v))
 
 
+def assert_trains(operands, options, poison=lambda *operands: operands):
+    ours, exact = ([each.to(own).requires_grad_() for each in operands] for own in (operands[0].dtype, torch.float64))
+    found, expected = tw.attention(*poison(*ours), **options), reference(*exact, **options)
+    assert_near(found.detach(), expected.detach())
+    gradient = torch.randn_like(found)
+    found, expected = (
+        torch.autograd.grad(found, ours, gradient),
+        torch.autograd.grad(expected, exact, gradient.double()),
+    )
+    for one, other in zip(found, expected, strict=True):
+        assert_near(one, other)
+
+
 def with_short_hole(seed, device, queries):
     """Of up to 512 keys, nothing sees those from 100 to 384. A tile of up to 192 may run on into them."""
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
@@ -316,28 +329,29 @@ def test_the_hole_in_a_short_mask_is_not_computed(where, seed, queries, block, s
 
 
 @pytest.mark.parametrize(("where", "seed"), seeds(1, 8))
-def test_gradients_round_the_hole_in_a_short_mask(where, seed):
-    operands, options = with_short_hole(seed, where, 300)
-    ours, exact = ([each.to(own).requires_grad_() for each in operands] for own in (operands[0].dtype, torch.float64))
-    found, expected = tw.attention(*ours, **options), reference(*exact, **options)
-    gradient = torch.randn_like(found)
-    found = torch.autograd.grad(found, ours, gradient)
-    for one, other in zip(found, torch.autograd.grad(expected, exact, gradient.double()), strict=True):
-        assert_near(one, other)
+def test_gradients_under_a_short_mask_with_a_hole(where, seed):
+    assert_trains(*with_short_hole(seed, where, 300))
+
+
+def two_layers(q, k, v, mask):
+    for _ in range(2):
+        q = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
+    return q
 
 
 @torch.no_grad()
 def test_layers_that_share_a_short_mask_skip_its_hole(device):
-    def layers(q, k, v, mask):
-        for _ in range(2):
-            q = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
-        return q
-
     q, k, v = torch.randn(3, 8, 8, 512, 64, device=device).bfloat16()
     mask = torch.rand(8, 1, 512, 512, device=device) < 0.8
     mask[..., 60:450] = False
-    found = torch.compile(layers, backend=backend)(*poisoned(q, k, v, 256, 448), mask)
-    assert_near(found, layers(q.double(), k.double(), v.double(), mask))
+    found = torch.compile(two_layers, backend=backend)(*poisoned(q, k, v, 256, 448), mask)
+    assert_near(found, two_layers(q.double(), k.double(), v.double(), mask))
+
+
+@pytest.mark.parametrize(("keys", "has_bounds"), [(512, True), (513, False)])
+def test_only_a_short_mask_has_shared_bounds(keys, has_bounds):
+    q, mask = torch.zeros(1, 2, keys, 16), torch.ones(keys, keys, dtype=torch.bool)
+    assert ("bounds" in tw.plan(two_layers, (q, q + 0, q + 0, mask)).explain()) == has_bounds
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 1))))
@@ -351,17 +365,7 @@ def test_the_hole_in_a_short_mask_on_the_event_engine(seed):
 
 @pytest.mark.parametrize(("where", "seed"), seeds(1, 8))
 def test_holes_in_a_mask_are_not_computed(where, seed):
-    operands, options = with_holes(seed, where, heads=2, queries=400, keys=1000)
-    ours, exact = ([each.to(own).requires_grad_() for each in operands] for own in (operands[0].dtype, torch.float64))
-    found, expected = tw.attention(*poisoned(*ours), **options), reference(*exact, **options)
-    assert_near(found.detach(), expected.detach())
-    gradient = torch.randn_like(found)
-    found, expected = (
-        torch.autograd.grad(found, ours, gradient),
-        torch.autograd.grad(expected, exact, gradient.double()),
-    )
-    for one, other in zip(found, expected, strict=True):
-        assert_near(one, other)
+    assert_trains(*with_holes(seed, where, heads=2, queries=400, keys=1000), poisoned)
 
 
 @pytest.mark.parametrize(("queries", "splits"), [(1, 3), (20, 1), (200, 4)])

@@ -12,10 +12,11 @@ from tilewright.graph.nodes import AttentionNode, Graph, Node
 from tilewright.graph.operators import counting, take
 from tilewright.graph.views import View
 from tilewright.hardware.machine import Machine
-from tilewright.kernels.masks import BOUNDED_ROWS, HALF, count_halves
+from tilewright.kernels.masks import BOUNDED_ROWS, HALF, SHORT, count_halves
 from tilewright.ops.tensor import ceil_div
 from tilewright.scalar.expr import Expr
 from tilewright.scalar.functions import equal, less, logical_not, select
+from tilewright.sizes import is_open
 
 
 def _bounds_of(g: Builder, mask: View) -> View:
@@ -47,7 +48,8 @@ def share_mask_bounds(graph: Graph, machine: Machine) -> Graph:
     for node in graph.nodes:
         if isinstance(node, AttentionNode) and (mask := node.mask) and masks[mask] > 1:
             is_decoding = machine.kind == "cuda" and mask.shape[2] == 1  # whose kernel looks as it goes
-            if mask not in known and mask.strides[3] and not (mask.strides[1] or is_decoding):
+            is_long = not is_open(mask.shape[3]) and mask.shape[3] > SHORT  # whose kernel reads runs instead
+            if mask not in known and mask.strides[3] and not (mask.strides[1] or is_decoding or is_long):
                 g = Builder()
                 g.name = f"{mask.buffer.name}: bounds"
                 known[mask] = _bounds_of(g, mask)

@@ -83,8 +83,8 @@ def _aligned(low: Any, high: Any, **promises: Any) -> tl.LoopRange:
     return replace(tl.tiles(low // _ALIGNMENT * _ALIGNMENT, high), **promises)
 
 
-def _round_hole(loop: tl.LoopRange, hole: Interval | None) -> Iterator[TileRange]:
-    """The tiles that would start in the hole move past it. This stays one loop, so its pipeline never drains."""
+def _skipping_hole(loop: tl.LoopRange, hole: Interval | None) -> Iterator[TileRange]:
+    """The tiles that would start in the hole move past it. The mainloop stays one, so its pipeline never drains."""
     if hole:
         size = tl.tile_size("keys")
         pause = loop.start + (tl.maximum(hole[0] - loop.start, 0) + size - 1) // size * size
@@ -126,7 +126,7 @@ class Sequence:
         if (bounds := self.given.get("bounds")) is not None:
             (lowest, highest), hole = band_bounds(bounds, band, form.keys)
             low, high = tl.maximum(lowest, low), tl.minimum(highest, high)
-        yield from _round_hole(_aligned(low, high, overruns=self.overruns), hole)
+        yield from _skipping_hole(_aligned(low, high, overruns=self.overruns), hole)
 
     def queries_seeing(self, head: TileValue, keys: TileRange) -> Iterable[tl.LoopRange]:
         low: Any = 0

@@ -123,7 +123,7 @@ def _survey(op: Attention, machine: Abilities, is_backward: bool = False) -> _Su
     mask, survey = op.visibility.mask, _Survey([], {})
     if mask is None or not mask.size or not (_varies(mask, 2) or _varies(mask, 3)):
         return survey
-    runs = ["key_runs"] if machine.skips_holes and op.keys > 2 * masks.HALF else []
+    runs = ["key_runs"] if machine.skips_holes and op.keys > masks.SHORT else []
     is_one_tile = not is_open(op.keys) and op.keys <= _ONE_TILE
     if not runs and not is_one_tile and op.visibility.bounds is None:
         survey = _bounds(mask, masks.count_halves(op.keys) if machine.skips_holes else 1)

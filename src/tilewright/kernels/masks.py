@@ -18,7 +18,8 @@ from tilewright.tile.lang.values import TensorRef, TileValue
 
 BOUNDED_ROWS = 64  # that share their bounds
 BLOCK = 128  # the side of a square that is seen or hidden as a whole
-HALF = 2 * BLOCK  # the keys in the first half of a short mask
+SHORT = 4 * BLOCK  # the most keys of a short mask
+HALF = SHORT // 2
 START, STOP, COUNT, END = COLUMNS = range(4)  # of a table of runs
 
 Interval: TypeAlias = tuple[Any, Any]
