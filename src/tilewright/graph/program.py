@@ -12,7 +12,7 @@ from tilewright.dtypes import DType
 from tilewright.errors import PlanError
 from tilewright.graph.arena import Arena, lifetimes, peak_bytes, place
 from tilewright.graph.attention import with_attention, write_in_place_of_copies
-from tilewright.graph.block_scales import quantize_in_producers
+from tilewright.graph.fused_quantization import quantize_in_producers
 from tilewright.graph.gating import join_gates, split_gates
 from tilewright.graph.grouping import group_maps
 from tilewright.graph.joining import join_maps
@@ -163,7 +163,7 @@ class GraphLayout:
         graph, paddings = pad_rows(update_in_place(graph), target.machine)
         graph = with_vector_products(graph) if target.machine.kind == "cuda" and not overrides else graph
         graph = join_gates(graph, target.has_gated_kernel) if has_gates else graph
-        graph = quantize_in_producers(graph, target.seconds) if is_hopper(target.machine) and not overrides else graph
+        graph = graph if overrides else quantize_in_producers(graph, target.seconds, target.machine)
         graph = group_maps(join_maps(graph))
         return GraphLayout(graph, target, overrides, paddings, place(lifetimes(graph)))
 

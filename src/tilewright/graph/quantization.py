@@ -15,21 +15,21 @@ from tilewright.graph.fusion import fuse_sweeps
 from tilewright.graph.nodes import ContractionNode, ExpertsNode, Graph, Layer, Map, Node
 from tilewright.graph.views import Constant, View
 from tilewright.hardware.machine import Gpu, Machine
-from tilewright.ops.coding import LEAST_SCALE, Coding, Format
+from tilewright.ops.coding import Coding, Format
 from tilewright.ops.contraction import EXACT_SUM
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.quantized import (
     DYNAMIC,
-    LARGEST_CODES,
     Codes,
+    activation_code,
+    activation_scale,
     checked_format,
     coding_for,
     packed_in_turn,
     quantized,
 )
 from tilewright.ops.tensor import Tensor
-from tilewright.scalar.expr import ACC, Expr, apply, const, substitute, tensor
-from tilewright.scalar.functions import clamp
+from tilewright.scalar.expr import ACC, apply, substitute, tensor
 
 _HEAD_WIDTH = 4  # a last layer that is so many times wider than deep spans a vocabulary
 _LEAST_SIDE = 32  # a smaller matrix would hardly shrink, beside its scales and its padding
@@ -142,17 +142,11 @@ def _with_coded_experts(node: ExpertsNode, format: Format) -> ExpertsNode:
 
 def _by_rows(x: View, format: Format) -> tuple[View, View, Sequence[Node]]:
     """Codes, the scale of each row, and the nodes that make them, which a constant needs none of."""
-    g, largest = Builder(), float(LARGEST_CODES[format])
+    g, dtype = Builder(), DType.i8 if format == "int8" else DType.e4m3
     g.name = f"{x.buffer.name}, in {format}"
     sizes = g.reduce("row_max", g.map(partial(apply, "abs"), x, dtype=DType.f32), [-1])
-    scales = g.map(lambda size: apply("max", size / largest, LEAST_SCALE), sizes)
-
-    def code(value: Expr, scale: Expr) -> Expr:
-        steps = value * (const(1) / scale)  # one division a row, whose last bit cannot round past the largest code
-        # The clamp changes no code, but a CPU converts several times faster when it knows that 32 bits will do.
-        return clamp(apply("round", steps), -largest, largest) if format == "int8" else steps
-
-    codes = g.map(code, x, scales, dtype=DType.i8 if format == "int8" else DType.e4m3)
+    scales = g.map(partial(activation_scale, dtype=dtype), sizes)
+    codes = g.map(partial(activation_code, dtype=dtype), x, scales, dtype=dtype)
     if x.is_constant and not codes.tensor.is_contiguous_along(-1):
         codes = g.copy(codes)
     makers = fuse_sweeps(Graph({}, {"codes": codes, "scales": scales}, g.nodes)).nodes

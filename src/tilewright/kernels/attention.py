@@ -12,8 +12,7 @@ from typing import Any
 
 from tilewright.dtypes import DType
 from tilewright.kernels.masks import BLOCK, Band, Interval, band_bounds, runs_seen, within_runs
-from tilewright.ops.coding import LEAST_SCALE
-from tilewright.ops.quantized import LARGEST_ACTIVATIONS
+from tilewright.kernels.products import quantized_rows
 from tilewright.tile.lang import functions as tl
 from tilewright.tile.lang.values import TensorRef, TileRange, TileValue
 
@@ -240,10 +239,7 @@ def attention(q: TensorRef, k: TensorRef, v: TensorRef, out: TensorRef, form: Fo
         top, total, acc = tl.merge(combine, top, total, acc)
         result = acc * tl.where(total == 0, 0, 1 / total)
         if (out_scale := given.get("out_scale")) is not None:
-            scale = tl.maximum(abs(result).max(1, keepdims=True) / LARGEST_ACTIVATIONS[out.dtype], LEAST_SCALE)
-            out_scale[batch, head, queries], result = scale.sum(1), result * (1 / scale)
-            if out.dtype is DType.i8:  # a conversion truncates, which rounds down once all are positive
-                result = (result + 128.5).astype("i64") - 128
+            result, out_scale[batch, head, queries] = quantized_rows(result, out.dtype)
         out[batch, head, queries, part] = result
         if (logsumexp := given.get("logsumexp")) is not None:
             once = tl.where(part.start == 0, batch, -1) if parts else batch

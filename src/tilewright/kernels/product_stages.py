@@ -55,7 +55,9 @@ def _stages(given: AnyMatmul) -> list[TileProgram]:
     matmul, tensors = op.matmul, {name: tensor for name, (tensor, _, _) in _located(op).items()}
     require(DType.f64 not in {tensor.dtype for tensor in op.tensors}, f"{op} cannot have f64 here; convert it to f32")
     require(matmul.precision is None, f"precision={matmul.precision!r} does not apply to {op}; leave it out")
-    require(not (reason := matmul.why_not_typed()), str(reason))
+    require(not (op.out_scale and matmul.b.coding), f"a tile of {op} would be narrower than a block")
+    typed = matmul.before_quantizing() if op.out_scale else matmul
+    require(not (reason := typed.why_not_typed()), str(reason))
     form = products.Form(_factors(matmul), matmul.epilogue.expr, matmul.b.coding, op.columns_in_a_block)
     scalars = tuple((f"scalar{index}", DType.f32) for index in range(op.scalars))
     function = products.experts if op.offsets else products.product

@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any
 
 from tilewright.dtypes import BYTES, DType
-from tilewright.ops.coding import PANEL, SCALE_BLOCK, Coding
+from tilewright.ops.coding import LEAST_SCALE, PANEL, SCALE_BLOCK, Coding
+from tilewright.ops.quantized import LARGEST_ACTIVATIONS
 from tilewright.scalar.expr import NARROWINGS, Expr, interpret
 from tilewright.tile.lang import functions as tl
 from tilewright.tile.lang.values import TensorRef, TileRange, TileValue, elementwise, literal
@@ -99,8 +100,8 @@ class _Tile:
             sums = self._decoded(self.form.coding)
         elif self.others.keys() & {"a_scale", "b_scale"}:
             sums = self._in_blocks()
-        else:
-            sums = self._exact() if self.a.dtype in BYTES else self._plain()
+        else:  # a result that is quantised needs no exact sums
+            sums = self._exact() if self.a.dtype in BYTES and "out_scale" not in self.others else self._plain()
 
         def leaf(node: Expr) -> Any:
             if node.op == "tensor":
@@ -124,9 +125,22 @@ def _columns(out: TensorRef, form: Form) -> Any:
     return tl.tiles(out.shape[3], size=PANEL if form.coding else None)
 
 
+def quantized_rows(values: TileValue, dtype: DType) -> tuple[TileValue, TileValue]:
+    """What a store as `dtype` makes their codes, and the scale of each row."""
+    scale = tl.maximum(abs(values).max(1, keepdims=True) / LARGEST_ACTIVATIONS[dtype], LEAST_SCALE)
+    steps = values * (1 / scale)
+    # A conversion truncates, which rounds down once all are positive.
+    return (steps + 128.5).astype("i64") - 128 if dtype is DType.i8 else steps, scale.sum(1)
+
+
 def product(a: TensorRef, b: TensorRef, out: TensorRef, form: Form, **others: Any) -> None:
-    for outer, inner, rows, columns in tl.parallel(*out.shape[:2], tl.tiles(out.shape[2]), _columns(out, form)):
-        out[outer, inner, rows, columns] = _Tile(form, a, b, others, (outer, inner), rows, columns).result()
+    out_scale = others.get("out_scale")
+    across = tl.tiles(out.shape[3], size=SCALE_BLOCK) if out_scale else _columns(out, form)
+    for outer, inner, rows, columns in tl.parallel(*out.shape[:2], tl.tiles(out.shape[2]), across):
+        result = _Tile(form, a, b, others, (outer, inner), rows, columns).result()
+        if out_scale:
+            result, out_scale[outer, inner, rows, columns.start // SCALE_BLOCK] = quantized_rows(result, out.dtype)
+        out[outer, inner, rows, columns] = result
 
 
 def experts(a: TensorRef, b: TensorRef, out: TensorRef, offsets: TensorRef, form: Form, **others: Any) -> None:

@@ -55,19 +55,19 @@ class StagedSchedule(Schedule[Any, Machine, Choices]):
         own: int = max(schedule.workspace_bytes for schedule in self.schedules)
         return self._temporaries[1] + own + _ALIGNMENT * bool(self._temporaries[0])  # even empty ones need an address
 
-    def _places(self, program: TileProgram) -> Places:
+    def places(self, program: TileProgram) -> Places:
         offsets, end = self._temporaries
         places = [(WORKSPACE, offsets[name]) if name in offsets else self.given[name] for name in program.names]
         return Places(places, len(self.problem.tensors), end)
 
     def commands(self) -> list[Command]:
-        return [command for each in self.schedules for command in each.commands_at(self._places(each.problem))]
+        return [command for each in self.schedules for command in each.commands_at(self.places(each.problem))]
 
     def build(self, device: int) -> Kernel:
         if self.link:
             commands = self.commands()
             return self.link(commands, device)([command.numbers for command in commands])
-        calls = [(each.build(device), self._places(each.problem).tensors) for each in self.schedules]
+        calls = [(each.build(device), self.places(each.problem).tensors) for each in self.schedules]
 
         def run(addresses: tuple[int, ...], scalars: tuple[float, ...], stream: int) -> None:
             for kernel, places in calls:

@@ -40,7 +40,8 @@ class Attention(Record, frozen=True, omit_defaults=True, tag_field="kind", tag="
     """softmax(softcap · tanh(scale · q kᵀ / softcap) + mask) v. Gradients need each row's `logsumexp`.
 
     Under an additive mask, `logsumexp` has twice the heads: the rows' maxima, and then the reciprocals of their sums.
-    With `out_scale`, the result is quantised for the next product, and each row of each head has that scale.
+    With `out_scale`, the result is quantised for the next product, and each row of each head has that scale. On the
+    CPU, the heads share it.
     """
 
     q: Tensor

@@ -20,7 +20,8 @@ class ExtendedMatmul(Record, frozen=True, omit_defaults=True, tag_field="kind", 
 
     The scales have the axes of their operands, with one element for each block of depth. That of b has a row for each
     of b's, or for each block of them. With `out_scale`, the result is quantised for the next product: each
-    block of a row is divided by its largest size over the largest code, and that scale is an output too.
+    block of a row is divided by its largest size over the largest code, and that scale is an output too. On the CPU,
+    the block is the whole row.
     """
 
     matmul: Matmul

@@ -48,6 +48,10 @@ class Matmul(Contraction, frozen=True, tag="matmul"):
         is_exact = (out is DType.i32 and self.epilogue.expr == ACC) or EXACT_SUM in nodes(self.epilogue.expr)
         return None if is_exact else "a product of integers is i32 as it stands; for more, give floats and out_dtype"
 
+    def before_quantizing(self) -> Matmul:
+        """With the floats of which `out` holds the codes."""
+        return replace(self, out=replace(self.out, dtype=DType.f32))
+
     def transposed(self) -> Matmul:
         """The same bytes computed as outᵀ = b · aᵀ."""
         out, *tensors = (tensor.permuted(0, 1, 3, 2) for tensor in self.tensors[2:])

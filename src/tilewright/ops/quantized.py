@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 
 from tilewright.dtypes import DType
 from tilewright.errors import InputError, unknown
-from tilewright.ops.coding import PANEL, Coding, Format
+from tilewright.ops.coding import LEAST_SCALE, PANEL, Coding, Format
 from tilewright.ops.tensor import Tensor, ceil_div, round_up
+from tilewright.scalar.expr import Expr, apply, const
+from tilewright.scalar.functions import clamp
 
 DYNAMIC = "-dynamic"
 SCHEMES = *get_args(Format), f"int8{DYNAMIC}", f"fp8{DYNAMIC}"
@@ -208,3 +210,15 @@ def adopted(values: NDArray[Any], scales: NDArray[Any], zeros: NDArray[Any], bit
         raise InputError(f"with bits={bits}, values must be {ranges}; unpack them, one to an element")
     shift = half * (least < 0) if bits == 4 else -half * (most >= half)  # into the range of our codes
     return Codes.of(format, group, (values.astype(np.int16) + shift).astype(np.int8), scales, zeros + shift)
+
+
+def activation_scale(largest_size: Expr, dtype: DType) -> Expr:
+    return apply("max", largest_size / float(LARGEST_ACTIVATIONS[dtype]), LEAST_SCALE)
+
+
+def activation_code(value: Expr, scale: Expr, dtype: DType) -> Expr:
+    """As a real, which a store as `dtype` makes the code."""
+    steps = value * (const(1) / scale)  # one division a row, whose last bit cannot round past the largest code
+    largest = float(LARGEST_ACTIVATIONS[dtype])
+    # The clamp changes no code, but a CPU converts several times faster when it knows that 32 bits will do.
+    return clamp(apply("round", steps), -largest, largest) if dtype is DType.i8 else steps

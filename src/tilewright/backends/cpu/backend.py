@@ -5,10 +5,12 @@ from tilewright.backends.cpu.integer.schedule import prepacked_bytes
 from tilewright.backends.cpu.launch import JobOperand, kernel
 from tilewright.backends.cpu.linking import link
 from tilewright.backends.cpu.prepack import packed_filters, packed_matrix, prepack_launch
+from tilewright.backends.cpu.row_quantization import with_row_quantization
 from tilewright.backends.cpu.tiles import planner as tile_programs
 from tilewright.dtypes import BYTES
 from tilewright.hardware.machine import Cpu
 from tilewright.kernels import attention_stages
+from tilewright.ops.attention import Attention
 from tilewright.ops.conv import Conv
 from tilewright.ops.extended_matmul import ExtendedMatmul
 from tilewright.ops.gated_matmul import GatedMatmul
@@ -22,8 +24,8 @@ from tilewright.tile.program import TileProgram
 
 PLANNERS: dict[type[Op], Planner] = {
     Matmul: contractions.PLANNER,
-    ExtendedMatmul: extended.PLANNER,
-    GatedMatmul: gated.PLANNER,
+    ExtendedMatmul: with_row_quantization(extended.PLANNER),
+    GatedMatmul: with_row_quantization(gated.PLANNER),
     Conv: contractions.PLANNER,
     Sweep: sweep.PLANNER,
     SweepGroup: sweep.GROUP_PLANNER,
@@ -31,6 +33,7 @@ PLANNERS: dict[type[Op], Planner] = {
 }
 _ABILITIES = attention_stages.Abilities(has_whole_tiles=False, skips_holes=True, has_wide_tiles=True)
 PLANNERS |= attention_stages.planners(tile_programs.PLANNER, _ABILITIES, link)
+PLANNERS[Attention] = with_row_quantization(PLANNERS[Attention], is_attention=True)
 CHOICES = contractions.CpuSettings
 
 

@@ -73,6 +73,11 @@ class GatedChoices(Choices, frozen=True):
     threads: Count
 
 
+class BandChoices(Choices, frozen=True):
+    mc: Count
+    threads: Count
+
+
 class ImplicitGemmChoices(GemmChoices, frozen=True):
     SELECTED_BY: ClassVar = {"winograd": False}
 

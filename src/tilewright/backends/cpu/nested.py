@@ -29,6 +29,14 @@ def bytes_between_columns(b: Tensor, columns: int, machine: Cpu) -> int:
     return columns * (b.shape[-1] if b.panel else b.strides[-2]) * b.dtype.itemsize
 
 
+def block_of(listed: Sequence[Value]) -> Value:
+    """A task's arguments, on its caller's stack."""
+    block = listed[0].function.stack(I64, len(listed))
+    for index, word in enumerate(listed):
+        (Pointer(block, DType.i64) + index).store(word)
+    return block
+
+
 class Callee(NamedTuple):
     """What the caller's code depends on. Positions count the words after the addresses and the scalars."""
 
@@ -53,9 +61,7 @@ class Callee(NamedTuple):
         own = list(given[: self.length])
         own[self.rows_at : self.rows_at + 2] = m, n
         listed = [*(addresses[slot] for slot in self.slots), *(each.convert("bitcast", I64) for each in scalars), *own]
-        block = f.stack(I64, len(listed))
-        for index, word in enumerate(listed):
-            (Pointer(block, DType.i64) + index).store(word)
+        block = block_of(listed)
         with f.loop(0, m.blocks_of(own[self.blocks_at]) * n.blocks_of(own[self.blocks_at + 1])) as task:
             f.call_named(name, VOID, block, task, scratch)
 

@@ -23,6 +23,7 @@ from tilewright.runtime.arrays import aligned_bytes
 
 SCRATCH_BYTES = 15 << 20  # for each thread; pages that no kernel touches are never committed
 SPARE_BYTES = 1 << 20  # after those, for a task that calls others
+BAND_BYTES = 4 << 20  # and last, for rows that wait to be quantised
 _MOST_THREADS = 1024
 _SPINS, _IDLE_POLLS = 4000, 500  # each poll spins and then yields; together they take about a millisecond
 _DONE, _PAUSED, TAKEN = range(3)
@@ -189,7 +190,7 @@ def _native(name: str, words: int) -> Any:
 
 class _Scratch(threading.local):
     def __init__(self) -> None:
-        self.memory = aligned_bytes(SCRATCH_BYTES + SPARE_BYTES)
+        self.memory = aligned_bytes(SCRATCH_BYTES + SPARE_BYTES + BAND_BYTES)
         self.address = self.memory.ctypes.data
 
 

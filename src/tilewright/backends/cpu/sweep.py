@@ -77,9 +77,12 @@ def _along_table(sweep: Sweep, lanes: int) -> Sweep:
     return replace(sweep, shape=outputs[0].shape, outputs=outputs, inputs=inputs, vector_axis=last)
 
 
+def vector_seconds(sweep: Sweep, machine: Cpu) -> float:
+    return sweep.size * len(sweep.terms) * sweep.real.itemsize / machine.fma_bytes_per_cycle / machine.clock_hz
+
+
 def _seconds_alone(sweep: Sweep, machine: Cpu) -> float:
-    cycles = sweep.size * len(sweep.terms) * sweep.real.itemsize / machine.fma_bytes_per_cycle
-    return cycles / machine.clock_hz + sweep.least_bytes / machine.core_bandwidth
+    return vector_seconds(sweep, machine) + sweep.least_bytes / machine.core_bandwidth
 
 
 def _launch(sweep: Sweep, machine: Cpu, threads: int) -> Job:

@@ -30,8 +30,7 @@ _TILED_PRODUCTS = product_stages.planner(tile_programs.PLANNER, link)
 def _products(op: Matmul | ExtendedMatmul, machine: Gpu) -> Planner | None:
     if isinstance(op, Matmul) and not op.is_quantized:
         return None
-    needs_hopper = isinstance(op, ExtendedMatmul) and op.out_scale
-    return products.PLANNER if needs_hopper or products.runs(op, machine) else _TILED_PRODUCTS
+    return products.PLANNER if products.runs(op, machine) else _TILED_PRODUCTS
 
 
 PLANNERS: dict[type[Op], Planner] = {

@@ -49,8 +49,7 @@ def _has_operands(op: Matmul) -> bool:
 def _has_epilogue(op: Product) -> bool:
     if isinstance(op, Matmul) or not op.out_scale:
         return _matmul(op).has_real_epilogue
-    codes = op.matmul.out  # which are stored eight at a time
-    return replace(op.matmul, out=replace(codes, dtype=DType.f32)).has_real_epilogue and Output.of(op.matmul).run >= 8
+    return op.matmul.before_quantizing().has_real_epilogue and Output.of(op.matmul).run >= 8  # codes go eight at a time
 
 
 def _is_routed(op: Product) -> TypeGuard[Whole]:

@@ -104,13 +104,13 @@ class CpuTileSchedule(JobSchedule[TileProgram, CpuTileChoices]):
 
     @cached_property
     def launches(self) -> list[Job]:
-        return self._jobs_at(tile_programs.Places.own(self.problem))
+        return self.jobs_at(tile_programs.Places.own(self.problem))
 
     def commands_at(self, places: tile_programs.Places) -> list[Command]:
         self.check_host()
-        return commands(self._jobs_at(places), places.slots)
+        return commands(self.jobs_at(places), places.slots)
 
-    def _jobs_at(self, own: tile_programs.Places) -> list[Job]:
+    def jobs_at(self, own: tile_programs.Places) -> list[Job]:
         program, threads, merging = self.pieces.main, self.choices.threads, self.pieces.merging
         places = own.with_temporaries(self.pieces.offsets)
         operands = [JobOperand(tensor, *place) for tensor, place in zip(program.tensors, places, strict=True)]
