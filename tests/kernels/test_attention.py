@@ -333,6 +333,22 @@ def test_gradients_under_a_short_mask_with_a_hole(where, seed):
     assert_trains(*with_short_hole(seed, where, 300))
 
 
+@pytest.mark.parametrize("rows", [1, 300])
+def test_the_backward_pass_skips_a_short_masks_hole(rows, device):
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    operands = [torch.randn(2, 2, length, 64, device=device, dtype=dtype) for length in (300, 512, 512)]
+    mask = torch.rand(2, 1, rows, 512, device=device) < 0.8
+    mask[..., 0], mask[..., 100:500] = True, False
+    assert_trains(operands, {"mask": mask}, lambda *qkv: poisoned(*qkv, 256, 384))
+
+
+def test_a_mask_may_vary_among_the_queries_alone(device):
+    q, k, v = torch.randn(3, 2, 4, 300, 64, device=device).bfloat16()
+    mask = torch.rand(2, 1, 300, 1, device=device) < 0.5
+    mask[0, :, 128:256] = False
+    assert_near(tw.attention(q, k, v, mask=mask), reference(q, k, v, mask=mask))
+
+
 def two_layers(q, k, v, mask):
     for _ in range(2):
         q = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
