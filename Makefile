@@ -34,6 +34,8 @@ compare: .venv/dev-installed
 cpu-tables amx-tables gpu-tables: .venv/bench-installed
 	$(BIN)/python benchmarks/tables.py $(@:-tables=) $(ONLY)
 
+gpu-tables: .venv/timm-installed
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -47,4 +49,9 @@ $(BIN)/python:
 
 .venv/bench-installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install -q -c constraints.txt -e ".[bench]"
+	touch $@
+
+# Apart, since its torchvision loads only beside a CUDA build of PyTorch.
+.venv/timm-installed: .venv/bench-installed
+	$(BIN)/pip install -q -c constraints.txt timm
 	touch $@

@@ -1,10 +1,11 @@
-"""Stock models of transformers and diffusers, with random weights, and a call of each.
+"""Stock models of transformers, timm and diffusers, with random weights, and a call of each.
 
 A case is a model and a function that calls it, or its compiled form, and returns one tensor. On the CPU the batches are
 smaller, and the large language models keep two layers.
 """
 
 import os
+from operator import itemgetter
 
 import torch
 import transformers
@@ -27,9 +28,18 @@ def images(*shape):
     return torch.randn(shape).contiguous(memory_format=torch.channels_last)
 
 
-def vision(model, batch):
-    x = images(sized(batch, 4), 3, 224, 224)
-    return model.to(memory_format=torch.channels_last), lambda run: run(x.to(model.dtype))[0]
+def vision(model, batch, result=itemgetter(0)):
+    x, weights = images(sized(batch, 4), 3, 224, 224), next(model.parameters())
+    return model.to(memory_format=torch.channels_last), lambda run: result(run(x.to(weights.dtype)))
+
+
+def from_timm(name, on_cpu):
+    """timm needs torchvision, which a CPU build of PyTorch may not load. There, `on_cpu` makes the same network."""
+    if not ON_GPU:
+        return vision(on_cpu(), 64)
+    import timm
+
+    return vision(timm.create_model(name), 64, result=lambda logits: logits)
 
 
 def resnet50(batch):
@@ -41,8 +51,15 @@ def efficientnet():
     for layer in model.modules():  # with the library's own, the activations of a fresh model vanish
         if isinstance(layer, torch.nn.Conv2d | torch.nn.BatchNorm2d):
             layer.reset_parameters()
-    model.pooler = torch.nn.AdaptiveAvgPool2d(1)  # the same mean; Inductor would walk all of a 1280 × 1280 window
-    return vision(model, 64)
+    return model
+
+
+def vit():
+    return transformers.ViTModel(transformers.ViTConfig())
+
+
+def swin():
+    return transformers.SwinModel(transformers.SwinConfig())
 
 
 def bert():
@@ -115,9 +132,9 @@ def training(model, forward):
 CASES = {
     "resnet50": lambda: resnet50(32),
     "convnext": lambda: vision(transformers.ConvNextModel(transformers.ConvNextConfig(layer_scale_init_value=0.1)), 32),
-    "efficientnet": efficientnet,
-    "vit": lambda: vision(transformers.ViTModel(transformers.ViTConfig()), 64),
-    "swin": lambda: vision(transformers.SwinModel(transformers.SwinConfig()), 64),
+    "efficientnet": lambda: from_timm("efficientnet_b0", efficientnet),
+    "vit": lambda: from_timm("vit_base_patch16_224", vit),
+    "swin": lambda: from_timm("swin_tiny_patch4_window7_224", swin),
     "bert": bert,
     "gpt2": lambda: gpt2(512),
     "whisper": whisper,

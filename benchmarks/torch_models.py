@@ -19,6 +19,7 @@ from stock_models import CASES, ON_GPU, build
 from torch._inductor import config as inductor_config
 from torch._inductor.kernel.conv import aten_convolution
 from torch._inductor.runtime.benchmarking import benchmarker
+from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
 from torch._inductor.select_algorithm import extern_kernels
 
 from tilewright.bench.contest import PAUSE_SECONDS
@@ -148,6 +149,8 @@ if __name__ == "__main__":
     names = [word for word in sys.argv[1:] if word != "--max-autotune"] or list(CASES)
     if not CASES.keys() >= set(names):
         sys.exit(f"the cases are {', '.join(CASES)}")
+    # Inductor's workers take PyTorch's own ptxas. Without it too, their parent compiles every candidate again.
+    _set_triton_ptxas_path()
     heading(*COLUMNS, *(INDUCTOR_COLUMNS if ON_GPU else ()))
     abreast = max(torch.cuda.get_device_properties(0).total_memory // BYTES_FOR_A_MODEL, 1) if ON_GPU else 1
     groups = (names[first : first + abreast] for first in range(0, len(names), abreast))
