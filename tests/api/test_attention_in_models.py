@@ -1,5 +1,7 @@
 """Models run their attention as one node, however they spell it."""
 
+import re
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -89,6 +91,25 @@ def test_training(form, device, monkeypatch):
     )
     torch.testing.assert_close(gradients(compiled), expected, atol=tolerance, rtol=tolerance)
     assert any(isinstance(node, AttentionGradientsNode) for node in planned)
+
+
+def shifted_windows(qkv, bias, masks):
+    q, k, v = qkv.permute(2, 0, 3, 1, 4)
+    scores = (q * 0.25) @ k.mT + bias
+    scores = (scores.unflatten(0, (-1, len(masks))) + masks[:, None]).flatten(0, 1)
+    return (scores.softmax(-1) @ v).transpose(1, 2).flatten(2)
+
+
+@torch.no_grad()
+def test_windows_with_masks_of_their_own_and_scaled_queries(device):
+    dtype, tolerance = (torch.float32, 1e-5) if device == "cpu" else (torch.bfloat16, 5e-2)
+    shapes = (6, 49, 3, HEADS, WIDTH), (HEADS, 49, 49), (3, 49, 49)
+    arguments = tuple(torch.randn(shape, device=device, dtype=dtype) for shape in shapes)
+    explanation = tw.plan(shifted_windows, arguments).explain()
+    assert "attention 6 × 4" in explanation and not re.search(r"\bmul\b|matmul", explanation)
+    found = torch.compile(shifted_windows, backend=backend)(*arguments)
+    expected = shifted_windows(*(each.float() for each in arguments))
+    torch.testing.assert_close(found.float(), expected, atol=tolerance, rtol=tolerance)
 
 
 def test_a_mask_that_needs_a_gradient_gets_one():

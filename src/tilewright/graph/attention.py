@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.dtypes import FLOATS, DType
 from tilewright.graph.builder import Builder
 from tilewright.graph.constants import value_of
-from tilewright.graph.fusion import fuse_sweeps
+from tilewright.graph.fusion import fuse_sweeps, inline
 from tilewright.graph.nodes import AttentionGradientsNode, AttentionNode, ContractionNode, Graph, Map, Node, relocated
 from tilewright.graph.operators import is_counting
 from tilewright.graph.rounding import with_narrowings
@@ -25,6 +25,7 @@ from tilewright.sizes import example, is_open
 _ABSORBING = -1e30  # no score changes a sum with this
 _MOST_WRITTEN_SCORES = 1 << 26
 _MOST_COMPARED = 1 << 24  # elements of a constant mask
+_LEAST_FACTOR = 2.0**-8  # a smaller one may be what keeps the scores from overflowing
 _ROUNDINGS = [name for name, dtype in NARROWINGS.items() if dtype in FLOATS]
 
 
@@ -75,6 +76,17 @@ def _uncopied(x: View, writers: dict[Buffer, list[Node]], may_share: bool) -> Vi
     return x
 
 
+def _with_unscaled_queries(node: AttentionNode, writers: dict[Buffer, list[Node]]) -> AttentionNode:
+    """A model that scales its queries, and not its scores, would spend a pass on that."""
+    q = _uncopied(node.q, writers, may_share=False)
+    match writers.get(q.buffer):
+        case [Map(expr=Expr(op="mul", args=(x, Expr(op="const", value=factor))), operands=(source,), out=out)]:
+            unscaled = q.through(out, source) if x == tensor(0) and source.dtype is q.dtype else None
+            if unscaled and unscaled.strides[3] == 1 and _LEAST_FACTOR <= factor <= 1:
+                return replace(node, q=unscaled, scale=node.scale * factor)
+    return node
+
+
 def _with_fixed_width(x: View) -> View:
     """Kernels are compiled for it, so an open one is fixed by a guard."""
     return x.with_axes([*x.axes[:-1], (int(x.shape[-1]), x.strides[-1])])
@@ -88,6 +100,7 @@ def _for_training(node: AttentionNode, hides: Callable[[View, int, int], str | N
 
 
 def _direct(node: AttentionNode, writers: dict[Buffer, list[Node]]) -> list[Node]:
+    node = _with_unscaled_queries(node, writers)
     k, v = (_uncopied(each, writers, may_share=True) for each in (node.k, node.v))
     if k.shape[1] != v.shape[1]:
         k, v = (_uncopied(each, writers, may_share=False) for each in (node.k, node.v))
@@ -198,6 +211,18 @@ def _attention(first: ContractionNode, sweep: Map, slot: int, second: Contractio
     return [*g.nodes, AttentionNode(second.name, q, k, v, out, mask, found.scale, is_causal)]
 
 
+def _on_split_batch(softmax: Map, before: Node | None) -> Map | None:
+    """With the map `before` it, if that splits the batch in two, as Swin does to give each window its mask."""
+    if not isinstance(before, Map) or before.row_axes or softmax.row_axes != (softmax.out.rank - 1,):
+        return None
+    shape, (read,) = before.out.shape, softmax.operands
+    if shape[-2:] != read.shape[-2:] or before.out.size != read.size or read.rank != softmax.out.rank:
+        return None
+    if not ((out := softmax.out.reshaped(shape)) and (scores := read.reshaped(shape))):
+        return None
+    return inline(before, Map(softmax.name, out, softmax.expr, (scores,), (len(shape) - 1,)))
+
+
 def _spelt_out(graph: Graph, machine: Machine) -> dict[Buffer, list[Node]]:
     """For the result of each second product, the nodes to write it in its place."""
 
@@ -215,6 +240,8 @@ def _spelt_out(graph: Graph, machine: Machine) -> dict[Buffer, list[Node]]:
 
     for second in filter(is_product, fused.nodes):
         if isinstance(second, ContractionNode) and isinstance(sweep := private_writer(second.a), Map):
+            if len(sweep.operands) == 1:
+                sweep = _on_split_batch(sweep, private_writer(sweep.operands[0])) or sweep
             is_worthwhile = is_quick(second.a.dtype, isinstance(machine, Cpu))
             for slot, view in enumerate(
                 sweep.operands if is_worthwhile or example(sweep.out.size) > _MOST_WRITTEN_SCORES else ()
@@ -253,8 +280,8 @@ def with_attention(graph: Graph, machine: Machine) -> Graph:
     def simplified(node: Node) -> list[Node]:
         if isinstance(node, AttentionGradientsNode):
             return [replace(node, forward=_for_training(node.forward, hides))]
-        if isinstance(node, AttentionNode):
-            return [_for_training(node, hides)] if node.logsumexp else _direct(node, writers)
-        return [node]
+        if not isinstance(node, AttentionNode):
+            return [node]
+        return [_for_training(node, hides)] if node.logsumexp else _direct(node, writers)
 
     return replace(graph, nodes=[node for part in map(simplified, work) for node in part])
