@@ -334,7 +334,8 @@ def test_gradients_under_a_short_mask_with_a_hole(where, seed):
 
 
 @pytest.mark.parametrize("rows", [1, 300])
-def test_the_backward_pass_skips_a_short_masks_hole(rows, device):
+def test_the_backward_pass_skips_a_short_masks_hole(rows, device, monkeypatch):
+    monkeypatch.setattr("tilewright.backends.cpu.tiles.planner._COLUMNS", (128,))  # one of 512 would span the hole
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     operands = [torch.randn(2, 2, length, 64, device=device, dtype=dtype) for length in (300, 512, 512)]
     mask = torch.rand(2, 1, rows, 512, device=device) < 0.8
