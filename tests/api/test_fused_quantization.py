@@ -104,10 +104,12 @@ def test_a_producer_quantises_its_result_in_blocks(producer, format):
         assert excess.norm() < (0.012 if format == "fp8" else 0.005) * product.norm()
 
 
-@pytest.mark.parametrize(("producer", "inputs_quantized"), [("attention", 0), ("gate", 1)])
-def test_no_launch_is_left_between_them(capability, producer, inputs_quantized, format):
+@pytest.mark.parametrize(("producer", "launches", "inputs_quantized"), [("attention", 2, 0), ("gate", 3, 1)])
+def test_no_launch_is_left_between_them(capability, producer, launches, inputs_quantized, format):
     plan = tw.plan(Layers(producer), (inputs(producer, 1, 200),), machine="h100", overrides=options(format))
     assert "which quantises its result" in plan.explain()
+    if capability == 90:  # other GPUs keep a gate's halves apart, and may merge split keys in a launch of their own
+        assert f"of {launches} launches" in plan.explain()
     assert len(re.findall(r"µs +reduce", plan.explain())) == inputs_quantized
     for source in (text for name, text in plan._sources().items() if name.endswith(".cu")):
         spilt = int(re.search(r"(\d+) bytes spill stores", compile_cubin(source, capability)[1])[1])
